@@ -1,0 +1,68 @@
+"""Times every case on the devices present, and writes JSON, a table and charts."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import subprocess
+from pathlib import Path
+
+import torch
+
+from benchmarks import report
+from benchmarks.cases import cpu_cases, cuda_cases
+from benchmarks.measure import Record, judge, measure
+
+
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{names[0] if names else platform.machine()}, {torch.ops.reduce._instruction_set()}"
+
+
+def commit() -> str:
+    command = ["git", "describe", "--always", "--dirty"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or "unknown"
+
+
+def main() -> None:
+    present = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", default="", help="a regular expression for case names")
+    parser.add_argument("--device", choices=present, help="default: each one present")
+    parser.add_argument("--skip-peer", action="append", default=[], help="such as: compile")
+    parser.add_argument("--commit", help="for a copy of the tree without its history")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
+    options = parser.parse_args()
+
+    cores = len(os.sched_getaffinity(0))
+    chosen = [
+        (device, case)
+        for device in ([options.device] if options.device else present)
+        for case in (cuda_cases() if device == "cuda" else cpu_cases())
+        if re.search(options.only, case.name) and (case.threads or 1) <= cores
+    ]
+    if not chosen:
+        parser.error(f"--only {options.only!r} matches no case")
+    revision = options.commit or commit()
+    records: list[Record] = []
+    options.out.mkdir(parents=True, exist_ok=True)
+    for number, (device, case) in enumerate(chosen, 1):
+        torch.set_num_threads(case.threads or cores)
+        record = measure(case, device, options.skip_peer)
+        record["targets"] = judge(case, record, records)
+        record |= {"hardware": hardware(device), "torch": torch.__version__, "commit": revision}
+        records.append(record)
+        print(f"[{number}/{len(chosen)}] {device} {report.table_row(record)}", flush=True)
+        lines = ",\n".join(json.dumps(r, ensure_ascii=False) for r in records)
+        (options.out / "results.json").write_text(f"[\n{lines}\n]\n")
+        if device == "cuda":
+            torch.cuda.empty_cache()
+    report.write(records, options.out)
+    print(f"Times are in microseconds. Results are in {options.out}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""Times one case, checks its result, and compares it with its targets."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import peers
+from benchmarks.cases import Case, Function
+from benchmarks.timing import Inputs, cold_copies, device_time, size_in_bytes, wall_time
+
+Record = dict[str, Any]
+
+
+def as_list(result: Any) -> list[Tensor]:
+    return [result] if isinstance(result, Tensor) else list(result)
+
+
+def check(case: Case, inputs: Inputs, results: list[Tensor]) -> None:
+    """CUDA must give the CPU's bits, and the CPU what the first peer gives in float64."""
+    if inputs[0].is_cuda:
+        expected = as_list(case.ours(*(tensor.cpu() for tensor in inputs)))
+        torch.testing.assert_close([r.cpu() for r in results], expected, rtol=0, atol=0)
+        return
+    wide = [t.double() if t.is_floating_point() else t for t in inputs]
+    reference = next(iter(case.peers.values()))(*wide).nan_to_num(0)
+    torch.testing.assert_close(results[0], reference.to(results[0].dtype))
+
+
+def read_limit(size: int, device: str) -> float:
+    """The time to just read `size` bytes."""
+    data = [torch.randn(max(size // 16, 1), 4, device=device)]
+    if device == "cpu":
+        return wall_time(torch.sum, [data])
+    return device_time(peers.kernel("read_limit"), cold_copies(data))
+
+
+def measure(case: Case, device: str, skipped: list[str]) -> Record:
+    torch.manual_seed(0)
+    with torch.device(device):
+        inputs = case.make()
+    results = as_list(case.ours(*inputs))
+    check(case, inputs, results)
+    copies = cold_copies(inputs)
+
+    def time_of(function: Function, waits: bool) -> float:
+        timer = wall_time if waits or device == "cpu" else device_time
+        return round(timer(function, copies), 2)
+
+    ours = time_of(case.ours, case.waits)
+    beside_wall = device == "cuda" and any("(wall)" in name for name in case.peers)
+    moved = size_in_bytes([*inputs[: case.read_inputs], *results])
+    return {
+        "case": case.name,
+        "device": device,
+        "ours": ours,
+        "ours_wall": time_of(case.ours, True) if beside_wall else None,
+        "limit": round(read_limit(moved, device), 2),
+        "peers": {
+            name: time_of(function, "(wall)" in name)
+            for name, function in case.peers.items()
+            if name not in skipped
+        },
+    }
+
+
+def judge(case: Case, record: Record, earlier: list[Record]) -> list[Record]:
+    """A target whose reference was not timed has no ratio."""
+    references = {r["case"]: r["ours"] for r in earlier if r["device"] == record["device"]}
+    references |= record["peers"] | {"limit": record["limit"]}
+    references["best peer"] = min(record["peers"].values(), default=None)
+    verdicts = []
+    for factor, name in case.targets:
+        ours = ("(wall)" in name and record["ours_wall"]) or record["ours"]
+        ratio = round(ours / references[name], 3) if references.get(name) else None
+        verdicts.append(
+            {"against": name, "target": factor, "ratio": ratio, "met": ratio and ratio <= factor}
+        )
+    return verdicts

@@ -1,0 +1,76 @@
+"""Tables and charts from the records of a run."""
+
+import math
+import re
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.measure import Record
+
+HEADER = "| Case | Ours | Limit | Peers | Ratio (target) |\n|---|--:|--:|---|---|"
+UNITS = {"": 1, "k": 10**3, "M": 10**6}
+
+
+def figure_of(time: float) -> str:
+    return f"{time:,.0f}" if time >= 100 else f"{time:.1f}" if time >= 3 else f"{time:.2f}"
+
+
+def table_row(record: Record) -> str:
+    ours = figure_of(record["ours"])
+    if record["ours_wall"]:
+        ours += f" (wall {figure_of(record['ours_wall'])})"
+    # Every CPU time is by the clock, so there the label says nothing.
+    label = " (wall)" if record["device"] == "cpu" else "\0"
+    others = ", ".join(f"{name} {figure_of(time)}" for name, time in record["peers"].items())
+    verdicts = "; ".join(
+        f"{v['ratio']:.2f}× {v['against']} ({v['target']:g}){'' if v['met'] else ' **missed**'}"
+        for v in record["targets"]
+        if v["ratio"]
+    )
+    cells = [record["case"], ours, figure_of(record["limit"]), others, verdicts]
+    return f"| {' | '.join(cells)} |".replace(label, "")
+
+
+def speed_chart(records: list[Record], path: Path) -> None:
+    """Time against size for the plain N×3 mean."""
+    series: dict[str, list[tuple[int, float]]] = {}
+    for record in records:
+        if match := re.fullmatch(r"mean (\d+)([kM]?)x3(, [12] threads?)?", record["case"]):
+            points = int(match[1]) * UNITS[match[2]]
+            times = {
+                "torch_reduce": record["ours"],
+                "read limit": record["limit"],
+                **record["peers"],
+            }
+            for name, time in times.items():
+                if "(wall)" not in name:
+                    series.setdefault(name, []).append((points, time / record["limit"]))
+    if not series:
+        return
+    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
+    axes = figure.subplots()
+    styles: dict[str, Record] = {
+        "torch_reduce": {"color": "black", "linewidth": 2.5, "marker": "o", "zorder": 3},
+        "read limit": {"color": "grey", "linestyle": "--"},
+    }
+    for name, line in series.items():
+        axes.loglog(*zip(*line, strict=True), label=name, **styles.get(name, {"marker": "."}))
+    highest = max(ratio for line in series.values() for _, ratio in line)
+    ticks = [2**power for power in range(math.ceil(math.log2(highest)) + 1)]
+    axes.set_yticks(ticks, [f"{tick}×" for tick in ticks])
+    axes.minorticks_off()
+    axes.set(xlabel="points", ylabel="time over the read limit (lower is faster)")
+    axes.set_title(f"Mean of N×3 float32, {records[0]['hardware']}", fontsize=11)
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def write(records: list[Record], folder: Path) -> None:
+    tables = []
+    for device in dict.fromkeys(record["device"] for record in records):
+        own = [record for record in records if record["device"] == device]
+        title = "{hardware}, torch {torch}, commit {commit}. Times in µs.".format(**own[0])
+        tables.append("\n".join([title, "", HEADER, *map(table_row, own), ""]))
+        speed_chart(own, folder / f"speed_{device}.png")
+    (folder / "results.md").write_text("\n".join(tables))

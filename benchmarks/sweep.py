@@ -1,0 +1,105 @@
+"""Looks for cliffs: shapes, types and data on which we are slower than eager torch."""
+
+import argparse
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from benchmarks import peers
+from benchmarks.cases import Function, ops, ragged
+from benchmarks.timing import Inputs, cold_copies, device_time, wall_time
+
+CLIFF = 1.25
+Point = tuple[str, Inputs, Function, Function]
+VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
+    "unaligned": lambda x: x.flatten()[1:-2].view(-1, 3),
+    "every other row": lambda x: x[::2],
+    "3 of 12 columns": lambda x: x.view(-1, 12)[:, :3],
+    "channels first": lambda x: x.view(-1, 64, 1024).mT,
+}
+DATA: dict[str, Callable[[Tensor], Tensor]] = {
+    "rising": lambda x: x.abs().cumsum(0),
+    "log-normal": lambda x: (3 * x).exp(),
+    "sparse": lambda x: x * (x > 2),
+    "NaN rows": lambda x: torch.where(x[:, :1] > 1, torch.nan, x),
+}
+
+
+def points(most: int) -> Iterator[Point]:
+    mean = functools.partial(torch.mean, dim=-2)
+    sizes = [4, 32, 256, 2048, 8192, 65536, 2**20]
+    for batch, rows, columns in itertools.product([1, 32, 4096], sizes, [1, 3, 6, 32, 131, 1024]):
+        if batch * rows * columns <= most:
+            x = torch.randn(batch, rows, columns)
+            yield f"mean {batch}x{rows}x{columns}", [x], ops.mean, mean
+    for name, shape in itertools.product(
+        ["float16", "float64"], [(1024, 3), (2**17, 3), (32, 1024, 256), (2**16, 16, 3)]
+    ):
+        yield (
+            f"mean {shape} {name}",
+            [torch.randn(shape, dtype=getattr(torch, name))],
+            ops.mean,
+            mean,
+        )
+    cloud = torch.randn(most // 32, 3)
+    for name, view in VIEWS.items():
+        yield (
+            f"mean, {name}",
+            [cloud],
+            lambda x, v=view: ops.mean(v(x)),
+            lambda x, v=view: mean(v(x)),
+        )
+        yield f"sum, {name}", [cloud], lambda x, v=view: ops.sum(v(x)), lambda x, v=view: v(x).sum()
+    for name, change in DATA.items():
+        yield f"mean, {name}", [change(cloud)], ops.mean, mean
+    for name in ("bool", "int32", "int64"):
+        yield f"sum, {name}", [cloud.to(getattr(torch, name))], ops.sum, torch.sum
+    for columns, size in itertools.product([3, 64], [1, 8, 100, 3000, 50_000]):
+        rows = most // 16 // columns
+        groups = math.ceil(rows / size)
+        x, ptr, index = ragged(rows, columns, groups)
+        theirs = functools.partial(peers.index_add_mean, groups=groups)
+        label = f"{rows}x{columns} in groups of {size}"
+        yield (
+            f"segment {label}",
+            [x, ptr, index],
+            lambda x, p, _: ops.segment(x, p),
+            lambda x, _, i, f=theirs: f(x, i),
+        )
+        ours = functools.partial(ops.scatter, num_groups=groups)
+        yield f"scatter {label}", [x, index[torch.randperm(rows)]], ours, theirs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--all", action="store_true", help="print every point, not only cliffs")
+    options = parser.parse_args()
+    on_cpu = options.device == "cpu"
+    timer: Callable[..., float] = (
+        functools.partial(wall_time, seconds=0.03) if on_cpu else device_time
+    )
+    ratios = []
+    sweep = points(2**24 if on_cpu else 2**28)
+    while True:
+        with torch.device(options.device):
+            point = next(sweep, None)
+        if point is None:
+            break
+        name, inputs, ours, theirs = point
+        # Few copies keep the sweep quick; small inputs then stay in the cache for both sides.
+        copies = cold_copies(inputs, most=32)
+        own, other = timer(ours, copies), timer(theirs, copies)
+        ratios.append(own / other)
+        if options.all or own > CLIFF * other:
+            print(f"{name}: {own:.1f} us, torch {other:.1f}, {own / other:.2f}x", flush=True)
+    cliffs = sum(ratio > CLIFF for ratio in ratios)
+    print(f"{len(ratios)} points: {sum(r < 1 for r in ratios)} faster, {cliffs} over {CLIFF}x")
+
+
+if __name__ == "__main__":
+    main()

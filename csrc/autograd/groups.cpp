@@ -1,0 +1,147 @@
+// The derivatives of segment and scatter.
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/searchsorted.h>
+#include <ATen/ops/where.h>
+#include <torch/library.h>
+
+#include "autograd/rule.h"
+
+namespace reduce::autograd {
+namespace {
+
+const auto& segment_operator() {
+  static const auto op = find_operator<decltype(ops::segment)>("reduce::segment");
+  return op;
+}
+
+const auto& scatter_operator() {
+  static const auto op = find_operator<decltype(ops::scatter)>("reduce::scatter");
+  return op;
+}
+
+// Members are the rows of x, or of x[order]. The saved tensors are x (for min and max), ptr or
+// index, and order.
+class GroupRule final : public Rule {
+ public:
+  GroupRule(bool by_offsets, const Tensor& x, std::string_view reduce, const Tensor& result)
+      : by_offsets_(by_offsets),
+        reduce_(reduce),
+        rows_(x.sym_size(0)),
+        groups_(result.sym_size(0)),
+        input_(x.scalar_type()),
+        working_(working_type(input_, result.scalar_type())) {}
+
+  static bool picks_values(std::string_view reduce) { return reduce == "min" || reduce == "max"; }
+
+  std::string name() const override {
+    return by_offsets_ ? "ReduceSegmentBackward" : "ReduceScatterBackward";
+  }
+
+  Tensors backward(const Tensors& saved, const Tensors& gradients) const override {
+    const Tensor places = places_of(saved);
+    Tensor gradient = gradients[0].to(working_);
+    Tensor members;
+    if (picks_values(reduce_)) {
+      const Tensor ties = ties_of(saved, places);
+      members = at::where(ties, spread(gradient.div(count(saved, ties)), places), 0);
+    } else {
+      if (reduce_ == "mean") {
+        std::vector<c10::SymInt> shape(gradient.dim(), 1);
+        shape[0] = places.sym_size(0);
+        gradient = gradient.div(count(saved, places.new_ones({}).expand_symint(shape)));
+      }
+      members = spread(gradient, places);
+    }
+    if (!saved[2].defined()) return {members};
+    return {scatter_operator().call(members, saved[2], rows_, "sum", 0, input_)};
+  }
+
+  Tensors forward(const Tensors& saved, const Tensors& tangents) const override {
+    const Tensor members = members_of(saved, tangents[0]);
+    if (!picks_values(reduce_)) return {combine(saved, members, reduce_, working_)};
+    const Tensor ties = ties_of(saved, places_of(saved));
+    return {combine(saved, at::where(ties, members, 0), "sum", working_).div(count(saved, ties))};
+  }
+
+ private:
+  static Tensor members_of(const Tensors& saved, const Tensor& x) {
+    return saved[2].defined() ? x.index_select(0, saved[2]) : x;
+  }
+
+  Tensor combine(const Tensors& saved, const Tensor& members, std::string_view reduce,
+                 OptionalType type) const {
+    if (by_offsets_)
+      return segment_operator().call(members, saved[1], reduce, std::nullopt, 0, type);
+    return scatter_operator().call(members, saved[1], groups_, reduce, 0, type);
+  }
+
+  // At least 1, so that it can divide.
+  Tensor count(const Tensors& saved, const Tensor& flags) const {
+    return combine(saved, flags, "sum", std::nullopt).clamp_min(1);
+  }
+
+  // Each member's group plus 1. A member of no group has 0, or the number of groups plus 1.
+  Tensor places_of(const Tensors& saved) const {
+    const Tensor list = saved[1].to(at::kLong);
+    if (!by_offsets_) return list.clamp_min(-1).add(1);
+    const c10::SymInt members = saved[2].defined() ? saved[2].sym_size(0) : rows_;
+    return at::searchsorted(list.contiguous(), at::arange(members, list.options()),
+                            /*out_int32=*/false, /*right=*/true);
+  }
+
+  // Gives each member its group's row, or zeros.
+  static Tensor spread(const Tensor& groups, const Tensor& places) {
+    std::vector<c10::SymInt> shape = groups.sym_sizes().vec();
+    shape[0] = 1;
+    const Tensor zeros = groups.new_zeros_symint(shape);
+    return at::cat({zeros, groups, zeros}).index_select(0, places);
+  }
+
+  // The values that equal their group's result. A member of no group gets a zero gradient anyway.
+  Tensor ties_of(const Tensors& saved, const Tensor& places) const {
+    const Tensor members = members_of(saved, saved[0].detach());
+    const Tensor picked = spread(combine(saved, members, reduce_, std::nullopt), places);
+    return members.eq(picked).logical_or(members.isnan());
+  }
+
+  bool by_offsets_;
+  std::string reduce_;
+  c10::SymInt rows_;
+  c10::SymInt groups_;
+  ScalarType input_;
+  ScalarType working_;
+};
+
+void attach_groups(bool by_offsets, const Tensor& x, const Tensor& list, const Tensor& order,
+                   std::string_view reduce, const Tensor& result) {
+  if (!needs_derivative(x)) return;
+  attach(std::make_shared<GroupRule>(by_offsets, x, reduce, result), {x},
+         {GroupRule::picks_values(reduce) ? x : Tensor(), list, order}, {result});
+}
+
+Tensor segment(c10::DispatchKeySet keys, const Tensor& x, const Tensor& ptr,
+               std::string_view reduce, const OptionalTensor& order, const at::Scalar& fill,
+               OptionalType dtype) {
+  Tensor result = run_below(segment_operator(), keys, x, ptr, reduce, order, fill, dtype);
+  attach_groups(true, x, ptr, tensor_or_undefined(order), reduce, result);
+  return result;
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature.
+Tensor scatter(c10::DispatchKeySet keys, const Tensor& x, const Tensor& index,
+               c10::SymInt num_groups, std::string_view reduce, const at::Scalar& fill,
+               OptionalType dtype) {
+  Tensor result = run_below(scatter_operator(), keys, x, index, num_groups, reduce, fill, dtype);
+  attach_groups(false, x, index, Tensor(), reduce, result);
+  return result;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(reduce, Autograd, library) {
+  library.impl("segment", TORCH_FN(segment));
+  library.impl("scatter", TORCH_FN(scatter));
+}
+
+}  // namespace reduce::autograd

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "cpu/lanes.h"
+#include "cpu/threads.h"
+#include "job/backend.h"
+
+namespace reduce::cpu {
+
+// Trusts the values of lengths, offsets, order and index: its caller checks them.
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(Threads threads, InstructionSet set) : threads_(threads), set_(set) {}
+
+  void reduce(const Job& job) override;
+  void scatter(const Job& job, IndexArray index) override;
+  void finish(const Job& job) override;
+  Survey survey(const VoxelGrid& grid) override;
+  void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
+                const VoxelAllocator& allocate) override;
+
+ private:
+  DefaultFloatMode mode_;
+  Threads threads_;
+  InstructionSet set_;
+};
+
+}  // namespace reduce::cpu

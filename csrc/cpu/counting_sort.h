@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "cpu/threads.h"
+
+namespace reduce::cpu {
+
+// Not cleared, unlike a vector.
+template <class T>
+std::unique_ptr<T[]> scratch_array(int64_t size) {
+  return std::unique_ptr<T[]>(new T[size]);
+}
+
+// Calls `move(item, place)` so that places run by bucket, and by item within a bucket. Items
+// whose `bucket_of` is negative get no place. Returns where each bucket starts, then the end.
+// `Place` can hold `items`.
+template <class Place, class BucketOf, class Move>
+std::vector<Place> counting_sort(const Threads& threads, int64_t items, int64_t buckets,
+                                 const BucketOf& bucket_of, const Move& move) {
+  // Each part counts every bucket, so parts are few enough to keep that within O(items).
+  const int64_t parts = std::min(threads.useful_for(items), 1 + items / (buckets + 1));
+  std::vector<Place> next(parts * buckets);
+  const auto for_each_item = [&](const auto& visit) {
+    threads.split(items, parts, [&](int64_t part, int64_t begin, int64_t end) {
+      Place* own = next.data() + part * buckets;
+      for (int64_t item = begin; item < end; ++item) {
+        const int64_t bucket = bucket_of(item);
+        if (bucket >= 0) visit(item, own[bucket]++);
+      }
+    });
+  };
+  for_each_item([](int64_t /*item*/, Place /*rank*/) {});
+
+  std::vector<Place> starts(buckets + 1);
+  Place place = 0;
+  for (int64_t bucket = 0; bucket < buckets; ++bucket) {
+    for (int64_t part = 0; part < parts; ++part) {
+      const Place count = std::exchange(next[part * buckets + bucket], place);
+      place += count;
+    }
+    starts[bucket + 1] = place;
+  }
+  for_each_item(move);
+  return starts;
+}
+
+}  // namespace reduce::cpu

@@ -1,0 +1,70 @@
+// The one vector loop, compiled for each instruction set.
+#include "cpu/lanes.h"
+
+namespace reduce::cpu {
+namespace {
+
+// Lanes live in memory, so each load and store of one is spread over this many rows.
+constexpr int kRowsPerStep = 8;
+
+template <int kRows, class Lane, class T>
+REDUCE_INLINE void add_step(typename Lane::Row* __restrict lanes, int width,
+                            const T* __restrict data, int64_t stride) {
+  for (int lane = 0; lane < width; ++lane) {
+    Lane state = lanes->get(lane);
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) state.add(data[row * stride + lane]);
+    lanes->set(lane, state);
+  }
+}
+
+template <class Lane, class T>
+REDUCE_INLINE void add_portably(typename Lane::Row& lanes, int width, const T* data, int64_t rows,
+                                int64_t stride) {
+  int64_t row = 0;
+  for (; row + kRowsPerStep <= rows; row += kRowsPerStep) {
+    add_step<kRowsPerStep, Lane>(&lanes, width, data + row * stride, stride);
+  }
+  for (; row < rows; ++row) add_step<1, Lane>(&lanes, width, data + row * stride, stride);
+}
+
+#ifdef __x86_64__
+template <class Lane, class T>
+__attribute__((target("avx2"))) void add_with_avx2(typename Lane::Row& lanes, int width,
+                                                   const T* data, int64_t rows, int64_t stride) {
+  add_portably<Lane>(lanes, width, data, rows, stride);
+}
+
+template <class Lane, class T>
+__attribute__((target("avx512f,avx512vl,avx512bw,avx512dq"))) void add_with_avx512(
+    typename Lane::Row& lanes, int width, const T* data, int64_t rows, int64_t stride) {
+  add_portably<Lane>(lanes, width, data, rows, stride);
+}
+#endif
+
+}  // namespace
+
+template <class Lane, class T>
+void add_rows([[maybe_unused]] InstructionSet set, typename Lane::Row& lanes, int width,
+              const T* data, int64_t rows, int64_t stride) {
+#ifdef __x86_64__
+  if (set == InstructionSet::kAvx512)
+    return add_with_avx512<Lane>(lanes, width, data, rows, stride);
+  if (set == InstructionSet::kAvx2) return add_with_avx2<Lane>(lanes, width, data, rows, stride);
+#endif
+  add_portably<Lane>(lanes, width, data, rows, stride);
+}
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
+#define REDUCE_INSTANTIATE(T)                                                                   \
+  template void add_rows<SumLane<T>>(InstructionSet, SumLane<T>::Row&, int, const T*, int64_t,  \
+                                     int64_t);                                                  \
+  template void add_rows<ExtremesLane<T>>(InstructionSet, ExtremesLane<T>::Row&, int, const T*, \
+                                          int64_t, int64_t);
+// NOLINTEND(bugprone-macro-parentheses)
+REDUCE_INSTANTIATE(Float16)
+REDUCE_INSTANTIATE(BFloat16)
+REDUCE_INSTANTIATE(float)
+REDUCE_INSTANTIATE(double)
+
+}  // namespace reduce::cpu

@@ -1,0 +1,58 @@
+// Work split over a thread pool that the caller supplies.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+
+#include "cpu/float_mode.h"
+#include "exact/portability.h"
+
+namespace reduce::cpu {
+
+// Waking the pool costs about as much as reading this many elements.
+inline constexpr int64_t kElementsPerThread = 1 << 15;
+
+struct Threads {
+  int64_t count = 1;
+  // Calls `work` with each number below `workers`, and returns when all are done.
+  void (*launch)(int64_t workers, const std::function<void(int64_t)>& work) = nullptr;
+
+  int64_t useful_for(int64_t elements) const {
+    return std::clamp<int64_t>(elements / kElementsPerThread, 1, count);
+  }
+
+  // Workers take the next task as they come free.
+  template <class Task>
+  void run(int64_t tasks, const Task& task) const {
+    const int64_t workers = std::min(tasks, count);
+    std::atomic<int64_t> next{workers};
+    const auto work = [&](int64_t first) {
+      const DefaultFloatMode mode;
+      for (int64_t number = first; number < tasks; number = next++) task(number);
+    };
+    if (workers > 1) {
+      launch(workers, work);
+    } else if (workers == 1) {
+      work(0);
+    }
+  }
+
+  // Calls `task(part, begin, end)` on `parts` even parts of [0, size).
+  template <class Task>
+  void split(int64_t size, int64_t parts, const Task& task) const {
+    const int64_t share = ceil_div(size, parts);
+    run(parts, [&](int64_t part) {
+      task(part, std::min(size, part * share), std::min(size, (part + 1) * share));
+    });
+  }
+
+  template <class Task>
+  void for_each(int64_t size, const Task& task) const {
+    split(size, useful_for(size), [&](int64_t /*part*/, int64_t begin, int64_t end) {
+      for (int64_t item = begin; item < end; ++item) task(item);
+    });
+  }
+};
+
+}  // namespace reduce::cpu

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+
+#include "job/backend.h"
+
+namespace reduce::cuda {
+
+// One call's stream and scratch memory, on the current device.
+class Context {
+ public:
+  // Memory is handed back while kernels still use it, so it must be reused in stream order only.
+  struct Allocator {
+    void* (*allocate)(size_t bytes, cudaStream_t stream);
+    void (*release)(void* memory);
+  };
+
+  Context(cudaStream_t stream, const cudaDeviceProp& device, Allocator allocator)
+      : stream_(stream), device_(device), allocator_(allocator) {}
+
+  cudaStream_t stream() const { return stream_; }
+  const cudaDeviceProp& device() const { return device_; }
+  int64_t multiprocessors() const { return device_.multiProcessorCount; }
+
+  // Not cleared.
+  template <class T>
+  T* scratch(int64_t count) {
+    const size_t bytes = larger<int64_t>(count, 1) * sizeof(T);
+    Owner memory(allocator_.allocate(bytes, stream_), allocator_.release);
+    return static_cast<T*>(scratch_.emplace_back(std::move(memory)).get());
+  }
+
+ private:
+  using Owner = std::unique_ptr<void, void (*)(void*)>;
+
+  cudaStream_t stream_;
+  const cudaDeviceProp& device_;
+  Allocator allocator_;
+  std::vector<Owner> scratch_;
+};
+
+// Checks lengths, offsets, order and index on the device. Only the voxel steps wait for it.
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(Context context) : context_(std::move(context)) {}
+
+  void reduce(const Job& job) override;
+  void scatter(const Job& job, IndexArray index) override;
+  void finish(const Job& job) override;
+  Survey survey(const VoxelGrid& grid) override;
+  void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
+                const VoxelAllocator& allocate) override;
+
+ private:
+  Context context_;
+};
+
+}  // namespace reduce::cuda

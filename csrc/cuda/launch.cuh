@@ -1,0 +1,120 @@
+// Checked launches, and the small device helpers that every kernel uses.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+// Bad indices must stop a release build too.
+#undef NDEBUG
+#include <cassert>
+
+#include "cuda/backend.h"
+#include "cuda/tuning.h"
+
+namespace reduce::cuda {
+
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // So that the next call, ours or torch's, does not inherit it.
+  std::string message = std::string("torch_reduce: CUDA error: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    message += ". Build again with this GPU's architecture in TORCH_CUDA_ARCH_LIST";
+  }
+  throw std::runtime_error(message);
+}
+
+struct Shape {
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes = 0;
+  // Lets the kernel start before the one ahead of it ends. It must call wait_for_predecessor().
+  bool overlaps = false;
+};
+
+inline Shape one_thread_each(int64_t items) {
+  return {ceil_div(items, kSimpleThreads), kSimpleThreads};
+}
+
+// Whether the code that runs on the current device was compiled with the wait in it.
+bool can_overlap(const Context& context);
+
+template <class... Parameters, class... Arguments>
+void launch(const Context& context, void (*kernel)(Parameters...), Shape shape,
+            const Arguments&... arguments) {
+  if (shape.blocks == 0) return;
+  if (shape.blocks > INT32_MAX) throw std::length_error("torch_reduce: too many results for CUDA");
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
+  config.blockDim = dim3(shape.threads);
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = context.stream();
+  config.attrs = &overlap;
+  config.numAttrs = shape.overlaps && can_overlap(context) ? 1 : 0;
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+template <class T>
+T* cleared_scratch(Context& context, int64_t count) {
+  T* memory = context.scratch<T>(count);
+  check(cudaMemsetAsync(memory, 0, count * sizeof(T), context.stream()));
+  return memory;
+}
+
+// CUB's calls first report the scratch they need, and run when given it.
+template <class Call>
+void run_cub(Context& context, const Call& call) {
+  size_t bytes = 0;
+  check(call(nullptr, bytes));
+  check(call(context.scratch<char>(static_cast<int64_t>(bytes)), bytes));
+}
+
+__device__ __forceinline__ void wait_for_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
+__device__ __forceinline__ void let_successor_start() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+__device__ __forceinline__ int thread_in_block() { return static_cast<int>(threadIdx.x); }
+__device__ __forceinline__ int lane_in_warp() { return thread_in_block() % kWarp; }
+__device__ __forceinline__ int64_t threads_in_grid() { return int64_t{gridDim.x} * blockDim.x; }
+__device__ __forceinline__ int64_t thread_in_grid() {
+  return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+template <class T>
+__device__ __forceinline__ T* dynamic_shared() {
+  extern __shared__ int64_t shared_memory[];
+  return reinterpret_cast<T*>(shared_memory);
+}
+
+// The `value` of the lane whose number differs from this one's by the bits of `distance`.
+template <class T>
+__device__ __forceinline__ T shuffle_xor(T value, int distance) {
+  struct Words {
+    unsigned word[sizeof(T) / sizeof(unsigned)];
+  };
+  auto words = bit_cast<Words>(value);
+#pragma unroll
+  for (unsigned& word : words.word) word = __shfl_xor_sync(kWholeWarp, word, distance);
+  return bit_cast<T>(words);
+}
+
+// Takes the lowest lane out of a ballot.
+__device__ __forceinline__ int pop_lane(unsigned& ballot) {
+  const int lane = __ffs(static_cast<int>(ballot)) - 1;
+  ballot &= ballot - 1;
+  return lane;
+}
+
+}  // namespace reduce::cuda

@@ -1,0 +1,68 @@
+// Sends a job's groups to the kernels for short ones, for long ones, or both.
+#include <array>
+#include <atomic>
+
+#include "cuda/launch.cuh"
+#include "cuda/plans.h"
+#include "job/terms.h"
+
+namespace reduce::cuda {
+namespace {
+
+// Each thread of a row checks all of it, which is quadratic in its width.
+constexpr int64_t kMaxColumnsCheckedInPlace = 16;
+
+// One warp for each row.
+__global__ void mark_kept_rows(const __grid_constant__ Job job, uint8_t* kept) {
+  const int64_t number = thread_in_grid() / kWarp;
+  if (number >= job.groups * job.rows) return;
+  const int64_t group = number / job.rows;
+  const int64_t row = number % job.rows;
+  bool keep = mask_keeps(job, group, row);
+  for (int64_t column = lane_in_warp(); column < job.columns; column += kWarp) {
+    keep &= is_finite(value_at(job, group, row, column));
+  }
+  keep = __all_sync(kWholeWarp, keep) != 0;
+  if (lane_in_warp() == 0) kept[number] = keep ? 1 : 0;
+}
+
+Job with_finite_rows_as_mask(Context& context, Job job) {
+  auto* kept = context.scratch<uint8_t>(job.groups * job.rows);
+  launch(context, mark_kept_rows, one_thread_each(job.groups * job.rows * kWarp), job, kept);
+  job.mask = {kept, Kind::kUInt8, 1, job.rows};
+  job.skip_nonfinite = false;
+  return job;
+}
+
+bool has_short_groups(const Context& context, const Job& job) {
+  if (job.operation == Operation::kState) return false;
+  const bool lone = job.groups * job.outputs() <= context.multiprocessors() / 4;
+  return job.offsets || job.rows <= (lone ? kLoneShortRows : kShortRows);
+}
+
+}  // namespace
+
+bool can_overlap(const Context& context) {
+  constexpr int kHopper = 9;
+  if (context.device().major < kHopper) return false;
+  // Code for an older architecture may be running here, compiled from its PTX.
+  static std::array<std::atomic<int>, 256> compiled_for{};
+  std::atomic<int>& known = compiled_for.at(context.device().major * 10 + context.device().minor);
+  if (known == 0) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, mark_kept_rows));
+    known = attributes.ptxVersion;
+  }
+  return known >= kHopper * 10;
+}
+
+void CudaBackend::reduce(const Job& job) {
+  if (job.skip_nonfinite && job.columns > kMaxColumnsCheckedInPlace) {
+    return reduce(with_finite_rows_as_mask(context_, job));
+  }
+  if (!has_short_groups(context_, job)) return reduce_long_groups(context_, job, {});
+  const Probes probes = reduce_short_groups(context_, job);
+  if (probes.count > 0) reduce_long_groups(context_, job, probes);
+}
+
+}  // namespace reduce::cuda

@@ -1,0 +1,22 @@
+// The one CUDA file that knows torch: its device guard, current stream and caching allocator.
+#include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include "cuda/backend.h"
+#include "ops/devices.h"
+
+namespace reduce::ops {
+
+// Scratch is taken anew for each call. A workspace kept per stream would be shared by all graphs
+// captured on that stream, which may then be replayed at once.
+void run_on_cuda(c10::Device device, BackendTask task) {
+  namespace allocator = c10::cuda::CUDACachingAllocator;
+  const c10::cuda::CUDAGuard guard(device);
+  cuda::CudaBackend backend({c10::cuda::getCurrentCUDAStream(device.index()),
+                             *at::cuda::getDeviceProperties(device.index()),
+                             {allocator::raw_alloc_with_stream, allocator::raw_delete}});
+  task(backend);
+}
+
+}  // namespace reduce::ops

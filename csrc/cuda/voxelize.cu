@@ -1,0 +1,123 @@
+// Sorts rows by voxel with CUB, and marks where each voxel starts.
+#include <thrust/iterator/counting_iterator.h>
+#include <thrust/iterator/transform_iterator.h>
+
+#include <cub/device/device_radix_sort.cuh>
+#include <cub/device/device_scan.cuh>
+
+#include "cuda/launch.cuh"
+
+namespace reduce::cuda {
+namespace {
+
+template <class T>
+T read_back(const Context& context, const T* on_device) {
+  T value;
+  check(cudaMemcpyAsync(&value, on_device, sizeof(T), cudaMemcpyDeviceToHost, context.stream()));
+  check(cudaStreamSynchronize(context.stream()));
+  return value;
+}
+
+__device__ void merge_atomically(Survey* into, const Survey& survey) {
+  const auto word = [](uint64_t& value) { return reinterpret_cast<unsigned long long*>(&value); };
+  const auto merge = [&](Extremes<uint64_t>& total, Extremes<uint64_t> own) {
+    atomicMax(word(total.inverted_lowest), own.inverted_lowest);
+    atomicMax(word(total.highest), own.highest);
+  };
+  atomicAdd(word(into->kept), survey.kept);
+  merge(into->batch, survey.batch);
+  for (int axis = 0; axis < kMaxDimensions; ++axis) merge(into->axis[axis], survey.axis[axis]);
+}
+
+__global__ void survey_points(const __grid_constant__ VoxelGrid grid, Survey* total) {
+  __shared__ __align__(8) char storage[kSimpleThreads / kWarp * sizeof(Survey)];
+  auto* warps = reinterpret_cast<Survey*>(storage);
+  Survey own;
+  for (int64_t row = thread_in_grid(); row < grid.rows; row += threads_in_grid())
+    own.add(grid, row);
+  for (int distance = 1; distance < kWarp; distance *= 2) own.merge(shuffle_xor(own, distance));
+  if (lane_in_warp() == 0) warps[threadIdx.x / kWarp] = own;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  for (int warp = 1; warp < kSimpleThreads / kWarp; ++warp) own.merge(warps[warp]);
+  merge_atomically(total, own);
+  if (blockIdx.x == 0) total->read_origin(grid);
+}
+
+template <class Key, class Row>
+__global__ void make_keys(const __grid_constant__ VoxelGrid grid,
+                          const __grid_constant__ KeyWord word, bool first_sort, Key* keys,
+                          Row* rows) {
+  const int64_t place = thread_in_grid();
+  if (place >= grid.rows) return;
+  if (first_sort) rows[place] = static_cast<Row>(place);
+  keys[place] = static_cast<Key>(word.key(grid, first_sort ? place : rows[place]));
+}
+
+template <class Key, class Row>
+struct StartsVoxel {
+  VoxelGrid grid;
+  SortedRows<Key, Row> sorted;
+
+  __device__ Row operator()(int64_t place) const {
+    return sorted.starts_voxel(grid, place) ? 1 : 0;
+  }
+};
+
+// `started` counts the voxels that start at or before each kept place.
+template <class Key, class Row>
+__global__ void write_voxels(const __grid_constant__ VoxelGrid grid,
+                             const __grid_constant__ SortedRows<Key, Row> sorted, int64_t kept,
+                             const Row* started, Voxels voxels) {
+  const int64_t place = thread_in_grid();
+  if (place >= grid.rows) return;
+  const int64_t through = place < kept ? started[place] : 0;
+  const bool starts = place < kept && (place == 0 || started[place - 1] != through);
+  sorted.write(grid, kept, place, through - 1, starts, voxels);
+}
+
+template <class Key, class Row>
+void sort_and_write(Context& context, const VoxelGrid& grid, const std::vector<KeyWord>& words,
+                    int64_t kept, const VoxelAllocator& allocate) {
+  const Shape shape = one_thread_each(grid.rows);
+  cub::DoubleBuffer<Key> keys(context.scratch<Key>(grid.rows), context.scratch<Key>(grid.rows));
+  cub::DoubleBuffer<Row> rows(context.scratch<Row>(grid.rows), context.scratch<Row>(grid.rows));
+  for (auto word = words.rbegin(); word != words.rend(); ++word) {
+    launch(context, make_keys<Key, Row>, shape, grid, *word, word == words.rbegin(), keys.Current(),
+           rows.Current());
+    run_cub(context, [&](void* scratch, size_t& bytes) {
+      return cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, rows,
+                                             static_cast<Row>(grid.rows), 0, word->key_bits(),
+                                             context.stream());
+    });
+  }
+  const SortedRows<Key, Row> sorted{keys.Current(), rows.Current(), words.front()};
+  const auto starts = thrust::make_transform_iterator(thrust::make_counting_iterator<int64_t>(0),
+                                                      StartsVoxel<Key, Row>{grid, sorted});
+  Row* started = rows.Alternate();
+  run_cub(context, [&](void* scratch, size_t& bytes) {
+    return cub::DeviceScan::InclusiveSum(scratch, bytes, starts, started, static_cast<Row>(kept),
+                                         context.stream());
+  });
+  const Voxels voxels = allocate(read_back(context, started + kept - 1));
+  launch(context, write_voxels<Key, Row>, shape, grid, sorted, kept, started, voxels);
+}
+
+}  // namespace
+
+Survey CudaBackend::survey(const VoxelGrid& grid) {
+  auto* total = cleared_scratch<Survey>(context_, 1);
+  const int64_t wanted = ceil_div(grid.rows + 1, 4 * kSimpleThreads);
+  launch(context_, survey_points, {smaller(wanted, 8 * context_.multiprocessors()), kSimpleThreads},
+         grid, total);
+  return read_back(context_, total);
+}
+
+void CudaBackend::voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
+                           const VoxelAllocator& allocate) {
+  with_sort_types(grid, words, [&](auto key, auto row) {
+    sort_and_write<decltype(key), decltype(row)>(context_, grid, words, kept, allocate);
+  });
+}
+
+}  // namespace reduce::cuda

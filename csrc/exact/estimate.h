@@ -1,0 +1,117 @@
+// Sums in float64 that know their own error, and rounding that answers only when that error
+// cannot change the result.
+#pragma once
+
+#include "exact/rounding.h"
+
+namespace reduce {
+
+struct Pair {
+  double high;
+  double low;
+};
+
+// high + low is a + b exactly, unless something overflows; then low is not finite.
+REDUCE_INLINE Pair two_sum(double a, double b) {
+  const double high = a + b;
+  const double b_part = high - a;
+  return {high, (a - (high - b_part)) + (b - b_part)};
+}
+
+// The true sum lies within 2 * error of head + tail. The 2 covers the rounding of `error` itself.
+// A head that is not finite may come from overflow, unless `error` is 0.
+struct Estimate {
+  double head = 0;
+  double tail = 0;
+  double error = 0;
+
+  REDUCE_INLINE void add(double term) {
+    const Pair first = two_sum(head, term);
+    const Pair second = two_sum(tail, first.low);
+    head = first.high;
+    tail = second.high;
+    error += fabs(second.low);
+  }
+
+  REDUCE_INLINE void merge(const Estimate& other) {
+    add(other.head);
+    if (is_finite(other.head)) add(other.tail);
+    error += other.error;
+  }
+
+  REDUCE_INLINE bool is_one_double() const { return tail == 0 && error == 0; }
+};
+
+// Limbs that float64 cannot hold give an estimate that decides nothing.
+REDUCE_INLINE Estimate estimate_of(WideView sum) {
+  Estimate estimate;
+  for (int k = 0; k < sum.layout.limbs; ++k) {
+    const int64_t limb = sum.word[k];
+    if (limb == 0) continue;
+    const int weight = sum.layout.weight(k);
+    if (weight < -1000 || weight > 960 || magnitude_of(limb) >> 53 != 0) return {0, 0, HUGE_VAL};
+    estimate.add(static_cast<double>(limb) * power_of_two(weight));
+  }
+  return estimate;
+}
+
+struct Rounded {
+  uint64_t bits;
+  bool decided;
+};
+
+// a + b, rounded once. Narrow types go through round-to-odd, which hides no tie.
+REDUCE_INLINE uint64_t round_sum(double a, double b, Kind kind) {
+  const Pair sum = two_sum(a, b);
+  auto bits = bit_cast<int64_t>(sum.high);
+  if (kind != Kind::kFloat64 && sum.low != 0 && (bits & 1) == 0) {
+    bits += (sum.low < 0) == (sum.high < 0) ? 1 : -1;
+  }
+  return narrow(bit_cast<double>(bits), kind);
+}
+
+// Far enough inside float64's range that remainders 2^-106 as large do not underflow.
+REDUCE_INLINE bool is_moderate(double value) {
+  return fabs(value) >= 0x1p-850 && fabs(value) <= 0x1p990;
+}
+
+// Brackets the quotient to about 100 bits, and decides if both ends round alike.
+REDUCE_OUTLINE Rounded try_round_quotient(Estimate dividend, Estimate divisor, Kind kind) {
+  const Pair above = two_sum(dividend.head, dividend.tail);
+  const Pair below = two_sum(divisor.head, divisor.tail);
+  const double divisor_doubt = divisor.error == 0 ? 0 : divisor.error / fabs(below.high);
+  if (!is_moderate(below.high) || !(divisor_doubt < 0x1p-10)) return {0, false};
+  if (above.high == 0) return {0, dividend.error == 0};
+
+  const double doubt =
+      divisor_doubt + (dividend.error == 0 ? 0 : dividend.error / fabs(above.high));
+  const double quotient = above.high / below.high;
+  if (!is_moderate(above.high) || !is_moderate(quotient) || !(doubt < 0x1p-10)) return {0, false};
+
+  // The remainder of a rounded quotient is a float64, so the fused operation is exact.
+  const Pair remainder = two_sum(fma(-quotient, below.high, above.high), above.low);
+  const double rest = remainder.high - quotient * below.low;
+  const double correction = rest / below.high;
+  // Ties are common in short groups, and only an exact quotient can settle one.
+  const bool exact = dividend.error == 0 && divisor.error == 0 && below.low == 0 &&
+                     remainder.low == 0 && fma(correction, below.high, -rest) == 0 &&
+                     (rest == 0 || is_moderate(rest));
+  const double margin = exact ? 0 : fabs(quotient) * (4 * doubt + 0x1p-98);
+  const uint64_t bits = round_sum(quotient, correction - margin, kind);
+  return {bits, bits == round_sum(quotient, correction + margin, kind)};
+}
+
+// `count` is positive.
+REDUCE_INLINE Rounded try_round_mean(const Estimate& sum, int64_t count, Kind kind) {
+  const auto divisor = static_cast<double>(count);
+  // A tie of a narrow type has 25 bits, so tie * count is a float64. Any other float64 is too
+  // far from it to divide onto the tie: rounding twice is harmless here.
+  if (sum.is_one_double() && count < (int64_t{1} << 28)) {
+    const double unsigned_zero = sum.head + 0.0;
+    return {narrow(count == 1 ? unsigned_zero : unsigned_zero / divisor, kind), true};
+  }
+  if (count >> 53 != 0) return {0, false};
+  return try_round_quotient(sum, {divisor, 0, 0}, kind);
+}
+
+}  // namespace reduce

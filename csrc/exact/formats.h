@@ -1,0 +1,144 @@
+// The element types, and their values as exact integers.
+#pragma once
+
+#include <type_traits>
+
+#include "exact/portability.h"
+
+#ifdef __CUDACC__
+#include <cuda_fp16.h>
+#endif
+
+namespace reduce {
+
+enum class Kind : uint8_t {
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kUInt8,  // also bool
+  kInt8,
+  kUInt16,
+  kInt16,
+  kUInt32,
+  kInt32,
+  kUInt64,
+  kInt64,
+};
+
+struct Float16 {
+  uint16_t bits;
+};
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+REDUCE_INLINE constexpr bool is_float(Kind kind) { return kind <= Kind::kFloat64; }
+
+REDUCE_INLINE constexpr int size_of(Kind kind) {
+  if (kind == Kind::kFloat32) return 4;
+  if (kind == Kind::kFloat64) return 8;
+  if (is_float(kind)) return 2;
+  return 1 << ((static_cast<int>(kind) - static_cast<int>(Kind::kUInt8)) / 2);
+}
+
+// An IEEE 754 binary format.
+struct Format {
+  int fraction_bits;
+  int exponent_bits;
+
+  REDUCE_INLINE constexpr int bias() const { return (1 << (exponent_bits - 1)) - 1; }
+  REDUCE_INLINE constexpr int special_exponent() const { return (1 << exponent_bits) - 1; }
+  // The smallest subnormal is 2^lowest_bit().
+  REDUCE_INLINE constexpr int lowest_bit() const { return 1 - bias() - fraction_bits; }
+  REDUCE_INLINE constexpr uint64_t sign(bool negative) const {
+    return static_cast<uint64_t>(negative) << (fraction_bits + exponent_bits);
+  }
+  REDUCE_INLINE constexpr uint64_t infinity() const {
+    return static_cast<uint64_t>(special_exponent()) << fraction_bits;
+  }
+  REDUCE_INLINE constexpr uint64_t nan() const {
+    return infinity() | uint64_t{1} << (fraction_bits - 1);
+  }
+};
+
+REDUCE_INLINE constexpr Format format_of(Kind kind) {
+  if (kind == Kind::kFloat16) return {10, 5};
+  if (kind == Kind::kBFloat16) return {7, 8};
+  if (kind == Kind::kFloat32) return {23, 8};
+  return {52, 11};
+}
+
+template <class T>
+inline constexpr Kind kKindOf = std::is_same_v<T, Float16>    ? Kind::kFloat16
+                                : std::is_same_v<T, BFloat16> ? Kind::kBFloat16
+                                : std::is_same_v<T, float>    ? Kind::kFloat32
+                                                              : Kind::kFloat64;
+
+// The unsigned integer as wide as a 4- or 8-byte type.
+template <class T>
+using BitsOf = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+
+// widen() gives the same value in a type that has arithmetic.
+REDUCE_INLINE float widen(float value) { return value; }
+REDUCE_INLINE double widen(double value) { return value; }
+REDUCE_INLINE float widen(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
+
+REDUCE_INLINE float widen(Float16 value) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__ushort_as_half(value.bits));
+#else
+  // Masks in place of branches, so that loops over it vectorise.
+  const int32_t magnitude = value.bits & 0x7fff;
+  const int32_t is_subnormal = -static_cast<int32_t>(magnitude < 0x0400);
+  const int32_t is_special = -static_cast<int32_t>(magnitude >= 0x7c00);
+  const int32_t normal = ((magnitude << 13) + ((127 - 15) << 23)) | (is_special & 0x7f800000);
+  const auto subnormal = bit_cast<int32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+  const int32_t bits = (subnormal & is_subnormal) | (normal & ~is_subnormal);
+  return bit_cast<float>(static_cast<uint32_t>(bits) | (value.bits & 0x8000U) << 16);
+#endif
+}
+
+template <class T>
+using Widened = decltype(widen(T{}));
+
+REDUCE_INLINE bool is_finite(float value) { return fabsf(value) <= FLT_MAX; }
+REDUCE_INLINE bool is_finite(double value) { return fabs(value) <= DBL_MAX; }
+REDUCE_INLINE bool is_nan(double value) { return value != value; }
+
+// `exponent` lies in float64's normal range.
+REDUCE_INLINE double power_of_two(int exponent) {
+  return bit_cast<double>(static_cast<uint64_t>(exponent + 1023) << 52);
+}
+
+// The number integer * 2^exponent.
+template <class Integer>
+struct Scaled {
+  Integer integer;
+  int exponent;
+};
+
+// `value` is a finite float or double.
+template <class Real>
+REDUCE_INLINE auto decompose(Real value) {
+  using Integer = std::make_signed_t<BitsOf<Real>>;
+  constexpr Format kFormat = format_of(kKindOf<Real>);
+  constexpr Integer kLeadingOne = Integer{1} << kFormat.fraction_bits;
+  const auto bits = bit_cast<Integer>(value);
+  const int field = static_cast<int>(bits >> kFormat.fraction_bits) & kFormat.special_exponent();
+  const Integer magnitude = (bits & (kLeadingOne - 1)) | (field == 0 ? 0 : kLeadingOne);
+  return Scaled<Integer>{bits < 0 ? -magnitude : magnitude,
+                         larger(field, 1) - 1 + kFormat.lowest_bit()};
+}
+
+// Calls `function` with a zero of the float type that `kind` names.
+template <class Function>
+auto with_float_type(Kind kind, Function&& function) {
+  if (kind == Kind::kFloat32) return function(float{});
+  if (kind == Kind::kFloat64) return function(double{});
+  if (kind == Kind::kFloat16) return function(Float16{});
+  return function(BFloat16{});
+}
+
+}  // namespace reduce

@@ -1,0 +1,57 @@
+// What lets one header compile for the host and for the device.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#ifdef __FAST_MATH__
+#error "torch_reduce relies on IEEE 754 arithmetic; build it without -ffast-math"
+#endif
+static_assert(FLT_EVAL_METHOD == 0, "each operation must round to its own type");
+
+#ifdef __CUDACC__
+#define REDUCE_INLINE __host__ __device__ __forceinline__
+#define REDUCE_OUTLINE inline __host__ __device__ __noinline__
+#else
+#define REDUCE_INLINE inline __attribute__((always_inline))
+#define REDUCE_OUTLINE inline
+#endif
+
+namespace reduce {
+
+template <class To, class From>
+REDUCE_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// The number of bits up to the highest one set. `value` is not zero.
+REDUCE_INLINE int bit_width(uint64_t value) {
+#ifdef __CUDA_ARCH__
+  return 64 - __clzll(static_cast<long long>(value));
+#else
+  return 64 - __builtin_clzll(value);
+#endif
+}
+
+template <class T>
+REDUCE_INLINE constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+REDUCE_INLINE constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+REDUCE_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+REDUCE_INLINE constexpr int64_t wrapping_add(int64_t a, int64_t b) {
+  return static_cast<int64_t>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b));
+}
+
+}  // namespace reduce

@@ -1,0 +1,124 @@
+// Rounding to nearest, ties to even, in integer arithmetic. Results are bit patterns.
+#pragma once
+
+#include "exact/wide_sum.h"
+
+namespace reduce {
+
+// Rounds magnitude * 2^exponent. `sticky` says that the true value is a little larger; the
+// magnitude then has more bits than the format.
+REDUCE_INLINE uint64_t round_magnitude(uint64_t magnitude, int exponent, bool sticky,
+                                       Format format) {
+  if (magnitude == 0) return 0;
+  const int top = exponent + bit_width(magnitude) - 1;
+  if (top > format.bias()) return format.infinity();
+  const int unit = larger(top - format.fraction_bits, format.lowest_bit());
+  const int dropped = unit - exponent;
+  if (dropped > 64) return 0;
+  uint64_t kept = 0;
+  if (dropped <= 0) {
+    kept = magnitude << -dropped;
+  } else {
+    const uint64_t half = uint64_t{1} << (dropped - 1);
+    const bool past_half = sticky || (magnitude & (half - 1)) != 0;
+    kept = magnitude >> (dropped - 1) >> 1;
+    if ((magnitude & half) != 0 && (past_half || (kept & 1) != 0)) ++kept;
+  }
+  // The leading one, and a carry out of the fraction, both land in the exponent field.
+  return (static_cast<uint64_t>(unit - format.lowest_bit()) << format.fraction_bits) + kept;
+}
+
+REDUCE_INLINE uint64_t magnitude_of(int64_t value) {
+  return value < 0 ? 0 - static_cast<uint64_t>(value) : static_cast<uint64_t>(value);
+}
+
+// Right in any floating-point mode. Every NaN becomes the one with sign and payload clear.
+REDUCE_OUTLINE uint64_t round_double(double value, Format format) {
+  if (is_nan(value)) return format.nan();
+  const uint64_t sign = format.sign(bit_cast<int64_t>(value) < 0);
+  if (!is_finite(value)) return sign | format.infinity();
+  const Scaled<int64_t> parts = decompose(value);
+  return sign | round_magnitude(magnitude_of(parts.integer), parts.exponent, false, format);
+}
+
+// round_double() by the hardware where it can. Subnormals must not be flushed.
+REDUCE_INLINE uint64_t narrow(double value, Kind kind) {
+  if (!is_nan(value)) {
+    if (kind == Kind::kFloat32) return bit_cast<uint32_t>(static_cast<float>(value));
+    if (kind == Kind::kFloat64) return bit_cast<uint64_t>(value);
+  }
+  return round_double(value, format_of(kind));
+}
+
+// The sign and size of a number whose limbs were replaced by its left-aligned magnitude.
+struct Aligned {
+  bool zero;
+  bool negative;
+  int top_bit;      // the magnitude was in [2^top_bit, 2^(top_bit + 1))
+  int lowest_limb;  // the limbs below it are zero
+};
+
+// Puts the leading one on bit 30 of the top limb, which leaves long division one bit to grow.
+REDUCE_OUTLINE Aligned align_left(WideView number) {
+  int64_t* limb = number.word;
+  const int last = number.layout.limbs - 1;
+  number.carry(0);
+  const bool negative = limb[last] < 0;
+  if (negative) {
+    for (int k = 0; k <= last; ++k) limb[k] = wrapping_add(~limb[k], 1);
+    number.carry(0);
+  }
+  limb[last] &= INT32_MAX;  // No sum reaches further; a made-up state might.
+  int top = last;
+  while (top >= 0 && limb[top] == 0) --top;
+  if (top < 0) return {true, false, 0, 0};
+
+  const int leading = top * kLimbBits + bit_width(limb[top]) - 1;
+  const int shift = last * kLimbBits + 30 - leading;
+  int lowest_limb = last;
+  for (int k = last; k >= 0; --k) {
+    const int from = k - shift / kLimbBits;
+    const uint64_t high = from >= 0 ? limb[from] : 0;
+    const uint64_t low = from >= 1 ? limb[from - 1] : 0;
+    limb[k] = static_cast<uint32_t>((high << kLimbBits | low) >> (kLimbBits - shift % kLimbBits));
+    if (limb[k] != 0) lowest_limb = k;
+  }
+  return {false, negative, number.layout.lowest_bit + leading, lowest_limb};
+}
+
+// The quotient of two finite numbers in one layout, by long division. Both are overwritten.
+// A zero divisor gives `if_undefined`.
+REDUCE_OUTLINE uint64_t round_quotient(WideView dividend, WideView divisor, Format format,
+                                       uint64_t if_undefined) {
+  const Aligned above = align_left(dividend);
+  const Aligned below = align_left(divisor);
+  if (below.zero) return if_undefined;
+  if (above.zero) return 0;
+
+  int64_t* rest = dividend.word;
+  const int first = smaller(above.lowest_limb, below.lowest_limb);
+  const int last = dividend.layout.limbs - 1;
+  // The first bit may be zero; then come the leading one, the fraction and the half bit.
+  const int steps = format.fraction_bits + 3;
+  uint64_t quotient = 0;
+  bool sticky = false;
+  for (int step = 0; step < steps; ++step) {
+    int differing = last;
+    while (differing > first && rest[differing] == divisor.word[differing]) --differing;
+    const bool fits = rest[differing] >= divisor.word[differing];
+    quotient = 2 * quotient + static_cast<uint64_t>(fits);
+    int64_t carry = 0;
+    sticky = false;
+    for (int k = first; k <= last; ++k) {
+      carry += 2 * (rest[k] - (fits ? divisor.word[k] : 0));
+      rest[k] = static_cast<uint32_t>(carry);
+      sticky = sticky || rest[k] != 0;
+      carry >>= kLimbBits;
+    }
+  }
+  const int exponent = above.top_bit - below.top_bit - (steps - 1);
+  return format.sign(above.negative != below.negative) |
+         round_magnitude(quotient, exponent, sticky, format);
+}
+
+}  // namespace reduce

@@ -1,0 +1,52 @@
+// What a device offers the operators. Nothing behind this interface knows torch.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "job/job.h"
+#include "job/voxel_grid.h"
+
+namespace reduce {
+
+// Gives the arrays for this many voxels.
+using VoxelAllocator = std::function<Voxels(int64_t voxels)>;
+
+// Calls `function` with a zero of the narrowest type that numbers this many rows.
+template <class Function>
+void with_row_number_type(int64_t rows, const Function& function) {
+  if (rows < INT32_MAX) return function(int32_t{});
+  function(int64_t{});
+}
+
+// Calls `function` with zeros of a key type and a row number type. Sorts move half the bytes
+// where 32 bits do.
+template <class Function>
+void with_sort_types(const VoxelGrid& grid, const std::vector<KeyWord>& words,
+                     const Function& function) {
+  if (grid.rows < INT32_MAX && words.size() == 1 && words[0].key_bits() <= 32) {
+    return function(uint32_t{}, int32_t{});
+  }
+  with_row_number_type(grid.rows, [&](auto row) { function(uint64_t{}, row); });
+}
+
+// One object serves one operator call, and owns its scratch memory.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  virtual void reduce(const Job& job) = 0;
+  // The group of each of job.rows is in `index`; a negative entry leaves the row out.
+  virtual void scatter(const Job& job, IndexArray index) = 0;
+  virtual void finish(const Job& job) = 0;
+
+  virtual Survey survey(const VoxelGrid& grid) = 0;
+  // `words` runs from the highest to the lowest, and `kept` is positive.
+  virtual void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
+                        const VoxelAllocator& allocate) = 0;
+};
+
+}  // namespace reduce

@@ -1,0 +1,87 @@
+// Builds a job from tensors, keeps alive what the job points to, and runs it.
+#pragma once
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include "ops/checks.h"
+#include "ops/devices.h"
+
+namespace reduce::ops {
+
+using Shape = c10::SmallVector<c10::SymInt, 6>;
+
+inline Tensor new_result(const Tensor& like, c10::SymIntArrayRef shape, ScalarType type) {
+  return at::empty_symint(shape, like.options().dtype(type));
+}
+
+inline ResultArray result_array(const Tensor& tensor) {
+  return {tensor.mutable_data_ptr(), *kind_of(tensor.scalar_type())};
+}
+
+inline Operation operation_for(Reduction reduction, ScalarType result) {
+  if (reduction == Reduction::kMean) return Operation::kMean;
+  if (reduction != Reduction::kSum) return Operation::kExtremes;
+  return result == at::kLong ? Operation::kIntegerSum : Operation::kSum;
+}
+
+class Call {
+ public:
+  explicit Call(c10::Device device) : device_(device) {}
+
+  Job job;
+
+  // `points` is [batch..., N, C], or [N] for one column.
+  void read_values(const Tensor& points) {
+    const int64_t row_dim = std::max<int64_t>(points.dim() - 2, 0);
+    job.groups = c10::multiply_integers(points.sizes().slice(0, row_dim));
+    job.rows = points.size(row_dim);
+    job.columns = points.dim() == 1 ? 1 : points.size(-1);
+    job.values = row_array(points, row_dim);
+    // The stride of a dimension of size 1 is arbitrary, and must not choose the kernel.
+    job.column_stride = job.columns > 1 ? points.stride(-1) : 1;
+    if (job.rows <= 1) job.values.row_stride = job.columns * job.column_stride;
+  }
+
+  RowArray row_array(const Tensor& tensor, int64_t row_dim) {
+    RowArray array{tensor.const_data_ptr(), *kind_of(tensor.scalar_type()), tensor.stride(row_dim)};
+    int64_t groups = 1;
+    for (int64_t d = row_dim - 1; d >= 0; --d) {
+      if (tensor.size(d) == 1) continue;
+      if (groups == 1) array.group_stride = tensor.stride(d);
+      if (tensor.stride(d) != groups * array.group_stride) {
+        array.group_offsets = group_offsets(tensor, row_dim);
+        break;
+      }
+      groups *= tensor.size(d);
+    }
+    return array;
+  }
+
+  IndexArray index_array(const Tensor& tensor) {
+    return {keep(tensor.contiguous()).const_data_ptr(), tensor.scalar_type() == at::kLong};
+  }
+
+  void reduce() const {
+    if (job.groups == 0 || job.columns == 0) return;
+    run_on(device_, [&](Backend& backend) { backend.reduce(job); });
+  }
+
+ private:
+  const Tensor& keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
+
+  const int64_t* group_offsets(const Tensor& tensor, int64_t batch_dims) {
+    const auto options = tensor.options().dtype(at::kLong);
+    Tensor offsets = at::zeros({}, options);
+    for (int64_t d = 0; d < batch_dims; ++d) {
+      offsets = offsets.unsqueeze(-1).add(at::arange(tensor.size(d), options), tensor.stride(d));
+    }
+    return keep(offsets.contiguous()).const_data_ptr<int64_t>();
+  }
+
+  c10::Device device_;
+  c10::SmallVector<Tensor, 4> kept_;
+};
+
+}  // namespace reduce::ops

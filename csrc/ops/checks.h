@@ -1,0 +1,56 @@
+// Argument checks. They use symbolic sizes, so they also run on fake tensors and add no guards.
+#pragma once
+
+#include "job/job.h"
+#include "ops/operators.h"
+
+namespace reduce::ops {
+
+inline bool holds(const c10::SymBool& condition) {
+  return condition.expect_true(__FILE__, __LINE__);
+}
+
+// As Python spells it: torch.float32.
+std::string name_of(ScalarType type);
+// Empty for a type that no kernel reads.
+std::optional<Kind> kind_of(ScalarType type);
+
+enum class Reduction : uint8_t { kSum, kMean, kMin, kMax };
+
+// The checks of one call. Each names the operator and the argument.
+class Checks {
+ public:
+  Checks(const char* op, const char* input_name, const Tensor& input)
+      : op_(op), input_name_(input_name), input_(input) {}
+
+  template <class... Parts>
+  void require(bool condition, const Parts&... parts) const {
+    TORCH_CHECK(condition, "reduce::", op_, ": ", parts...);
+  }
+
+  void input_rank(int64_t least, const char* shape) const;
+  void same_device(const char* name, const Tensor& tensor) const;
+  void floats(const char* name, const Tensor& tensor) const;
+  void indices(const char* name, const Tensor& tensor) const;
+  void index_list(const char* name, const Tensor& tensor) const;
+  void one_for_each_row(const char* name, const Tensor& tensor) const;
+  void shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected) const;
+  void broadcasts(const char* name, const Tensor& tensor, c10::SymIntArrayRef target) const;
+
+  Reduction reduction(std::string_view name) const;
+  // Checks the input's type and `dtype`.
+  ScalarType result_type(Reduction reduction, OptionalType dtype) const;
+  // The bits of `fill` in the result type. It is NaN if there is none.
+  uint64_t fill_bits(const OptionalScalar& fill, ScalarType type) const;
+
+  // For CPU tensors: each of `count` entries lies in [least, most].
+  void entries(const char* name, IndexArray list, int64_t count, int64_t least, int64_t most,
+               const char* limit) const;
+
+ private:
+  const char* op_;
+  const char* input_name_;
+  const Tensor& input_;
+};
+
+}  // namespace reduce::ops

@@ -1,0 +1,177 @@
+// The operators on [..., N, C] clouds: mean, bounds, covariance, partial and finish.
+#include "job/results.h"
+#include "ops/call.h"
+
+namespace reduce::ops {
+namespace {
+
+// The points and the ways to choose among them, checked.
+class Clouds {
+ public:
+  Clouds(const Checks& checks, const Tensor& points, const OptionalTensor& lengths,
+         const OptionalTensor& mask, bool skip_nonfinite)
+      : checks_(checks),
+        points_(points),
+        lengths_(lengths),
+        mask_(mask),
+        skip_nonfinite_(skip_nonfinite) {
+    checks.input_rank(1, "[..., N, C] or [N]");
+    if (is_given(lengths)) {
+      checks.indices("lengths", *lengths);
+      checks.shape("lengths", *lengths, batch_shape());
+    }
+    if (is_given(mask)) {
+      checks.require(mask->scalar_type() == at::kBool, "mask must be bool, but is ",
+                     name_of(mask->scalar_type()));
+      checks.broadcasts("mask", *mask, rows_shape());
+    }
+  }
+
+  c10::SymIntArrayRef rows_shape() const { return points_.sym_sizes().slice(0, row_dim() + 1); }
+
+  Shape result_shape(bool keepdim) const {
+    Shape shape(batch_shape().begin(), batch_shape().end());
+    if (keepdim) shape.emplace_back(1);
+    if (points_.dim() > 1) shape.push_back(points_.sym_size(-1));
+    return shape;
+  }
+
+  RowArray for_each_row(Call& call, const Tensor& tensor) const {
+    return call.row_array(tensor.expand_symint(rows_shape()), row_dim());
+  }
+
+  Call call(Operation operation, const Tensor& result, uint64_t fill) const {
+    Call call(points_.device());
+    call.read_values(points_);
+    Job& job = call.job;
+    if (is_given(lengths_)) {
+      job.lengths = call.index_array(*lengths_);
+      checks_.entries("lengths", job.lengths, job.groups, 0, job.rows, "the points in a cloud");
+    }
+    if (is_given(mask_)) job.mask = for_each_row(call, *mask_);
+    job.skip_nonfinite = skip_nonfinite_ && is_float(job.values.kind);
+    job.operation = operation;
+    job.result = result_array(result);
+    job.fill = fill;
+    return call;
+  }
+
+ private:
+  int64_t row_dim() const { return std::max<int64_t>(points_.dim() - 2, 0); }
+  c10::SymIntArrayRef batch_shape() const { return points_.sym_sizes().slice(0, row_dim()); }
+
+  const Checks& checks_;
+  const Tensor& points_;
+  const OptionalTensor& lengths_;
+  const OptionalTensor& mask_;
+  bool skip_nonfinite_;
+};
+
+}  // namespace
+
+Tensor mean(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
+            const OptionalTensor& weights, bool skip_nonfinite, bool keepdim,
+            const OptionalScalar& fill, OptionalType dtype) {
+  const Checks checks("mean", "points", points);
+  const ScalarType type = checks.result_type(Reduction::kMean, dtype);
+  const Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
+  if (is_given(weights)) {
+    checks.floats("weights", *weights);
+    checks.broadcasts("weights", *weights, clouds.rows_shape());
+  }
+  const uint64_t fill_bits = checks.fill_bits(fill, type);
+  Tensor result = new_result(points, clouds.result_shape(keepdim), type);
+  if (points.is_meta()) return result;
+
+  Call call = clouds.call(Operation::kMean, result, fill_bits);
+  if (is_given(weights)) call.job.weights = clouds.for_each_row(call, *weights);
+  call.reduce();
+  return result;
+}
+
+TensorPair bounds(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
+                  bool skip_nonfinite, bool keepdim, const OptionalScalar& fill) {
+  const Checks checks("bounds", "points", points);
+  checks.floats("points", points);
+  const Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
+  const uint64_t fill_bits = checks.fill_bits(fill, points.scalar_type());
+  const Shape shape = clouds.result_shape(keepdim);
+  Tensor minimum = new_result(points, shape, points.scalar_type());
+  Tensor maximum = new_result(points, shape, points.scalar_type());
+  if (points.is_meta()) return {minimum, maximum};
+
+  Call call = clouds.call(Operation::kExtremes, minimum, fill_bits);
+  call.job.maximum = result_array(maximum);
+  call.reduce();
+  return {minimum, maximum};
+}
+
+TensorPair covariance(const Tensor& points, const OptionalTensor& lengths,
+                      const OptionalTensor& mask, bool skip_nonfinite, int64_t correction,
+                      OptionalType dtype) {
+  const Checks checks("covariance", "points", points);
+  checks.floats("points", points);
+  checks.input_rank(2, "[..., N, C]");
+  const c10::SymInt columns = points.sym_size(-1);
+  checks.require(holds(columns.sym_le(kMaxCovarianceColumns)), "points must have at most ",
+                 kMaxCovarianceColumns, " columns, but has ", columns);
+  checks.require(correction > -(int64_t{1} << 62), "correction must be above -2^62, but is ",
+                 correction);
+  const ScalarType type = checks.result_type(Reduction::kMean, dtype);
+  const Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
+  Shape shape = clouds.result_shape(false);
+  Tensor means = new_result(points, shape, type);
+  shape.push_back(columns);
+  Tensor matrices = new_result(points, shape, type);
+  if (points.is_meta()) return {means, matrices};
+
+  const Tensor centres = new_result(points, means.sym_sizes(), at::kDouble);
+  Call call = clouds.call(Operation::kMean, means, checks.fill_bits(std::nullopt, type));
+  call.job.precise_mean = centres.mutable_data_ptr<double>();
+  call.reduce();
+
+  call.job.centre = std::exchange(call.job.precise_mean, nullptr);
+  call.job.result = result_array(matrices);
+  call.job.correction = correction;
+  call.reduce();
+  return {means, matrices};
+}
+
+Tensor partial(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
+               bool skip_nonfinite) {
+  const Checks checks("partial", "points", points);
+  checks.floats("points", points);
+  const Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
+  Shape shape = clouds.result_shape(false);
+  shape.emplace_back(kStateWords);
+  Tensor state = new_result(points, shape, at::kLong);
+  if (!points.is_meta()) clouds.call(Operation::kState, state, 0).reduce();
+  return state;
+}
+
+Tensor finish(const Tensor& state, std::string_view reduce, ScalarType dtype) {
+  const Checks checks("finish", "state", state);
+  checks.require(state.scalar_type() == at::kLong,
+                 "state must be int64, as partial gives it, but is ", name_of(state.scalar_type()));
+  checks.require(state.dim() >= 1 && holds(state.sym_size(-1).sym_eq(kStateWords)),
+                 "state must have shape [..., ", kStateWords, "], but has shape ",
+                 state.sym_sizes());
+  checks.require(reduce == "sum" || reduce == "mean", R"(reduce must be "sum" or "mean", but is ")",
+                 reduce, "\"");
+  checks.result_type(Reduction::kMean, dtype);
+  Tensor result = new_result(state, state.sym_sizes().slice(0, state.dim() - 1), dtype);
+  if (state.is_meta()) return result;
+
+  const Tensor states = state.contiguous();
+  Job job;
+  job.groups = 1;
+  job.columns = result.numel();
+  job.values = {states.const_data_ptr(), Kind::kInt64};
+  job.operation = operation_for(checks.reduction(reduce), dtype);
+  job.result = result_array(result);
+  job.fill = reduce == "sum" ? 0 : checks.fill_bits(std::nullopt, dtype);
+  run_on(state.device(), [&](Backend& backend) { backend.finish(job); });
+  return result;
+}
+
+}  // namespace reduce::ops

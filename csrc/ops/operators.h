@@ -1,0 +1,57 @@
+// The operators' kernels. Each one checks its arguments and serves CPU, CUDA and meta tensors.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string_view>
+#include <tuple>
+
+namespace reduce::ops {
+
+using at::ScalarType;
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using OptionalScalar = std::optional<at::Scalar>;
+using OptionalType = std::optional<ScalarType>;
+using TensorPair = std::tuple<Tensor, Tensor>;
+
+Tensor sum(const Tensor& x, OptionalType dtype);
+
+Tensor mean(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
+            const OptionalTensor& weights, bool skip_nonfinite, bool keepdim,
+            const OptionalScalar& fill, OptionalType dtype);
+
+TensorPair bounds(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
+                  bool skip_nonfinite, bool keepdim, const OptionalScalar& fill);
+
+TensorPair covariance(const Tensor& points, const OptionalTensor& lengths,
+                      const OptionalTensor& mask, bool skip_nonfinite, int64_t correction,
+                      OptionalType dtype);
+
+Tensor partial(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
+               bool skip_nonfinite);
+
+Tensor finish(const Tensor& state, std::string_view reduce, ScalarType dtype);
+
+Tensor segment(const Tensor& x, const Tensor& ptr, std::string_view reduce,
+               const OptionalTensor& order, const at::Scalar& fill, OptionalType dtype);
+
+Tensor scatter(const Tensor& x, const Tensor& index, c10::SymInt num_groups,
+               std::string_view reduce, const at::Scalar& fill, OptionalType dtype);
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> voxelize(const Tensor& points, at::ArrayRef<double> size,
+                                                    const OptionalTensor& batch,
+                                                    const OptionalTensor& origin);
+
+// For voxelize's fake kernel, which is in Python because its shapes depend on the data.
+void check_voxelize(const Tensor& points, at::ArrayRef<double> size, const OptionalTensor& batch,
+                    const OptionalTensor& origin);
+
+// Says whether there is CUDA code, and which CPU instruction set is in use.
+bool built_with_cuda();
+std::string instruction_set();
+
+inline bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
+
+}  // namespace reduce::ops

@@ -1,0 +1,85 @@
+// The flat sum: one column if the elements lie one stride apart, else the sum of columns' states.
+#include <algorithm>
+
+#include "job/results.h"
+#include "ops/call.h"
+
+namespace reduce::ops {
+namespace {
+
+// Bounds on the scratch for a view that is no single column: 2 MiB of states, or of copied input.
+constexpr int64_t kMaxColumns = 4096;
+constexpr int64_t kMaxCopyBytes = int64_t{2} << 20;
+
+// The same elements in as few dimensions as their strides allow, largest stride first.
+Tensor coalesced(const Tensor& x) {
+  c10::SmallVector<std::pair<int64_t, int64_t>, 6> dims;
+  for (int64_t d = 0; d < x.dim(); ++d) {
+    if (x.size(d) != 1) dims.emplace_back(x.stride(d), x.size(d));
+  }
+  std::sort(dims.begin(), dims.end(), std::greater<>());
+  c10::DimVector sizes;
+  c10::DimVector strides;
+  for (const auto& [stride, size] : dims) {
+    if (!sizes.empty() && strides.back() == stride * size) {
+      sizes.back() *= size;
+      strides.back() = stride;
+    } else {
+      sizes.push_back(size);
+      strides.push_back(stride);
+    }
+  }
+  return x.as_strided(sizes, strides);
+}
+
+void reduce_into(const Tensor& result, Operation operation, Call& call) {
+  call.job.operation = operation;
+  call.job.result = result_array(result);
+  call.reduce();
+}
+
+// What adds up exactly with `+`: a state, or an integer sum as a state of one word.
+Tensor addable_sum(const Tensor& x, Operation operation) {
+  const Tensor view = coalesced(x);
+  const int64_t split_dim = view.dim() == 2 && view.size(1) < view.size(0) ? 1 : 0;
+  const bool too_large = view.dim() == 2
+                             ? view.size(split_dim) > kMaxColumns
+                             : view.dim() > 2 && view.numel() * view.element_size() > kMaxCopyBytes;
+  if (too_large) {
+    const std::vector<Tensor> halves = view.chunk(2, split_dim);
+    return addable_sum(halves[0], operation).add(addable_sum(halves[1], operation));
+  }
+  const Tensor columns = view.dim() != 2 ? view.reshape({-1}) : split_dim == 1 ? view : view.t();
+  Call call(x.device());
+  call.read_values(columns);
+  const int64_t words = operation == Operation::kState ? kStateWords : 1;
+  const Tensor states = new_result(x, {call.job.columns, words}, at::kLong);
+  reduce_into(states, operation, call);
+  return states.sum(0);
+}
+
+}  // namespace
+
+Tensor sum(const Tensor& x, OptionalType dtype) {
+  const ScalarType type = Checks("sum", "x", x).result_type(Reduction::kSum, dtype);
+  if (x.is_meta()) return new_result(x, {}, type);
+
+  const Operation operation = operation_for(Reduction::kSum, type);
+  Call call(x.device());
+  if (x.numel() <= 1 || x.is_non_overlapping_and_dense()) {
+    call.job.groups = call.job.columns = call.job.column_stride = 1;
+    call.job.rows = x.numel();
+    call.job.values = {x.const_data_ptr(), *kind_of(x.scalar_type()), 1};
+  } else if (const Tensor view = coalesced(x); view.dim() == 1) {
+    call.read_values(view);
+  } else if (operation == Operation::kIntegerSum) {
+    return addable_sum(view, operation).sum();
+  } else {
+    return finish(addable_sum(view, Operation::kState), "sum", type);
+  }
+  Tensor result = new_result(x, {}, type);
+  reduce_into(result, operation, call);
+  return result;
+}
+
+}  // namespace reduce::ops

@@ -1,0 +1,158 @@
+"""The table behind the model suites. An operator joins them all with a row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import Tensor
+
+import torch_reduce as tr
+
+ops = torch.ops.reduce
+
+
+def lengths_of(x: Tensor) -> Tensor:
+    return (torch.arange(x.size(0), device=x.device) * 3 + 4).clamp(max=x.size(1))
+
+
+def mask_of(x: Tensor) -> Tensor:
+    return torch.arange(x.size(1), device=x.device) % 3 != 1
+
+
+def index_of(x: Tensor) -> Tensor:
+    """Leaves rows out, and leaves group 3 of 4 empty."""
+    return torch.arange(x.size(1), device=x.device) % 4 - 1
+
+
+def ptr_of(x: Tensor) -> Tensor:
+    """Has an empty group, and rows outside every group."""
+    return torch.arange(4, device=x.device).square().clamp(min=1, max=x.size(1) - 1)
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat([part.flatten() for part in parts])
+
+
+# Each takes float `[2, N, 3]` and gives one tensor. All compile with TorchScript.
+
+
+def flat_sum(x: Tensor) -> Tensor:
+    return ops.sum(x)
+
+
+def wide_sum(x: Tensor) -> Tensor:
+    return tr.sum(x[:, :, :2], torch.float64)
+
+
+def mean(x: Tensor) -> Tensor:
+    return ops.mean(x)
+
+
+def mean_of_scalars(x: Tensor) -> Tensor:
+    return tr.mean(x[0, :, 0], keepdim=True) + tr.mean(x[1, :, 1], mask=mask_of(x))
+
+
+def chosen_mean(x: Tensor) -> Tensor:
+    return tr.mean(x, lengths_of(x), mask_of(x), None, True, True, 0.5, torch.float64)
+
+
+def weighted_mean(x: Tensor) -> Tensor:
+    return tr.mean(x[:, :, :2], lengths_of(x), weights=x[0, :, 2].abs() + 1, fill=0)
+
+
+def bounds(x: Tensor) -> Tensor:
+    ends = tr.bounds(x, mask=mask_of(x))
+    return torch.stack([ends.min, ends.max])
+
+
+def covariance(x: Tensor) -> Tensor:
+    moments = tr.covariance(x, lengths_of(x))
+    return joined([moments.mean, moments.cov])
+
+
+def segment(x: Tensor) -> Tensor:
+    return torch.stack([tr.segment(x[0], ptr_of(x)), ops.segment(x[1], ptr_of(x), "max", fill=-1)])
+
+
+def ordered_segment(x: Tensor) -> Tensor:
+    rows, order = x.transpose(0, 1), index_of(x) + 1
+    return tr.segment(rows, ptr_of(x), "sum", order) + tr.segment(rows, ptr_of(x), "min", order)
+
+
+def scatter(x: Tensor) -> Tensor:
+    return torch.stack([tr.scatter(x[0], index_of(x), 4), tr.scatter(x[1], index_of(x), 4, "min")])
+
+
+def center(x: Tensor) -> Tensor:
+    return tr.center(x, mask=mask_of(x))
+
+
+def normalize(x: Tensor) -> Tensor:
+    points, centroid, radius = tr.normalize(x, lengths_of(x), skip_nonfinite=True)
+    return joined([points, centroid, radius])
+
+
+def voxel_downsample(x: Tensor) -> Tensor:
+    voxels = tr.voxel_downsample(x[0], 2, x[1], index_of(x), [0.5, 0.5, 0.5])
+    features = voxels.features
+    assert features is not None
+    return voxels.points + features
+
+
+def states(x: Tensor) -> Tensor:
+    return tr.finish(tr.partial(x) + tr.partial(x, mask=mask_of(x)), "mean", torch.float64)
+
+
+@dataclass
+class Row:
+    function: Callable[[Tensor], Tensor]
+    differentiable: bool = True
+    fixed_shapes: bool = True  # and so it runs under vmap and in CUDA graphs
+    onnx_refuses: str | None = None
+
+    def module(self):
+        return Model(self.function)
+
+
+class Model(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
+ROWS = [
+    Row(flat_sum),
+    Row(wide_sum),
+    Row(mean),
+    Row(mean_of_scalars),
+    Row(chosen_mean),
+    Row(weighted_mean),
+    Row(bounds),
+    Row(covariance),
+    Row(segment),
+    Row(ordered_segment),
+    Row(scatter),
+    Row(center),
+    Row(normalize),
+    Row(voxel_downsample, fixed_shapes=False, onnx_refuses="voxelize"),
+    Row(states, differentiable=False, onnx_refuses="partial"),
+]
+
+
+def rows(**wanted):
+    """A parametrisation over the rows with these attributes."""
+    chosen = [row for row in ROWS if all(getattr(row, k) == v for k, v in wanted.items())]
+    return pytest.mark.parametrize("row", chosen, ids=lambda row: row.function.__name__)
+
+
+def cloud(device, points=11, dtype=torch.float32):
+    return torch.randn(2, points, 3, dtype=dtype).to(device)
+
+
+def every_row(x: Tensor) -> list[Tensor]:
+    """For checks too slow to repeat for each row."""
+    return [row.function(x) for row in ROWS]

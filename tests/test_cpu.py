@@ -1,0 +1,67 @@
+"""What the CPU path must not depend on: threads, instruction set and floating-point mode."""
+
+import hostile
+import numpy as np
+import oracle
+import pytest
+import torch
+from oracle import FLOATS, assert_same_bits
+from processes import python
+
+import torch_reduce as tr
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 16])
+@pytest.mark.parametrize("shape", [(200_003, 3), (5, 30_000, 3), (40, 5000)])
+def test_thread_count_changes_no_bit(count, shape, threads):
+    threads(count)
+    x = hostile.values(np.random.default_rng(0), "cancelling", shape, torch.float32)
+    assert_same_bits(tr.mean(x), oracle.mean(x))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("rows", [5, 100_000])
+def test_subnormals_count_when_torch_flushes_them(dtype, rows):
+    x = hostile.values(np.random.default_rng(0), "subnormal", (rows, 3), dtype)
+    expected = oracle.mean(x), oracle.flat_sum(x), *oracle.bounds(x), oracle.mean(x)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this CPU cannot flush subnormals")
+    try:
+        actual = tr.mean(x), tr.sum(x), *tr.bounds(x), tr.finish(tr.partial(x), "mean", dtype)
+        still_flushes = (torch.tensor(1e-38) / 4).item() == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert_same_bits(actual, expected)
+    assert still_flushes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "name"), [("default", "portable"), ("avx2", "avx2"), ("avx512", "avx512")]
+)
+def test_each_instruction_set(capability, name):
+    sets = ["portable", "avx2", "avx512"]
+    if sets.index(name) > sets.index(torch.ops.reduce._instruction_set()):
+        pytest.skip(f"this CPU has no {name}")
+    script = """
+import stress, torch
+for name in stress.CASES:
+    for seed in range(30):
+        stress.check(name, seed, 60_000, ["cpu"])
+print("checked", torch.ops.reduce._instruction_set())
+"""
+    assert f"checked {name}" in python("-c", script, ATEN_CPU_CAPABILITY=capability)
+
+
+def test_forked_data_loader_workers():
+    clouds = list(torch.randn(4, 100_000, 3))
+    expected = [tr.mean(cloud) for cloud in clouds]  # Starts the parent's thread pool.
+    loader = torch.utils.data.DataLoader(
+        clouds,
+        batch_size=None,
+        collate_fn=tr.mean,
+        num_workers=2,
+        multiprocessing_context="fork",
+        timeout=120,
+    )
+    assert_same_bits(list(loader), expected)

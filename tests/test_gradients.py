@@ -1,0 +1,160 @@
+import pytest
+import torch
+from model_table import cloud, rows
+from oracle import assert_same_bits
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import torch_reduce as tr
+
+pytestmark = pytest.mark.filterwarnings("error:There is a performance drop")
+
+
+def gradient(function, x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(function(x).sin().sum(), x)[0]
+
+
+@rows(differentiable=True)
+def test_against_finite_differences(row, device):
+    x = cloud(device, 7, torch.float64).requires_grad_()
+    assert torch.autograd.gradcheck(row.function, x, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(
+        row.function, x, check_fwd_over_rev=True, fast_mode=True, nondet_tol=1e-12
+    )
+
+
+@rows(differentiable=True)
+def test_torch_func(row, device):
+    x, direction = cloud(device, 6, torch.float64), cloud(device, 6, torch.float64)
+    jacobian = torch.autograd.functional.jacobian(row.function, x)
+    assert jacobian.count_nonzero() > 0
+
+    def loss(x):
+        return row.function(x).sin().sum()
+
+    assert_close(torch.func.grad(loss)(x), gradient(row.function, x))
+    assert_close(torch.func.jacrev(row.function)(x), jacobian)
+    assert_close(torch.func.jacfwd(row.function)(x), jacobian)
+    assert_close(
+        torch.func.jvp(row.function, (x,), (direction,))[1],
+        (jacobian * direction).sum((-3, -2, -1)),
+    )
+    hessian = torch.autograd.functional.hessian(loss, x)
+    assert_close(torch.func.hessian(loss)(x), hessian)
+    assert_close(torch.func.jacfwd(torch.func.jacfwd(loss))(x), hessian)
+
+
+@rows(fixed_shapes=True)
+@pytest.mark.parametrize("dim", [0, 2])
+def test_vmap(row, dim, device):
+    clouds = [cloud(device) for _ in range(4)]
+    expected = torch.stack([row.function(x) for x in clouds])
+    assert_same_bits(torch.vmap(row.function, dim)(torch.stack(clouds, dim)), expected)
+
+
+@rows(fixed_shapes=True, differentiable=True)
+def test_per_sample_gradients(row, device):
+    clouds = torch.stack([cloud(device) for _ in range(3)])
+    batched = torch.vmap(torch.func.grad(lambda x: row.function(x).sin().sum()))(clouds)
+    assert_close(batched, torch.stack([gradient(row.function, x) for x in clouds]))
+
+
+@pytest.mark.parametrize("x_dim", [0, None])
+def test_vmap_over_the_other_arguments(x_dim, device):
+    with torch.device(device):
+        x = torch.randn(4, 9, 3) if x_dim == 0 else torch.randn(9, 3)
+        ptr, order = torch.randint(8, (4, 3)).sort().values, torch.randint(9, (4, 7))
+        calls = [
+            (tr.mean, torch.randint(10, (4,)), torch.rand(4, 9) < 0.7, torch.rand(4, 1)),
+            (lambda x, mask: tr.bounds(x.expand(2, 9, 3), None, mask).max, torch.rand(4, 9) < 0.7),
+            (tr.segment, ptr),
+            (lambda x, ptr, order: tr.segment(x, ptr, "max", order), ptr, order),
+            (lambda x, index: tr.scatter(x, index, 3), torch.randint(-2, 3, (4, 9))),
+        ]
+    for function, *others in calls:
+        expected = [function(x[b] if x_dim == 0 else x, *(o[b] for o in others)) for b in range(4)]
+        actual = torch.vmap(function, (x_dim, *[0] * len(others)))(x, *others)
+        assert_same_bits(actual, torch.stack(expected))
+
+
+def test_vmap_still_refuses_bad_input():
+    x = torch.ones(2, 2, 3)
+    with pytest.raises(RuntimeError, match="index"):
+        torch.vmap(lambda x, index: tr.scatter(x, index, 2))(x, torch.tensor([[0, 2], [0, 1]]))
+    with pytest.raises(RuntimeError, match="ptr"):
+        torch.vmap(tr.segment)(x, torch.tensor([[0, 3], [1, 2]]))
+    with pytest.raises(RuntimeError, match="voxelize cannot run under vmap"):
+        torch.vmap(lambda x: tr.voxelize(x, 1.0).inverse)(x)
+
+
+@rows(differentiable=True)
+def test_modes_change_nothing(row, device):
+    x = cloud(device)
+    result, expected = row.function(x), gradient(row.function, x)
+    with torch.inference_mode():
+        assert_same_bits(row.function(x), result)
+    with torch.autocast(device):
+        assert_same_bits(row.function(x), result)
+        assert_close(gradient(row.function, x), expected)
+    assert_close(gradient(lambda x: checkpoint(row.function, x, use_reentrant=False), x), expected)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_same_bits(row.function(x), result)
+        assert_close(gradient(row.function, x), expected)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@rows(differentiable=False)
+def test_what_has_no_gradient_says_so(row):
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        gradient(row.function, cloud("cpu"))
+
+
+def test_autocast_widens_only_the_flat_sum(device):
+    x = torch.ones(70_000, 1, dtype=torch.float16, device=device)
+    with torch.autocast(device):
+        assert tr.sum(x).dtype == x.sum().dtype
+        assert tr.sum(x, torch.bfloat16).dtype == torch.bfloat16
+        assert tr.mean(x).dtype == torch.float16
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result"), [(torch.float16, None), (torch.float32, torch.float16)]
+)
+def test_the_count_divides_in_float32(dtype, result, device):
+    x = torch.ones(100_000, dtype=dtype, device=device, requires_grad=True)
+    whole = torch.tensor([0, len(x)], device=device)
+    for mean in (
+        tr.mean(x, dtype=result),
+        tr.mean(x, whole[1], dtype=result),
+        tr.segment(x, whole, dtype=result),
+    ):
+        (actual,) = torch.autograd.grad(mean, x, torch.full_like(mean, 3))
+        assert_close(actual, torch.full_like(x, 3e-5), rtol=1e-6, atol=0)
+
+
+def test_a_plain_mean_keeps_no_input_and_its_gradient_is_a_view():
+    leaf = torch.randn(1000, 3, requires_grad=True)
+    x = leaf + 1
+    mean = tr.mean(x)
+    assert torch.autograd.grad(mean.sum(), x, retain_graph=True)[0].stride(0) == 0
+    x.add_(1)
+    assert_close(torch.autograd.grad(mean.sum(), leaf)[0], torch.full_like(x, 1e-3))
+
+
+def test_a_saved_input_changed_in_place_is_noticed():
+    x = torch.randn(5, 3, requires_grad=True) + 1
+    highest = tr.bounds(x).max
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        highest.sum().backward()
+
+
+def test_ties_share_the_gradient_as_in_amax(device):
+    x = torch.tensor([[1.0, 2], [1, 0], [0, 2], [1, 1]], device=device)
+    expected = gradient(lambda x: x.amax(0), x)
+    zeros = torch.zeros(4, dtype=torch.int64, device=device)
+    assert_close(gradient(lambda x: tr.bounds(x).max, x), expected)
+    assert_close(gradient(lambda x: tr.scatter(x, zeros, 1, "max"), x), expected)

@@ -1,0 +1,58 @@
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from model_table import cloud, rows
+from oracle import assert_same_bits
+from torch.testing import assert_close
+
+import torch_reduce as tr
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def reloaded(module):
+    file = io.BytesIO()
+    torch.jit.save(module, file)
+    file.seek(0)
+    return torch.jit.load(file)
+
+
+@rows()
+@pytest.mark.parametrize("way", ["script", "trace", "freeze"])
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_saved_modules_give_the_same_bits(row, way, device):
+    module = row.module().eval()
+    converted = (
+        torch.jit.trace(module, cloud(device)) if way == "trace" else torch.jit.script(module)
+    )
+    loaded = reloaded(torch.jit.freeze(converted) if way == "freeze" else converted)
+    x = cloud(device, 23)
+    with torch.jit.optimized_execution(False):
+        assert_same_bits(loaded(x), row.function(x))
+
+
+@rows(differentiable=True)
+def test_scripted_modules_train(row):
+    scripted, x = torch.jit.script(row.module()), cloud("cpu").requires_grad_()
+    expected = torch.autograd.grad(row.function(x).sum(), x)
+    for _ in range(3):  # The executor optimises after it has profiled two runs.
+        assert_close(torch.autograd.grad(scripted(x).sum(), x), expected)
+
+
+def test_scripted_functions_take_each_form_of_argument():
+    x, index = torch.randn(5, 3), torch.tensor([0, 2, 2, 0, 1])
+    assert_same_bits(torch.jit.script(tr.scatter)(x, index), tr.scatter(x, index, 3))
+    expected = tr.voxelize(x, [1.0] * 3, origin=torch.ones(3))
+    for size, origin in [(1, [1.0] * 3), (1.0, torch.ones(3)), ([1.0], [1.0] * 3)]:
+        assert_same_bits(torch.jit.script(tr.voxelize)(x, size, None, origin), expected)
+
+
+# These files were saved by a release. They must go on loading, so never regenerate them.
+@pytest.mark.parametrize("name", ["every_operator.pt", "every_operator.pt2"])
+def test_models_saved_by_the_first_release(name):
+    path = FIXTURES / name
+    model = torch.jit.load(path) if path.suffix == ".pt" else torch.export.load(path).module()
+    stored = torch.load(FIXTURES / "every_operator_results.pt", weights_only=True)
+    assert_same_bits(model(stored["input"]), stored["results"])

@@ -1,0 +1,185 @@
+"""The operators as typed functions. They all compile with TorchScript, so none has a `*`."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Bounds(NamedTuple):
+    min: Tensor
+    max: Tensor
+
+
+class Covariance(NamedTuple):
+    mean: Tensor
+    cov: Tensor
+
+
+class Voxels(NamedTuple):
+    cells: Tensor
+    inverse: Tensor
+    order: Tensor
+    ptr: Tensor
+
+
+def sum(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The exact sum of all elements, rounded once to `dtype`. Integers give int64."""
+    return torch.ops.reduce.sum(x, dtype=dtype)
+
+
+def mean(
+    points: Tensor,
+    lengths: Tensor | None = None,
+    mask: Tensor | None = None,
+    weights: Tensor | None = None,
+    skip_nonfinite: bool = False,
+    keepdim: bool = False,
+    fill: float | int | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The exact centroid of each cloud, rounded once: `[..., N, C]` to `[..., C]`.
+
+    Args:
+        points: the clouds. A 1-D tensor is N scalars.
+        lengths: `[...]`; keeps that many leading points of each cloud.
+        mask: bool, broadcastable to `[..., N]`; keeps the points where it is true.
+        weights: float, broadcastable to `[..., N]`.
+        skip_nonfinite: keeps the points whose C values are all finite.
+        keepdim: gives `[..., 1, C]`.
+        fill: the result where no point is kept or the weights add up to zero; NaN by default.
+        dtype: the result's float type. Integer points need it.
+    """
+    return torch.ops.reduce.mean(
+        points,
+        lengths,
+        mask,
+        weights,
+        skip_nonfinite=skip_nonfinite,
+        keepdim=keepdim,
+        fill=fill,
+        dtype=dtype,
+    )
+
+
+def bounds(
+    points: Tensor,
+    lengths: Tensor | None = None,
+    mask: Tensor | None = None,
+    skip_nonfinite: bool = False,
+    keepdim: bool = False,
+    fill: float | int | None = None,
+) -> Bounds:
+    """Each column's minimum and maximum, in one pass. Arguments are as in `mean`."""
+    lowest, highest = torch.ops.reduce.bounds(
+        points, lengths, mask, skip_nonfinite=skip_nonfinite, keepdim=keepdim, fill=fill
+    )
+    return Bounds(lowest, highest)
+
+
+def covariance(
+    points: Tensor,
+    lengths: Tensor | None = None,
+    mask: Tensor | None = None,
+    skip_nonfinite: bool = False,
+    correction: int = 1,
+    dtype: torch.dtype | None = None,
+) -> Covariance:
+    """The mean `[..., C]` and the covariance `[..., C, C]` about it, for C up to 16.
+
+    The sum of products is divided by the number of points less `correction`. Other arguments
+    are as in `mean`.
+    """
+    centroid, matrix = torch.ops.reduce.covariance(
+        points, lengths, mask, skip_nonfinite=skip_nonfinite, correction=correction, dtype=dtype
+    )
+    return Covariance(centroid, matrix)
+
+
+def segment(
+    x: Tensor,
+    ptr: Tensor,
+    reduce: str = "mean",
+    order: Tensor | None = None,
+    fill: float | int = 0,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Reduces rows `ptr[g]:ptr[g + 1]` for each group g: `[N, ...]` to `[G, ...]`.
+
+    Args:
+        x: the rows.
+        ptr: G + 1 offsets that do not decrease.
+        reduce: "sum", "mean", "min" or "max".
+        order: row numbers; the result is that of `x[order]`, without the copy.
+        fill: the result of a group with no row.
+        dtype: the result's type.
+    """
+    return torch.ops.reduce.segment(x, ptr, reduce, order, fill=fill, dtype=dtype)
+
+
+def scatter(
+    x: Tensor,
+    index: Tensor,
+    num_groups: int | None = None,
+    reduce: str = "mean",
+    fill: float | int = 0,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Reduces the rows that share an entry of `index`; a negative entry leaves its row out.
+
+    Without `num_groups` it is the largest entry plus one, which waits for the device. Other
+    arguments are as in `segment`.
+    """
+    if num_groups is None:
+        num_groups = int((index.max().long() + 1).clamp_min(0)) if index.numel() > 0 else 0
+    return torch.ops.reduce.scatter(x, index, num_groups, reduce, fill=fill, dtype=dtype)
+
+
+def voxelize(
+    points: Tensor,
+    size: float | int | list[float],
+    batch: Tensor | None = None,
+    origin: Tensor | list[float] | None = None,
+) -> Voxels:
+    """Groups `[N, D]` points by the cell floor((point - origin) / size), for D from 1 to 4.
+
+    Points that are not finite, or whose `batch` entry is negative, are left out.
+
+    Returns:
+        cells: `[V, D]` in sorted order, or `[V, 1 + D]` with the batch number first.
+        inverse: `[N]`, each point's row in `cells`, or -1.
+        order, ptr: the kept rows by voxel, and V + 1 offsets, as `segment` takes them.
+    """
+    if isinstance(size, int):
+        sizes = [float(size)]
+    elif isinstance(size, float):
+        sizes = [size]
+    else:
+        sizes = size
+    if origin is None:
+        corner = None
+    elif isinstance(origin, Tensor):
+        corner = origin
+    else:
+        corner = torch.tensor(origin, dtype=torch.float64, device=points.device)
+    cells, inverse, order, ptr = torch.ops.reduce.voxelize(points, sizes, batch, corner)
+    return Voxels(cells, inverse, order, ptr)
+
+
+def partial(
+    points: Tensor,
+    lengths: Tensor | None = None,
+    mask: Tensor | None = None,
+    skip_nonfinite: bool = False,
+) -> Tensor:
+    """Each column's exact sum and count, as an int64 state `[..., C, K]`.
+
+    Up to 2^30 states add with `+`, and zeros are the empty state. To store one, use an
+    `Accumulator`. Arguments are as in `mean`.
+    """
+    return torch.ops.reduce.partial(points, lengths, mask, skip_nonfinite=skip_nonfinite)
+
+
+def finish(state: Tensor, reduce: str, dtype: torch.dtype) -> Tensor:
+    """Rounds a state from `partial` to its "sum" or "mean", `[..., C]`."""
+    return torch.ops.reduce.finish(state, reduce, dtype)
