@@ -13,7 +13,7 @@ ops = torch.ops.reduce
 
 
 def lengths_of(x: Tensor) -> Tensor:
-    return (torch.arange(x.size(0), device=x.device) * 3 + 4).clamp(max=x.size(1))
+    return x.size(1) - 2 * torch.arange(x.size(0), device=x.device)
 
 
 def mask_of(x: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def index_of(x: Tensor) -> Tensor:
 
 def ptr_of(x: Tensor) -> Tensor:
     """Has an empty group, and rows outside every group."""
-    return torch.arange(4, device=x.device).square().clamp(min=1, max=x.size(1) - 1)
+    return (torch.arange(4, device=x.device) - 1).clamp(min=0) * (x.size(1) - 2) // 2 + 1
 
 
 def joined(parts: list[Tensor]) -> Tensor:

@@ -134,6 +134,25 @@ def test_groups_of_very_different_lengths(reduce, columns, device):
     assert_same_bits(tr.scatter(x.to(device), index.to(device), len(sizes), reduce), expected)
 
 
+@pytest.mark.parametrize("kind", hostile.KINDS)
+@pytest.mark.parametrize(("groups", "columns"), [(5, 3), (40, 2), (300, 3), (150, 7)])
+def test_scatter_of_many_rows(kind, groups, columns, device):
+    rng = np.random.default_rng(4)
+    dtype = torch.bfloat16 if columns == 7 else torch.float32
+    x = hostile.values(rng, kind, (140_000, columns), dtype)
+    index = torch.from_numpy(rng.integers(-1, groups - 1, len(x)))
+    result = tr.scatter(x.to(device), index.to(device), groups, dtype=torch.float64)
+    assert_same_bits(result, oracle.scatter(x, index, groups, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("groups", [1, 50, 1000])
+def test_scatter_fills_its_carry_budgets(groups, device):
+    rows = 2**28 - 1 if device == "cuda" else 2**21
+    x = torch.full((1, 1), 2 - 2.0**-23, device=device).expand(rows, 3)
+    index = torch.zeros(rows, dtype=torch.int32, device=device)
+    assert_same_bits(tr.scatter(x, index, groups)[0], x[0])
+
+
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 @pytest.mark.parametrize("shape", [(1024,), (1031,), (2, 3, 4)])
 def test_wide_features(reduce, shape, t, device):

@@ -75,7 +75,7 @@ def test_downsampling_nothing(rows, device):
 def normalized_by_the_book(cloud):
     centroid = oracle.mean(cloud)
     centred = cloud - centroid
-    largest = max((sum(d * d for d in point) for point in centred.tolist()), default=0.0)
+    largest = max((x * x + y * y + z * z for x, y, z in centred.tolist()), default=0.0)
     radius = torch.tensor(oracle.round_to(math.sqrt(largest), cloud.dtype), dtype=cloud.dtype)
     if radius.item() < math.sqrt(largest):
         radius = radius.nextafter(radius.new_tensor(math.inf))

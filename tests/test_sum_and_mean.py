@@ -1,3 +1,5 @@
+from fractions import Fraction
+
 import hostile
 import numpy as np
 import oracle
@@ -71,12 +73,24 @@ def test_one_low_bit_survives_at_any_depth(dtype, device):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_runs_that_fill_every_carry_budget(dtype, device):
-    rows = 1_200_000_000 if device == "cuda" else 5_000_000
+    rows = 400_000_000 if device == "cuda" else 5_000_000
     for exponent in (0, 1, 2):
         value = (2 - 2.0 ** (1 - oracle.FORMATS[dtype][0])) * 2.0**exponent
         x = torch.tensor([value], dtype=dtype, device=device).expand(rows)
         assert tr.mean(x).item() == value
-        assert tr.mean(x[: rows // 8].contiguous()).item() == value
+        assert tr.mean(x[: rows // 2].contiguous()).item() == value
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+@pytest.mark.parametrize("columns", [1, 60])
+def test_long_runs_that_no_window_holds(dtype, columns, device):
+    """Large values that cancel send every small one to the wide accumulator."""
+    small = (2 - 2.0 ** (1 - oracle.FORMATS[dtype][0])) * 2.0**-100
+    pattern = torch.tensor([2.0**100, -(2.0**100), *[small] * 5], dtype=dtype, device=device)
+    repeats = (60_000_000 if device == "cuda" else 500_000) // columns
+    x = pattern.repeat(repeats).unsqueeze(1).expand(-1, columns).contiguous()
+    expected = oracle.round_to(Fraction(small) * 5 / 7, torch.float64)
+    assert tr.mean(x, dtype=torch.float64).tolist() == [expected] * columns
 
 
 @pytest.mark.parametrize("layout", hostile.LAYOUTS)

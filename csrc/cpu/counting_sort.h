@@ -22,10 +22,12 @@ std::vector<Place> counting_sort(const Threads& threads, int64_t items, int64_t 
                                  const BucketOf& bucket_of, const Move& move) {
   // Each part counts every bucket, so parts are few enough to keep that within O(items).
   const int64_t parts = std::min(threads.useful_for(items), 1 + items / (buckets + 1));
-  std::vector<Place> next(parts * buckets);
+  // A cache line apart, so that threads never write to the same one.
+  const int64_t pitch = buckets + 16;
+  std::vector<Place> next(parts * pitch);
   const auto for_each_item = [&](const auto& visit) {
     threads.split(items, parts, [&](int64_t part, int64_t begin, int64_t end) {
-      Place* own = next.data() + part * buckets;
+      Place* own = next.data() + part * pitch;
       for (int64_t item = begin; item < end; ++item) {
         const int64_t bucket = bucket_of(item);
         if (bucket >= 0) visit(item, own[bucket]++);
@@ -38,7 +40,7 @@ std::vector<Place> counting_sort(const Threads& threads, int64_t items, int64_t 
   Place place = 0;
   for (int64_t bucket = 0; bucket < buckets; ++bucket) {
     for (int64_t part = 0; part < parts; ++part) {
-      const Place count = std::exchange(next[part * buckets + bucket], place);
+      const Place count = std::exchange(next[part * pitch + bucket], place);
       place += count;
     }
     starts[bucket + 1] = place;

@@ -6,6 +6,22 @@ namespace {
 
 // Lanes live in memory, so each load and store of one is spread over this many rows.
 constexpr int kRowsPerStep = 8;
+// The hardware does not see one stream in a step's rows. This far ahead covers memory's latency.
+constexpr int64_t kPrefetchBytes = 4096;
+constexpr int64_t kLineBytes = 64;
+
+template <class T>
+REDUCE_INLINE void prefetch_step(const T* data, int width, int64_t stride) {
+  const auto width_bytes = static_cast<int64_t>(width * sizeof(T));
+  const auto stride_bytes = static_cast<int64_t>(stride * sizeof(T));
+  const char* ahead =
+      reinterpret_cast<const char*>(data) + larger(kPrefetchBytes, kRowsPerStep * stride_bytes);
+  for (int64_t line = 0; line < width_bytes; line += kLineBytes) {
+#pragma GCC unroll 8
+    for (int row = 0; row < kRowsPerStep; ++row)
+      __builtin_prefetch(ahead + row * stride_bytes + line);
+  }
+}
 
 template <int kRows, class Lane, class T>
 REDUCE_INLINE void add_step(typename Lane::Row* __restrict lanes, int width,
@@ -23,6 +39,7 @@ REDUCE_INLINE void add_portably(typename Lane::Row& lanes, int width, const T* d
                                 int64_t stride) {
   int64_t row = 0;
   for (; row + kRowsPerStep <= rows; row += kRowsPerStep) {
+    prefetch_step(data + row * stride, width, stride);
     add_step<kRowsPerStep, Lane>(&lanes, width, data + row * stride, stride);
   }
   for (; row < rows; ++row) add_step<1, Lane>(&lanes, width, data + row * stride, stride);

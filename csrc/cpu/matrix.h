@@ -23,13 +23,33 @@ inline constexpr bool kIsSum = std::is_same_v<Total, Estimate> || std::is_same_v
 template <class Total, class T>
 using LaneFor = std::conditional_t<kIsSum<Total>, SumLane<T>, ExtremesLane<T>>;
 
+template <class Sum, class T>
+__attribute__((noinline)) void add_one_by_one(const T* data, int64_t count, int64_t stride,
+                                              Sum& sum) {
+  for (int64_t i = 0; i < count; ++i) sum.add(widen(data[i * stride]));
+}
+
 // `lane` holds the `count` elements that lie `stride` apart from `data` on.
 template <class Total, class T>
 REDUCE_INLINE void fold(const LaneFor<Total, T>& lane, const T* data, int64_t count, int64_t stride,
                         Total& total) {
   if (lane.fold_into(total)) return;
-  if constexpr (kIsSum<Total>) {
-    for (int64_t i = 0; i < count; ++i) total.add(widen(data[i * stride]));
+  if constexpr (kIsSum<Total>) add_one_by_one(data, count, stride, total);
+}
+
+// Columns share the loop over rows, whose end is the branch that short groups mispredict.
+template <int kColumns, class Total, class T>
+REDUCE_INLINE void add_few_columns(const T* data, int64_t rows, const Matrix<T>& matrix,
+                                   Total* totals) {
+  LaneFor<Total, T> lanes[kColumns];
+  for (int64_t row = 0; row < rows; ++row) {
+#pragma GCC unroll 3
+    for (int c = 0; c < kColumns; ++c)
+      lanes[c].add(data[row * matrix.row_stride + c * matrix.column_stride]);
+  }
+#pragma GCC unroll 3
+  for (int c = 0; c < kColumns; ++c) {
+    fold(lanes[c], data + c * matrix.column_stride, rows, matrix.row_stride, totals[c]);
   }
 }
 
@@ -37,12 +57,12 @@ template <class Total, class T>
 REDUCE_INLINE void add_by_scalar_lanes(const Matrix<T>& matrix, Total* totals) {
   for (int64_t first = 0; first < matrix.rows; first += kLaneRows) {
     const int64_t rows = smaller<int64_t>(kLaneRows, matrix.rows - first);
-    for (int column = 0; column < matrix.columns; ++column) {
-      const T* data = matrix.data + first * matrix.row_stride + column * matrix.column_stride;
-      LaneFor<Total, T> lane;
-      for (int64_t row = 0; row < rows; ++row) lane.add(data[row * matrix.row_stride]);
-      fold(lane, data, rows, matrix.row_stride, totals[column]);
-    }
+    const T* data = matrix.data + first * matrix.row_stride;
+    int c = 0;
+    for (; c + 3 <= matrix.columns; c += 3)
+      add_few_columns<3>(data + c * matrix.column_stride, rows, matrix, totals + c);
+    for (; c < matrix.columns; ++c)
+      add_few_columns<1>(data + c * matrix.column_stride, rows, matrix, totals + c);
   }
 }
 
@@ -89,7 +109,8 @@ inline int span_for(int64_t rows, int64_t row_stride) {
 }
 
 template <class Total, class T>
-void add_large_matrix(InstructionSet set, const Matrix<T>& matrix, Total* totals) {
+__attribute__((noinline)) void add_large_matrix(InstructionSet set, const Matrix<T>& matrix,
+                                                Total* totals) {
   const bool adjacent = matrix.column_stride == 1 || matrix.columns == 1;
   const bool small_gaps =
       matrix.row_stride >= matrix.columns && matrix.row_stride <= 2 * matrix.columns + 2;

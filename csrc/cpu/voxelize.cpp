@@ -74,7 +74,8 @@ void write_voxels(const Threads& threads, const VoxelGrid& grid, const SortedRow
     for (int64_t place = begin; place < end; ++place) {
       const bool starts = place < kept && sorted.starts_voxel(grid, place);
       voxel += starts ? 1 : 0;
-      sorted.write(grid, kept, place, voxel, starts, voxels);
+      voxels.inverse[sorted.rows[place]] = place < kept ? voxel : -1;
+      if (place < kept) sorted.write(grid, kept, place, voxel, starts, voxels);
     }
   });
 }

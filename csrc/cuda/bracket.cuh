@@ -1,9 +1,15 @@
-// The thread stage of short groups: sums rounded down and up, which enclose the exact one.
+// Sums rounded down and up, which enclose the exact one.
 #pragma once
 
-#include "cuda/cells.cuh"
+#include "job/results.h"
 
 namespace reduce::cuda {
+
+// Not inlined, so that the quick path beside it keeps its registers.
+inline __device__ __noinline__ bool try_store_estimate(const Job& job, Target target,
+                                                       Estimate sum) {
+  return try_store(job, target, sum);
+}
 
 // float32 terms. Their float64 sums seldom round at all.
 struct NarrowBracket {
@@ -17,7 +23,21 @@ struct NarrowBracket {
     high = __dadd_ru(high, other.high);
   }
 
-  __device__ __forceinline__ Estimate estimate() const { return {high, 0, high - low}; }
+  // Rounding never changes the order of two numbers, so ends that round alike settle the result.
+  __device__ __forceinline__ Rounded try_round(SmallCount count, Kind kind) const {
+    const uint64_t bits = count.round_mean(high, kind);
+    return {bits, low == high || bits == count.round_mean(low, kind)};
+  }
+
+  __device__ __forceinline__ bool try_store(const Job& job, Target target) const {
+    if (target.count == 0 || target.count >= SmallCount::kLimit || job.precise_mean != nullptr) {
+      return try_store_estimate(job, target, {high, 0, high - low});
+    }
+    const SmallCount count(static_cast<int>(job.operation == Operation::kMean ? target.count : 1));
+    const Rounded rounded = try_round(count, job.result.kind);
+    job.result.store(position_of(job, target), rounded.bits);
+    return rounded.decided;
+  }
 };
 
 // float64 terms: a rounded sum, and a bracket around the sum of its errors.
@@ -42,6 +62,15 @@ struct WideBracket {
     return {head, errors.high, errors.high - errors.low};
   }
 
+  __device__ __forceinline__ Rounded try_round(SmallCount count, Kind kind) const {
+    if (special != 0) return {narrow(special, kind), true};
+    return try_round_mean(estimate(), count.value(), kind);
+  }
+
+  __device__ __forceinline__ bool try_store(const Job& job, Target target) const {
+    return try_store_estimate(job, target, estimate());
+  }
+
  private:
   __device__ __forceinline__ void add_to_head(double term) {
     const Pair sum = two_sum(head, term);
@@ -49,40 +78,5 @@ struct WideBracket {
     errors.add(sum.low);
   }
 };
-
-// The shared memory in which a warp sums one output exactly.
-template <class Term>
-struct ExactRoom {
-  static constexpr int kWords = layout_for<Term>().words();
-
-  int cells[2 * kWords];
-  int64_t work[kExactWorkSums * kWords];
-};
-
-// For an output that its bracket left open: the whole warp reads the group again.
-template <class Term>
-__device__ __noinline__ void redo_exactly(const Job& job, Target target) {
-  using Room = ExactRoom<Term>;
-  Room& room = dynamic_shared<Room>()[threadIdx.x / kWarp];
-  const auto first_word = static_cast<int>(room.cells - dynamic_shared<int>());
-  const int sums = job.sums_per_output();
-  for (int k = lane_in_warp(); k < sums * Room::kWords; k += kWarp) room.cells[k] = 0;
-  __syncwarp();
-  const RowRange rows = checked_rows(job, target.group);
-  for (int64_t place = rows.begin + lane_in_warp(); place < rows.end; place += kWarp) {
-    const int64_t row = job.order ? job.order[place] : place;
-    if ((job.order && !is_source_row(job, row)) || !keeps_row(job, target.group, row)) continue;
-    for (int sum = 0; sum < sums; ++sum) {
-      const double term = term_at(job, target.group, row, target.output * sums + sum);
-      CellOps<Combine::kExactSum, Term>::add({first_word + sum * Room::kWords, 1},
-                                             static_cast<Term>(term));
-    }
-  }
-  __syncwarp();
-  for (int k = lane_in_warp(); k < sums * Room::kWords; k += kWarp) room.work[k] = room.cells[k];
-  __syncwarp();
-  if (lane_in_warp() == 0) store_exact(job, target, room.work, layout_for<Term>());
-  __syncwarp();
-}
 
 }  // namespace reduce::cuda

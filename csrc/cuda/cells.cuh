@@ -1,8 +1,9 @@
 // The block stage: accumulators in shared memory, which any thread may add to.
 #pragma once
 
+#include "cuda/launch.cuh"
 #include "cuda/plans.h"
-#include "cuda/readers.cuh"
+#include "job/results.h"
 
 namespace reduce::cuda {
 
@@ -17,68 +18,88 @@ struct Cell {
   }
 };
 
-// Adds value * 2^position to signed 32-bit limbs. Each atomic returns enough to see its own
-// overflow and pass it up, so a cell has no carry budget.
-__device__ __forceinline__ void add_to_limbs(Cell cell, int value, int position) {
-  const unsigned shift = static_cast<unsigned>(position) % kLimbBits;
-  unsigned* limb =
-      cell.word<unsigned>(static_cast<int>(static_cast<unsigned>(position) / kLimbBits));
-  const unsigned low = static_cast<unsigned>(value) << shift;
-  unsigned high = __funnelshift_l(value, value >> 31, shift);
-  const unsigned biased = atomicAdd(limb, low) ^ 0x80000000U;
-  high += biased + low < low ? 1 : 0;
-  while (true) {
-    limb += cell.stride;
-    const unsigned before = atomicAdd(limb, high);
-    const unsigned after = before + high;
-    if (static_cast<int>((before ^ after) & (high ^ after)) >= 0) return;
-    high = static_cast<int>(high) >> 31 | 1;
-  }
-}
-
-// How the words of a cell take a term. Zeros are the empty state of each.
+// How the words of a cell take a term. Zeros are the empty state of each. A cell has kWords, and
+// gives kMergedWords to the grid stage.
 template <Combine kHow, class Term>
 struct CellOps;
 
+// Only 32-bit shared atomics are native, so each limb is two 16-bit digits, a word for each. An
+// addition then needs no branch and no reply, and a word has room for kRoom of them.
 template <class Real>
 struct CellOps<Combine::kExactSum, Real> {
   using Word = int;
-  static constexpr int kWords = layout_for<Real>().words();
+  static constexpr int kDigitBits = kLimbBits / 2;
+  static constexpr int kDigitMask = (1 << kDigitBits) - 1;
+  static constexpr int kRoom = (1 << (31 - kDigitBits)) - 2;
+  static constexpr int kLimbs = layout_for<Real>().limbs;
+  static constexpr int kMergedWords = layout_for<Real>().words();
+  static constexpr int kWords = kMergedWords + kLimbs;
 
-  // An int64 is at most 2^61 in size.
+  // Changes each word at most once, by less than 2^16.
   template <class Integer>
   static __device__ __forceinline__ void add_scaled(Cell cell, Scaled<Integer> term) {
-    const int position = term.exponent - layout_for<Real>().lowest_bit;
-    if constexpr (sizeof(Integer) == 4) {
-      add_to_limbs(cell, term.integer, position);
-    } else {
-      add_to_limbs(cell, static_cast<int>(term.integer & INT32_MAX), position);
-      add_to_limbs(cell, static_cast<int>(term.integer >> 31), position + 31);
+    const auto position = static_cast<unsigned>(term.exponent - layout_for<Real>().lowest_bit);
+    const unsigned shift = position % kDigitBits;
+    Word* digit = cell.word<Word>(static_cast<int>(position / kDigitBits));
+    atomicAdd(digit, static_cast<int>(static_cast<unsigned>(term.integer) << shift & kDigitMask));
+    Integer rest = term.integer >> (kDigitBits - shift);
+#pragma unroll
+    for (int k = 1; k < sizeof(Integer) / 2; ++k, rest >>= kDigitBits) {
+      atomicAdd(digit += cell.stride, static_cast<int>(rest & kDigitMask));
     }
-  }
-
-  static __device__ __forceinline__ void add_finite(Cell cell, Real term) {
-    if (term != 0) add_scaled(cell, decompose(term));
+    atomicAdd(digit + cell.stride, static_cast<int>(rest));
   }
 
   static __device__ __forceinline__ void add_special(Cell cell, Real term) {
-    atomicOr(cell.word<Word>(layout_for<Real>().special_word(term)), 1);
+    atomicOr(cell.word<Word>(kLimbs + layout_for<Real>().special_word(term)), 1);
   }
 
   static __device__ __forceinline__ void add(Cell cell, Real term) {
-    if (is_finite(term)) return add_finite(cell, term);
+    if (is_finite(term)) return add_scaled(cell, decompose(term));
     add_special(cell, term);
+  }
+
+  // Gives every word its room back. Other threads may go on adding meanwhile.
+  static __device__ __noinline__ void carry(Cell cell) {
+#pragma unroll 1
+    for (int k = 0; k + 1 < 2 * kLimbs; ++k) {
+      const int excess = atomicAnd(cell.word<Word>(k), kDigitMask) >> kDigitBits;
+      atomicAdd(cell.word<Word>(k + 1), excess);
+    }
+  }
+
+  // `word_total(k)` is word k over all replicas.
+  template <class WordTotal>
+  static __device__ __forceinline__ int64_t merged_word(int k, const WordTotal& word_total) {
+    const bool is_limb = k < kLimbs;
+    const int64_t low = word_total(is_limb ? 2 * k : kLimbs + k);
+    const int64_t high = word_total(is_limb ? 2 * k + 1 : 0);
+    return is_limb ? low + high * (1 << kDigitBits) : low;
+  }
+};
+
+template <class WordType, int kCount>
+struct PlainCellOps {
+  using Word = WordType;
+  static constexpr int kWords = kCount;
+  static constexpr int kMergedWords = kCount;
+
+  static __device__ __forceinline__ void carry(Cell /*cell*/) {}
+
+  template <class WordTotal>
+  static __device__ __forceinline__ int64_t merged_word(int k, const WordTotal& word_total) {
+    return word_total(k);
   }
 };
 
 template <class Term>
-struct CellOps<Combine::kExtremes, Term> {
-  using Word = std::conditional_t<sizeof(Term) == 4, unsigned, unsigned long long>;
-  static constexpr int kWords = 2;
+using AtomicBits = std::conditional_t<sizeof(Term) == 4, unsigned, unsigned long long>;
 
+template <class Term>
+struct CellOps<Combine::kExtremes, Term> : PlainCellOps<AtomicBits<Term>, 2> {
   static __device__ __forceinline__ void merge(Cell cell, Extremes<BitsOf<Term>> extremes) {
-    atomicMax(cell.word<Word>(0), Word{extremes.inverted_lowest});
-    atomicMax(cell.word<Word>(1), Word{extremes.highest});
+    atomicMax(cell.word<AtomicBits<Term>>(0), AtomicBits<Term>{extremes.inverted_lowest});
+    atomicMax(cell.word<AtomicBits<Term>>(1), AtomicBits<Term>{extremes.highest});
   }
 
   static __device__ __forceinline__ void add(Cell cell, Term term) {
@@ -87,21 +108,28 @@ struct CellOps<Combine::kExtremes, Term> {
 };
 
 template <>
-struct CellOps<Combine::kIntegerSum, uint64_t> {
-  using Word = unsigned long long;
-  static constexpr int kWords = 1;
-
+struct CellOps<Combine::kIntegerSum, uint64_t> : PlainCellOps<unsigned long long, 1> {
   static __device__ __forceinline__ void merge(Cell cell, IntegerSum total) {
     atomicAdd(cell.word<Word>(0), Word{total.sum});
   }
 };
 
-// A block's cells: `sums` for each of `groups`, and a count for each group. Lanes of a warp use
+// A thread carries its cells once it has added kAdditionsPerReplica * replicas terms to them.
+// The threads that share a replica then stay within its room together.
+inline constexpr int kAdditionsPerReplica = 16;
+
+template <int kThreads, int kAdditionsBetweenChecks>
+inline constexpr bool kFitsCarryBudget =
+    kThreads*(kAdditionsPerReplica +
+              kAdditionsBetweenChecks) <= CellOps<Combine::kExactSum, float>::kRoom;
+
+// A block's cells: `sums` for each of `groups`, then a count for each group. Lanes of a warp use
 // different replicas, which lie in different banks.
 template <Combine kHow, class Term>
 struct Cells {
   using Ops = CellOps<kHow, Term>;
   using Word = typename Ops::Word;
+  static constexpr int kPublishedWords = Ops::kMergedWords + 1;
 
   int groups;
   int sums;
@@ -114,12 +142,15 @@ struct Cells {
     return cells;
   }
 
-  size_t bytes() const { return words() * sizeof(Word); }
+  // Room for what publish() writes.
+  static Partials partials(Context& context, const Job& job, int64_t slots) {
+    return {context.scratch<int64_t>(slots * job.sums() * kPublishedWords), job.sums(),
+            kPublishedWords, sizeof(Term) == 4};
+  }
 
-  REDUCE_INLINE int stride() const { return groups * sums * replicas; }
-  REDUCE_INLINE int words() const { return Ops::kWords * stride() + groups * replicas; }
+  size_t bytes() const { return vectors() * sizeof(uint4); }
 
-  __device__ __forceinline__ int own_replica() const { return thread_in_block() & (replicas - 1); }
+  __device__ __forceinline__ int carry_budget() const { return kAdditionsPerReplica * replicas; }
 
   __device__ __forceinline__ Cell cell(int group, int sum) const {
     return {(group * sums + sum) * replicas + own_replica(), stride()};
@@ -132,40 +163,67 @@ struct Cells {
   }
 
   __device__ __forceinline__ void clear() const {
-    for (int k = thread_in_block(); k < words(); k += static_cast<int>(blockDim.x)) {
-      dynamic_shared<Word>()[k] = 0;
+#pragma unroll 1
+    for (int k = thread_in_block(); k < vectors(); k += static_cast<int>(blockDim.x)) {
+      dynamic_shared<uint4>()[k] = {};
     }
     __syncthreads();
   }
 
-  // Merges the replicas of the first `used` sums of each group into `destination(group, sum)`.
+  __device__ __forceinline__ void carry_all() const {
+    __syncthreads();
+    for (int k = thread_in_block(); k < stride(); k += static_cast<int>(blockDim.x))
+      Ops::carry({k, stride()});
+    __syncthreads();
+  }
+
+  // Merges the replicas of the first `used` cells. `destination(cell)` is where one goes.
   template <class Destination>
   __device__ __forceinline__ void publish(int used, const Destination& destination) const {
-    constexpr int kWidth = Ops::kWords + 1;
     __syncthreads();
-    for (int k = thread_in_block(); k < groups * used * kWidth; k += static_cast<int>(blockDim.x)) {
-      const int word = k % kWidth;
-      const int group = k / kWidth / used;
-      const int sum = k / kWidth % used;
-      const bool is_count = word == Ops::kWords;
-      const Word* copies = dynamic_shared<Word>() + word * stride() +
-                           (is_count ? group : group * sums + sum) * replicas;
-      int64_t total = 0;
-#pragma unroll 8
-      for (int i = 0; i < replicas; ++i) {
-        // Threads start at different replicas, and so in different banks.
-        const auto copy = static_cast<int64_t>(copies[(i + k) & (replicas - 1)]);
-        total = merge_words(total, copy, kHow == Combine::kExtremes && !is_count);
-      }
-      destination(group, sum)[word] = total;
+#pragma unroll 1
+    for (int k = thread_in_block(); k < used * kPublishedWords; k += static_cast<int>(blockDim.x)) {
+      const int word = k % kPublishedWords;
+      const int number = k / kPublishedWords;
+      const bool is_count = word == Ops::kMergedWords;
+      const int place = !is_count ? number : groups == 1 ? 0 : number / sums;
+      destination(number)[word] = Ops::merged_word(word, [&](int own) {
+        return total_of(own * stride() + place * replicas, kHow == Combine::kExtremes && !is_count);
+      });
     }
   }
 
-  // Describes what publish() writes.
-  static Partials partials(Context& context, const Job& job, int64_t slots) {
-    constexpr int kWidth = Ops::kWords + 1;
-    return {context.scratch<int64_t>(slots * job.sums() * kWidth), job.sums(), kWidth,
-            sizeof(Term) == 4};
+ private:
+  REDUCE_INLINE int stride() const { return groups * sums * replicas; }
+
+  REDUCE_INLINE int vectors() const {
+    const unsigned words = Ops::kWords * stride() + groups * replicas;
+    return static_cast<int>((words * sizeof(Word) + sizeof(uint4) - 1) / sizeof(uint4));
+  }
+
+  __device__ __forceinline__ int own_replica() const { return thread_in_block() & (replicas - 1); }
+
+  // Threads start at different replicas, and so in different banks.
+  __device__ __forceinline__ int64_t total_of(int first_word, bool by_maximum) const {
+    int64_t total = 0;
+    const auto add = [&](Word copy) {
+      total = merge_words(total, static_cast<int64_t>(copy), by_maximum);
+    };
+    const Word* copies = dynamic_shared<Word>() + first_word;
+    if (replicas == kWarp) {
+      constexpr int kVectors = kWarp / 4;
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        const auto four =
+            reinterpret_cast<const Vector<Word, 4>*>(copies)[(i + threadIdx.x) % kVectors];
+#pragma unroll
+        for (const Word copy : four.element) add(copy);
+      }
+    } else {
+#pragma unroll 2
+      for (int i = 0; i < replicas; ++i) add(copies[(i + thread_in_block()) & (replicas - 1)]);
+    }
+    return total;
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -31,10 +32,18 @@ struct Shape {
   size_t shared_bytes = 0;
   // Lets the kernel start before the one ahead of it ends. It must call wait_for_predecessor().
   bool overlaps = false;
+  int64_t blocks_y = 1;
+  int64_t blocks_z = 1;
 };
 
 inline Shape one_thread_each(int64_t items) {
   return {ceil_div(items, kSimpleThreads), kSimpleThreads};
+}
+
+// For a kernel that loops over the items.
+inline Shape one_wave(const Context& context, int64_t items) {
+  const int64_t resident = context.device().maxThreadsPerMultiProcessor * context.multiprocessors();
+  return one_thread_each(smaller(items, resident));
 }
 
 // Whether the code that runs on the current device was compiled with the wait in it.
@@ -49,7 +58,8 @@ void launch(const Context& context, void (*kernel)(Parameters...), Shape shape,
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
+  config.gridDim = dim3(static_cast<unsigned>(shape.blocks), static_cast<unsigned>(shape.blocks_y),
+                        static_cast<unsigned>(shape.blocks_z));
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = context.stream();
@@ -94,9 +104,43 @@ __device__ __forceinline__ int64_t thread_in_grid() {
 
 template <class T>
 __device__ __forceinline__ T* dynamic_shared() {
-  extern __shared__ int64_t shared_memory[];
+  extern __shared__ uint4 shared_memory[];
   return reinterpret_cast<T*>(shared_memory);
 }
+
+// Loaded with one instruction if its size is a power of two.
+template <class T, int kCount>
+struct alignas(kCount == 3 ? sizeof(T) : smaller<size_t>(sizeof(T) * kCount, 16)) Vector {
+  T element[kCount];
+};
+
+// Division as one multiplication, for numbers whose product with the divisor is under half the
+// range of `Integer`.
+template <class Integer>
+struct DivisorOf {
+  using Bits = BitsOf<Integer>;
+
+  Integer value;
+  Bits reciprocal;
+
+  explicit DivisorOf(Integer divisor)
+      : value(divisor), reciprocal((Bits{1} << (8 * sizeof(Bits) - 1)) / divisor + 1) {}
+
+  __device__ __forceinline__ Integer quotient(Integer number) const {
+    if constexpr (sizeof(Integer) == 4) {
+      return static_cast<Integer>(__umulhi(2 * static_cast<Bits>(number), reciprocal));
+    } else {
+      return static_cast<Integer>(__umul64hi(2 * static_cast<Bits>(number), reciprocal));
+    }
+  }
+
+  __device__ __forceinline__ Integer remainder(Integer number) const {
+    return number - quotient(number) * value;
+  }
+};
+
+using Divisor = DivisorOf<int>;
+using WideDivisor = DivisorOf<int64_t>;
 
 // The `value` of the lane whose number differs from this one's by the bits of `distance`.
 template <class T>

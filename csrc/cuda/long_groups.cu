@@ -5,8 +5,8 @@
 namespace reduce::cuda {
 namespace {
 
-// Keeps a block's row counts, and the top limb of its cells, inside 32 bits.
-constexpr int64_t kMaxPartRows = int64_t{1} << 29;
+// Keeps the element numbers of a packed part inside 31 bits.
+constexpr int64_t kMaxPartRows = (int64_t{1} << 30) / kTileSums;
 
 struct Part {
   int64_t group;
@@ -14,44 +14,87 @@ struct Part {
   int64_t slot;
 };
 
-// The parts of groups that fall to one block.
+// The group that holds `row`, if it is a long one.
+__device__ __forceinline__ int64_t long_group_at(const Job& job, int64_t row, int64_t long_rows) {
+  int64_t group = 0;
+  for (int64_t end = job.groups; end - group > 1;) {
+    const int64_t middle = (group + end) / 2;
+    (job.offsets[middle] <= row ? group : end) = middle;
+  }
+  const RowRange rows = job.rows_of(group);
+  const bool is_long = job.holds(rows) && rows.size() >= long_rows;
+  return is_long && rows.begin <= row && row < rows.end ? group : -1;
+}
+
+// A long group that starts in a block's rows covers one of its probes, up to the next one's first.
+__device__ __forceinline__ RowRange probes_of_block(const Split& split) {
+  const int64_t end = split.probes.first_from((blockIdx.z + 1) * split.part_rows) + 1;
+  return {split.probes.first_from(blockIdx.z * split.part_rows), smaller(end, split.probes.count)};
+}
+
+__device__ __noinline__ void find_long_groups(const Job& job, const Split& split) {
+  const RowRange own = probes_of_block(split);
+  const int64_t spacing = split.probes.spacing();
+  const bool idle = job.is_already_done();
+  for (int64_t probe = own.begin + thread_in_block(); probe < own.end; probe += blockDim.x) {
+    split.probes.owner[probe] = idle ? -1 : long_group_at(job, probe * spacing, spacing);
+  }
+  __syncthreads();
+}
+
+// The parts of groups that fall to one block. blockIdx.z is its part, and blockIdx.y its turn.
 class PartsOfBlock {
  public:
-  __device__ PartsOfBlock(const Job& job, const Split& split, int64_t number)
-      : job_(job), split_(split), number_(number) {
-    if (job.offsets) probe_ = number * (split.part_rows / split.probes.spacing);
-  }
+  __device__ __forceinline__ PartsOfBlock(const Job& job, const Split& split, int64_t padded_group)
+      : job_(job), split_(split), padded_group_(padded_group) {}
 
-  __device__ bool next(Part& part) {
+  __device__ __forceinline__ bool next(Part& part) {
     if (!job_.offsets) {
-      if (probe_++ > 0) return false;
-      const int64_t group = number_ / split_.parts;
-      part = {group, clipped(checked_rows(job_, group), number_ % split_.parts), number_};
+      if (probes_passed_++ > 0) return false;
+      part = {padded_group_, clipped(checked_rows(job_, padded_group_)),
+              (padded_group_ * gridDim.z + blockIdx.z) * gridDim.y + blockIdx.y};
       return true;
     }
-    // A long group that starts in this block's rows covers a probe up to their end.
     const Probes& probes = split_.probes;
-    while (probe_ < probes.count && probe_ * probes.spacing <= (number_ + 1) * split_.part_rows) {
-      const int64_t group = probes.owner[probe_++];
-      if (group < 0) continue;
-      const RowRange rows = checked_rows(job_, group);
-      probe_ = larger(probe_, ceil_div(rows.end, probes.spacing));
-      part = {group, clipped(rows, number_), number_ + probes.first_in(rows)};
+    const auto [first, end] = probes_of_block(split_);
+    while (first + probes_passed_ < end) {
+      const int64_t own = first + probes_passed_ + lane_in_warp();
+      const int64_t owner = own < end ? probes.owner[own] : -1;
+      unsigned found = __ballot_sync(kWholeWarp, owner >= 0);
+      if (found == 0) {
+        probes_passed_ += kWarp;
+        continue;
+      }
+      const int64_t group = __shfl_sync(kWholeWarp, owner, pop_lane(found));
+      const RowRange rows = job_.rows_of(group);
+      probes_passed_ = static_cast<int>(smaller(probes.first_from(rows.end), end) - first);
+      part = {group, clipped(rows), blockIdx.z + probes.first_from(rows.begin)};
       if (part.rows.size() > 0) return true;
     }
     return false;
   }
 
  private:
-  __device__ RowRange clipped(RowRange rows, int64_t part) const {
-    const int64_t begin = larger(rows.begin, part * split_.part_rows);
-    return {begin, larger(begin, smaller(rows.end, (part + 1) * split_.part_rows))};
+  __device__ __forceinline__ RowRange clipped(RowRange rows) const {
+    const int64_t begin = blockIdx.z * split_.part_rows;
+    return {larger(rows.begin, begin), smaller(rows.end, begin + split_.part_rows)};
   }
 
   const Job& job_;
   const Split& split_;
-  int64_t number_;
-  int64_t probe_ = 0;
+  int64_t padded_group_;
+  int probes_passed_ = 0;
+};
+
+template <class BlockCells, class Walker>
+struct OwnCells {
+  const BlockCells& cells;
+  const Walker& walker;
+
+  __device__ __forceinline__ Cell cell(int slot) const {
+    return cells.cell(0, walker.sum_of(slot));
+  }
+  __device__ __forceinline__ int carry_budget() const { return cells.carry_budget(); }
 };
 
 template <class Walker, Combine kHow>
@@ -60,81 +103,85 @@ __global__ void __launch_bounds__(kLongThreads, kLongBlocksPerSm)
                  const __grid_constant__ Tiling tiling,
                  const __grid_constant__ Cells<kHow, typename Walker::Term> cells,
                  const __grid_constant__ Partials partials) {
-  wait_for_predecessor();
+  using Term = typename Walker::Term;
   let_successor_start();
+  if (job.offsets) find_long_groups(job, split);
   const auto tiles = static_cast<unsigned>(tiling.tiles);
-  const int64_t tile = blockIdx.x % tiles;
-  PartsOfBlock parts(job, split, blockIdx.x / tiles);
-  for (Part part{}; parts.next(part);) {
+  const unsigned padded_group = tiles == 1 ? blockIdx.x : blockIdx.x / tiles;
+  const int64_t tile = blockIdx.x - padded_group * tiles;
+  PartsOfBlock parts(job, split, padded_group);
+  for (Part part{}; parts.next(part); __syncthreads()) {
     cells.clear();
     if (thread_in_block() < tiling.threads && part.rows.size() > 0) {
-      const int first_sum = Walker::first_sum(job, tiling, tile, part.group, part.rows);
-      Cell own[Walker::kSlots];
-      int sum = first_sum;
-#pragma unroll
-      for (Cell& cell : own) {
-        cell = cells.cell(0, sum);
-        sum = sum + 1 == tiling.sums ? 0 : sum + 1;
-      }
-      const auto cell_of = [&](int slot) { return own[slot]; };
-      ThreadStage<kHow, typename Walker::Element, typename Walker::Term, Walker::kRows,
-                  Walker::kSlots>
-          stage;
-      const unsigned kept = Walker::walk(job, tiling, tile, part.group, part.rows,
-                                         [&](auto& terms) { stage.add(terms, cell_of); });
-      stage.flush(cell_of);
+      const Walker walker(job, tiling, tile, part.group, part.rows);
+      const OwnCells<Cells<kHow, Term>, Walker> own{cells, walker};
+      ThreadStage<kHow, typename Walker::Element, Term, Walker::kRows, Walker::kSlots> stage;
+      const unsigned kept =
+          walker.walk([&](auto& terms) { stage.add(terms, own); },
+                      [&](int sum, auto term) {
+                        CellOps<kHow, decltype(term)>::add(cells.cell(0, sum), term);
+                      });
+      stage.flush(own);
       if (kept != 0) cells.count(0, kept);
     }
-    const int64_t first = tile * tiling.sums;
-    cells.publish(static_cast<int>(smaller<int64_t>(tiling.sums, job.sums() - first)),
-                  [&](int /*group*/, int sum) { return partials.at(part.slot, first + sum); });
-    __syncthreads();
+    const int64_t first = tile * cells.sums;
+    cells.publish(static_cast<int>(smaller<int64_t>(cells.sums, partials.sums - first)),
+                  [&](int sum) { return partials.at(part.slot, first + sum); });
   }
+  // Nothing here needs the short groups, but the merge must not end before them.
+  wait_for_predecessor();
 }
 
-Split split_of(const Context& context, const Job& job, const Tiling& tiling, const Probes& probes) {
-  const int64_t lists = job.offsets ? 1 : job.groups;
-  const int64_t resident = context.multiprocessors() * kLongBlocksPerSm;
-  const int64_t bytes = lists * job.rows * job.columns * size_of(job.values.kind);
-  // Uneven groups, or groups too many to fill a wave evenly, need the later waves.
-  const bool uneven = (job.lengths && job.groups > 1) || lists * tiling.tiles > resident / 4;
-  const int64_t block_bytes = uneven ? kBytesPerWaveBlock / kMaxWaves : kBytesPerWaveBlock;
+Split split_of(const Context& context, const Job& job, const Tiling& tiling) {
+  const int64_t resident = context.multiprocessors() * KNOB(RES, kLongBlocksPerSm);
+  const int64_t lists = (job.offsets ? 1 : job.groups) * tiling.tiles;
+  // Uneven groups, or groups too many to fill a wave evenly, need later waves to even them out.
+  const bool uneven = (job.lengths && job.groups > 1) || lists > resident / 4;
+  const int64_t steps = ceil_div(job.rows, tiling.step_rows);
   const int64_t waves =
-      larger<int64_t>(1, smaller<int64_t>(bytes / (resident * block_bytes), kMaxWaves));
-  const int64_t wanted = larger<int64_t>(1, resident * waves / (lists * tiling.tiles));
-  const int64_t grain = job.offsets ? probes.spacing : ceil_div(tiling.step_rows, kLongLoads);
-  const int64_t rows = smaller(larger(ceil_div(job.rows, wanted), tiling.step_rows), kMaxPartRows);
-  const int64_t part_rows = ceil_div(rows, grain) * grain;
-  return {part_rows, larger<int64_t>(1, ceil_div(job.rows, part_rows)), probes};
+      uneven ? std::clamp<int64_t>(lists * steps / (resident * kStepsPerWaveBlock), 1, kMaxWaves)
+             : KNOB(WAVES, 1);
+  const int64_t blocks = larger<int64_t>(1, smaller(resident * waves / lists, steps));
+  Split split;
+  if (job.offsets) split.probes = probes_for(job);
+  const int64_t grain = job.offsets ? split.probes.spacing() : tiling.step_rows;
+  const int64_t parts =
+      larger(job.offsets || KNOB(APART, 0) ? blocks : 1, ceil_div(job.rows, kMaxPartRows - grain));
+  split.part_rows = larger<int64_t>(1, ceil_div(job.rows, parts * grain)) * grain;
+  split.parts = larger<int64_t>(1, ceil_div(job.rows, split.part_rows));
+  split.sharers = job.offsets ? 1 : larger<int64_t>(1, blocks / split.parts);
+  if (split.parts > kMaxParts) throw std::length_error("torch_reduce: CUDA takes up to 2^35 rows");
+  return split;
 }
 
 template <class Walker, Combine kHow>
-void run(Context& context, const Job& job, const Probes& probes) {
+void run(Context& context, const Job& job) {
   using BlockCells = Cells<kHow, typename Walker::Term>;
-  const Tiling tiling = Walker::tiling(job);
-  const Split split = split_of(context, job, tiling, probes);
-  const int64_t parts = job.offsets ? split.parts : split.parts * job.groups;
-  const Partials partials = BlockCells::partials(context, job, parts + probes.count);
-  const auto cells = BlockCells::fitting(1, tiling.sums, kCellBytes);
-  const Shape shape{parts * tiling.tiles, kLongThreads, cells.bytes(), probes.count > 0};
+  Tiling tiling = Walker::tiling(job);
+  tiling.ahead = KNOB(AHEAD, 1);
+  Split split = split_of(context, job, tiling);
+  if (job.offsets) split.probes.owner = context.scratch<int64_t>(split.probes.count);
+  const int64_t lists = job.offsets ? 1 : job.groups;
+  const Partials partials =
+      BlockCells::partials(context, job, lists * split.slots_per_group() + split.probes.count);
+  const auto cells = BlockCells::fitting(1, tiling.sums.value, kCellBytes);
+  const Shape shape{lists * tiling.tiles,           kLongThreads,  cells.bytes(),
+                    static_cast<bool>(job.offsets), split.sharers, split.parts};
   launch(context, reduce_parts<Walker, kHow>, shape, job, split, tiling, cells, partials);
-  merge_partials(context, job, split, partials);
+  if (KNOB(MERGE, 1)) merge_partials(context, job, split, partials);
 }
 
 }  // namespace
 
-void reduce_long_groups(Context& context, const Job& job, const Probes& probes) {
+void reduce_long_groups(Context& context, const Job& job) {
+  const auto run_rows = [&](auto reader, auto how) {
+    run<RowWalker<typename decltype(reader)::type>, decltype(how)::value>(context, job);
+  };
   if (!is_packed(job)) {
-    return with_reader<4>(job, [&](auto reader, auto how) {
-      run<RowWalker<decltype(reader)>, decltype(how)::value>(context, job, probes);
-    });
+    return job.columns <= 3 ? with_reader<3>(job, run_rows) : with_reader<4>(job, run_rows);
   }
-  with_float_type(job.values.kind, [&](auto zero) {
-    using Walker = PackedWalker<decltype(zero)>;
-    if (job.operation == Operation::kExtremes) {
-      return run<Walker, Combine::kExtremes>(context, job, probes);
-    }
-    run<Walker, Combine::kExactSum>(context, job, probes);
+  with_float_job(job, [&](auto zero, auto how) {
+    run<PackedWalker<decltype(zero)>, decltype(how)::value>(context, job);
   });
 }
 

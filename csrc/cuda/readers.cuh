@@ -2,118 +2,11 @@
 // and issues all loads of a batch of rows before it uses any.
 #pragma once
 
-#include "cuda/launch.cuh"
-#include "job/results.h"
+#include "cuda/batch.cuh"
+#include "cuda/plans.h"
 #include "job/terms.h"
 
 namespace reduce::cuda {
-
-// Not inlined: an assertion's arguments would crowd the loops around it.
-inline __device__ __noinline__ void fail_on_rows(const Job& job) {
-  assert(!job.lengths && "torch_reduce: lengths must lie in 0..N");
-  assert(!job.offsets && "torch_reduce: ptr must not decrease, and must lie in 0..rows");
-}
-
-inline __device__ __noinline__ void fail_on_order() {
-  assert(false && "torch_reduce: order must hold row numbers of x");
-}
-
-__device__ __forceinline__ RowRange checked_rows(const Job& job, int64_t group) {
-  const RowRange rows = job.rows_of(group);
-  if (job.holds(rows)) return rows;
-  fail_on_rows(job);
-  return {0, 0};
-}
-
-__device__ __forceinline__ bool is_source_row(const Job& job, int64_t row) {
-  return static_cast<uint64_t>(row) < static_cast<uint64_t>(job.source_rows);
-}
-
-// Rows first, first + step, ... that lie before `end`.
-template <int kRows>
-struct Batch {
-  int64_t first;
-  int step;
-  int left;
-
-  __device__ __forceinline__ Batch(int64_t first_row, int row_step, int64_t end)
-      : first(first_row),
-        step(row_step),
-        left(static_cast<int>(smaller<int64_t>(end - first_row, INT32_MAX))) {}
-
-  __device__ __forceinline__ bool has(int i) const { return i * step < left; }
-
-  __device__ __forceinline__ unsigned present() const {
-    unsigned bits = 0;
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) bits |= has(i) ? 1U << i : 0U;
-    return bits;
-  }
-
-  // Calls `load(i, start + row * stride)` for each row.
-  template <class T, class Load>
-  __device__ __forceinline__ void visit(const T* start, int64_t stride, const Load& load) const {
-    const T* pointer = start + first * stride;
-    const int64_t jump = step * stride;
-#pragma unroll
-    for (int i = 0; i < kRows; ++i, pointer += jump) {
-      if (has(i)) load(i, pointer);
-    }
-  }
-
-  // The same through job.order, if there is one.
-  template <class T, class Load>
-  __device__ __forceinline__ void gather(const Job& job, const T* start, const Load& load) const {
-    if (!job.order) return visit(start, job.values.row_stride, load);
-    int64_t row[kRows];
-    fetch(job.order, row);
-    bool valid = true;
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) valid &= !has(i) || is_source_row(job, row[i]);
-    if (!valid) return fail_on_order();
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      if (has(i)) load(i, start + row[i] * job.values.row_stride);
-    }
-  }
-
-  // Entries of rows that are not present are -1.
-  __device__ __forceinline__ void fetch(IndexArray list, int64_t (&entry)[kRows]) const {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) entry[i] = -1;
-    const auto load = [&](int i, const auto* pointer) { entry[i] = *pointer; };
-    if (list.is_int64) return visit(static_cast<const int64_t*>(list.data), 1, load);
-    visit(static_cast<const int32_t*>(list.data), 1, load);
-  }
-
-  // Bit i is set if row i is present and the mask keeps it.
-  __device__ __forceinline__ unsigned unmasked(const Job& job, int64_t group) const {
-    if (!job.mask) return present();
-    uint8_t keep[kRows] = {};
-    visit(static_cast<const uint8_t*>(job.mask.data) + job.mask.start_of(group),
-          job.mask.row_stride, [&](int i, const uint8_t* pointer) { keep[i] = *pointer; });
-    unsigned bits = 0;
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) bits |= keep[i] != 0 ? 1U << i : 0U;
-    return bits;
-  }
-
-  // Bit i is set if row i holds a value that is not finite and the job skips such rows.
-  template <class T>
-  __device__ __forceinline__ unsigned skipped(const Job& job, const T* first_column) const {
-    unsigned bits = 0;
-    if (!job.skip_nonfinite) return bits;
-#pragma unroll 1
-    for (int64_t column = 0; column < job.columns; ++column) {
-      T value[kRows] = {};
-      visit(first_column + column * job.column_stride, job.values.row_stride,
-            [&](int i, const T* pointer) { value[i] = *pointer; });
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) bits |= is_finite(widen(value[i])) ? 0U : 1U << i;
-    }
-    return bits;
-  }
-};
 
 // A batch's terms. Those of rows that are not kept are zero.
 template <class Term, int kRows, int kSlots>
@@ -121,23 +14,28 @@ struct Tile {
   Term term[kRows][kSlots];
   unsigned kept_rows;
 
-  __device__ __forceinline__ bool keeps(int row, int /*slot*/) const {
-    return (kept_rows >> row & 1) != 0;
-  }
+  __device__ __forceinline__ bool keeps(int row) const { return (kept_rows >> row & 1) != 0; }
 
   __device__ __forceinline__ void clear_dropped() {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
 #pragma unroll
-      for (Term& value : term[i]) value = keeps(i, 0) ? value : Term{0};
+      for (Term& value : term[i]) value = keeps(i) ? value : Term{0};
     }
   }
 };
 
-template <class T, int kCount>
-struct alignas(smaller<size_t>(sizeof(T) * kCount, 16)) Vector {
-  T element[kCount];
-};
+template <int kRows, class T, int kSlots>
+__device__ __forceinline__ auto widened(const Vector<T, kSlots>* raw, unsigned kept_rows) {
+  Tile<Widened<T>, kRows, kSlots> tile;
+  tile.kept_rows = kept_rows;
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) tile.term[i][slot] = widen(raw[i].element[slot]);
+  }
+  return tile;
+}
 
 // Whether every row starts on a whole Vector of four.
 inline bool has_aligned_quads(const Job& job) {
@@ -155,46 +53,58 @@ struct Unit {
 };
 
 template <class T>
+__device__ __forceinline__ const T* start_in(const RowArray& array, int64_t group) {
+  return static_cast<const T*>(array.data) + array.start_of(group);
+}
+
+template <class T>
 __device__ __forceinline__ const T* values_of(const Job& job, int64_t group) {
-  return static_cast<const T*>(job.values.data) + job.values.start_of(group);
+  return start_in<T>(job.values, group);
 }
 
 template <class T, int kColumns>
-struct ValueReader {
+class ValueReader {
+ public:
   using Element = T;
   using Term = Widened<T>;
   static constexpr int kSlots = kColumns;
-  static constexpr int kRows = kColumns == 1 ? 8 : sizeof(T) == 8 ? 2 : 4;
-  using Terms = Tile<Term, kRows, kSlots>;
+  static constexpr int kRows = kColumns == 1 ? 8 : (kColumns == 3 ? 24 : 16) / sizeof(Term);
+  static constexpr bool kKeepsAll = false;
+  using Row = int64_t;
 
-  static __device__ __forceinline__ Terms read(const Job& job, Unit unit, Batch<kRows> batch) {
-    const T* group_start = values_of<T>(job, unit.group);
-    const T* start = group_start + unit.number * kSlots * job.column_stride;
-    const auto width = static_cast<int>(smaller<int64_t>(job.columns - unit.number * kSlots, 4));
+  __device__ __forceinline__ ValueReader(const Job& job, Unit unit)
+      : job_(job),
+        unit_(unit),
+        start_(values_of<T>(job, unit.group) + unit.number * kSlots * job.column_stride),
+        mask_(start_in<uint8_t>(job.mask, unit.group)) {}
+
+  __device__ __forceinline__ auto read(const Batch<kRows>& batch) const {
     Vector<T, kSlots> raw[kRows] = {};
-    if (kSlots == 1 || unit.aligned_quads) {
-      batch.gather(job, start, [&](int i, const T* row) {
+    const bool is_triple = kSlots == 3 && job_.columns == 3 && job_.column_stride == 1;
+    if (kSlots == 1 || is_triple || unit_.aligned_quads) {
+      batch.gather(job_, start_, [&](int i, const T* row) {
         raw[i] = *reinterpret_cast<const Vector<T, kSlots>*>(row);
       });
     } else {
-      batch.gather(job, start, [&](int i, const T* row) {
+      const int64_t width = job_.columns - unit_.number * kSlots;
+      batch.gather(job_, start_, [&](int i, const T* row) {
 #pragma unroll
         for (int slot = 0; slot < kSlots; ++slot) {
-          if (slot < width) raw[i].element[slot] = row[slot * job.column_stride];
+          if (slot < width) raw[i].element[slot] = row[slot * job_.column_stride];
         }
       });
     }
-    Terms tile;
-    tile.kept_rows = batch.unmasked(job, unit.group);
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-#pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot) tile.term[i][slot] = widen(raw[i].element[slot]);
-    }
-    if (!job.drops_rows()) return tile;
-    if (job.columns > kSlots) {
-      tile.kept_rows &= ~batch.skipped(job, group_start);
-    } else if (job.skip_nonfinite) {
+    auto tile = widened<kRows>(raw, batch.unmasked(job_, mask_));
+    if (job_.drops_rows()) drop_rows(batch, tile);
+    return tile;
+  }
+
+ private:
+  __device__ __forceinline__ void drop_rows(const Batch<kRows>& batch,
+                                            Tile<Term, kRows, kSlots>& tile) const {
+    if (job_.skip_nonfinite && job_.columns > kSlots) {
+      tile.kept_rows &= ~batch.skipped(job_, values_of<T>(job_, unit_.group));
+    } else if (job_.skip_nonfinite) {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         bool finite = true;
@@ -204,57 +114,81 @@ struct ValueReader {
       }
     }
     tile.clear_dropped();
-    return tile;
   }
+
+  const Job& job_;
+  Unit unit_;
+  const T* start_;
+  const uint8_t* mask_;
+};
+
+// What the readers of one derived term for each row share.
+template <class TermType>
+struct SingleTermReader {
+  using Element = TermType;
+  using Term = TermType;
+  using Row = int64_t;
+  static constexpr int kSlots = 1;
+  static constexpr int kRows = 8;
+  static constexpr bool kKeepsAll = false;
+  using Terms = Tile<Term, kRows, kSlots>;
 };
 
 template <class T>
-struct ProductReader {
-  using Element = double;
-  using Term = double;
-  static constexpr int kSlots = 1;
-  static constexpr int kRows = 8;
-  using Terms = Tile<Term, kRows, kSlots>;
-
-  static __device__ __forceinline__ Terms read(const Job& job, Unit unit, Batch<kRows> batch) {
+class ProductReader : public SingleTermReader<double> {
+ public:
+  __device__ __forceinline__ ProductReader(const Job& job, Unit unit)
+      : job_(job), group_(unit.group), mask_(start_in<uint8_t>(job.mask, unit.group)) {
     const ColumnPair pair = column_pair(unit.number);
-    const T* start = values_of<T>(job, unit.group);
-    const int64_t apart = (pair.second - pair.first) * job.column_stride;
+    start_ = values_of<T>(job, group_) + pair.first * job.column_stride;
+    apart_ = (pair.second - pair.first) * job.column_stride;
+    first_centre_ = job.centre[group_ * job.columns + pair.first];
+    second_centre_ = job.centre[group_ * job.columns + pair.second];
+  }
+
+  __device__ __forceinline__ Terms read(const Batch<kRows>& batch) const {
     T first[kRows] = {};
     T second[kRows] = {};
-    batch.visit(start + pair.first * job.column_stride, job.values.row_stride,
-                [&](int i, const T* value) {
-                  first[i] = value[0];
-                  second[i] = value[apart];
-                });
-    const double* centre = job.centre + unit.group * job.columns;
+    batch.visit(start_, job_.values.row_stride, [&](int i, const T* value) {
+      first[i] = value[0];
+      second[i] = value[apart_];
+    });
     Terms tile;
-    tile.kept_rows = batch.unmasked(job, unit.group) & ~batch.skipped(job, start);
+    tile.kept_rows = batch.unmasked(job_, mask_);
+    if (job_.skip_nonfinite) tile.kept_rows &= ~batch.skipped(job_, values_of<T>(job_, group_));
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      tile.term[i][0] = centred_product(widen(first[i]), centre[pair.first], widen(second[i]),
-                                        centre[pair.second]);
+      tile.term[i][0] =
+          centred_product(widen(first[i]), first_centre_, widen(second[i]), second_centre_);
     }
-    tile.clear_dropped();
+    if (__popc(tile.kept_rows) < kRows) tile.clear_dropped();
     return tile;
   }
+
+ private:
+  const Job& job_;
+  int64_t group_;
+  const uint8_t* mask_;
+  const T* start_;
+  int64_t apart_;
+  double first_centre_;
+  double second_centre_;
 };
 
 // Any integer type, as float64 or, for integer results, as the uint64 that the operation takes.
 template <class Result>
-struct IntegerReader {
-  using Element = Result;
-  using Term = Result;
-  static constexpr int kSlots = 1;
-  static constexpr int kRows = 8;
-  using Terms = Tile<Term, kRows, kSlots>;
+class IntegerReader : public SingleTermReader<Result> {
+ public:
+  using SingleTermReader<Result>::kRows;
 
-  static __device__ __forceinline__ Terms read(const Job& job, Unit unit, Batch<kRows> batch) {
-    const Kind kind = job.values.kind;
+  __device__ __forceinline__ IntegerReader(const Job& job, Unit unit) : job_(job), unit_(unit) {}
+
+  __device__ __forceinline__ auto read(const Batch<kRows>& batch) const {
+    const Kind kind = job_.values.kind;
     uint64_t raw[kRows] = {};
     const auto load = [&](auto zero) {
-      const auto* start = values_of<decltype(zero)>(job, unit.group);
-      batch.gather(job, start + unit.number * job.column_stride,
+      const auto* start = values_of<decltype(zero)>(job_, unit_.group);
+      batch.gather(job_, start + unit_.number * job_.column_stride,
                    [&](int i, const auto* value) { raw[i] = *value; });
     };
     if (size_of(kind) == 8) load(uint64_t{});
@@ -263,86 +197,100 @@ struct IntegerReader {
     if (size_of(kind) == 1) load(uint8_t{});
     const bool is_signed = kind == Kind::kInt8 || kind == Kind::kInt16 || kind == Kind::kInt32;
     const int unused_bits = is_signed ? 64 - 8 * size_of(kind) : 0;
-    Terms tile;
-    tile.kept_rows = batch.unmasked(job, unit.group);
+    Tile<Result, kRows, 1> tile;
+    tile.kept_rows = batch.unmasked(job_, start_in<uint8_t>(job_.mask, unit_.group));
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int64_t value = static_cast<int64_t>(raw[i] << unused_bits) >> unused_bits;
-      if constexpr (std::is_same_v<Term, double>) {
+      if constexpr (std::is_same_v<Result, double>) {
         tile.term[i][0] = integer_to_double(value, kind);
       } else {
         tile.term[i][0] =
-            job.operation == Operation::kExtremes ? key_of_integer(value, kind) : value;
+            job_.operation == Operation::kExtremes ? key_of_integer(value, kind) : value;
       }
     }
     tile.clear_dropped();
     return tile;
   }
+
+ private:
+  const Job& job_;
+  Unit unit_;
 };
 
 // Slot 0 is weight * value and slot 1 the weight, for any reader of single values.
 template <class Values>
-struct WeightedReader {
-  using Element = double;
-  using Term = double;
+class WeightedReader : public SingleTermReader<double> {
+ public:
   static constexpr int kSlots = 2;
-  static constexpr int kRows = Values::kRows;
-  using Terms = Tile<Term, kRows, kSlots>;
+  using Terms = Tile<double, kRows, kSlots>;
 
-  template <class W>
-  static __device__ __forceinline__ void read_weights(const Job& job, Unit unit, Batch<kRows> batch,
-                                                      Terms& tile) {
-    if (job.weights.kind != kKindOf<W>) return;
-    W raw[kRows] = {};
-    batch.visit(static_cast<const W*>(job.weights.data) + job.weights.start_of(unit.group),
-                job.weights.row_stride, [&](int i, const W* weight) { raw[i] = *weight; });
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) tile.term[i][1] = widen(raw[i]);
-  }
+  __device__ __forceinline__ WeightedReader(const Job& job, Unit unit)
+      : job_(job), group_(unit.group), values_(job, unit) {}
 
-  static __device__ __forceinline__ Terms read(const Job& job, Unit unit, Batch<kRows> batch) {
-    const auto values = Values::read(job, unit, batch);
+  __device__ __forceinline__ Terms read(const Batch<kRows>& batch) const {
+    const auto values = values_.read(batch);
     Terms tile{};
-    read_weights<float>(job, unit, batch, tile);
-    read_weights<double>(job, unit, batch, tile);
-    read_weights<Float16>(job, unit, batch, tile);
-    read_weights<BFloat16>(job, unit, batch, tile);
+    read_weights<float>(batch, tile);
+    read_weights<double>(batch, tile);
+    read_weights<Float16>(batch, tile);
+    read_weights<BFloat16>(batch, tile);
     tile.kept_rows = values.kept_rows;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) tile.term[i][0] = tile.term[i][1] * values.term[i][0];
     tile.clear_dropped();
     return tile;
   }
+
+ private:
+  template <class W>
+  __device__ __forceinline__ void read_weights(const Batch<kRows>& batch, Terms& tile) const {
+    if (job_.weights.kind != kKindOf<W>) return;
+    W raw[kRows] = {};
+    batch.visit(start_in<W>(job_.weights, group_), job_.weights.row_stride,
+                [&](int i, const W* weight) { raw[i] = *weight; });
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) tile.term[i][1] = widen(raw[i]);
+  }
+
+  const Job& job_;
+  int64_t group_;
+  Values values_;
 };
 
-// The ways to combine terms, by name. Each kernel family has its own accumulator for each.
-enum class Combine : uint8_t { kExactSum, kExtremes, kIntegerSum };
-
 template <Combine kHow>
-using CombineTag = std::integral_constant<Combine, kHow>;
+inline constexpr std::integral_constant<Combine, kHow> kCombineTag;
 
-// Calls `function(reader, way to combine)` with empty objects of the types that the job needs.
+// Calls `function(zero of the float type, way to combine)`.
+template <class Function>
+auto with_float_job(const Job& job, const Function& function) {
+  return with_float_type(job.values.kind, [&](auto zero) {
+    return job.operation == Operation::kExtremes ? function(zero, kCombineTag<Combine::kExtremes>)
+                                                 : function(zero, kCombineTag<Combine::kExactSum>);
+  });
+}
+
+// Calls `function(type_identity of the reader, way to combine)` for any job.
 template <int kValueColumns, class Function>
 void with_reader(const Job& job, const Function& function) {
-  constexpr CombineTag<Combine::kExactSum> kExactSum;
-  constexpr CombineTag<Combine::kExtremes> kExtremes;
-  const bool wants_extremes = job.operation == Operation::kExtremes;
+  using std::type_identity;
+  constexpr auto kExactSum = kCombineTag<Combine::kExactSum>;
   if (is_float(job.values.kind)) {
-    with_float_type(job.values.kind, [&](auto zero) {
+    with_float_job(job, [&](auto zero, auto how) {
       using T = decltype(zero);
-      if (job.centre != nullptr) return function(ProductReader<T>{}, kExactSum);
-      if (job.weights) return function(WeightedReader<ValueReader<T, 1>>{}, kExactSum);
-      if (wants_extremes) return function(ValueReader<T, kValueColumns>{}, kExtremes);
-      function(ValueReader<T, kValueColumns>{}, kExactSum);
+      if (job.centre != nullptr) return function(type_identity<ProductReader<T>>{}, kExactSum);
+      if (job.weights)
+        return function(type_identity<WeightedReader<ValueReader<T, 1>>>{}, kExactSum);
+      function(type_identity<ValueReader<T, kValueColumns>>{}, how);
     });
   } else if (job.operation == Operation::kIntegerSum) {
-    function(IntegerReader<uint64_t>{}, CombineTag<Combine::kIntegerSum>{});
-  } else if (wants_extremes) {
-    function(IntegerReader<uint64_t>{}, kExtremes);
+    function(type_identity<IntegerReader<uint64_t>>{}, kCombineTag<Combine::kIntegerSum>);
+  } else if (job.operation == Operation::kExtremes) {
+    function(type_identity<IntegerReader<uint64_t>>{}, kCombineTag<Combine::kExtremes>);
   } else if (job.weights) {
-    function(WeightedReader<IntegerReader<double>>{}, kExactSum);
+    function(type_identity<WeightedReader<IntegerReader<double>>>{}, kExactSum);
   } else {
-    function(IntegerReader<double>{}, kExactSum);
+    function(type_identity<IntegerReader<double>>{}, kExactSum);
   }
 }
 

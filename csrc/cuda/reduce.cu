@@ -60,9 +60,9 @@ void CudaBackend::reduce(const Job& job) {
   if (job.skip_nonfinite && job.columns > kMaxColumnsCheckedInPlace) {
     return reduce(with_finite_rows_as_mask(context_, job));
   }
-  if (!has_short_groups(context_, job)) return reduce_long_groups(context_, job, {});
-  const Probes probes = reduce_short_groups(context_, job);
-  if (probes.count > 0) reduce_long_groups(context_, job, probes);
+  if (!has_short_groups(context_, job)) return reduce_long_groups(context_, job);
+  if (!try_reduce_short_plain(context_, job)) reduce_short_groups(context_, job);
+  if (job.offsets && probes_for(job).count > 0) reduce_long_groups(context_, job);
 }
 
 }  // namespace reduce::cuda

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
+#define KNOB(name, value) (getenv("K_" #name) ? atoi(getenv("K_" #name)) : (value))
 
 namespace reduce::cuda {
 
@@ -10,20 +12,23 @@ inline constexpr unsigned kWholeWarp = 0xffffffffU;
 // Kernels that give each thread one element.
 inline constexpr int kSimpleThreads = 256;
 
+#ifndef BPS
+#define BPS 2
+#endif
 // Long groups.
 
 // A multiple of 3, so that all threads of a block work on N×3 data.
 inline constexpr int kLongThreads = 384;
 // Leaves each thread 80 registers: a tile of terms and its slices, without spills.
-inline constexpr int kLongBlocksPerSm = 2;
+inline constexpr int kLongBlocksPerSm = BPS;
 // Loads in flight for each thread. With 16 bytes each they cover the latency of HBM3.
 inline constexpr int kLongLoads = 4;
 // The shared memory for a block's accumulators. More would shrink the L1 cache.
-inline constexpr int kCellBytes = 32 * 1024;
+inline constexpr int kCellBytes = 40 * 1024;
 // The widest row that the packed reader takes, and the sums one block holds in float64.
 inline constexpr int kTileSums = 64;
-// Later waves of blocks even out slow multiprocessors, but each block costs a flush.
-inline constexpr int64_t kBytesPerWaveBlock = 512 * 1024;
+// Later waves of blocks even out uneven groups, but each block costs as much as four steps.
+inline constexpr int64_t kStepsPerWaveBlock = 8;
 inline constexpr int kMaxWaves = 4;
 // Bits kept free above the first tile, so that a window seldom moves.
 inline constexpr int kWindowHeadroom = 3;
@@ -32,17 +37,29 @@ inline constexpr int kDirectTiles = 32;
 
 // Short groups.
 
-inline constexpr int kShortThreads = 256;
+// Small blocks free their multiprocessor sooner when groups are uneven.
+inline constexpr int kShortThreads = 128;
+// The most with which a block of kMaxTeam threads can run.
+inline constexpr int kTeamRegisters = 64;
 // A lone small cloud is bound by latency, so it gets as many threads as a block can have.
 inline constexpr int kMaxTeam = 1024;
 // Up to here a team beats two launches. The second limit holds while each team has its own
 // multiprocessor.
 inline constexpr int64_t kShortRows = 4096;
 inline constexpr int64_t kLoneShortRows = 16384;
+// Lets 1,536 threads share a multiprocessor; plain single columns need no more.
+#ifndef LEAN
+#define LEAN 40
+#endif
+inline constexpr int kLeanRegisters = LEAN;
+// Under this, a thread for each column finishes sooner than a thread for four.
+inline constexpr int64_t kMinQuadElements = 1 << 20;
 // Rows for each lane that make the shuffles after them negligible.
 inline constexpr int64_t kRowsPerLane = 16;
 // With this many threads across a row, loads coalesce with no help from lanes.
 inline constexpr int64_t kWideUnits = 8;
+// More lanes than this would leave such a warp less than a sector or two of each row.
+inline constexpr int64_t kWideLanesPerSlot = 2;
 // In a ragged batch, a group this many rows a lane long is taken by its whole warp ...
 inline constexpr int64_t kMaxRowsPerLane = 64;
 // ... and one of this many rows by whole blocks, whose set-up it then outweighs.
@@ -50,16 +67,35 @@ inline constexpr int64_t kMinLongRows = 1024;
 
 // Merging.
 
-inline constexpr int kMergeThreads = 256;
-// Past this many partial results, a wider block saves a round trip to the L2 cache.
-inline constexpr int kManyPartials = 128;
-inline constexpr int kWideMergeThreads = 1024;
+// Two waves of partial results then take one round trip to the L2 cache.
+inline constexpr int kMergeThreads = 1024;
+inline constexpr int kPartialsPerThread = 8;
+// Ragged groups share the parts, so each has few.
+inline constexpr int kRaggedMergeThreads = 256;
+// Each thread needs 1.7 KiB of shared memory for a long division.
+inline constexpr int kFinishThreads = 16;
 
 // Scatter.
 
 inline constexpr int kScatterThreads = 512;
 inline constexpr int kScatterBlocksPerSm = 2;
 // With fewer copies of each accumulator, a sorted index collides more than sorting costs.
-inline constexpr int kMinScatterReplicas = 8;
+inline constexpr int kMinScatterReplicas = 4;
+// A block reads at least this much, to outweigh clearing and writing out its accumulators.
+inline constexpr int64_t kMinScatterElements = 8192;
+// Fixed-point atomics take six more launches than sorting, and win from here on ...
+inline constexpr int64_t kMinFixedPointRows = 1 << 17;
+// ... for rows that fit two sectors with their count. Wider rows gather well after a sort.
+inline constexpr int kMaxFixedPointSlots = 8;
+// Copies of the table, up to this many groups in all, keep atomics from queueing on one address.
+inline constexpr int64_t kFixedPointGroups = 1 << 16;
+inline constexpr int kMaxTableCopies = 64;
+
+// Voxels.
+
+// Scattered writes are several times faster while their target fits this share of the L2 cache,
+// which pays for reading their source up to kMaxInversePasses times.
+inline constexpr int kInverseCacheDivisor = 3;
+inline constexpr int kMaxInversePasses = 8;
 
 }  // namespace reduce::cuda

@@ -1,7 +1,4 @@
 // Sorts rows by voxel with CUB, and marks where each voxel starts.
-#include <thrust/iterator/counting_iterator.h>
-#include <thrust/iterator/transform_iterator.h>
-
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
 
@@ -55,14 +52,12 @@ __global__ void make_keys(const __grid_constant__ VoxelGrid grid,
 }
 
 template <class Key, class Row>
-struct StartsVoxel {
-  VoxelGrid grid;
-  SortedRows<Key, Row> sorted;
-
-  __device__ Row operator()(int64_t place) const {
-    return sorted.starts_voxel(grid, place) ? 1 : 0;
-  }
-};
+__global__ void mark_starts(const __grid_constant__ VoxelGrid grid,
+                            const __grid_constant__ SortedRows<Key, Row> sorted, int64_t kept,
+                            Row* starts) {
+  const int64_t place = thread_in_grid();
+  if (place < kept) starts[place] = sorted.starts_voxel(grid, place) ? 1 : 0;
+}
 
 // `started` counts the voxels that start at or before each kept place.
 template <class Key, class Row>
@@ -70,10 +65,30 @@ __global__ void write_voxels(const __grid_constant__ VoxelGrid grid,
                              const __grid_constant__ SortedRows<Key, Row> sorted, int64_t kept,
                              const Row* started, Voxels voxels) {
   const int64_t place = thread_in_grid();
-  if (place >= grid.rows) return;
-  const int64_t through = place < kept ? started[place] : 0;
-  const bool starts = place < kept && (place == 0 || started[place - 1] != through);
-  sorted.write(grid, kept, place, through - 1, starts, voxels);
+  if (place >= kept) return;
+  const bool starts = place == 0 || started[place - 1] != started[place];
+  sorted.write(grid, kept, place, started[place] - 1, starts, voxels);
+}
+
+// Pass blockIdx.y writes one stretch of `inverse`.
+template <class Row>
+__global__ void write_inverse(const Row* rows, const Row* started, int64_t places, int64_t kept,
+                              int64_t stretch, int64_t* inverse) {
+  constexpr int kPlaces = 4;
+  const int64_t first = int64_t{blockIdx.x} * kSimpleThreads * kPlaces + threadIdx.x;
+  Row row[kPlaces];
+  Row through[kPlaces];
+#pragma unroll
+  for (int i = 0; i < kPlaces; ++i) {
+    const int64_t place = first + i * kSimpleThreads;
+    row[i] = place < places ? __ldcs(rows + place) : -1;
+    through[i] = place < kept ? __ldcs(started + place) : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < kPlaces; ++i) {
+    if (row[i] >= blockIdx.y * stretch && row[i] < (blockIdx.y + 1) * stretch)
+      inverse[row[i]] = through[i] - 1;
+  }
 }
 
 template <class Key, class Row>
@@ -92,15 +107,21 @@ void sort_and_write(Context& context, const VoxelGrid& grid, const std::vector<K
     });
   }
   const SortedRows<Key, Row> sorted{keys.Current(), rows.Current(), words.front()};
-  const auto starts = thrust::make_transform_iterator(thrust::make_counting_iterator<int64_t>(0),
-                                                      StartsVoxel<Key, Row>{grid, sorted});
   Row* started = rows.Alternate();
+  launch(context, mark_starts<Key, Row>, shape, grid, sorted, kept, started);
   run_cub(context, [&](void* scratch, size_t& bytes) {
-    return cub::DeviceScan::InclusiveSum(scratch, bytes, starts, started, static_cast<Row>(kept),
+    return cub::DeviceScan::InclusiveSum(scratch, bytes, started, static_cast<Row>(kept),
                                          context.stream());
   });
   const Voxels voxels = allocate(read_back(context, started + kept - 1));
   launch(context, write_voxels<Key, Row>, shape, grid, sorted, kept, started, voxels);
+
+  Shape passes = one_thread_each(ceil_div(grid.rows, 4));
+  passes.blocks_y = ceil_div(grid.rows * int64_t{sizeof(int64_t)} * KNOB(INV, kInverseCacheDivisor),
+                             context.device().l2CacheSize);
+  if (passes.blocks_y > kMaxInversePasses) passes.blocks_y = 1;
+  launch(context, write_inverse<Row>, passes, sorted.rows, started, grid.rows, kept,
+         ceil_div(grid.rows, passes.blocks_y), voxels.inverse);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // How the threads of a block cover some rows of a long group. A block takes one tile of sums,
-// and each slot of a thread stays with one of them.
+// and each slot of a thread stays with one of them. The gridDim.y blocks that share the rows take
+// steps in turn, so that together they read one moving stretch of memory.
 #pragma once
 
 #include <numeric>
@@ -10,15 +11,17 @@ namespace reduce::cuda {
 
 struct Tiling {
   int64_t tiles;
-  int sums;           // in a tile
+  Divisor sums;       // in a tile
   int threads;        // that read; the rest of the block idles
   int64_t step_rows;  // that a block reads in one step
   bool aligned_quads;
+  int ahead = 0;
 };
 
 // Threads lie across the units of a tile, then down the rows. Serves any reader and strides.
 template <class Reader>
-struct RowWalker {
+class RowWalker {
+ public:
   using Element = typename Reader::Element;
   using Term = typename Reader::Term;
   static constexpr int kRows = Reader::kRows;
@@ -31,135 +34,130 @@ struct RowWalker {
     const int64_t tiles = ceil_div(units, widest);
     const auto across = static_cast<int>(ceil_div(units, tiles));
     const int down = kLongThreads / across;
-    return {tiles, across * kSlots, across * down, int64_t{down} * kRows, has_aligned_quads(job)};
+    return {tiles, Divisor(across * kSlots), across * down, int64_t{down} * kRows,
+            has_aligned_quads(job)};
   }
+
+  __device__ __forceinline__ RowWalker(const Job& job, const Tiling& tiling, int64_t tile,
+                                       int64_t group, RowRange rows)
+      : job_(job),
+        first_sum_(tiling.sums.remainder(thread_in_block() * kSlots)),
+        down_(static_cast<int>(tiling.step_rows / kRows)),
+        unit_{group, (tile * tiling.sums.value + first_sum_) / kSlots, tiling.aligned_quads},
+        rows_{rows.begin + blockIdx.y * tiling.step_rows +
+                  tiling.sums.quotient(thread_in_block() * kSlots),
+              rows.end} {}
+
+  __device__ __forceinline__ int sum_of(int slot) const { return first_sum_ + slot; }
 
   // Returns the rows that this thread kept, if it is the one in its row that counts them.
-  template <class Consume>
-  static __device__ __forceinline__ unsigned walk(const Job& job, const Tiling& tiling,
-                                                  int64_t tile, int64_t group, RowRange rows,
-                                                  const Consume& consume) {
-    const int across = tiling.sums / kSlots;
-    const int down = tiling.threads / across;
-    const Unit unit{group, tile * across + thread_in_block() % across, tiling.aligned_quads};
-    if (unit.number * kSlots >= job.sums()) return 0;
+  template <class TakeTile, class TakeTerm>
+  __device__ __forceinline__ unsigned walk(const TakeTile& take_tile,
+                                           const TakeTerm& /*take_term*/) const {
+    if (unit_.number * kSlots >= job_.sums()) return 0;
+    const Reader reader(job_, unit_);
     unsigned kept = 0;
-    for (int64_t row = rows.begin + thread_in_block() / across; row < rows.end;
-         row += down * kRows) {
-      auto terms = Reader::read(job, unit, {row, down, rows.end});
+#pragma unroll 1
+    for (Batch<kRows> batch(rows_, down_); batch.has(0);
+         batch.advance(static_cast<int>(gridDim.y))) {
+      auto terms = reader.read(batch);
       kept += __popc(terms.kept_rows);
-      consume(terms);
+      take_tile(terms);
     }
-    return thread_in_block() % across == 0 ? kept : 0;
+    return first_sum_ == 0 ? kept : 0;
   }
 
-  static __device__ __forceinline__ int first_sum(const Job& /*job*/, const Tiling& tiling,
-                                                  int64_t /*tile*/, int64_t /*group*/,
-                                                  RowRange /*rows*/) {
-    return thread_in_block() % (tiling.sums / kSlots) * kSlots;
-  }
+ private:
+  const Job& job_;
+  int first_sum_;
+  int down_;
+  Unit unit_;
+  RowRange rows_;
 };
 
 // Plain rows that lie back to back are one run of memory, read with 16-byte loads whatever the
 // alignment. A step covers a whole number of rows, so a slot always meets the same column. Gaps
 // between rows are summed like columns and then ignored.
 template <class T>
-struct PackedWalker {
+class PackedWalker {
+ public:
   using Element = T;
   using Term = Widened<T>;
-  static constexpr int kRows = kLongLoads;
   static constexpr int kSlots = 16 / sizeof(T);
-  // A warp's load then touches four cache lines, not five.
-  static constexpr int kAlignment = 128;
-
-  struct Terms {
-    Term term[kRows][kSlots];
-    unsigned kept;
-
-    __device__ __forceinline__ bool keeps(int row, int slot) const {
-      return (kept >> (row * kSlots + slot) & 1) != 0;
-    }
-  };
+  // A tile has at most 16 terms, so the loads of a half type make two.
+  static constexpr int kRows = smaller(kLongLoads, 16 / kSlots);
 
   static Tiling tiling(const Job& job) {
     const auto period = static_cast<int>(job.values.row_stride);
     const int threads_per_cycle = period / std::gcd(period, kSlots);
     const int threads = kLongThreads / threads_per_cycle * threads_per_cycle;
-    return {period == 1 ? job.columns : 1, period, threads, threads * kSlots * kRows / period,
-            false};
+    return {period == 1 ? job.columns : 1, Divisor(period), threads,
+            threads * kSlots * kLongLoads / period, false};
   }
 
-  template <class Consume>
-  static __device__ __forceinline__ unsigned walk(const Job& job, const Tiling& tiling,
-                                                  int64_t tile, int64_t group, RowRange rows,
-                                                  const Consume& consume) {
-    const T* start = start_of(job, tile, group, rows);
-    const int64_t size =
-        (rows.size() - 1) * tiling.sums + smaller<int64_t>(job.columns, tiling.sums);
-    const int step = tiling.threads * kSlots;
-    for (int64_t at = own_start(start); at < size; at += step * kRows) {
-      Vector<T, kSlots> raw[kRows];
-      Terms terms;
-      if (at >= 0 && at + (kRows - 1) * step + kSlots <= size) {
+  __device__ __forceinline__ PackedWalker(const Job& job, const Tiling& tiling, int64_t tile,
+                                          int64_t group, RowRange rows)
+      : tiling_(tiling), rows_(static_cast<int>(rows.size())) {
+    const int period = tiling.sums.value;
+    const T* start = values_of<T>(job, group) + rows.begin * period + tile * job.column_stride;
+    begin_ = static_cast<int>(reinterpret_cast<uintptr_t>(start) % kLineBytes / sizeof(T));
+    end_ = begin_ + (rows_ - 1) * period + static_cast<int>(smaller<int64_t>(job.columns, period));
+    line_ = start - begin_;
+  }
+
+  __device__ __forceinline__ int sum_of(int slot) const {
+    const int element = thread_in_block() * kSlots + slot - begin_;
+    return tiling_.sums.remainder(element + kLineBytes * tiling_.sums.value);
+  }
+
+  // `take_term(sum, term)` gets the few elements at either end that fill no aligned vector.
+  template <class TakeTile, class TakeTerm>
+  __device__ __forceinline__ unsigned walk(const TakeTile& take_tile,
+                                           const TakeTerm& take_term) const {
+    const int first = (begin_ + kSlots - 1) / kSlots;
+    const int whole = larger(end_ / kSlots - first, 0);
+    const auto* vectors = reinterpret_cast<const uint4*>(line_) + first;
+    const int step = tiling_.threads;
+    const int round = step * kLongLoads * static_cast<int>(gridDim.y);
+#pragma unroll 1
+    for (int at = static_cast<int>(blockIdx.y) * step * kLongLoads + thread_in_block() - first;
+         at < whole; at += round) {
+      Vector<T, kSlots> raw[kLongLoads] = {};
+      unsigned read = 0;
 #pragma unroll
-        for (int i = 0; i < kRows; ++i) raw[i] = load(start + at + i * step);
-        terms.kept = ~0U;
-      } else {
-        terms.kept = 0;
-#pragma unroll
-        for (int i = 0; i < kRows; ++i) {
-          terms.kept |= load_edge(start, at + i * step, size, raw[i]) << i * kSlots;
-        }
+      for (int i = 0; i < kLongLoads; ++i) {
+        if (static_cast<unsigned>(at + i * step) >= static_cast<unsigned>(whole)) continue;
+        raw[i] = bit_cast<Vector<T, kSlots>>(__ldg(vectors + (at + i * step)));
+        read |= 1U << i;
+      }
+      // The next step's lines travel to the L2 cache while this one is added up.
+      const int ahead = at + round * tiling_.ahead + thread_in_block() * (kLineVectors - 1);
+      if (tiling_.ahead && thread_in_block() * kLineVectors < step * kLongLoads && ahead < whole) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(vectors + ahead));
       }
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-#pragma unroll
-        for (int slot = 0; slot < kSlots; ++slot) terms.term[i][slot] = widen(raw[i].element[slot]);
+      for (int i = 0; i < kLongLoads; i += kRows) {
+        auto tile = widened<kRows>(raw + i, read >> i);
+        take_tile(tile);
       }
-      consume(terms);
     }
-    return thread_in_block() == 0 ? static_cast<unsigned>(rows.size()) : 0;
-  }
-
-  static __device__ __forceinline__ int first_sum(const Job& job, const Tiling& tiling,
-                                                  int64_t tile, int64_t group, RowRange rows) {
-    return (own_start(start_of(job, tile, group, rows)) + kAlignment * tiling.sums) % tiling.sums;
+    if (thread_in_block() >= 2 * kSlots || blockIdx.y != 0) return 0;
+    const int before = begin_ + thread_in_block();
+    const int at = before < first * kSlots ? before : before + whole * kSlots;
+    if (at < end_) take_term((at - begin_) % tiling_.sums.value, widen(line_[at]));
+    return thread_in_block() == 0 ? rows_ : 0;
   }
 
  private:
-  static __device__ __forceinline__ const T* start_of(const Job& job, int64_t tile, int64_t group,
-                                                      RowRange rows) {
-    return values_of<T>(job, group) + rows.begin * job.values.row_stride + tile * job.column_stride;
-  }
+  // Threads are counted from the start of a cache line, so that a warp's load touches four.
+  static constexpr int kLineBytes = 128;
+  static constexpr int kLineVectors = kLineBytes / sizeof(uint4);
 
-  // This thread's first element, counted from `start`. It may lie before it.
-  static __device__ __forceinline__ int own_start(const T* start) {
-    const auto lead = static_cast<int>(reinterpret_cast<uintptr_t>(start) % kAlignment / sizeof(T));
-    return thread_in_block() * kSlots - lead;
-  }
-
-  static __device__ __forceinline__ Vector<T, kSlots> load(const T* aligned) {
-    return bit_cast<Vector<T, kSlots>>(__ldg(reinterpret_cast<const uint4*>(aligned)));
-  }
-
-  // Reads what lies in [0, size) and zeros for the rest. Returns a bit for each element read.
-  static __device__ __forceinline__ unsigned load_edge(const T* start, int64_t at, int64_t size,
-                                                       Vector<T, kSlots>& raw) {
-    raw = {};
-    if (at >= size) return 0;
-    if (at >= 0 && at + kSlots <= size) {
-      raw = load(start + at);
-      return (1U << kSlots) - 1;
-    }
-    unsigned read = 0;
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      if (at + slot < 0 || at + slot >= size) continue;
-      raw.element[slot] = start[at + slot];
-      read |= 1U << slot;
-    }
-    return read;
-  }
+  const Tiling& tiling_;
+  const T* line_;
+  int rows_;
+  int begin_;
+  int end_;
 };
 
 inline bool is_packed(const Job& job) {

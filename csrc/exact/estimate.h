@@ -27,8 +27,9 @@ struct Estimate {
 
   REDUCE_INLINE void add(double term) {
     const Pair first = two_sum(head, term);
-    const Pair second = two_sum(tail, first.low);
     head = first.high;
+    if (first.low == 0) return;
+    const Pair second = two_sum(tail, first.low);
     tail = second.high;
     error += fabs(second.low);
   }
@@ -101,17 +102,41 @@ REDUCE_OUTLINE Rounded try_round_quotient(Estimate dividend, Estimate divisor, K
   return {bits, bits == round_sum(quotient, correction + margin, kind)};
 }
 
+// A tie of a narrow type has 25 bits, so tie * count is a float64. Any other float64 is too far
+// from it to divide onto the tie: for a count under kLimit, rounding twice is harmless.
+class SmallCount {
+ public:
+  static constexpr int64_t kLimit = int64_t{1} << 28;
+
+  REDUCE_INLINE explicit SmallCount(int count) : count_(count), reciprocal_(1.0 / count) {}
+
+  REDUCE_INLINE int value() const { return count_; }
+
+  REDUCE_INLINE uint64_t round_mean(double sum, Kind kind) const {
+    const double unsigned_zero = sum + 0.0;
+#ifdef __CUDA_ARCH__
+    // A GPU divides in software. One correction is good to 100 bits, which keeps that distance.
+    if (kind != Kind::kFloat64) {
+      const double rough = unsigned_zero * reciprocal_;
+      const double rest = fma(-rough, static_cast<double>(count_), sum);
+      return narrow(fabs(rest) > 0 ? fma(rest, reciprocal_, rough) : rough, kind);
+    }
+#endif
+    return narrow(unsigned_zero / count_, kind);
+  }
+
+ private:
+  int count_;
+  [[maybe_unused]] double reciprocal_;
+};
+
 // `count` is positive.
 REDUCE_INLINE Rounded try_round_mean(const Estimate& sum, int64_t count, Kind kind) {
-  const auto divisor = static_cast<double>(count);
-  // A tie of a narrow type has 25 bits, so tie * count is a float64. Any other float64 is too
-  // far from it to divide onto the tie: rounding twice is harmless here.
-  if (sum.is_one_double() && count < (int64_t{1} << 28)) {
-    const double unsigned_zero = sum.head + 0.0;
-    return {narrow(count == 1 ? unsigned_zero : unsigned_zero / divisor, kind), true};
+  if (sum.is_one_double() && count < SmallCount::kLimit) {
+    return {SmallCount(static_cast<int>(count)).round_mean(sum.head, kind), true};
   }
   if (count >> 53 != 0) return {0, false};
-  return try_round_quotient(sum, {divisor, 0, 0}, kind);
+  return try_round_quotient(sum, {static_cast<double>(count), 0, 0}, kind);
 }
 
 }  // namespace reduce

@@ -6,6 +6,7 @@
 #include "exact/portability.h"
 
 #ifdef __CUDACC__
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #endif
 

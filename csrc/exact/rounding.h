@@ -43,11 +43,17 @@ REDUCE_OUTLINE uint64_t round_double(double value, Format format) {
 
 // round_double() by the hardware where it can. Subnormals must not be flushed.
 REDUCE_INLINE uint64_t narrow(double value, Kind kind) {
-  if (!is_nan(value)) {
-    if (kind == Kind::kFloat32) return bit_cast<uint32_t>(static_cast<float>(value));
-    if (kind == Kind::kFloat64) return bit_cast<uint64_t>(value);
-  }
+  if (is_nan(value)) return format_of(kind).nan();
+  if (kind == Kind::kFloat32) return bit_cast<uint32_t>(static_cast<float>(value));
+  if (kind == Kind::kFloat64) return bit_cast<uint64_t>(value);
+#ifdef __CUDA_ARCH__
+  if (kind == Kind::kFloat16) return __half_as_ushort(__double2half(value));
+#endif
+#if __CUDA_ARCH__ >= 900
+  return __bfloat16_as_ushort(__double2bfloat16(value));
+#else
   return round_double(value, format_of(kind));
+#endif
 }
 
 // The sign and size of a number whose limbs were replaced by its left-aligned magnitude.

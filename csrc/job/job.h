@@ -62,6 +62,11 @@ struct Job {
   uint64_t fill = 0;               // the bits for a group with no row
   int64_t correction = 0;          // taken off a mean's count
 
+  // On CUDA, for a ragged job: a flag that earlier kernels leave 0 if they did the work.
+  const int* only_if = nullptr;
+
+  REDUCE_INLINE bool is_already_done() const { return only_if != nullptr && *only_if == 0; }
+
   // Results for each group.
   REDUCE_INLINE int64_t outputs() const {
     return centre != nullptr ? columns * (columns + 1) / 2 : columns;

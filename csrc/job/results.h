@@ -135,24 +135,37 @@ REDUCE_INLINE void store_from_state(const Job& job, int64_t output, int64_t* wor
   store_exact(job, {0, output, state[kWideWords]}, work, layout_for<double>());
 }
 
+struct Ends {
+  uint64_t lowest;
+  uint64_t highest;
+};
+
 template <class Key>
-REDUCE_INLINE void store_extremes(const Job& job, Target target, Extremes<Key> extremes) {
+REDUCE_INLINE Ends float_ends(Extremes<Key> extremes, Kind kind) {
   using Real = std::conditional_t<sizeof(Key) == 4, float, double>;
-  const Kind kind = job.result.kind;
   const Real lowest = real_of<Real>(extremes.lowest());
   const Real highest = real_of<Real>(extremes.highest);
-  const auto bits_of = [&](Key key, Real value) -> uint64_t {
-    if (target.count == 0) return job.fill;
-    if (sizeof(Key) == 4 || is_float(job.values.kind)) {
-      return lowest <= highest ? narrow(value, kind) : format_of(kind).nan();
-    }
-    const uint64_t bits = job.values.kind == Kind::kUInt64 ? key : key ^ key_of(int64_t{0});
-    if (!is_float(kind)) return bits;
-    return narrow(integer_to_double(static_cast<int64_t>(bits), job.values.kind), kind);
-  };
-  const int64_t position = position_of(job, target);
-  if (job.result) job.result.store(position, bits_of(extremes.lowest(), lowest));
-  if (job.maximum) job.maximum.store(position, bits_of(extremes.highest, highest));
+  if (!(lowest <= highest)) return {format_of(kind).nan(), format_of(kind).nan()};
+  if (kind == kKindOf<Real>) return {bit_cast<Key>(lowest), bit_cast<Key>(highest)};
+  return {narrow(lowest, kind), narrow(highest, kind)};
+}
+
+REDUCE_INLINE uint64_t integer_end(const Job& job, uint64_t key) {
+  const uint64_t bits = job.values.kind == Kind::kUInt64 ? key : key ^ key_of(int64_t{0});
+  if (!is_float(job.result.kind)) return bits;
+  return narrow(integer_to_double(static_cast<int64_t>(bits), job.values.kind), job.result.kind);
+}
+
+template <class Key>
+REDUCE_INLINE void store_extremes(const Job& job, Target target, Extremes<Key> extremes) {
+  Ends ends{job.fill, job.fill};
+  if (target.count != 0) {
+    ends = sizeof(Key) == 4 || is_float(job.values.kind)
+               ? float_ends(extremes, job.result.kind)
+               : Ends{integer_end(job, extremes.lowest()), integer_end(job, extremes.highest)};
+  }
+  if (job.result) job.result.store(position_of(job, target), ends.lowest);
+  if (job.maximum) job.maximum.store(position_of(job, target), ends.highest);
 }
 
 REDUCE_INLINE uint64_t key_of_integer(int64_t value, Kind kind) {

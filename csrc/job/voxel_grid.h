@@ -132,12 +132,10 @@ struct SortedRows {
     return false;
   }
 
-  // The first `kept` places hold the kept rows, and `place` lies in `voxel` if it is one of them.
+  // For one of the first `kept` places, which lies in `voxel`. Leaves `inverse` to the caller.
   REDUCE_INLINE void write(const VoxelGrid& grid, int64_t kept, int64_t place, int64_t voxel,
                            bool starts, const Voxels& voxels) const {
     const int64_t row = rows[place];
-    voxels.inverse[row] = place < kept ? voxel : -1;
-    if (place >= kept) return;
     voxels.order[place] = row;
     if (place == kept - 1) voxels.offsets[voxel + 1] = kept;
     if (!starts) return;
