@@ -156,4 +156,4 @@ def voxel_downsample(
         features = segment(features, ptr, "mean", order, dtype=dtype)
     if batch is not None:
         batch = cells[:, 0].contiguous()
-    return Downsampled(means, features, batch, inverse, ptr[1:] - ptr[:-1])
+    return Downsampled(means, features, batch, inverse, ptr.diff())

@@ -69,9 +69,7 @@ class Batch {
     const int64_t jump = int64_t{step_ * stride} * int64_t{sizeof(T)};
 #pragma unroll
     for (int i = 0; i < kRows; ++i, pointer += jump) {
-      // Or the compiler works each address out anew, in five instructions instead of two.
-      asm("" : "+l"(pointer));
-      __builtin_assume(__isGlobal(pointer));
+      pin(pointer);
       if (has(i)) load(i, reinterpret_cast<const T*>(pointer));
     }
   }

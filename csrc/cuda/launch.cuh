@@ -108,6 +108,14 @@ __device__ __forceinline__ T* dynamic_shared() {
   return reinterpret_cast<T*>(shared_memory);
 }
 
+// Keeps a pointer in registers. The compiler would rather work it out anew for each load, in five
+// to ten instructions.
+template <class T>
+__device__ __forceinline__ void pin(const T*& pointer) {
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+}
+
 // Loaded with one instruction if its size is a power of two.
 template <class T, int kCount>
 struct alignas(kCount == 3 ? sizeof(T) : smaller<size_t>(sizeof(T) * kCount, 16)) Vector {

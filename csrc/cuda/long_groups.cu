@@ -1,4 +1,6 @@
 // Long groups: each block reduces a part exactly and writes it out, and a second kernel merges.
+#include <cuda/std/array>
+
 #include "cuda/walkers.cuh"
 #include "cuda/window.cuh"
 
@@ -14,16 +16,38 @@ struct Part {
   int64_t slot;
 };
 
-// The group that holds `row`, if it is a long one.
-__device__ __forceinline__ int64_t long_group_at(const Job& job, int64_t row, int64_t long_rows) {
+// The last group that starts at or before `row`. The loads of each round go out together.
+__device__ __forceinline__ int64_t group_at(const Job& job, int64_t row) {
+  constexpr int kWaysLog2 = 3;
   int64_t group = 0;
-  for (int64_t end = job.groups; end - group > 1;) {
-    const int64_t middle = (group + end) / 2;
-    (job.offsets[middle] <= row ? group : end) = middle;
+  for (int shift = (bit_width(job.groups) - 1) / kWaysLog2 * kWaysLog2; shift >= 0;
+       shift -= kWaysLog2) {
+    const auto passed = [&](const auto* offsets) {
+      int64_t ways = 0;
+#pragma unroll
+      for (int64_t way = 1; way < 1 << kWaysLog2; ++way) {
+        const int64_t candidate = group + (way << shift);
+        ways += (offsets[smaller(candidate, job.groups)] <= row) & (candidate < job.groups);
+      }
+      return ways;
+    };
+    group += (job.offsets.is_int64 ? passed(static_cast<const int64_t*>(job.offsets.data))
+                                   : passed(static_cast<const int32_t*>(job.offsets.data)))
+             << shift;
   }
+  return group;
+}
+
+__device__ __forceinline__ Probe look_at(const Job& job, const Split& split, int64_t probe) {
+  const int64_t row = probe * split.probes.spacing();
+  const int64_t group = group_at(job, row);
   const RowRange rows = job.rows_of(group);
-  const bool is_long = job.holds(rows) && rows.size() >= long_rows;
-  return is_long && rows.begin <= row && row < rows.end ? group : -1;
+  const bool is_long = job.holds(rows) && rows.size() >= split.probes.spacing();
+  if (!is_long || row < rows.begin || row >= rows.end) return {};
+  if (probe != split.probes.first_from(rows.begin)) return {group, 0, 0};
+  const int64_t first_part = rows.begin / split.part_rows;
+  return {group, static_cast<int>(first_part),
+          static_cast<int>(ceil_div(rows.end, split.part_rows))};
 }
 
 // A long group that starts in a block's rows covers one of its probes, up to the next one's first.
@@ -34,10 +58,10 @@ __device__ __forceinline__ RowRange probes_of_block(const Split& split) {
 
 __device__ __noinline__ void find_long_groups(const Job& job, const Split& split) {
   const RowRange own = probes_of_block(split);
-  const int64_t spacing = split.probes.spacing();
+
   const bool idle = job.is_already_done();
   for (int64_t probe = own.begin + thread_in_block(); probe < own.end; probe += blockDim.x) {
-    split.probes.owner[probe] = idle ? -1 : long_group_at(job, probe * spacing, spacing);
+    split.probes.found[probe] = idle ? Probe{} : look_at(job, split, probe);
   }
   __syncthreads();
 }
@@ -59,7 +83,7 @@ class PartsOfBlock {
     const auto [first, end] = probes_of_block(split_);
     while (first + probes_passed_ < end) {
       const int64_t own = first + probes_passed_ + lane_in_warp();
-      const int64_t owner = own < end ? probes.owner[own] : -1;
+      const int64_t owner = own < end ? probes.found[own].group : -1;
       unsigned found = __ballot_sync(kWholeWarp, owner >= 0);
       if (found == 0) {
         probes_passed_ += kWarp;
@@ -88,13 +112,22 @@ class PartsOfBlock {
 
 template <class BlockCells, class Walker>
 struct OwnCells {
-  const BlockCells& cells;
+  const BlockCells& block;
   const Walker& walker;
 
-  __device__ __forceinline__ Cell cell(int slot) const {
-    return cells.cell(0, walker.sum_of(slot));
+  // Worked out when needed, which is seldom, so that the loop keeps its registers.
+  __device__ __forceinline__ auto cells() const {
+    ::cuda::std::array<Cell, Walker::kSlots> own;
+    int sum = walker.first_sum();
+#pragma unroll
+    for (Cell& cell : own) {
+      cell = block.cell(0, sum);
+      sum = sum + 1 == block.sums ? 0 : sum + 1;
+    }
+    return own;
   }
-  __device__ __forceinline__ int carry_budget() const { return cells.carry_budget(); }
+
+  __device__ __forceinline__ int carry_budget() const { return block.carry_budget(); }
 };
 
 template <class Walker, Combine kHow>
@@ -145,8 +178,7 @@ Split split_of(const Context& context, const Job& job, const Tiling& tiling) {
   Split split;
   if (job.offsets) split.probes = probes_for(job);
   const int64_t grain = job.offsets ? split.probes.spacing() : tiling.step_rows;
-  const int64_t parts =
-      larger(job.offsets || KNOB(APART, 0) ? blocks : 1, ceil_div(job.rows, kMaxPartRows - grain));
+  const int64_t parts = larger(job.offsets ? blocks : 1, ceil_div(job.rows, kMaxPartRows - grain));
   split.part_rows = larger<int64_t>(1, ceil_div(job.rows, parts * grain)) * grain;
   split.parts = larger<int64_t>(1, ceil_div(job.rows, split.part_rows));
   split.sharers = job.offsets ? 1 : larger<int64_t>(1, blocks / split.parts);
@@ -158,9 +190,9 @@ template <class Walker, Combine kHow>
 void run(Context& context, const Job& job) {
   using BlockCells = Cells<kHow, typename Walker::Term>;
   Tiling tiling = Walker::tiling(job);
-  tiling.ahead = KNOB(AHEAD, 1);
+  tiling.ahead = KNOB(AHEAD, 0);
   Split split = split_of(context, job, tiling);
-  if (job.offsets) split.probes.owner = context.scratch<int64_t>(split.probes.count);
+  if (job.offsets) split.probes.found = context.scratch<Probe>(split.probes.count);
   const int64_t lists = job.offsets ? 1 : job.groups;
   const Partials partials =
       BlockCells::partials(context, job, lists * split.slots_per_group() + split.probes.count);

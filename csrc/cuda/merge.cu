@@ -95,21 +95,18 @@ template <bool kExtremes>
 __global__ void __launch_bounds__(kMergeThreads)
     merge_ragged(const __grid_constant__ Job job, Split split, WideDivisor outputs,
                  Partials partials) {
-  const int64_t* owner = split.probes.owner;
   const int64_t items = split.probes.count * job.outputs();
   wait_for_predecessor();
   for (int64_t first = blockIdx.x; first < items; first += int64_t{gridDim.x} * kWarp) {
     const int64_t own = outputs.quotient(first + int64_t{gridDim.x} * lane_in_warp());
-    const int64_t here = own < split.probes.count ? __ldcg(owner + own) : -1;
-    const int64_t before = own > 0 && own < split.probes.count ? __ldcg(owner + own - 1) : -1;
-    for (unsigned starts = __ballot_sync(kWholeWarp, here >= 0 && here != before); starts != 0;) {
+    const Probe here = own < split.probes.count ? split.probes.found[own] : Probe{};
+    for (unsigned starts = __ballot_sync(kWholeWarp, here.end_part != 0); starts != 0;) {
       const int lane = pop_lane(starts);
       const int64_t probe = __shfl_sync(kWholeWarp, own, lane);
-      const int64_t group = __shfl_sync(kWholeWarp, here, lane);
-      const RowRange rows = job.rows_of(group);
-      merge_output<kExtremes>(
-          job, partials, group, first + int64_t{gridDim.x} * lane - probe * job.outputs(),
-          {probe + rows.begin / split.part_rows, probe + ceil_div(rows.end, split.part_rows)});
+      const RowRange slots{probe + __shfl_sync(kWholeWarp, here.first_part, lane),
+                           probe + __shfl_sync(kWholeWarp, here.end_part, lane)};
+      merge_output<kExtremes>(job, partials, __shfl_sync(kWholeWarp, here.group, lane),
+                              first + int64_t{gridDim.x} * lane - probe * outputs.value, slots);
     }
   }
 }
@@ -126,7 +123,7 @@ void merge_partials(const Context& context, const Job& job, const Split& split,
   const bool extremes = job.operation == Operation::kExtremes;
   const int64_t across = job.sums_per_output() * partials.width;
   const int64_t wanted = across * ceil_div(split.slots_per_group(), KNOB(MP, kPartialsPerThread));
-  const int64_t most = job.offsets ? kRaggedMergeThreads : kMergeThreads;
+  const int64_t most = job.offsets ? KNOB(RM, kRaggedMergeThreads) : kMergeThreads;
   const auto threads = static_cast<int>(smaller(ceil_div(wanted, kWarp) * kWarp, most));
   if (job.offsets) {
     const int64_t blocks = smaller(split.probes.count * job.outputs(),

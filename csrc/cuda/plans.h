@@ -37,12 +37,19 @@ REDUCE_INLINE int64_t merge_words(int64_t a, int64_t b, bool by_maximum) {
   return wrapping_add(a, b);
 }
 
+struct alignas(16) Probe {
+  int64_t group = -1;  // the long group there, if any
+  // At a group's first probe, the parts that it touches.
+  int first_part = 0;
+  int end_part = 0;
+};
+
 // Finds the long groups of a ragged job without a list of them. Every `spacing`-th row is a
 // probe, so a group of at least that many rows covers one, and goes by the first that it covers.
 struct Probes {
   int spacing_log2 = 62;
   int64_t count = 0;
-  int64_t* owner = nullptr;  // the long group at each probe, or -1
+  Probe* found = nullptr;
 
   REDUCE_INLINE int64_t spacing() const { return int64_t{1} << spacing_log2; }
   REDUCE_INLINE int64_t first_from(int64_t row) const {

@@ -37,7 +37,9 @@ Job with_finite_rows_as_mask(Context& context, Job job) {
 bool has_short_groups(const Context& context, const Job& job) {
   if (job.operation == Operation::kState) return false;
   const bool lone = job.groups * job.outputs() <= context.multiprocessors() / 4;
-  return job.offsets || job.rows <= (lone ? kLoneShortRows : kShortRows);
+  const bool many_small =
+      job.groups >= 2 * context.multiprocessors() && job.rows * job.columns <= kLoneShortRows;
+  return job.offsets || job.rows <= (lone || many_small ? kLoneShortRows : kShortRows);
 }
 
 }  // namespace

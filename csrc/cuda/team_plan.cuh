@@ -75,7 +75,9 @@ std::pair<TeamPlan, Shape> plan_teams(const Context& context, const Job& job) {
   // Small launches take small blocks, to reach more multiprocessors.
   const int64_t all_threads = job.groups * units * lanes;
   const bool small = all_threads < context.multiprocessors() * kShortThreads;
-  const int threads = larger(lanes, small ? kWarp : KNOB(ST, kShortThreads));
+  // A launch that will most likely find its work done takes large ones, which leave sooner.
+  const int usual = job.only_if != nullptr ? kMaxTeam / 2 : kShortThreads;
+  const int threads = larger(lanes, small ? kWarp : KNOB(ST, usual));
   Shape shape{ceil_div(all_threads, threads), threads};
   if constexpr (kHow == Combine::kExactSum) {
     shape.shared_bytes = threads / kWarp * sizeof(ExactRoom<typename Reader::Term>);

@@ -71,7 +71,7 @@ inline constexpr int64_t kMinLongRows = 1024;
 inline constexpr int kMergeThreads = 1024;
 inline constexpr int kPartialsPerThread = 8;
 // Ragged groups share the parts, so each has few.
-inline constexpr int kRaggedMergeThreads = 256;
+inline constexpr int kRaggedMergeThreads = 128;
 // Each thread needs 1.7 KiB of shared memory for a long division.
 inline constexpr int kFinishThreads = 16;
 

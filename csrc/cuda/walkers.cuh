@@ -48,7 +48,7 @@ class RowWalker {
                   tiling.sums.quotient(thread_in_block() * kSlots),
               rows.end} {}
 
-  __device__ __forceinline__ int sum_of(int slot) const { return first_sum_ + slot; }
+  __device__ __forceinline__ int first_sum() const { return first_sum_; }
 
   // Returns the rows that this thread kept, if it is the one in its row that counts them.
   template <class TakeTile, class TakeTerm>
@@ -105,8 +105,8 @@ class PackedWalker {
     line_ = start - begin_;
   }
 
-  __device__ __forceinline__ int sum_of(int slot) const {
-    const int element = thread_in_block() * kSlots + slot - begin_;
+  __device__ __forceinline__ int first_sum() const {
+    const int element = thread_in_block() * kSlots - begin_;
     return tiling_.sums.remainder(element + kLineBytes * tiling_.sums.value);
   }
 
@@ -119,21 +119,29 @@ class PackedWalker {
     const auto* vectors = reinterpret_cast<const uint4*>(line_) + first;
     const int step = tiling_.threads;
     const int round = step * kLongLoads * static_cast<int>(gridDim.y);
+    int at = static_cast<int>(blockIdx.y) * step * kLongLoads + thread_in_block() - first;
+    const uint4* pointer = vectors + at;
 #pragma unroll 1
-    for (int at = static_cast<int>(blockIdx.y) * step * kLongLoads + thread_in_block() - first;
-         at < whole; at += round) {
-      Vector<T, kSlots> raw[kLongLoads] = {};
-      unsigned read = 0;
+    for (; at < whole; at += round, pointer += round) {
+      pin(pointer);
+      Vector<T, kSlots> raw[kLongLoads];
+      unsigned read = (1U << kLongLoads) - 1;
+      // Nearly always all threads read, and then the offsets are constants.
+      if (step == kLongThreads && at >= 0 && at + (kLongLoads - 1) * kLongThreads < whole) {
 #pragma unroll
-      for (int i = 0; i < kLongLoads; ++i) {
-        if (static_cast<unsigned>(at + i * step) >= static_cast<unsigned>(whole)) continue;
-        raw[i] = bit_cast<Vector<T, kSlots>>(__ldg(vectors + (at + i * step)));
-        read |= 1U << i;
+        for (int i = 0; i < kLongLoads; ++i) raw[i] = load(pointer + i * kLongThreads);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kLongLoads; ++i) {
+          const bool inside = static_cast<unsigned>(at + i * step) < static_cast<unsigned>(whole);
+          raw[i] = inside ? load(pointer + i * step) : Vector<T, kSlots>{};
+          read &= inside ? ~0U : ~(1U << i);
+        }
       }
       // The next step's lines travel to the L2 cache while this one is added up.
-      const int ahead = at + round * tiling_.ahead + thread_in_block() * (kLineVectors - 1);
-      if (tiling_.ahead && thread_in_block() * kLineVectors < step * kLongLoads && ahead < whole) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(vectors + ahead));
+      if (sizeof(T) == 2 && tiling_.ahead && thread_in_block() * kLineVectors < step * kLongLoads) {
+        const int ahead = round + thread_in_block() * (kLineVectors - 1);
+        if (at + ahead < whole) asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer + ahead));
       }
 #pragma unroll
       for (int i = 0; i < kLongLoads; i += kRows) {
@@ -143,8 +151,8 @@ class PackedWalker {
     }
     if (thread_in_block() >= 2 * kSlots || blockIdx.y != 0) return 0;
     const int before = begin_ + thread_in_block();
-    const int at = before < first * kSlots ? before : before + whole * kSlots;
-    if (at < end_) take_term((at - begin_) % tiling_.sums.value, widen(line_[at]));
+    const int edge = before < first * kSlots ? before : before + whole * kSlots;
+    if (edge < end_) take_term((edge - begin_) % tiling_.sums.value, widen(line_[edge]));
     return thread_in_block() == 0 ? rows_ : 0;
   }
 
@@ -152,6 +160,10 @@ class PackedWalker {
   // Threads are counted from the start of a cache line, so that a warp's load touches four.
   static constexpr int kLineBytes = 128;
   static constexpr int kLineVectors = kLineBytes / sizeof(uint4);
+
+  static __device__ __forceinline__ Vector<T, kSlots> load(const uint4* vector) {
+    return bit_cast<Vector<T, kSlots>>(__ldg(vector));
+  }
 
   const Tiling& tiling_;
   const T* line_;

@@ -12,54 +12,40 @@ namespace reduce::cuda {
 template <class Real, int kSlices, int kRows, int kSlots>
 class Window {
  public:
-  // `own.cell(slot)` is the thread's cell for a slot.
+  // `own.cells()` gives the thread's cell for each slot.
   template <class Terms, class OwnCells>
   __device__ __forceinline__ void add(Terms& tile, const OwnCells& own) {
-    Real size = size_of_tile(tile);
-    if (!(size < kTooLarge)) {
-      for_each_term(tile, [&](Real& term, int slot) {
-        if (is_finite(term)) return;
-        Ops::add_special(own.cell(slot), term);
-        term = 0;
-      });
-      size = size_of_tile(tile);
-    }
-    const bool direct = direct_tiles_ > 0 || !(size < kTooLarge);
-    const int needed = static_cast<int>(bit_cast<Bits>(size) >> kSliceBits) + 2;
-    if (++tiles_ % kTileBudget == 0 || (needed > top_ && !direct)) {
-      if (top_ != 0) {
-        flush(own);
-        count_additions(kSlices * kSlots, own);
+    const Real size = size_of_tile(tile);
+    // While the window is not placed, or is being passed over, no size is under its ceiling.
+    const bool ready = size < ceiling_ && tiles_left_ != 0;
+    if (__builtin_expect(ready, 1) || make_room(tile, size, own)) {
+      --tiles_left_;
+      if (__builtin_expect(!slice(tile), 1)) return;
+      // Two tiles in a row that leak stand for data that no window holds.
+      if (last_leak_ == tiles_left_ + 1) {
+        direct_tiles_ = kDirectTiles;
+        ceiling_ = 0;
       }
-      top_ = direct ? 0 : smaller(larger(needed + kWindowHeadroom, kLowestTop), kHighestTop);
+      last_leak_ = tiles_left_;
     }
-    if (direct) {
-      direct_tiles_ = larger(direct_tiles_ - 1, 0);
-    } else {
-      const bool leaked_before = leaked_;
-      leaked_ = slice(tile);
-      if (!leaked_) return;
-      if (leaked_before) direct_tiles_ = kDirectTiles;
-    }
-    for_each_term(tile,
-                  [&](Real& term, int slot) { Ops::add_scaled(own.cell(slot), decompose(term)); });
-    count_additions(kRows * kSlots, own);
+    spill(tile, own);
   }
 
   template <class OwnCells>
   __device__ __forceinline__ void flush(const OwnCells& own) {
-    const int top = larger(top_, kLowestTop);
+    if (top_ == 0) return;
+    const auto cells = own.cells();
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) {
       // On most data the last slice stays empty.
       Bits any = 0;
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) any |= slices_[slot][s];
-      if (any == 0) continue;
+      if (s > 1 && any == 0) continue;
+      const int exponent = top_ - s * kSliceBits - kFormat.bias() - kSliceBits;
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
-        const int exponent = top - s * kSliceBits - kFormat.bias() - kSliceBits;
-        Ops::add_scaled(own.cell(slot),
+        Ops::add_scaled(cells[slot],
                         Scaled<Integer>{static_cast<Integer>(slices_[slot][s]), exponent});
         slices_[slot][s] = 0;
       }
@@ -73,7 +59,7 @@ class Window {
   static constexpr Format kFormat = format_of(kKindOf<Real>);
   static constexpr int kSliceBits = kFormat.fraction_bits;
   // A term adds at most 2^(kSliceBits - 1) to a slice, which so stays under half its range.
-  static constexpr unsigned kTileBudget = (1U << (8 * sizeof(Bits) - 1 - kSliceBits)) / kRows;
+  static constexpr int kTileBudget = (1 << (8 * sizeof(Bits) - 1 - kSliceBits)) / kRows;
   // Exponent fields of the first splitter: the last one is normal, and no sum overflows.
   static constexpr int kLowestTop = 1 + (kSlices - 1) * kSliceBits;
   static constexpr int kHighestTop = kFormat.special_exponent() - 2;
@@ -98,39 +84,92 @@ class Window {
     return size[0] + size[1];
   }
 
+  // Takes out terms that are not finite, and moves the window if need be. False if the tile must
+  // go straight to the cells.
+  template <class Terms, class OwnCells>
+  __device__ __forceinline__ bool make_room(Terms& tile, Real size, const OwnCells& own) {
+    if (!is_finite(size)) {
+      take_specials(tile, own);
+      size = size_of_tile(tile);
+      if (size < ceiling_ && tiles_left_ != 0) return true;
+    }
+    if (direct_tiles_ > 0 || !(size < kTooLarge)) {
+      direct_tiles_ = larger(direct_tiles_ - 1, 0);
+      ceiling_ = 0;
+      return false;
+    }
+    flush(own);
+    count_additions(kSlices * kSlots, own);
+    const int needed = static_cast<int>(bit_cast<Bits>(size) >> kSliceBits) + 2;
+    top_ = smaller(larger(needed + kWindowHeadroom, kLowestTop), kHighestTop);
+    ceiling_ = bit_cast<Real>(static_cast<Bits>(top_ - 1) << kSliceBits);
+    // The threads of a warp then come due together, whenever each last moved its window.
+    if (tiles_left_ == 0) tiles_left_ = kTileBudget;
+    return true;
+  }
+
+  template <class Terms, class OwnCells>
+  static __device__ __forceinline__ void take_specials(Terms& tile, const OwnCells& own) {
+    const auto cells = own.cells();
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      Real special = 0;
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        Real& term = tile.term[row][slot];
+        special += is_finite(term) ? 0 : term;
+        term = is_finite(term) ? term : 0;
+      }
+      if (special != 0) Ops::add_special(cells[slot], special);
+    }
+  }
+
+  template <class Terms, class OwnCells>
+  __device__ __forceinline__ void spill(Terms& tile, const OwnCells& own) {
+    const auto cells = own.cells();
+    for_each_term(tile,
+                  [&](Real& term, int slot) { Ops::add_scaled(cells[slot], decompose(term)); });
+    count_additions(kRows * kSlots, own);
+  }
+
   // Leaves the rest of each term in the tile, and says whether any is not zero.
   template <class Terms>
   __device__ __forceinline__ bool slice(Terms& tile) {
-    Bits rests = 0;
-    for_each_term(tile, [&](Real& term, int slot) {
 #pragma unroll
-      for (int s = 0; s < kSlices; ++s) {
-        const Bits splitter =
-            static_cast<Bits>(top_ - s * kSliceBits) << kSliceBits | Bits{1} << (kSliceBits - 1);
+    for (int s = 0; s < kSlices; ++s) {
+      const Bits splitter =
+          static_cast<Bits>(top_ - s * kSliceBits) << kSliceBits | Bits{1} << (kSliceBits - 1);
+      Bits rests = 0;
+      for_each_term(tile, [&](Real& term, int slot) {
         const Real shifted = term + bit_cast<Real>(splitter);
-        slices_[slot][s] += bit_cast<Bits>(shifted) - splitter;
+        slices_[slot][s] += bit_cast<Bits>(shifted);
         term -= shifted - bit_cast<Real>(splitter);
-      }
-      rests |= bit_cast<Bits>(term);
-    });
-    return rests << 1 != 0;
+        rests |= bit_cast<Bits>(term);
+      });
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) slices_[slot][s] -= kRows * splitter;
+      if (s > 0 && __builtin_expect(rests << 1 == 0, 1)) return false;
+    }
+    return true;
   }
 
   template <class OwnCells>
   __device__ __forceinline__ void count_additions(int additions, const OwnCells& own) {
     additions_ += additions;
     if (additions_ < own.carry_budget()) return;
-#pragma unroll 1
-    for (int slot = 0; slot < kSlots; ++slot) Ops::carry(own.cell(slot));
+    const auto cells = own.cells();
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) Ops::carry(cells[slot]);
     additions_ = 0;
   }
 
   Bits slices_[kSlots][kSlices] = {};
-  int top_ = 0;  // 0 until a tile places the window
-  unsigned tiles_ = 0;
+  int top_ = 0;         // 0 until a tile places the window
+  Real ceiling_ = 0;    // a tile must be under it
+  int tiles_left_ = 0;  // before the slices could overflow
+  int last_leak_ = -1;
   int additions_ = 0;
   int direct_tiles_ = 0;
-  bool leaked_ = false;
 };
 
 // For totals that never overflow their registers.
@@ -149,9 +188,10 @@ class RegisterTotals {
 
   template <class OwnCells>
   __device__ __forceinline__ void flush(const OwnCells& own) {
+    const auto cells = own.cells();
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot)
-      CellOps<kHow, Term>::merge(own.cell(slot), totals_[slot]);
+      CellOps<kHow, Term>::merge(cells[slot], totals_[slot]);
   }
 
  private:
