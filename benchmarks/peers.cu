@@ -72,8 +72,8 @@ int cub_sum(const float* data, int64_t size, float* scratch, cudaStream_t stream
 // The three sums only: dividing them would cost CUB another launch.
 int cub_mean(const float3* data, int64_t size, float3* scratch, cudaStream_t stream) {
   size_t bytes = 1 << 19;
-  return cub::DeviceReduce::Reduce(scratch + 64, bytes, data, scratch, static_cast<int>(size), Add{},
-                                   float3{}, stream);
+  return cub::DeviceReduce::Reduce(scratch + 64, bytes, data, scratch, static_cast<int>(size),
+                                   Add{}, float3{}, stream);
 }
 
 int textbook_sum(const float* data, int64_t size, float* scratch, cudaStream_t stream) {

@@ -20,7 +20,9 @@ Runner = Callable[[Tensor, Tensor], Tensor]
 class PointNet(nn.Module):
     def __init__(self, width: int = 32) -> None:
         super().__init__()
-        self.encode = nn.Sequential(nn.Linear(3, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU())
+        self.encode = nn.Sequential(
+            nn.Linear(3, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
+        )
         self.classify = nn.Linear(2 * width, len(SHAPES))
 
     def forward(self, points: Tensor, lengths: Tensor) -> Tensor:
@@ -68,7 +70,9 @@ def save_and_load(model: PointNet, inputs: tuple[Tensor, Tensor], way: str, fold
     import onnxruntime
 
     table = torch_reduce.onnx.translation_table()
-    torch.onnx.export(program, f=folder / "pointnet.onnx", custom_translation_table=table, verbose=False)
+    torch.onnx.export(
+        program, f=folder / "pointnet.onnx", custom_translation_table=table, verbose=False
+    )
     runtime = onnxruntime.InferenceSession(folder / "pointnet.onnx")
 
     def run(points: Tensor, lengths: Tensor) -> Tensor:

@@ -44,7 +44,9 @@ class Clouds(Dataset[tuple[Tensor, Tensor]]):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("picture", type=Path)
-    parser.add_argument("files", nargs="*", type=Path, help="[N, 3] arrays; default: a generated one")
+    parser.add_argument(
+        "files", nargs="*", type=Path, help="[N, 3] arrays; default: a generated one"
+    )
     parser.add_argument("--voxels-across", type=int, default=60)
     options = parser.parse_args()
 

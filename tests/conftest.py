@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from stress import DEVICES
 
 settings.register_profile(
     "seeded",
@@ -15,15 +16,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def pytest_addoption(parser):
+    parser.addoption("--install", action="store_true", help="also build and install packages")
+
+
+@pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
 
 
 @pytest.fixture
 def cuda():
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if "cuda" not in DEVICES:
+        pytest.skip("needs a CUDA device and a build with CUDA")
     return "cuda"
 
 

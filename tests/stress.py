@@ -15,8 +15,9 @@ import oracle
 import torch
 
 import torch_reduce
+from torch_reduce._library import build_record
 
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() and build_record()["cuda"] else ["cpu"]
 INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 COLUMNS = [1, 2, 3, 3, 3, 3, 4, 5, 6, 7, 8, 13, 16, 17, 33, 64, 65, 128, 130, 260, 1027]
 # The oracle rounds about 30,000 results a second.

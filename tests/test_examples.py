@@ -8,6 +8,7 @@ import pytest
 import torch
 from oracle import assert_same_bits
 from processes import ROOT, python, run
+from stress import DEVICES
 
 import torch_reduce as tr
 
@@ -19,24 +20,34 @@ def test_the_demo():
     output = python("-m", "torch_reduce", "--points", 100_000)
     assert torch.__version__ in output
     errors = re.findall(r"reduce\.(?:mean|sum) .* us +([\d.]+) ulp", output)
-    assert len(errors) == (4 if torch.cuda.is_available() else 2)
+    assert len(errors) == 2 * len(DEVICES)
     assert all(float(error) <= 0.5 for error in errors)
 
 
 def test_pointnet(tmp_path):
-    output = python(EXAMPLES / "pointnet.py", tmp_path)
+    pytest.importorskip("onnxruntime")
+    output = python(EXAMPLES / "pointnet.py", tmp_path, "--device", DEVICES[-1])
     assert float(re.search(r"accuracy (.*)", output)[1]) > 0.95
     assert output.count("agrees") == 4
 
 
 def test_preprocess(tmp_path):
+    pytest.importorskip("matplotlib")
     output = python(EXAMPLES / "preprocess.py", tmp_path / "plot.png")
     assert re.search(r"60000 points to \d{4}, radius 1.000", output)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def centroid_of(*arguments, ranks=1, **options):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--standalone", "--local-addr", "127.0.0.1"]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        ranks,
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+    ]
     command = [*(launcher if ranks > 1 else []), EXAMPLES / "las_centroid.py", *arguments]
     return python(*command, "--chunk-points", 7001, GLOO_SOCKET_IFNAME="lo", **options)
 
@@ -52,7 +63,12 @@ def write_las(path, count, version="1.4", point_format=6):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_las_centroid(ranks, tmp_path):
-    files = {"a.laz": (60_001,), "empty.las": (0,), "one point.las": (1, "1.2", 3), "b.LAZ": (9, "1.2", 1)}
+    files = {
+        "a.laz": (60_001,),
+        "empty.las": (0,),
+        "one point.las": (1, "1.2", 3),
+        "b.LAZ": (9, "1.2", 1),
+    }
     points = torch.cat([write_las(tmp_path / name, *options) for name, options in files.items()])
     output = centroid_of(*(tmp_path / name for name in files), ranks=ranks)
     assert f"{len(points)} points, centroid {oracle.mean(points).tolist()}" in output
@@ -76,12 +92,19 @@ def test_las_centroid_of_autzen(data):
 def test_a_cpp_program_gets_the_same_bits(tmp_path):
     if not shutil.which("cmake"):
         pytest.skip("needs cmake")
-    run("cmake", "-S", EXAMPLES / "libtorch", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={torch.__path__[0]}")
+    run(
+        "cmake",
+        "-S",
+        EXAMPLES / "libtorch",
+        "-B",
+        tmp_path,
+        f"-DCMAKE_PREFIX_PATH={torch.__path__[0]}",
+    )
     run("cmake", "--build", tmp_path)
     assert "python" not in run("readelf", "--dynamic", tr.library_path()).split("RUNPATH")[0]
     stored = torch.load(FIXTURES / "every_operator_results.pt", weights_only=True)
     torch.save(stored["input"], tmp_path / "in.pt")
-    for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
+    for device in DEVICES:
         files = FIXTURES / "every_operator.pt", tmp_path / "in.pt", tmp_path / "out.pt"
         run(tmp_path / "run_model", tr.library_path(), *files, device)
         results = torch.load(tmp_path / "out.pt", weights_only=False)

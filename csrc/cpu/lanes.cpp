@@ -35,11 +35,11 @@ REDUCE_INLINE void add_step(typename Lane::Row* __restrict lanes, int width,
 }
 
 template <class Lane, class T>
-REDUCE_INLINE void add_portably(typename Lane::Row& lanes, int width, const T* data, int64_t rows,
-                                int64_t stride) {
+REDUCE_INLINE void add_portably(typename Lane::Row& lanes, const LaneBlock<T>& block) {
+  const auto [data, rows, width, stride, far] = block;
   int64_t row = 0;
   for (; row + kRowsPerStep <= rows; row += kRowsPerStep) {
-    prefetch_step(data + row * stride, width, stride);
+    if (far) prefetch_step(data + row * stride, width, stride);
     add_step<kRowsPerStep, Lane>(&lanes, width, data + row * stride, stride);
   }
   for (; row < rows; ++row) add_step<1, Lane>(&lanes, width, data + row * stride, stride);
@@ -47,37 +47,35 @@ REDUCE_INLINE void add_portably(typename Lane::Row& lanes, int width, const T* d
 
 #ifdef __x86_64__
 template <class Lane, class T>
-__attribute__((target("avx2"))) void add_with_avx2(typename Lane::Row& lanes, int width,
-                                                   const T* data, int64_t rows, int64_t stride) {
-  add_portably<Lane>(lanes, width, data, rows, stride);
+__attribute__((target("avx2"))) void add_with_avx2(typename Lane::Row& lanes,
+                                                   const LaneBlock<T>& block) {
+  add_portably<Lane>(lanes, block);
 }
 
 template <class Lane, class T>
 __attribute__((target("avx512f,avx512vl,avx512bw,avx512dq"))) void add_with_avx512(
-    typename Lane::Row& lanes, int width, const T* data, int64_t rows, int64_t stride) {
-  add_portably<Lane>(lanes, width, data, rows, stride);
+    typename Lane::Row& lanes, const LaneBlock<T>& block) {
+  add_portably<Lane>(lanes, block);
 }
 #endif
 
 }  // namespace
 
 template <class Lane, class T>
-void add_rows([[maybe_unused]] InstructionSet set, typename Lane::Row& lanes, int width,
-              const T* data, int64_t rows, int64_t stride) {
+void add_rows([[maybe_unused]] InstructionSet set, typename Lane::Row& lanes,
+              const LaneBlock<T>& block) {
 #ifdef __x86_64__
-  if (set == InstructionSet::kAvx512)
-    return add_with_avx512<Lane>(lanes, width, data, rows, stride);
-  if (set == InstructionSet::kAvx2) return add_with_avx2<Lane>(lanes, width, data, rows, stride);
+  if (set == InstructionSet::kAvx512) return add_with_avx512<Lane>(lanes, block);
+  if (set == InstructionSet::kAvx2) return add_with_avx2<Lane>(lanes, block);
 #endif
-  add_portably<Lane>(lanes, width, data, rows, stride);
+  add_portably<Lane>(lanes, block);
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
-#define REDUCE_INSTANTIATE(T)                                                                   \
-  template void add_rows<SumLane<T>>(InstructionSet, SumLane<T>::Row&, int, const T*, int64_t,  \
-                                     int64_t);                                                  \
-  template void add_rows<ExtremesLane<T>>(InstructionSet, ExtremesLane<T>::Row&, int, const T*, \
-                                          int64_t, int64_t);
+#define REDUCE_INSTANTIATE(T)                                                                \
+  template void add_rows<SumLane<T>>(InstructionSet, SumLane<T>::Row&, const LaneBlock<T>&); \
+  template void add_rows<ExtremesLane<T>>(InstructionSet, ExtremesLane<T>::Row&,             \
+                                          const LaneBlock<T>&);
 // NOLINTEND(bugprone-macro-parentheses)
 REDUCE_INSTANTIATE(Float16)
 REDUCE_INSTANTIATE(BFloat16)

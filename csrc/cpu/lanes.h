@@ -120,9 +120,17 @@ struct ExtremesLane {
   };
 };
 
-// Adds data[row * stride + lane] to each of the first `width` lanes, for `rows` rows.
+// Lane i takes data[row * stride + i] of each row.
+template <class T>
+struct LaneBlock {
+  const T* data;
+  int64_t rows;
+  int width;
+  int64_t stride;
+  bool far;  // likely not in the cache
+};
+
 template <class Lane, class T>
-void add_rows(InstructionSet set, typename Lane::Row& lanes, int width, const T* data, int64_t rows,
-              int64_t stride);
+void add_rows(InstructionSet set, typename Lane::Row& lanes, const LaneBlock<T>& block);
 
 }  // namespace reduce::cpu

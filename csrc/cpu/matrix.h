@@ -66,6 +66,9 @@ REDUCE_INLINE void add_by_scalar_lanes(const Matrix<T>& matrix, Total* totals) {
   }
 }
 
+// About what a core's own cache holds. Under it, prefetching only costs instructions.
+inline constexpr int64_t kCachedBytes = int64_t{2} << 20;
+
 // Columns are adjacent. Each row of lanes covers `span` rows of the matrix and the gaps between
 // them; lanes over a gap are never folded.
 template <class Total, class T>
@@ -76,6 +79,7 @@ void add_by_vector_lanes(InstructionSet set, const Matrix<T>& matrix, int span, 
   };
   const int64_t stride = span * matrix.row_stride;
   const int width = span == 1 ? matrix.columns : static_cast<int>(stride);
+  const bool far = matrix.rows * matrix.row_stride * int64_t{sizeof(T)} > kCachedBytes;
   typename Lane::Row lanes;
   for (int64_t first = 0; first < matrix.rows; first += int64_t{kLaneRows} * span) {
     const T* data = matrix.data + first * matrix.row_stride;
@@ -84,8 +88,9 @@ void add_by_vector_lanes(InstructionSet set, const Matrix<T>& matrix, int span, 
     const int64_t whole = (width == width_of(span) ? rows : rows - 1) / span;
     const int64_t left = rows - whole * span;
     for (int lane = 0; lane < width; ++lane) lanes.set(lane, Lane{});
-    add_rows<Lane>(set, lanes, width, data, whole, stride);
-    if (left > 0) add_rows<Lane>(set, lanes, width_of(left), data + whole * stride, 1, stride);
+    add_rows<Lane, T>(set, lanes, {data, whole, width, stride, far});
+    if (left > 0)
+      add_rows<Lane, T>(set, lanes, {data + whole * stride, 1, width_of(left), stride, false});
     for (int row = 0; row < span; ++row) {
       for (int column = 0; column < matrix.columns; ++column) {
         const auto lane = static_cast<int>(row * matrix.row_stride) + column;

@@ -17,7 +17,7 @@ struct Piece {
 // With its lanes, a buffer of this many float64 terms fits a 48 KiB L1 cache.
 inline constexpr int kBufferTerms = 4096;
 // Rows to look ahead when `order` makes the reads jump.
-inline constexpr int kPrefetchRows = 16;
+inline constexpr int kPrefetchRows = 32;
 
 template <class T>
 REDUCE_INLINE bool is_finite_row(const Job& job, const T* row) {
@@ -37,9 +37,6 @@ int64_t add_buffered(InstructionSet set, const Job& job, const Piece& piece, Tot
     int64_t rows = 0;
     for (; place < piece.rows.end && (rows + 1) * piece.sums <= kBufferTerms; ++place) {
       const int64_t row = job.order ? job.order[place] : place;
-      if (job.order && place + kPrefetchRows < job.rows) {
-        __builtin_prefetch(values + job.order[place + kPrefetchRows] * job.values.row_stride);
-      }
       const T* source = values + row * job.values.row_stride;
       write(row, source, buffer + rows * piece.sums);
       // A row left out is overwritten by the next, which spares a branch that cannot be predicted.
@@ -54,12 +51,42 @@ int64_t add_buffered(InstructionSet set, const Job& job, const Piece& piece, Tot
   return kept;
 }
 
+// Rows by number. They lie anywhere, so the loop is kept short enough to have many reads in flight.
+template <class T, class Total, class Row>
+void add_gathered(InstructionSet set, const Job& job, const Piece& piece, const Row* order,
+                  Total* totals) {
+  T buffer[kBufferTerms];
+  const int64_t row_stride = job.values.row_stride;
+  const int64_t column_stride = job.column_stride;
+  const int64_t last = job.rows - 1;
+  const T* values = static_cast<const T*>(job.values.data) + piece.first_sum * column_stride;
+  const auto gather = [&](auto columns) {
+    const int64_t capacity = kBufferTerms / columns;
+    for (int64_t first = piece.rows.begin; first < piece.rows.end; first += capacity) {
+      const int64_t rows = smaller(capacity, piece.rows.end - first);
+      for (int64_t i = 0; i < rows; ++i) {
+        // Past the end of this group, these are the next one's rows.
+        __builtin_prefetch(values + order[smaller(first + i + kPrefetchRows, last)] * row_stride);
+        const T* row = values + order[first + i] * row_stride;
+        for (int c = 0; c < columns; ++c) buffer[i * columns + c] = row[c * column_stride];
+      }
+      add_matrix(set, Matrix<T>{buffer, rows, columns, columns, 1}, totals);
+    }
+  };
+  if (piece.sums == 3) return gather(std::integral_constant<int, 3>{});
+  gather(piece.sums);
+}
+
 // Returns the rows kept.
 template <class T, class Total>
 REDUCE_INLINE int64_t add_values(InstructionSet set, const Job& job, const Piece& piece,
                                  Total* totals) {
   const int64_t first = piece.first_sum * job.column_stride;
-  if (job.drops_rows() || job.order) {
+  if (job.order) {
+    job.order.visit([&](const auto* order) { add_gathered<T>(set, job, piece, order, totals); });
+    return piece.rows.size();
+  }
+  if (job.drops_rows()) {
     return add_buffered<T, T>(set, job, piece, totals, [&](int64_t, const T* row, T* terms) {
       for (int c = 0; c < piece.sums; ++c) terms[c] = row[first + c * job.column_stride];
     });

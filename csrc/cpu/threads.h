@@ -46,13 +46,6 @@ struct Threads {
       task(part, std::min(size, part * share), std::min(size, (part + 1) * share));
     });
   }
-
-  template <class Task>
-  void for_each(int64_t size, const Task& task) const {
-    split(size, useful_for(size), [&](int64_t /*part*/, int64_t begin, int64_t end) {
-      for (int64_t item = begin; item < end; ++item) task(item);
-    });
-  }
 };
 
 }  // namespace reduce::cpu

@@ -11,6 +11,16 @@ namespace {
 // The write positions of 2^11 buckets still fit the L1 cache.
 constexpr int kMaxDigitBits = 11;
 
+// Compiles `loop` once more for float32 N×3 points, where it then asks nothing about the grid.
+template <class Loop>
+__attribute__((flatten)) void with_fixed_shape(const VoxelGrid& grid, const Loop& loop) {
+  VoxelGrid fixed = grid;
+  if (grid.points.kind != Kind::kFloat32 || grid.dimensions != 3) return loop(fixed);
+  fixed.points.kind = Kind::kFloat32;
+  fixed.dimensions = 3;
+  loop(fixed);
+}
+
 template <class Key, class Row>
 class RowSorter {
  public:
@@ -26,9 +36,14 @@ class RowSorter {
 
   // Stable, so earlier sorts break the ties.
   SortedRows<Key, Row> sort_by(const VoxelGrid& grid, const KeyWord& word) {
-    threads_.for_each(size_, [&](int64_t place) {
-      keys_[place] = static_cast<Key>(word.key(grid, rows_[place]));
-    });
+    threads_.split(size_, threads_.useful_for(size_),
+                   [&](int64_t /*part*/, int64_t begin, int64_t end) {
+                     with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
+                       const KeyWord own = word;
+                       for (int64_t place = begin; place < end; ++place)
+                         keys_[place] = static_cast<Key>(own.key(fixed, rows_[place]));
+                     });
+                   });
     const int64_t digit_bits = ceil_div(word.key_bits(), ceil_div(word.key_bits(), kMaxDigitBits));
     const int64_t buckets = int64_t{1} << digit_bits;
     for (int64_t shift = 0; shift < word.key_bits(); shift += digit_bits) {
@@ -74,6 +89,8 @@ void write_voxels(const Threads& threads, const VoxelGrid& grid, const SortedRow
     for (int64_t place = begin; place < end; ++place) {
       const bool starts = place < kept && sorted.starts_voxel(grid, place);
       voxel += starts ? 1 : 0;
+      // These writes land anywhere, so their lines are asked for early.
+      __builtin_prefetch(voxels.inverse + sorted.rows[std::min(place + 32, end - 1)], 1);
       voxels.inverse[sorted.rows[place]] = place < kept ? voxel : -1;
       if (place < kept) sorted.write(grid, kept, place, voxel, starts, voxels);
     }
@@ -88,7 +105,9 @@ Survey CpuBackend::survey(const VoxelGrid& grid) {
   threads_.split(grid.rows, threads_.useful_for(grid.rows),
                  [&](int64_t /*part*/, int64_t begin, int64_t end) {
                    Survey own;
-                   for (int64_t row = begin; row < end; ++row) own.add(grid, row);
+                   with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
+                     for (int64_t row = begin; row < end; ++row) own.add(fixed, row);
+                   });
                    const std::lock_guard<std::mutex> lock(merging);
                    survey.merge(own);
                  });

@@ -7,8 +7,8 @@
 namespace reduce::cuda {
 namespace {
 
-// Keeps the element numbers of a packed part inside 31 bits.
-constexpr int64_t kMaxPartRows = (int64_t{1} << 30) / kTileSums;
+// Keeps the element numbers of a part, even rounded up to whole steps, inside 31 bits.
+constexpr int64_t kMaxPartElements = int64_t{1} << 30;
 
 struct Part {
   int64_t group;
@@ -42,12 +42,10 @@ __device__ __forceinline__ Probe look_at(const Job& job, const Split& split, int
   const int64_t row = probe * split.probes.spacing();
   const int64_t group = group_at(job, row);
   const RowRange rows = job.rows_of(group);
-  const bool is_long = job.holds(rows) && rows.size() >= split.probes.spacing();
-  if (!is_long || row < rows.begin || row >= rows.end) return {};
+  if (!split.is_long(job, rows) || row < rows.begin || row >= rows.end) return {};
   if (probe != split.probes.first_from(rows.begin)) return {group, 0, 0};
-  const int64_t first_part = rows.begin / split.part_rows;
-  return {group, static_cast<int>(first_part),
-          static_cast<int>(ceil_div(rows.end, split.part_rows))};
+  const RowRange slots = split.slots_of(rows);
+  return {group, static_cast<int>(slots.begin - probe), static_cast<int>(slots.end - probe)};
 }
 
 // A long group that starts in a block's rows covers one of its probes, up to the next one's first.
@@ -138,10 +136,16 @@ __global__ void __launch_bounds__(kLongThreads, kLongBlocksPerSm)
                  const __grid_constant__ Partials partials) {
   using Term = typename Walker::Term;
   let_successor_start();
-  if (job.offsets) find_long_groups(job, split);
+
   const auto tiles = static_cast<unsigned>(tiling.tiles);
   const unsigned padded_group = tiles == 1 ? blockIdx.x : blockIdx.x / tiles;
   const int64_t tile = blockIdx.x - padded_group * tiles;
+  if (job.offsets) {
+    find_long_groups(job, split);
+  } else if (threadIdx.x == 0) {
+    Walker::warm(job, tiling, padded_group,
+                 blockIdx.z * split.part_rows + blockIdx.y * tiling.step_rows);
+  }
   PartsOfBlock parts(job, split, padded_group);
   for (Part part{}; parts.next(part); __syncthreads()) {
     cells.clear();
@@ -166,31 +170,31 @@ __global__ void __launch_bounds__(kLongThreads, kLongBlocksPerSm)
 }
 
 Split split_of(const Context& context, const Job& job, const Tiling& tiling) {
-  const int64_t resident = context.multiprocessors() * KNOB(RES, kLongBlocksPerSm);
+  const int64_t resident = context.multiprocessors() * kLongBlocksPerSm;
   const int64_t lists = (job.offsets ? 1 : job.groups) * tiling.tiles;
   // Uneven groups, or groups too many to fill a wave evenly, need later waves to even them out.
   const bool uneven = (job.lengths && job.groups > 1) || lists > resident / 4;
   const int64_t steps = ceil_div(job.rows, tiling.step_rows);
   const int64_t waves =
       uneven ? std::clamp<int64_t>(lists * steps / (resident * kStepsPerWaveBlock), 1, kMaxWaves)
-             : KNOB(WAVES, 1);
+             : 1;
   const int64_t blocks = larger<int64_t>(1, smaller(resident * waves / lists, steps));
   Split split;
   if (job.offsets) split.probes = probes_for(job);
   const int64_t grain = job.offsets ? split.probes.spacing() : tiling.step_rows;
-  const int64_t parts = larger(job.offsets ? blocks : 1, ceil_div(job.rows, kMaxPartRows - grain));
+  const int64_t parts =
+      larger(job.offsets ? blocks : 1, ceil_div(job.rows, kMaxPartElements / tiling.sums.value));
   split.part_rows = larger<int64_t>(1, ceil_div(job.rows, parts * grain)) * grain;
   split.parts = larger<int64_t>(1, ceil_div(job.rows, split.part_rows));
   split.sharers = job.offsets ? 1 : larger<int64_t>(1, blocks / split.parts);
-  if (split.parts > kMaxParts) throw std::length_error("torch_reduce: CUDA takes up to 2^35 rows");
+  if (split.parts > kMaxParts) throw std::length_error("torch_reduce: too many rows for CUDA");
   return split;
 }
 
 template <class Walker, Combine kHow>
 void run(Context& context, const Job& job) {
   using BlockCells = Cells<kHow, typename Walker::Term>;
-  Tiling tiling = Walker::tiling(job);
-  tiling.ahead = KNOB(AHEAD, 0);
+  const Tiling tiling = Walker::tiling(job);
   Split split = split_of(context, job, tiling);
   if (job.offsets) split.probes.found = context.scratch<Probe>(split.probes.count);
   const int64_t lists = job.offsets ? 1 : job.groups;
@@ -200,7 +204,7 @@ void run(Context& context, const Job& job) {
   const Shape shape{lists * tiling.tiles,           kLongThreads,  cells.bytes(),
                     static_cast<bool>(job.offsets), split.sharers, split.parts};
   launch(context, reduce_parts<Walker, kHow>, shape, job, split, tiling, cells, partials);
-  if (KNOB(MERGE, 1)) merge_partials(context, job, split, partials);
+  merge_partials(context, job, split, partials);
 }
 
 }  // namespace
@@ -213,7 +217,13 @@ void reduce_long_groups(Context& context, const Job& job) {
     return job.columns <= 3 ? with_reader<3>(job, run_rows) : with_reader<4>(job, run_rows);
   }
   with_float_job(job, [&](auto zero, auto how) {
-    run<PackedWalker<decltype(zero)>, decltype(how)::value>(context, job);
+    using T = decltype(zero);
+    constexpr Combine kHow = decltype(how)::value;
+    if constexpr (std::is_same_v<T, float> && kHow == Combine::kExactSum) {
+      if (!job.offsets && job.rows * job.columns >= kDeepElements)
+        return run<PackedWalker<T, kDeepLoads>, kHow>(context, job);
+    }
+    run<PackedWalker<T, kLongLoads>, kHow>(context, job);
   });
 }
 

@@ -81,20 +81,28 @@ __device__ __forceinline__ void merge_output(const Job& job, const Partials& par
   if (thread_in_block() == 0) store_merged(job, {group, output, count}, work, partials.narrow);
 }
 
+// A block for each output of each group.
 template <bool kExtremes>
 __global__ void __launch_bounds__(kMergeThreads)
-    merge_padded(const __grid_constant__ Job job, int64_t parts, Partials partials) {
+    merge_by_group(const __grid_constant__ Job job, const __grid_constant__ Split split,
+                   Partials partials) {
   const auto outputs = static_cast<unsigned>(job.outputs());
   const int64_t group = blockIdx.x / outputs;
-  merge_output<kExtremes>(job, partials, group, blockIdx.x % outputs,
-                          {group * parts, (group + 1) * parts});
+  RowRange slots{group * split.slots_per_group(), (group + 1) * split.slots_per_group()};
+  if (job.offsets) {
+    const RowRange rows = job.rows_of(group);
+    // Later work in the stream waits for this kernel alone, so it must not end first.
+    if (!split.is_long(job, rows) || job.is_already_done()) return wait_for_predecessor();
+    slots = split.slots_of(rows);
+  }
+  merge_output<kExtremes>(job, partials, group, blockIdx.x % outputs, slots);
 }
 
-// Most probes have no long group, so each warp checks 32 of its block's at once.
+// For many ragged groups. Most probes have no long one, so a block checks 32 at once.
 template <bool kExtremes>
 __global__ void __launch_bounds__(kMergeThreads)
-    merge_ragged(const __grid_constant__ Job job, Split split, WideDivisor outputs,
-                 Partials partials) {
+    merge_by_probe(const __grid_constant__ Job job, Split split, WideDivisor outputs,
+                   Partials partials) {
   const int64_t items = split.probes.count * job.outputs();
   wait_for_predecessor();
   for (int64_t first = blockIdx.x; first < items; first += int64_t{gridDim.x} * kWarp) {
@@ -122,17 +130,18 @@ void merge_partials(const Context& context, const Job& job, const Split& split,
                     const Partials& partials) {
   const bool extremes = job.operation == Operation::kExtremes;
   const int64_t across = job.sums_per_output() * partials.width;
-  const int64_t wanted = across * ceil_div(split.slots_per_group(), KNOB(MP, kPartialsPerThread));
-  const int64_t most = job.offsets ? KNOB(RM, kRaggedMergeThreads) : kMergeThreads;
-  const auto threads = static_cast<int>(smaller(ceil_div(wanted, kWarp) * kWarp, most));
-  if (job.offsets) {
-    const int64_t blocks = smaller(split.probes.count * job.outputs(),
-                                   context.multiprocessors() * (kMergeThreads / threads));
-    return launch(context, extremes ? merge_ragged<true> : merge_ragged<false>,
+  const int64_t wanted = across * ceil_div(split.slots_per_group(), kPartialsPerThread);
+  const int64_t most = job.offsets ? kRaggedMergeThreads : kMergeThreads;
+  const auto threads =
+      static_cast<int>(ceil_div(std::clamp(wanted, across, larger(across, most)), kWarp) * kWarp);
+  const int64_t ragged_blocks = kRaggedMergeBlocksPerSm * context.multiprocessors();
+  if (job.offsets && job.groups * job.outputs() > ragged_blocks) {
+    const int64_t blocks = smaller(split.probes.count * job.outputs(), ragged_blocks);
+    return launch(context, extremes ? merge_by_probe<true> : merge_by_probe<false>,
                   {blocks, threads, 0, true}, job, split, WideDivisor(job.outputs()), partials);
   }
-  launch(context, extremes ? merge_padded<true> : merge_padded<false>,
-         {job.groups * job.outputs(), threads, 0, true}, job, split.slots_per_group(), partials);
+  launch(context, extremes ? merge_by_group<true> : merge_by_group<false>,
+         {job.groups * job.outputs(), threads, 0, true}, job, split, partials);
 }
 
 void CudaBackend::finish(const Job& job) {

@@ -76,6 +76,16 @@ struct Split {
   Probes probes;
 
   REDUCE_INLINE int64_t slots_per_group() const { return parts * sharers; }
+
+  // For the rows of a ragged group.
+  REDUCE_INLINE bool is_long(const Job& job, RowRange rows) const {
+    return job.holds(rows) && rows.size() >= probes.spacing();
+  }
+
+  REDUCE_INLINE RowRange slots_of(RowRange rows) const {
+    const int64_t probe = probes.first_from(rows.begin);
+    return {probe + rows.begin / part_rows, probe + ceil_div(rows.end, part_rows)};
+  }
 };
 
 // Of a ragged job, these two leave out the long groups. The first is false if it does not apply.

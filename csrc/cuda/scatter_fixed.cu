@@ -119,8 +119,7 @@ const int* scatter_in_fixed_point(Context& context, const Job& job, IndexArray i
   }
   Table table{};
   table.copies = 1;
-  while (table.copies < kMaxTableCopies &&
-         2 * table.copies * job.groups <= KNOB(FG, kFixedPointGroups)) {
+  while (table.copies < kMaxTableCopies && 2 * table.copies * job.groups <= kFixedPointGroups) {
     table.copies *= 2;
   }
   table.slots_log2 = bit_width(job.columns);

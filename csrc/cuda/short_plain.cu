@@ -72,9 +72,9 @@ __device__ __forceinline__ unsigned store_totals(const Job& job, int item, int c
 }
 
 template <class T, int kSlots, Combine kHow>
-__global__ void __maxnreg__(kSlots * sizeof(Widened<T>) == 4 ? kLeanRegisters
-                            : kSlots == 4                    ? 48
-                                                             : kTeamRegisters)
+__global__ void __maxnreg__(sizeof(T) == 8 ? kTeamRegisters
+                            : kSlots == 4  ? kQuadRegisters
+                                           : kLeanRegisters)
     reduce_plain_by_teams(const __grid_constant__ Job job, const __grid_constant__ TeamPlan plan,
                           PlainLayout layout) {
   let_successor_start();

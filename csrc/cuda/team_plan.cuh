@@ -44,15 +44,14 @@ template <class Reader>
 int lanes_log2_for(const Context& context, const Job& job, int64_t units, int64_t rows, int most) {
   const bool channels_first = job.values.row_stride == 1 && !job.order;
   const bool is_wide = units >= kWideUnits && !channels_first;
-  const int64_t busy_limit =
-      is_wide ? KNOB(WIDE, kWideLanesPerSlot) * Reader::kSlots : KNOB(BL, kWarp);
-  const int64_t rows_per_lane = channels_first ? Reader::kRows : KNOB(RPL, kRowsPerLane);
+  const int64_t busy_limit = is_wide ? kWideLanesPerSlot * Reader::kSlots : kWarp;
+  const int64_t rows_per_lane = channels_first ? Reader::kRows : kRowsPerLane;
   const int64_t device_threads = context.multiprocessors() * kMaxTeam;
   int log2 = 0;
   for (int64_t lanes = 1; lanes < most; lanes *= 2, ++log2) {
     const bool coalesces = lanes < busy_limit && rows >= 2 * lanes * rows_per_lane;
-    const bool fills = job.groups * units * lanes * 2 <= device_threads &&
-                       rows > lanes * KNOB(FILL, Reader::kRows);
+    const bool fills =
+        job.groups * units * lanes * 2 <= device_threads && rows > lanes * Reader::kRows;
     if (!coalesces && !fills) break;
   }
   return log2;
@@ -77,7 +76,7 @@ std::pair<TeamPlan, Shape> plan_teams(const Context& context, const Job& job) {
   const bool small = all_threads < context.multiprocessors() * kShortThreads;
   // A launch that will most likely find its work done takes large ones, which leave sooner.
   const int usual = job.only_if != nullptr ? kMaxTeam / 2 : kShortThreads;
-  const int threads = larger(lanes, small ? kWarp : KNOB(ST, usual));
+  const int threads = larger(lanes, small ? kWarp : usual);
   Shape shape{ceil_div(all_threads, threads), threads};
   if constexpr (kHow == Combine::kExactSum) {
     shape.shared_bytes = threads / kWarp * sizeof(ExactRoom<typename Reader::Term>);

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>
-#define KNOB(name, value) (getenv("K_" #name) ? atoi(getenv("K_" #name)) : (value))
 
 namespace reduce::cuda {
 
@@ -12,17 +10,19 @@ inline constexpr unsigned kWholeWarp = 0xffffffffU;
 // Kernels that give each thread one element.
 inline constexpr int kSimpleThreads = 256;
 
-#ifndef BPS
-#define BPS 2
-#endif
 // Long groups.
 
 // A multiple of 3, so that all threads of a block work on N×3 data.
 inline constexpr int kLongThreads = 384;
 // Leaves each thread 80 registers: a tile of terms and its slices, without spills.
-inline constexpr int kLongBlocksPerSm = BPS;
+inline constexpr int kLongBlocksPerSm = 2;
 // Loads in flight for each thread. With 16 bytes each they cover the latency of HBM3.
 inline constexpr int kLongLoads = 4;
+// Twice as many read float32 1% faster, once a group is long enough to hide the coarser steps.
+inline constexpr int kDeepLoads = 8;
+inline constexpr int64_t kDeepElements = int64_t{1} << 24;
+// Loads' worth that a block prefetches as it starts. Prefetching more was slower.
+inline constexpr int kWarmLoads = 2;
 // The shared memory for a block's accumulators. More would shrink the L1 cache.
 inline constexpr int kCellBytes = 40 * 1024;
 // The widest row that the packed reader takes, and the sums one block holds in float64.
@@ -48,14 +48,13 @@ inline constexpr int kMaxTeam = 1024;
 inline constexpr int64_t kShortRows = 4096;
 inline constexpr int64_t kLoneShortRows = 16384;
 // Lets 1,536 threads share a multiprocessor; plain single columns need no more.
-#ifndef LEAN
-#define LEAN 40
-#endif
-inline constexpr int kLeanRegisters = LEAN;
+inline constexpr int kLeanRegisters = 40;
+// Lets 1,280 threads of four columns share one.
+inline constexpr int kQuadRegisters = 48;
 // Under this, a thread for each column finishes sooner than a thread for four.
 inline constexpr int64_t kMinQuadElements = 1 << 20;
-// Rows for each lane that make the shuffles after them negligible.
-inline constexpr int64_t kRowsPerLane = 16;
+// A team grows while each lane still gets a batch of rows: wider teams coalesce better.
+inline constexpr int64_t kRowsPerLane = 8;
 // With this many threads across a row, loads coalesce with no help from lanes.
 inline constexpr int64_t kWideUnits = 8;
 // More lanes than this would leave such a warp less than a sector or two of each row.
@@ -67,11 +66,13 @@ inline constexpr int64_t kMinLongRows = 1024;
 
 // Merging.
 
-// Two waves of partial results then take one round trip to the L2 cache.
+// The partial results of a whole device then take one round trip to the L2 cache.
 inline constexpr int kMergeThreads = 1024;
 inline constexpr int kPartialsPerThread = 8;
 // Ragged groups share the parts, so each has few.
 inline constexpr int kRaggedMergeThreads = 128;
+// As many as start at once.
+inline constexpr int kRaggedMergeBlocksPerSm = 4;
 // Each thread needs 1.7 KiB of shared memory for a long division.
 inline constexpr int kFinishThreads = 16;
 
@@ -95,7 +96,7 @@ inline constexpr int kMaxTableCopies = 64;
 
 // Scattered writes are several times faster while their target fits this share of the L2 cache,
 // which pays for reading their source up to kMaxInversePasses times.
-inline constexpr int kInverseCacheDivisor = 3;
+inline constexpr int kInverseCacheDivisor = 2;
 inline constexpr int kMaxInversePasses = 8;
 
 }  // namespace reduce::cuda

@@ -117,7 +117,7 @@ void sort_and_write(Context& context, const VoxelGrid& grid, const std::vector<K
   launch(context, write_voxels<Key, Row>, shape, grid, sorted, kept, started, voxels);
 
   Shape passes = one_thread_each(ceil_div(grid.rows, 4));
-  passes.blocks_y = ceil_div(grid.rows * int64_t{sizeof(int64_t)} * KNOB(INV, kInverseCacheDivisor),
+  passes.blocks_y = ceil_div(grid.rows * int64_t{sizeof(int64_t)} * kInverseCacheDivisor,
                              context.device().l2CacheSize);
   if (passes.blocks_y > kMaxInversePasses) passes.blocks_y = 1;
   launch(context, write_inverse<Row>, passes, sorted.rows, started, grid.rows, kept,

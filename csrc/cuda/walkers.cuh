@@ -15,7 +15,6 @@ struct Tiling {
   int threads;        // that read; the rest of the block idles
   int64_t step_rows;  // that a block reads in one step
   bool aligned_quads;
-  int ahead = 0;
 };
 
 // Threads lie across the units of a tile, then down the rows. Serves any reader and strides.
@@ -37,6 +36,9 @@ class RowWalker {
     return {tiles, Divisor(across * kSlots), across * down, int64_t{down} * kRows,
             has_aligned_quads(job)};
   }
+
+  static __device__ __forceinline__ void warm(const Job& /*job*/, const Tiling& /*tiling*/,
+                                              int64_t /*group*/, int64_t /*row*/) {}
 
   __device__ __forceinline__ RowWalker(const Job& job, const Tiling& tiling, int64_t tile,
                                        int64_t group, RowRange rows)
@@ -78,21 +80,34 @@ class RowWalker {
 // Plain rows that lie back to back are one run of memory, read with 16-byte loads whatever the
 // alignment. A step covers a whole number of rows, so a slot always meets the same column. Gaps
 // between rows are summed like columns and then ignored.
-template <class T>
+template <class T, int kLoads>
 class PackedWalker {
  public:
   using Element = T;
   using Term = Widened<T>;
   static constexpr int kSlots = 16 / sizeof(T);
-  // A tile has at most 16 terms, so the loads of a half type make two.
-  static constexpr int kRows = smaller(kLongLoads, 16 / kSlots);
+  // A tile has at most 16 terms, so the loads of a step may make two.
+  static constexpr int kRows = smaller(4, 16 / kSlots);
 
   static Tiling tiling(const Job& job) {
     const auto period = static_cast<int>(job.values.row_stride);
     const int threads_per_cycle = period / std::gcd(period, kSlots);
     const int threads = kLongThreads / threads_per_cycle * threads_per_cycle;
     return {period == 1 ? job.columns : 1, Divisor(period), threads,
-            threads * kSlots * kLongLoads / period, false};
+            threads * kSlots * kLoads / period, false};
+  }
+
+  // Asks for the start of a block's first step, which then arrives while the block sets itself up.
+  static __device__ __forceinline__ void warm(const Job& job, const Tiling& tiling, int64_t group,
+                                              int64_t row) {
+#if __CUDA_ARCH__ >= 900
+    constexpr int kBytes = kLongThreads * kWarmLoads * sizeof(uint4);
+    if (tiling.tiles > 1 || row + tiling.step_rows > job.rows) return;
+    const auto start =
+        reinterpret_cast<uintptr_t>(values_of<T>(job, group) + row * tiling.sums.value);
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((start + 15) / 16 * 16),
+                 "n"(kBytes));
+#endif
   }
 
   __device__ __forceinline__ PackedWalker(const Job& job, const Tiling& tiling, int64_t tile,
@@ -118,34 +133,22 @@ class PackedWalker {
     const int whole = larger(end_ / kSlots - first, 0);
     const auto* vectors = reinterpret_cast<const uint4*>(line_) + first;
     const int step = tiling_.threads;
-    const int round = step * kLongLoads * static_cast<int>(gridDim.y);
-    int at = static_cast<int>(blockIdx.y) * step * kLongLoads + thread_in_block() - first;
+    const int round = step * kLoads * static_cast<int>(gridDim.y);
+    int at = static_cast<int>(blockIdx.y) * step * kLoads + thread_in_block() - first;
     const uint4* pointer = vectors + at;
 #pragma unroll 1
     for (; at < whole; at += round, pointer += round) {
       pin(pointer);
-      Vector<T, kSlots> raw[kLongLoads];
-      unsigned read = (1U << kLongLoads) - 1;
-      // Nearly always all threads read, and then the offsets are constants.
-      if (step == kLongThreads && at >= 0 && at + (kLongLoads - 1) * kLongThreads < whole) {
-#pragma unroll
-        for (int i = 0; i < kLongLoads; ++i) raw[i] = load(pointer + i * kLongThreads);
-      } else {
-#pragma unroll
-        for (int i = 0; i < kLongLoads; ++i) {
-          const bool inside = static_cast<unsigned>(at + i * step) < static_cast<unsigned>(whole);
-          raw[i] = inside ? load(pointer + i * step) : Vector<T, kSlots>{};
-          read &= inside ? ~0U : ~(1U << i);
-        }
-      }
-      // The next step's lines travel to the L2 cache while this one is added up.
-      if (sizeof(T) == 2 && tiling_.ahead && thread_in_block() * kLineVectors < step * kLongLoads) {
+      const Step own = load_step(pointer, at, whole);
+      if constexpr (sizeof(T) == 2) {
+        // Half types take twice as long to add up, and their next lines can travel meanwhile.
         const int ahead = round + thread_in_block() * (kLineVectors - 1);
-        if (at + ahead < whole) asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer + ahead));
+        if (thread_in_block() * kLineVectors < step * kLoads && at + ahead < whole)
+          prefetch(pointer + ahead);
       }
 #pragma unroll
-      for (int i = 0; i < kLongLoads; i += kRows) {
-        auto tile = widened<kRows>(raw + i, read >> i);
+      for (int i = 0; i < kLoads; i += kRows) {
+        auto tile = widened<kRows>(own.raw + i, own.read >> i);
         take_tile(tile);
       }
     }
@@ -161,8 +164,42 @@ class PackedWalker {
   static constexpr int kLineBytes = 128;
   static constexpr int kLineVectors = kLineBytes / sizeof(uint4);
 
+  struct Step {
+    Vector<T, kSlots> raw[kLoads];
+    unsigned read;
+  };
+
+  static __device__ __forceinline__ void prefetch(const void* line) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+  }
+
+  // Nothing is read twice, so the L1 cache need not keep it.
   static __device__ __forceinline__ Vector<T, kSlots> load(const uint4* vector) {
-    return bit_cast<Vector<T, kSlots>>(__ldg(vector));
+    uint4 words;
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(vector));
+    return bit_cast<Vector<T, kSlots>>(words);
+  }
+
+  // `pointer` is at vector `at` of `whole`, and may lie outside them.
+  __device__ __forceinline__ Step load_step(const uint4* pointer, int at, int whole) const {
+    const int apart = tiling_.threads;
+    Step step;
+    step.read = (1U << kLoads) - 1;
+    // Nearly always all threads read, and then the offsets are constants.
+    if (apart == kLongThreads && at >= 0 && at + (kLoads - 1) * kLongThreads < whole) {
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) step.raw[i] = load(pointer + i * kLongThreads);
+      return step;
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const bool inside = static_cast<unsigned>(at + i * apart) < static_cast<unsigned>(whole);
+      step.raw[i] = inside ? load(pointer + i * apart) : Vector<T, kSlots>{};
+      step.read &= inside ? ~0U : ~(1U << i);
+    }
+    return step;
   }
 
   const Tiling& tiling_;

@@ -77,6 +77,13 @@ struct IndexArray {
   REDUCE_INLINE int64_t operator[](int64_t position) const {
     return is_int64 ? load_as<int64_t>(data, position) : load_as<int32_t>(data, position);
   }
+
+  // Calls `function` with the entries' own pointer type, so that a loop need not ask each time.
+  template <class Function>
+  auto visit(const Function& function) const {
+    return is_int64 ? function(static_cast<const int64_t*>(data))
+                    : function(static_cast<const int32_t*>(data));
+  }
 };
 
 // A contiguous result. One without data is not wanted.

@@ -1,0 +1,67 @@
+# Each target sets up what it needs in $(VENV). To use a Python that already has torch, with no
+# network, pass PYTHON=...; for tests it also needs pytest, hypothesis and numpy.
+VENV ?= .venv
+TORCH ?= torch==2.11.*
+
+ifndef PYTHON
+PYTHON := $(abspath $(VENV))/bin/python
+READY := $(VENV)/ready
+endif
+export PATH := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON))):$(PATH)
+
+NATIVE := tests/native/core_check.cpp $(wildcard csrc/cpu/*.cpp)
+NATIVE_FLAGS := -std=c++20 -Icsrc -ffp-contract=off -fno-trapping-math -pthread
+CPP_FILES = $(shell find csrc benchmarks examples tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test build bench stress lint sanitize-cuda sanitize-cpu check-aarch64 mutations clean
+
+demo: build
+	$(PYTHON) -m torch_reduce
+
+test: build
+	$(PYTHON) -m pytest $(ARGS)
+
+build: $(READY)
+	$(PYTHON) setup.py --quiet build_ext --inplace
+
+bench: build
+	$(PYTHON) -m benchmarks $(ARGS)
+
+stress: build
+	PYTHONPATH=. $(PYTHON) tests/stress.py $(ARGS)
+
+lint: $(READY)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	clang-format --dry-run --Werror $(CPP_FILES)
+	$(PYTHON) build_support/tidy.py $(CPP_FILES)
+
+# Without torch's caching allocator, each tensor has its own bounds and starts uninitialised.
+sanitize-cuda: build
+	for tool in memcheck racecheck initcheck; do \
+	  PYTHONPATH=. PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
+	    --error-exitcode 1 $(PYTHON) tests/every_kernel.py || exit; \
+	done
+
+sanitize-cpu:
+	mkdir -p build
+	$(CXX) $(NATIVE_FLAGS) -O1 -fsanitize=address,undefined -fno-sanitize-recover=all $(NATIVE) -o build/core_check
+	build/core_check
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+check-aarch64:
+	mkdir -p build
+	aarch64-linux-gnu-g++ $(NATIVE_FLAGS) -O3 -static $(NATIVE) -o build/core_check_aarch64
+	qemu-aarch64 build/core_check_aarch64
+
+mutations: $(READY)
+	$(PYTHON) tests/mutations.py $(ARGS)
+
+clean:
+	rm -rf build dist *.egg-info torch_reduce/*.so torch_reduce/build.json
+
+$(VENV)/ready: requirements-dev.txt
+	python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet "$(TORCH)" -r requirements-dev.txt
+	touch $@

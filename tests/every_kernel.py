@@ -1,0 +1,52 @@
+"""Launches every kind of CUDA kernel on small inputs, for compute-sanitizer."""
+
+import hostile
+import numpy as np
+import oracle
+import stress
+import torch
+
+import torch_reduce as tr
+
+
+def agree(function, *inputs):
+    oracle.assert_same_bits(function(*(t.cuda() for t in inputs)), function(*inputs))
+
+
+def main():
+    for name in stress.CASES:
+        for seed in range(8):
+            stress.check(name, seed, 30_000, ["cuda"])
+    rng = np.random.default_rng(0)
+    # Short, medium and long groups side by side: few of them, and many.
+    for sizes in ([0, 5, 9000, 300, 11_000], [*[2] * 400, 500, 0, 9000, 1500]):
+        ptr = torch.tensor([3, *sizes]).cumsum(0)
+        for kind, dtype in [
+            ("normal", torch.float16),
+            ("cancelling", torch.float32),
+            ("special", torch.float64),
+        ]:
+            x = hostile.values(rng, kind, (int(ptr[-1]) + 2, 3), dtype)
+            order = torch.randperm(len(x))
+            agree(lambda x: (tr.sum(x[1:]), tr.mean(x[1:]), *tr.bounds(x), *tr.covariance(x)), x)
+            agree(lambda x, keep: tr.mean(x, mask=keep, weights=x[:, 0]), x, order % 3 > 0)
+            agree(
+                lambda x, ptr, order: (tr.segment(x, ptr), tr.segment(x, ptr, "max", order)),
+                x,
+                ptr,
+                order,
+            )
+            agree(lambda x, index: tr.scatter(x, index, 5), x, order % 6 - 1)
+    for kind in ("normal", "wide"):
+        x = hostile.values(rng, kind, (2**17, 3), torch.float32)
+        agree(lambda x, index: tr.scatter(x, index, 999), x, torch.randint(-1, 999, (len(x),)))
+    agree(
+        lambda x: tr.mean(x, skip_nonfinite=True),
+        hostile.values(rng, "special", (300, 40), torch.float32),
+    )
+    agree(tr.mean, torch.randn(64, 64, 256))
+    print("all results agree")
+
+
+if __name__ == "__main__":
+    main()

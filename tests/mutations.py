@@ -1,0 +1,91 @@
+"""Breaks the rounding and the proofs of exactness one at a time, and sees the quick tests fail.
+
+Works on a copy of the tree. Mutations of CUDA code run only where there is a GPU.
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from processes import ROOT, python
+
+QUICK = [
+    f"tests/test_{name}.py"
+    for name in ("rounding", "sum_and_mean", "batches", "cpu", "differential")
+]
+# The file under csrc, a piece of it, and what replaces that piece.
+MUTATIONS = {
+    "ties away from even": ("exact/rounding.h", "(past_half || (kept & 1) != 0)", "true"),
+    "no sticky bit": ("exact/rounding.h", "past_half = sticky || ", "past_half = "),
+    "no round-to-odd": ("exact/estimate.h", "sum.low != 0 && (bits & 1) == 0", "false"),
+    "estimate forgets its error": ("exact/estimate.h", "error += fabs(second.low);", ""),
+    "no margin": ("exact/estimate.h", "margin = exact ? 0 :", "margin = true ? 0 :"),
+    "any count rounds twice": (
+        "exact/estimate.h",
+        "count < SmallCount::kLimit) {",
+        "count < INT32_MAX) {",
+    ),
+    "lane proof too generous": (
+        "cpu/lanes.h",
+        "(kNarrow ? 0x1p53 : 0x1p106)",
+        "(kNarrow ? 0x1p57 : 0x1p106)",
+    ),
+    "float64 lane proof too generous": ("cpu/lanes.h", ": 0x1p106)", ": 0x1p124)"),
+    "subnormals flushed": ("cpu/float_mode.h", "if (differs()) _mm_setcsr(kDefault);", ""),
+    "window drops its rests": (
+        "cuda/window.cuh",
+        "    return true;\n  }\n\n  template <class OwnCells>",
+        "    return false;\n  }\n\n  template <class OwnCells>",
+    ),
+    "slices overflow": ("cuda/window.cuh", "tiles_left_ = kTileBudget;", "tiles_left_ = 1 << 30;"),
+    "cells never carry": (
+        "cuda/window.cuh",
+        "if (additions_ < own.carry_budget()) return;",
+        "return;",
+    ),
+    "bracket always decides": ("cuda/bracket.cuh", "low == high || bits ==", "true || bits =="),
+    "fixed point hides lost bits": (
+        "cuda/scatter_fixed.cu",
+        "if (low != rint(low)) *table.failed = 1;",
+        "",
+    ),
+}
+
+
+def is_caught(tree, file, old, new):
+    path = tree / "csrc" / file
+    original = path.read_text()
+    assert original.count(old) == 1, f"{file} must hold this exactly once: {old}"
+    on_cuda = file.startswith("cuda/")
+    path.write_text(original.replace(old, new))
+    python("setup.py", "build_ext", "--inplace", cwd=tree, TORCH_REDUCE_CUDA=str(int(on_cuda)))
+    path.write_text(original)
+    selection = ["-m", "not slow and not huge", "-k", "cuda" if on_cuda else "not cuda"]
+    command = [sys.executable, "-m", "pytest", "-xq", *selection, *QUICK]
+    return subprocess.run(command, cwd=tree, capture_output=True).returncode == 1
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a part of the file's path or the name")
+    only = parser.parse_args().only
+    missed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        tree = shutil.copytree(
+            ROOT, Path(folder, "tree"), ignore=shutil.ignore_patterns(".*", "build")
+        )
+        for name, mutation in MUTATIONS.items():
+            runs_here = torch.cuda.is_available() or not mutation[0].startswith("cuda/")
+            if runs_here and only in f"{mutation[0]} {name}":
+                caught = is_caught(tree, *mutation)
+                missed += not caught
+                print(f"{'caught' if caught else 'MISSED'}: {name}", flush=True)
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,203 @@
+// Checks the torch-free CPU code on its own, so that it can run under sanitizers and emulators.
+//
+// The oracle is arithmetic on 128-bit integers. Each value is an integer times one power of two,
+// and pairs that cancel exactly are mixed in to span the rest of the format.
+#include <cstdio>
+#include <random>
+#include <thread>
+
+#include "cpu/backend.h"
+#include "job/results.h"
+
+namespace {
+
+using namespace reduce;
+using Wide = __int128;
+
+std::mt19937_64 generator(1);
+int64_t checked = 0;
+
+int64_t below(int64_t limit) { return static_cast<int64_t>(generator() % limit); }
+
+void require(bool condition, const char* what) {
+  ++checked;
+  if (condition) return;
+  std::printf("wrong %s, at check %lld\n", what, static_cast<long long>(checked));
+  std::exit(1);
+}
+
+void launch(int64_t workers, const std::function<void(int64_t)>& work) {
+  std::vector<std::jthread> threads;
+  threads.reserve(workers);
+  for (int64_t worker = 0; worker < workers; ++worker) threads.emplace_back(work, worker);
+}
+
+// sum / count * 2^scale to the nearest T, ties to even. The result is a normal number.
+template <class T>
+T expected_mean(Wide sum, int64_t count, int scale) {
+  if (sum == 0 || count == 0) return 0;
+  Wide above = sum < 0 ? -sum : sum;
+  Wide under = count;
+  const Wide limit = Wide{1} << std::numeric_limits<T>::digits;
+  for (; above / under >= limit; ++scale) under *= 2;
+  for (; above / under < limit / 2; --scale) above *= 2;
+  const Wide twice_rest = above % under * 2;
+  Wide nearest = above / under;
+  if (twice_rest > under || (twice_rest == under && nearest % 2 == 1)) ++nearest;
+  return std::ldexp(static_cast<T>(static_cast<int64_t>(sum < 0 ? -nearest : nearest)), scale);
+}
+
+// Rows of `columns` values in groups, and each group's exact sums. The buffer ends with the last
+// value, so a sanitizer sees any read past it.
+template <class T>
+struct Sample {
+  int64_t rows = 1 + below(int64_t{1} << below(17));
+  int64_t columns = 1 + below(rows > 5000 || below(2) == 0 ? 4 : 300);
+  int64_t stride = columns + below(3);
+  int64_t groups = 1 + below(int64_t{1} << below(8));
+  int scale = static_cast<int>(below(60)) - 60;
+  std::vector<T> values = std::vector<T>((rows - 1) * stride + columns);
+  std::vector<int64_t> index = std::vector<int64_t>(rows);
+  std::vector<int64_t> offsets = std::vector<int64_t>(groups + 1);
+  std::vector<Wide> sums = std::vector<Wide>(groups * columns);
+
+  Sample() {
+    constexpr int kDigits = std::numeric_limits<T>::digits;
+    constexpr int kTop = std::numeric_limits<T>::max_exponent;
+    for (int64_t& group : index) group = below(groups);
+    std::sort(index.begin(), index.end());
+    for (int64_t g = 0; g <= groups; ++g) {
+      offsets[g] = std::lower_bound(index.begin(), index.end(), g) - index.begin();
+    }
+    const int64_t spread = 1 + below(45);
+    const bool cancels = below(2) == 0;
+    for (int64_t row = 0; row < rows; ++row) {
+      const bool pair = cancels && row + 1 < rows && index[row] == index[row + 1] && below(4) == 0;
+      for (int64_t c = 0; c < columns; ++c) {
+        const int64_t integer = below(int64_t{2} << (kDigits - 1)) * (1 - 2 * below(2));
+        const auto shift = static_cast<int>(pair ? below(2 * kTop) - kTop - kDigits - scale : below(spread));
+        values[row * stride + c] = std::ldexp(static_cast<T>(integer), scale + shift);
+        if (pair) values[(row + 1) * stride + c] = -values[row * stride + c];
+        if (!pair) sums[index[row] * columns + c] += integer * (Wide{1} << shift);
+      }
+      row += pair ? 1 : 0;
+    }
+  }
+
+  Job job(Operation operation, void* result) const {
+    Job job;
+    job.groups = groups;
+    job.rows = rows;
+    job.values = {values.data(), kKindOf<T>, stride};
+    job.columns = columns;
+    job.column_stride = 1;
+    job.operation = operation;
+    job.result = {result, kKindOf<T>};
+    job.offsets = {offsets.data()};
+    return job;
+  }
+
+  void require_means(std::vector<T>& means, const char* what) const {
+    for (int64_t k = 0; k < groups * columns; ++k) {
+      const int64_t count = offsets[k / columns + 1] - offsets[k / columns];
+      require(means[k] == expected_mean<T>(sums[k], count, scale), what);
+      means[k] = NAN;
+    }
+  }
+};
+
+template <class T>
+void check_means(Backend& backend, const Sample<T>& sample) {
+  std::vector<T> means(sample.sums.size());
+  Job job = sample.job(Operation::kMean, means.data());
+  backend.reduce(job);
+  sample.require_means(means, "segment mean");
+
+  Job buffered = job;
+  buffered.skip_nonfinite = true;
+  backend.reduce(buffered);
+  sample.require_means(means, "mean of finite rows");
+
+  const float weight = 0.5;
+  Job weighted = job;
+  weighted.weights = {&weight, Kind::kFloat32};
+  backend.reduce(weighted);
+  sample.require_means(means, "weighted mean");
+
+  job.offsets = {};
+  backend.scatter(job, {sample.index.data()});
+  sample.require_means(means, "scatter mean");
+
+  std::vector<int64_t> states(means.size() * kStateWords);
+  backend.reduce(sample.job(Operation::kState, states.data()));
+  job.values = {states.data(), Kind::kInt64};
+  job.columns = static_cast<int64_t>(means.size());
+  backend.finish(job);
+  sample.require_means(means, "mean of a state");
+}
+
+template <class T>
+void check_minima(Backend& backend, const Sample<T>& sample) {
+  std::vector<T> minima(sample.sums.size());
+  backend.reduce(sample.job(Operation::kExtremes, minima.data()));
+  std::vector<T> expected(minima.size(), INFINITY);
+  for (int64_t row = 0; row < sample.rows; ++row) {
+    for (int64_t c = 0; c < sample.columns; ++c) {
+      T& least = expected[sample.index[row] * sample.columns + c];
+      least = std::min(least, sample.values[row * sample.stride + c]);
+    }
+  }
+  std::replace(expected.begin(), expected.end(), T{INFINITY}, T{0});
+  require(minima == expected, "minimum");
+}
+
+void check_voxels(Backend& backend) {
+  std::vector<float> points(1 + below(100'000));
+  for (float& point : points) point = below(9) == 0 ? NAN : static_cast<float>(below(1 << 14)) / 4;
+  points[0] = 0;
+  VoxelGrid grid;
+  grid.points = {points.data(), Kind::kFloat32, 1};
+  grid.rows = static_cast<int64_t>(points.size());
+  grid.dimensions = 1;
+  grid.size[0] = 1;
+  const auto kept = static_cast<int64_t>(backend.survey(grid).kept);
+  std::vector<int64_t> cells;
+  std::vector<int64_t> offsets;
+  std::vector<int64_t> inverse(points.size());
+  std::vector<int64_t> order(kept);
+  backend.voxelize(grid, {{0, 1, 12, true, {12}, {0}}}, kept, [&](int64_t voxels) {
+    cells.resize(voxels);
+    offsets.resize(voxels + 1);
+    return Voxels{cells.data(), inverse.data(), order.data(), offsets.data()};
+  });
+  require(std::is_sorted(cells.begin(), cells.end()) && offsets.back() == kept, "voxel order");
+  for (size_t row = 0; row < points.size(); ++row) {
+    require(std::isnan(points[row]) ? inverse[row] == -1 : cells[inverse[row]] == static_cast<int64_t>(points[row]), "voxel");
+  }
+}
+
+std::vector<cpu::InstructionSet> instruction_sets() {
+  std::vector<cpu::InstructionSet> sets{cpu::InstructionSet::kPortable};
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) sets.push_back(cpu::InstructionSet::kAvx2);
+  if (__builtin_cpu_supports("avx512dq")) sets.push_back(cpu::InstructionSet::kAvx512);
+#endif
+  return sets;
+}
+
+}  // namespace
+
+int main() {
+  const std::vector<cpu::InstructionSet> sets = instruction_sets();
+  for (int round = 0; round < 90; ++round) {
+    cpu::CpuBackend backend({1 + below(4), launch}, sets[round % sets.size()]);
+    const Sample<float> narrow;
+    const Sample<double> wide;
+    check_means(backend, narrow);
+    check_means(backend, wide);
+    check_minima(backend, narrow);
+    check_minima(backend, wide);
+    if (round % 10 == 0) check_voxels(backend);
+  }
+  std::printf("%lld checks passed\n", static_cast<long long>(checked));
+}
