@@ -151,7 +151,7 @@ def cuda_cases() -> Iterator[Case]:
         [(1.5, "mean 100Mx3")],
     )
     for power, target in [(20, (1.0, "torch")), (24, (1.0, "torch")), (28, (1.04, "limit"))]:
-        others = {
+        others: dict[str, Function] = {
             "torch": torch.sum,
             "CUB": peers.kernel("cub_sum"),
             "textbook": peers.kernel("textbook_sum"),

@@ -1,5 +1,6 @@
 """Microseconds for one call."""
 
+import itertools
 import math
 import statistics
 import time
@@ -44,7 +45,7 @@ def device_time(function: Callable[..., Any], copies: list[Inputs]) -> float:
         graph.replay()
         event.record()
     torch.cuda.synchronize()
-    times = [start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)]
+    times = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
     return statistics.median(times) * 1e3 / len(calls)
 
 

@@ -100,6 +100,8 @@ BAD_VALUES = [
     ("segment(ones(9000), tensor([0, 2**40]))", r"ptr\[1\] is \d+.*0\.\.9000", "ptr must"),
     ("segment(ones(4), tensor([0, 1]), 'sum', tensor([4]))", r"order\[0\] is 4", "order must"),
     ("segment(ones(4), tensor([0, 1]), 'sum', tensor([0, -1]))", r"order\[1\] is -1", "order must"),
+    ("segment(ones(4), tensor([9]))", r"ptr\[0\] is 9", "ptr must"),
+    ("mean(ones(1, 4, 0), tensor([5]))", r"lengths\[0\] is 5", "lengths must"),
     ("scatter(ones(2), tensor([0, 2]), 2)", r"index\[1\] is 2.*num_groups", "index must"),
     ("scatter(ones(2), tensor([0, 2**40]), 9999)", r"index\[1\].*at most 9998", "index must"),
 ]

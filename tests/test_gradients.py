@@ -84,6 +84,8 @@ def test_vmap_still_refuses_bad_input():
         torch.vmap(lambda x, index: tr.scatter(x, index, 2))(x, torch.tensor([[0, 2], [0, 1]]))
     with pytest.raises(RuntimeError, match="ptr"):
         torch.vmap(tr.segment)(x, torch.tensor([[0, 3], [1, 2]]))
+    with pytest.raises(RuntimeError, match="ptr must have"):
+        torch.vmap(tr.segment)(x, torch.zeros(2, 0).long())
     with pytest.raises(RuntimeError, match="voxelize cannot run under vmap"):
         torch.vmap(lambda x: tr.voxelize(x, 1.0).inverse)(x)
 
@@ -158,3 +160,22 @@ def test_ties_share_the_gradient_as_in_amax(device):
     zeros = torch.zeros(4, dtype=torch.int64, device=device)
     assert_close(gradient(lambda x: tr.bounds(x).max, x), expected)
     assert_close(gradient(lambda x: tr.scatter(x, zeros, 1, "max"), x), expected)
+
+
+@pytest.mark.parametrize("unit", [5e-324, 1e-310, 1.0, 2.0**1022])
+def test_the_scale_of_the_weights_changes_no_gradient(unit, device):
+    x = torch.tensor([0.25, 0.5, 0.125], dtype=torch.float64, device=device)
+    weights = x.new_tensor([unit, 3 * unit, 0])
+    for jacobian in (torch.func.jacrev, torch.func.jacfwd):
+        assert_close(
+            jacobian(lambda x: tr.mean(x, weights=weights))(x), x.new_tensor([0.25, 0.75, 0])
+        )
+
+
+@pytest.mark.parametrize("function", [tr.center, lambda x: tr.normalize(x).points])
+def test_half_gradients_are_summed_in_float32(function, device):
+    x = (torch.randn(70_000, 3, device=device) / 100).half().requires_grad_()
+    result = function(x)
+    assert_same_bits(result, function(x.detach()))
+    # Both results add up to zero wherever the points lie.
+    assert torch.autograd.grad(result.sum(), x)[0].abs().max() < 0.1

@@ -95,5 +95,5 @@ def test_a_mismatch_gives_both_versions_and_the_fix(change, tmp_path):
 def test_a_build_without_cuda_refuses_cuda_tensors():
     if build_record()["cuda"] or not torch.cuda.is_available():
         pytest.skip("needs a CUDA device and a build with TORCH_REDUCE_CUDA=0")
-    with pytest.raises(RuntimeError, match="built without CUDA.*Install the CUDA toolkit"):
+    with pytest.raises(RuntimeError, match=r"built without CUDA.*Install the CUDA toolkit"):
         torch.ops.reduce.sum(torch.ones(3, device="cuda"))

@@ -44,7 +44,8 @@ def test_the_widest_grid(device):
 
 def test_one_voxel(device):
     points = torch.tensor([[1.0] * 3, [3.0] * 3], device=device)
-    assert tr.voxel_downsample(points, 4).points.tolist() == [[2, 2, 2]]
+    for size in (4, 4.0, np.float32(4), (4, 4, 4), [4.0]):
+        assert tr.voxel_downsample(points, size).points.tolist() == [[2, 2, 2]]
 
 
 def test_cells_floor_a_true_quotient(device):

@@ -1,6 +1,6 @@
 """Fast, correctly rounded reductions for PyTorch. Importing registers `torch.ops.reduce`."""
 
-from torch_reduce import _transforms, distributed, onnx  # noqa: F401
+from torch_reduce import _aoti, _transforms, distributed, onnx  # noqa: F401
 from torch_reduce._library import library_path
 from torch_reduce.accumulator import Accumulator
 from torch_reduce.ops import (

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from onnxscript import ir
-from onnxscript import opset18 as op
+from onnxscript import ir, opset18
 
+op: Any = opset18  # Its annotations describe eager tensors, not a graph's values.
 Value = Any  # a node's output while the graph is built
 DOUBLE, INT64 = ir.DataType.DOUBLE, ir.DataType.INT64
 ROWS = [-2]

@@ -85,6 +85,8 @@ def _segment(info: Any, dims: Dims, *arguments: Any, **options: Any) -> tuple[Te
     if _only_x_is_batched(dims, arguments[0]):
         return _ops.segment(arguments[0].movedim(dims[0], 1), *arguments[1:], **options), 1
     x, ptr, *rest = _batch_first(info.batch_size, dims, arguments)
+    if ptr.shape[1:] == (0,):
+        raise RuntimeError("reduce::segment: ptr must have G + 1 entries, but has none")
     members = x.size(1)
     # An entry out of range becomes -1, so the operator still refuses it.
     if len(rest) == 2 and rest[1] is not None:
@@ -123,6 +125,6 @@ def _voxelize_shapes(
     _ops._check_voxelize(points, size, batch, origin)
     context = torch.library.get_ctx()
     voxels, kept = context.new_dynamic_size(), context.new_dynamic_size()
-    columns = points.size(1) + (batch is not None)
+    columns = points.size(1) + (0 if batch is None else 1)
     shapes = [(voxels, columns), (points.size(0),), (kept,), (voxels + 1,)]
     return tuple(points.new_empty(shape, dtype=torch.int64) for shape in shapes)

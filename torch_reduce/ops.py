@@ -150,12 +150,7 @@ def voxelize(
         inverse: `[N]`, each point's row in `cells`, or -1.
         order, ptr: the kept rows by voxel, and V + 1 offsets, as `segment` takes them.
     """
-    if isinstance(size, int):
-        sizes = [float(size)]
-    elif isinstance(size, float):
-        sizes = [size]
-    else:
-        sizes = size
+    sizes = size if isinstance(size, (list, tuple)) else [float(size)]
     if origin is None:
         corner = None
     elif isinstance(origin, Tensor):

@@ -77,34 +77,18 @@ def _round_up(value: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(below < value, (nearest.double() + step).to(dtype), nearest)
 
 
-def center(
-    points: Tensor,
-    lengths: Tensor | None = None,
-    mask: Tensor | None = None,
-    skip_nonfinite: bool = False,
+def _center(
+    points: Tensor, lengths: Tensor | None, mask: Tensor | None, skip_nonfinite: bool
 ) -> Tensor:
-    """`points` less their mean. Points left out pass through unchanged.
-
-    The mean has the points' type, so a float32 UTM cloud can stay centimetres off centre.
-    Arguments are as in `mean`.
-    """
     cloud = _as_cloud(points)
     centroid = mean(cloud, lengths, mask, skip_nonfinite=skip_nonfinite, keepdim=True)
     kept = _kept_rows(cloud, lengths, mask, skip_nonfinite)
     return _where_kept(kept, cloud - centroid, cloud).reshape_as(points)
 
 
-def normalize(
-    points: Tensor,
-    lengths: Tensor | None = None,
-    mask: Tensor | None = None,
-    skip_nonfinite: bool = False,
+def _normalize(
+    points: Tensor, lengths: Tensor | None, mask: Tensor | None, skip_nonfinite: bool
 ) -> Normalized:
-    """Centres each cloud and scales it into the unit sphere. Arguments are as in `center`.
-
-    `radius` is the largest distance of a kept point, rounded up. A cloud with radius 0, such
-    as an empty one, is not scaled.
-    """
     cloud = _as_cloud(points)
     centroid = mean(cloud, lengths, mask, skip_nonfinite=skip_nonfinite)
     kept = _kept_rows(cloud, lengths, mask, skip_nonfinite)
@@ -122,6 +106,55 @@ def normalize(
     if points.dim() == 1:
         return Normalized(scaled.squeeze(-1), centroid.squeeze(-1), radius)
     return Normalized(scaled, centroid, radius)
+
+
+def _needs_wider_gradient(points: Tensor) -> bool:
+    """The gradients of a centroid and a radius are sums over N, which a half type cannot hold."""
+    return points.requires_grad and points.element_size() == 2
+
+
+def _with_gradient_of(value: Tensor, wide: Tensor) -> Tensor:
+    zeros = (wide.detach() - wide).to(value.dtype)
+    return torch.where(wide.isfinite(), value - zeros, value)
+
+
+def center(
+    points: Tensor,
+    lengths: Tensor | None = None,
+    mask: Tensor | None = None,
+    skip_nonfinite: bool = False,
+) -> Tensor:
+    """`points` less their mean. Points left out pass through unchanged.
+
+    The mean has the points' type, so a float32 UTM cloud can stay centimetres off centre.
+    Arguments are as in `mean`.
+    """
+    if not _needs_wider_gradient(points):
+        return _center(points, lengths, mask, skip_nonfinite)
+    exact = _center(points.detach(), lengths, mask, skip_nonfinite)
+    return _with_gradient_of(exact, _center(points.float(), lengths, mask, skip_nonfinite))
+
+
+def normalize(
+    points: Tensor,
+    lengths: Tensor | None = None,
+    mask: Tensor | None = None,
+    skip_nonfinite: bool = False,
+) -> Normalized:
+    """Centres each cloud and scales it into the unit sphere. Arguments are as in `center`.
+
+    `radius` is the largest distance of a kept point, rounded up. A cloud with radius 0, such
+    as an empty one, is not scaled.
+    """
+    if not _needs_wider_gradient(points):
+        return _normalize(points, lengths, mask, skip_nonfinite)
+    exact = _normalize(points.detach(), lengths, mask, skip_nonfinite)
+    wide = _normalize(points.float(), lengths, mask, skip_nonfinite)
+    return Normalized(
+        _with_gradient_of(exact.points, wide.points),
+        _with_gradient_of(exact.centroid, wide.centroid),
+        _with_gradient_of(exact.radius, wide.radius),
+    )
 
 
 def voxel_downsample(

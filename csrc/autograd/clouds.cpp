@@ -4,6 +4,8 @@
 #include <ATen/ops/where.h>
 #include <torch/library.h>
 
+#include <cfloat>
+
 #include "autograd/rule.h"
 
 namespace reduce::autograd {
@@ -127,7 +129,8 @@ class WeightedMeanRule final : public CloudRule {
     const Tensor scaled = weighting.kept.only(as_row(gradients[0]).div(weighting.total));
     Tensors results(2);
     if (saved[0].requires_grad()) results[0] = as_points(scaled.mul(weighting.weights));
-    if (saved[3].requires_grad()) results[1] = scaled.mul(offsets(saved, weighting)).sum(-1);
+    if (saved[3].requires_grad())
+      results[1] = scaled.mul(offsets(saved, weighting)).div(weighting.unit).sum(-1);
     return results;
   }
 
@@ -137,26 +140,33 @@ class WeightedMeanRule final : public CloudRule {
     if (tangents[0].defined())
       terms = weighting.kept.only(as_cloud(tangents[0])).mul(weighting.weights);
     if (tangents[1].defined()) {
-      terms = plus(terms,
-                   weighting.kept.only(tangents[1].unsqueeze(-1)).mul(offsets(saved, weighting)));
+      terms = plus(terms, weighting.kept.only(tangents[1].unsqueeze(-1))
+                              .div(weighting.unit)
+                              .mul(offsets(saved, weighting)));
     }
     return {as_result(terms.sum(-2, /*keepdim=*/true).div(weighting.total))};
   }
 
  private:
-  // In float64. A cloud whose weights add up to zero gave `fill`, so it keeps no point.
+  // In float64, and in a power of two near the largest weight, so that no total overflows or
+  // vanishes. A cloud whose weights add up to zero gave `fill`, so it keeps no point.
   struct Weighting {
     Kept kept;
     Tensor weights;
     Tensor total;
+    Tensor unit;
   };
 
   Weighting weighting_of(const Tensors& saved) const {
     const Kept chosen = kept_of(saved, saved[0].device());
-    const Tensor weights = chosen.only(saved[3].unsqueeze(-1)).to(at::kDouble);
+    const Tensor given = chosen.only(saved[3].unsqueeze(-1)).to(at::kDouble);
+    const Tensor largest = std::get<1>(
+        bounds_operator().call(given.detach().abs(), std::nullopt, std::nullopt, false, true, 1));
+    const Tensor unit = largest.log2().floor().clamp(DBL_MIN_EXP, DBL_MAX_EXP - 2).exp2();
+    const Tensor weights = given.div(unit);
     const Tensor total = chosen.mean(weights, at::kDouble).mul(chosen.count());
     const Kept kept{chosen.rows.logical_and(total.ne(0))};
-    return {kept, kept.only(weights), at::where(total.ne(0), total, 1)};
+    return {kept, kept.only(weights), at::where(total.ne(0), total, 1), unit};
   }
 
   Tensor offsets(const Tensors& saved, const Weighting& weighting) const {

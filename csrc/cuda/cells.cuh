@@ -120,8 +120,8 @@ inline constexpr int kAdditionsPerReplica = 16;
 
 template <int kThreads, int kAdditionsBetweenChecks>
 inline constexpr bool kFitsCarryBudget =
-    kThreads*(kAdditionsPerReplica +
-              kAdditionsBetweenChecks) <= CellOps<Combine::kExactSum, float>::kRoom;
+    kThreads * (kAdditionsPerReplica + kAdditionsBetweenChecks) <=
+    CellOps<Combine::kExactSum, float>::kRoom;
 
 // A block's cells: `sums` for each of `groups`, then a count for each group. Lanes of a warp use
 // different replicas, which lie in different banks.

@@ -2,7 +2,7 @@
 #include <array>
 #include <atomic>
 
-#include "cuda/launch.cuh"
+#include "cuda/batch.cuh"
 #include "cuda/plans.h"
 #include "job/terms.h"
 
@@ -34,6 +34,16 @@ Job with_finite_rows_as_mask(Context& context, Job job) {
   return job;
 }
 
+// For a job with no result, whose lists no other kernel reads.
+__global__ void check_lists(const __grid_constant__ Job job) {
+  if (job.offsets && !job.holds({job.offsets[0], job.offsets[0]})) fail_on_rows(job);
+  for (int64_t group = thread_in_grid(); group < job.groups; group += threads_in_grid())
+    checked_rows(job, group);
+  for (int64_t k = thread_in_grid(); job.checks_order && k < job.rows; k += threads_in_grid()) {
+    if (!is_source_row(job, job.order[k])) fail_on_order();
+  }
+}
+
 bool has_short_groups(const Context& context, const Job& job) {
   if (job.operation == Operation::kState) return false;
   const bool lone = job.groups * job.outputs() <= context.multiprocessors() / 4;
@@ -59,6 +69,11 @@ bool can_overlap(const Context& context) {
 }
 
 void CudaBackend::reduce(const Job& job) {
+  if (!job.has_results()) {
+    if (job.offsets || job.lengths)
+      launch(context_, check_lists, one_wave(context_, 1 + job.groups + job.rows), job);
+    return;
+  }
   if (job.skip_nonfinite && job.columns > kMaxColumnsCheckedInPlace) {
     return reduce(with_finite_rows_as_mask(context_, job));
   }

@@ -60,13 +60,12 @@ Job sorted_by_group(Context& context, const Job& job, IndexArray index) {
 }  // namespace
 
 void CudaBackend::scatter(const Job& job, IndexArray index) {
-  const bool has_results = job.groups * job.columns > 0;
-  if (has_results && try_scatter_to_few(context_, job, index)) return;
+  if (job.has_results() && try_scatter_to_few(context_, job, index)) return;
   Job rest = job;
-  if (has_results) rest.only_if = scatter_in_fixed_point(context_, job, index);
+  if (job.has_results()) rest.only_if = scatter_in_fixed_point(context_, job, index);
   with_row_number_type(job.rows, [&](auto zero) {
     const Job segments = sorted_by_group<decltype(zero)>(context_, rest, index);
-    if (has_results) reduce(segments);
+    if (job.has_results()) reduce(segments);
   });
 }
 

@@ -114,7 +114,8 @@ const float* column_ranges(Context& context, Job job) {
 
 const int* scatter_in_fixed_point(Context& context, const Job& job, IndexArray index) {
   if (!job.has_narrow_terms() || job.operation == Operation::kExtremes ||
-      job.columns >= kMaxFixedPointSlots || job.rows < larger(kMinFixedPointRows, job.groups)) {
+      job.columns >= kMaxFixedPointSlots ||
+      job.rows < larger(kMinFixedPointRows, kMinFixedPointGroupRows * job.groups)) {
     return nullptr;
   }
   Table table{};

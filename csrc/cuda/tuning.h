@@ -88,6 +88,8 @@ inline constexpr int64_t kMinScatterElements = 8192;
 inline constexpr int64_t kMinFixedPointRows = 1 << 17;
 // ... for rows that fit two sectors with their count. Wider rows gather well after a sort.
 inline constexpr int kMaxFixedPointSlots = 8;
+// With fewer rows in a group, the table is larger than the input and no faster than a sort.
+inline constexpr int64_t kMinFixedPointGroupRows = 4;
 // Copies of the table, up to this many groups in all, keep atomics from queueing on one address.
 inline constexpr int64_t kFixedPointGroups = 1 << 16;
 inline constexpr int kMaxTableCopies = 64;

@@ -67,6 +67,8 @@ struct Job {
 
   REDUCE_INLINE bool is_already_done() const { return only_if != nullptr && *only_if == 0; }
 
+  REDUCE_INLINE bool has_results() const { return groups > 0 && columns > 0; }
+
   // Results for each group.
   REDUCE_INLINE int64_t outputs() const {
     return centre != nullptr ? columns * (columns + 1) / 2 : columns;

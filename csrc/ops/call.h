@@ -64,7 +64,8 @@ class Call {
   }
 
   void reduce() const {
-    if (job.groups == 0 || job.columns == 0) return;
+    // With no result there are still CUDA's checks of the lists to run.
+    if (!job.has_results() && device_.is_cpu()) return;
     run_on(device_, [&](Backend& backend) { backend.reduce(job); });
   }
 

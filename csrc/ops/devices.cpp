@@ -48,14 +48,6 @@ void run_on(c10::Device device, BackendTask task) {
 #endif
 }
 
-bool built_with_cuda() {
-#ifdef REDUCE_WITH_CUDA
-  return true;
-#else
-  return false;
-#endif
-}
-
 std::string instruction_set() {
   if (chosen_instruction_set() == cpu::InstructionSet::kAvx512) return "avx512";
   return chosen_instruction_set() == cpu::InstructionSet::kAvx2 ? "avx2" : "portable";

@@ -96,8 +96,7 @@ Tensor scatter(const Tensor& x, const Tensor& index, c10::SymInt num_groups,
   const Job& job = call.job;
   const IndexArray groups = call.index_array(index);
   checks.entries("index", groups, job.rows, INT64_MIN, job.groups - 1, "num_groups - 1");
-  // With no result there is still CUDA's check of the index to run.
-  if (result.numel() > 0 || x.is_cuda()) {
+  if (job.has_results() || x.is_cuda()) {
     run_on(x.device(), [&](Backend& backend) { backend.scatter(job, groups); });
   }
   return result;

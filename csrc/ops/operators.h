@@ -48,8 +48,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> voxelize(const Tensor& points, at::Ar
 void check_voxelize(const Tensor& points, at::ArrayRef<double> size, const OptionalTensor& batch,
                     const OptionalTensor& origin);
 
-// Says whether there is CUDA code, and which CPU instruction set is in use.
-bool built_with_cuda();
+// The name of the CPU instruction set in use.
 std::string instruction_set();
 
 inline bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }

@@ -75,7 +75,8 @@ struct Sample {
       const bool pair = cancels && row + 1 < rows && index[row] == index[row + 1] && below(4) == 0;
       for (int64_t c = 0; c < columns; ++c) {
         const int64_t integer = below(int64_t{2} << (kDigits - 1)) * (1 - 2 * below(2));
-        const auto shift = static_cast<int>(pair ? below(2 * kTop) - kTop - kDigits - scale : below(spread));
+        const auto shift =
+            static_cast<int>(pair ? below(2 * kTop) - kTop - kDigits - scale : below(spread));
         values[row * stride + c] = std::ldexp(static_cast<T>(integer), scale + shift);
         if (pair) values[(row + 1) * stride + c] = -values[row * stride + c];
         if (!pair) sums[index[row] * columns + c] += integer * (Wide{1} << shift);
@@ -172,7 +173,9 @@ void check_voxels(Backend& backend) {
   });
   require(std::is_sorted(cells.begin(), cells.end()) && offsets.back() == kept, "voxel order");
   for (size_t row = 0; row < points.size(); ++row) {
-    require(std::isnan(points[row]) ? inverse[row] == -1 : cells[inverse[row]] == static_cast<int64_t>(points[row]), "voxel");
+    require(std::isnan(points[row]) ? inverse[row] == -1
+                                    : cells[inverse[row]] == static_cast<int64_t>(points[row]),
+            "voxel");
   }
 }
 
