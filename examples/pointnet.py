@@ -13,7 +13,8 @@ from torch import Tensor, nn
 import torch_reduce
 
 SHAPES = ("ball", "disc", "rod")
-FORMATS = ("torchscript", "export", "aotinductor", "onnx")
+# Newer releases of torch have dropped TorchScript from Python.
+FORMATS = ["torchscript"] * hasattr(torch.jit, "script") + ["export", "aotinductor", "onnx"]
 Runner = Callable[[Tensor, Tensor], Tensor]
 
 

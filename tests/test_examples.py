@@ -28,7 +28,7 @@ def test_pointnet(tmp_path):
     pytest.importorskip("onnxruntime")
     output = python(EXAMPLES / "pointnet.py", tmp_path, "--device", DEVICES[-1])
     assert float(re.search(r"accuracy (.*)", output)[1]) > 0.95
-    assert output.count("agrees") == 4
+    assert output.count("agrees") == 3 + hasattr(torch.jit, "script")
 
 
 def test_preprocess(tmp_path):

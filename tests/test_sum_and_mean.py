@@ -81,6 +81,16 @@ def test_runs_that_fill_every_carry_budget(dtype, device):
         assert tr.mean(x[: rows // 2].contiguous()).item() == value
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_runs_that_fill_a_slice_of_the_window(dtype, cuda):
+    """One of these has low bits just under half of what the first slice rounds to."""
+    last_bit = 2.0 ** (1 - oracle.FORMATS[dtype][0])
+    for low_bits in range(2, 16):
+        value = 1 + (2**low_bits - 1) * last_bit
+        x = torch.tensor([value], dtype=dtype, device=cuda).expand(2**30)
+        assert tr.mean(x).item() == value
+
+
 @pytest.mark.parametrize("dtype", FLOATS[1:])
 @pytest.mark.parametrize("columns", [1, 60])
 def test_long_runs_that_no_window_holds(dtype, columns, device):

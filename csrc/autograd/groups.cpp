@@ -128,7 +128,7 @@ Tensor segment(c10::DispatchKeySet keys, const Tensor& x, const Tensor& ptr,
   return result;
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature.
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes the signature.
 Tensor scatter(c10::DispatchKeySet keys, const Tensor& x, const Tensor& index,
                c10::SymInt num_groups, std::string_view reduce, const at::Scalar& fill,
                OptionalType dtype) {
@@ -136,6 +136,7 @@ Tensor scatter(c10::DispatchKeySet keys, const Tensor& x, const Tensor& index,
   attach_groups(false, x, index, Tensor(), reduce, result);
   return result;
 }
+// NOLINTEND(performance-unnecessary-value-param)
 
 }  // namespace
 

@@ -57,7 +57,7 @@ void set_tangents(const Rule& rule, const Tensors& inputs, const Tensors& saved,
 
 }  // namespace
 
-void attach(std::shared_ptr<const Rule> rule, const Tensors& inputs, const Tensors& saved,
+void attach(const std::shared_ptr<const Rule>& rule, const Tensors& inputs, const Tensors& saved,
             const Tensors& outputs) {
   if (std::any_of(inputs.begin(), inputs.end(), needs_backward)) {
     const auto node = make_node<RuleNode>(rule, saved);

@@ -61,7 +61,7 @@ inline ScalarType working_type(ScalarType input, ScalarType result) {
 
 // The tensors that a rule needs go in `saved`, never in the rule itself: hooks, checkpointing
 // and the check for in-place changes see only those.
-void attach(std::shared_ptr<const Rule> rule, const Tensors& inputs, const Tensors& saved,
+void attach(const std::shared_ptr<const Rule>& rule, const Tensors& inputs, const Tensors& saved,
             const Tensors& outputs);
 
 // The backward of torch's own flat sum, and of its sum over `dim` divided by that size. Compiled
