@@ -97,7 +97,7 @@ def test_division_by_any_count(dtype, values, count, device):
 
 def test_a_large_count_does_not_round_twice(device):
     # The float64 quotient of these is a float32 tie; the true one lies beside it.
-    for count in (2**40 + 1, 2**45 + 3, 2**33 + 12345):
+    for count in (2**40 + 1, 2**45 + 3, 2**33 + 12345, *range(2**31 - 20, 2**31)):
         for tie in (1 + 2.0**-24, 1 + 3 * 2.0**-24):
             total = torch.tensor([tie * count], dtype=torch.float64)
             state = tr.partial(total.to(device))
