@@ -1,7 +1,6 @@
 import io
 import math
 from fractions import Fraction
-from pathlib import Path
 
 import hostile
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import FLOATS, assert_same_bits
+from processes import FIXTURES
 
 import torch_reduce as tr
 
@@ -152,7 +152,7 @@ def test_a_state_saved_in_format_1():
     # Saved by a release from the rows below, so never regenerate it.
     rows = [[1e300, 5e-324, math.inf], [0.1, -3.0, 1.0], [-1e300, 3.0, 1.0]]
     accumulator = tr.Accumulator()
-    path = Path(__file__).parent / "fixtures" / "accumulator_format_1.pt"
+    path = FIXTURES / "accumulator_format_1.pt"
     accumulator.load_state_dict(torch.load(path, weights_only=True))
     assert accumulator.sum().tolist() == [0.1, 5e-324, math.inf]
     accumulator.update(torch.tensor(rows, dtype=torch.float64))

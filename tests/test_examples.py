@@ -7,13 +7,13 @@ import oracle
 import pytest
 import torch
 from oracle import assert_same_bits
-from processes import ROOT, python, run
+from processes import FIXTURES, ROOT, python, run
 from stress import DEVICES
 
 import torch_reduce as tr
 
 pytestmark = pytest.mark.slow
-EXAMPLES, FIXTURES = ROOT / "examples", ROOT / "tests" / "fixtures"
+EXAMPLES = ROOT / "examples"
 
 
 def test_the_demo():

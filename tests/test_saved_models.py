@@ -3,11 +3,9 @@
 import pytest
 import torch
 from oracle import assert_same_bits
-from processes import ROOT
+from processes import FIXTURES
 
 import torch_reduce  # noqa: F401
-
-FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def check(model):
