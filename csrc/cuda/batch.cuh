@@ -39,6 +39,13 @@ __device__ __forceinline__ bool is_source_row(const Job& job, int64_t row) {
   return static_cast<uint64_t>(row) < static_cast<uint64_t>(job.source_rows);
 }
 
+// The whole grid checks the entries of `order` outside `skipped`.
+__device__ __forceinline__ void check_order_outside(const Job& job, RowRange skipped) {
+  for (int64_t k = thread_in_grid(); k < job.rows - skipped.size(); k += threads_in_grid()) {
+    if (!is_source_row(job, job.order[k < skipped.begin ? k : k + skipped.size()])) fail_on_order();
+  }
+}
+
 // Rows first, first + step, ... of a range that has fewer than 2^31.
 template <int kRows, class Row = int64_t>
 class Batch {
@@ -95,8 +102,7 @@ class Batch {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) entry[i] = -1;
     const auto load = [&](int i, const auto* pointer) { entry[i] = *pointer; };
-    if (list.is_int64) return visit(static_cast<const int64_t*>(list.data), 1, load);
-    visit(static_cast<const int32_t*>(list.data), 1, load);
+    list.visit([&](const auto* entries) { visit(entries, 1, load); });
   }
 
   // Bit i is set if row i is present and the mask keeps it.

@@ -31,9 +31,7 @@ __device__ __forceinline__ int64_t group_at(const Job& job, int64_t row) {
       }
       return ways;
     };
-    group += (job.offsets.is_int64 ? passed(static_cast<const int64_t*>(job.offsets.data))
-                                   : passed(static_cast<const int32_t*>(job.offsets.data)))
-             << shift;
+    group += job.offsets.visit(passed) << shift;
   }
   return group;
 }
@@ -171,7 +169,7 @@ __global__ void __launch_bounds__(kLongThreads, kLongBlocksPerSm)
 
 Split split_of(const Context& context, const Job& job, const Tiling& tiling) {
   const int64_t resident = context.multiprocessors() * kLongBlocksPerSm;
-  const int64_t lists = (job.offsets ? 1 : job.groups) * tiling.tiles;
+  const int64_t lists = job.row_lists() * tiling.tiles;
   // Uneven groups, or groups too many to fill a wave evenly, need later waves to even them out.
   const bool uneven = (job.lengths && job.groups > 1) || lists > resident / 4;
   const int64_t steps = ceil_div(job.rows, tiling.step_rows);
@@ -197,7 +195,7 @@ void run(Context& context, const Job& job) {
   const Tiling tiling = Walker::tiling(job);
   Split split = split_of(context, job, tiling);
   if (job.offsets) split.probes.found = context.scratch<Probe>(split.probes.count);
-  const int64_t lists = job.offsets ? 1 : job.groups;
+  const int64_t lists = job.row_lists();
   const Partials partials =
       BlockCells::partials(context, job, lists * split.slots_per_group() + split.probes.count);
   const auto cells = BlockCells::fitting(1, tiling.sums.value, kCellBytes);

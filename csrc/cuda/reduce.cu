@@ -39,9 +39,7 @@ __global__ void check_lists(const __grid_constant__ Job job) {
   if (job.offsets && !job.holds({job.offsets[0], job.offsets[0]})) fail_on_rows(job);
   for (int64_t group = thread_in_grid(); group < job.groups; group += threads_in_grid())
     checked_rows(job, group);
-  for (int64_t k = thread_in_grid(); job.checks_order && k < job.rows; k += threads_in_grid()) {
-    if (!is_source_row(job, job.order[k])) fail_on_order();
-  }
+  if (job.checks_order) check_order_outside(job, {0, 0});
 }
 
 bool has_short_groups(const Context& context, const Job& job) {

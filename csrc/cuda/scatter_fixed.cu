@@ -38,7 +38,7 @@ struct Table {
 // The lanes of a row add to neighbouring words, which reach the L2 cache as one request.
 template <class T>
 __global__ void add_digits(const __grid_constant__ Job job, IndexArray index, Table table) {
-  constexpr int kRows = 4;
+  constexpr int kRows = kScatteredPerThread;
   const int slot = table.slot_of(thread_in_block());
   if (slot > job.columns) return;
   const bool counts = slot == job.columns;
@@ -132,7 +132,8 @@ const int* scatter_in_fixed_point(Context& context, const Job& job, IndexArray i
   with_float_type(job.values.kind, [&](auto zero) {
     if constexpr (sizeof(zero) < 8) {
       launch(context, add_digits<decltype(zero)>,
-             one_thread_each(ceil_div(job.rows << table.slots_log2, 4)), job, index, table);
+             one_thread_each(ceil_div(job.rows << table.slots_log2, kScatteredPerThread)), job,
+             index, table);
     }
   });
   launch(context, round_digits, one_thread_each(job.groups << table.slots_log2), job, table);

@@ -8,9 +8,7 @@ namespace {
 __device__ __noinline__ void check_unread_order(const Job& job) {
   const RowRange used{job.offsets[0], job.offsets[job.groups]};
   if (!job.holds(used)) return fail_on_rows(job);
-  for (int64_t k = thread_in_grid(); k < job.rows - used.size(); k += threads_in_grid()) {
-    if (!is_source_row(job, job.order[k < used.begin ? k : k + used.size()])) fail_on_order();
-  }
+  check_order_outside(job, used);
 }
 
 template <class Reader, Combine kHow>

@@ -132,7 +132,7 @@ bool try_reduce_short_plain(const Context& context, const Job& job) {
     return false;
   }
   // Four columns to a thread need fewer instructions, but take longer when the device is idle.
-  const int64_t elements = (job.offsets ? 1 : job.groups) * job.rows * job.columns;
+  const int64_t elements = job.row_lists() * job.rows * job.columns;
   const bool by_quads = has_aligned_quads(job) && elements >= kMinQuadElements;
   return with_float_job(job, [&](auto zero, auto how) {
     using T = decltype(zero);

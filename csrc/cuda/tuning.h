@@ -9,6 +9,8 @@ inline constexpr int kWarp = 32;
 inline constexpr unsigned kWholeWarp = 0xffffffffU;
 // Kernels that give each thread one element.
 inline constexpr int kSimpleThreads = 256;
+// Those that write to scattered places give it this many, so that its loads go out together.
+inline constexpr int kScatteredPerThread = 4;
 
 // Long groups.
 

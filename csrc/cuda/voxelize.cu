@@ -74,18 +74,17 @@ __global__ void write_voxels(const __grid_constant__ VoxelGrid grid,
 template <class Row>
 __global__ void write_inverse(const Row* rows, const Row* started, int64_t places, int64_t kept,
                               int64_t stretch, int64_t* inverse) {
-  constexpr int kPlaces = 4;
-  const int64_t first = int64_t{blockIdx.x} * kSimpleThreads * kPlaces + threadIdx.x;
-  Row row[kPlaces];
-  Row through[kPlaces];
+  const int64_t first = int64_t{blockIdx.x} * kSimpleThreads * kScatteredPerThread + threadIdx.x;
+  Row row[kScatteredPerThread];
+  Row through[kScatteredPerThread];
 #pragma unroll
-  for (int i = 0; i < kPlaces; ++i) {
+  for (int i = 0; i < kScatteredPerThread; ++i) {
     const int64_t place = first + i * kSimpleThreads;
     row[i] = place < places ? __ldcs(rows + place) : -1;
     through[i] = place < kept ? __ldcs(started + place) : 0;
   }
 #pragma unroll
-  for (int i = 0; i < kPlaces; ++i) {
+  for (int i = 0; i < kScatteredPerThread; ++i) {
     if (row[i] >= blockIdx.y * stretch && row[i] < (blockIdx.y + 1) * stretch)
       inverse[row[i]] = through[i] - 1;
   }
@@ -116,7 +115,7 @@ void sort_and_write(Context& context, const VoxelGrid& grid, const std::vector<K
   const Voxels voxels = allocate(read_back(context, started + kept - 1));
   launch(context, write_voxels<Key, Row>, shape, grid, sorted, kept, started, voxels);
 
-  Shape passes = one_thread_each(ceil_div(grid.rows, 4));
+  Shape passes = one_thread_each(ceil_div(grid.rows, kScatteredPerThread));
   passes.blocks_y = ceil_div(grid.rows * int64_t{sizeof(int64_t)} * kInverseCacheDivisor,
                              context.device().l2CacheSize);
   if (passes.blocks_y > kMaxInversePasses) passes.blocks_y = 1;

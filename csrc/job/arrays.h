@@ -79,8 +79,11 @@ struct IndexArray {
   }
 
   // Calls `function` with the entries' own pointer type, so that a loop need not ask each time.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
   template <class Function>
-  auto visit(const Function& function) const {
+  REDUCE_INLINE auto visit(const Function& function) const {
     return is_int64 ? function(static_cast<const int64_t*>(data))
                     : function(static_cast<const int32_t*>(data));
   }

@@ -29,7 +29,7 @@ struct ColumnPair {
 inline constexpr int kMaxCovarianceColumns = 16;
 
 // Pairs are numbered (0,0), (1,0), (1,1), (2,0), ...
-REDUCE_INLINE ColumnPair column_pair(int64_t number) {
+REDUCE_INLINE constexpr ColumnPair column_pair(int64_t number) {
   ColumnPair pair{0, static_cast<int>(number)};
   while (pair.second > pair.first) pair.second -= ++pair.first;
   return pair;
@@ -85,10 +85,16 @@ struct Job {
 
   REDUCE_INLINE bool drops_rows() const { return mask || skip_nonfinite; }
 
-  // Whether the terms are the float values of consecutive rows, just as they lie in memory.
-  REDUCE_INLINE bool is_plain() const {
-    return is_float(values.kind) && !drops_rows() && !order && !weights && centre == nullptr;
+  // Whether the terms are the float values of every row.
+  REDUCE_INLINE bool reads_float_values() const {
+    return is_float(values.kind) && !drops_rows() && !weights && centre == nullptr;
   }
+
+  // ... and of consecutive rows, just as they lie in memory.
+  REDUCE_INLINE bool is_plain() const { return reads_float_values() && !order; }
+
+  // How many lists of `rows` rows there are.
+  REDUCE_INLINE int64_t row_lists() const { return offsets ? 1 : groups; }
 
   // As given, so a caller checks it before reading rows.
   REDUCE_INLINE RowRange rows_of(int64_t group) const {
