@@ -38,5 +38,7 @@ def _trace(mode: Any, operator: Any, types: Any, args: tuple[Any, ...], kwargs: 
     return mode.__torch_dispatch__(twin, types, plain, {})
 
 
-for _name in ("sum", "mean", "bounds", "covariance", "segment", "scatter", "finish"):
-    torch.library.register_torch_dispatch(f"reduce::{_name}", FunctionalTensorMode, _trace)
+for _name in torch._C._dispatch_get_all_op_names():
+    if _name.startswith("reduce::_aoti_"):
+        _public = _name.replace("_aoti_", "")
+        torch.library.register_torch_dispatch(_public, FunctionalTensorMode, _trace)
