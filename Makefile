@@ -9,7 +9,7 @@ READY := $(VENV)/ready
 endif
 export PATH := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON))):$(PATH)
 
-NATIVE := tests/native/core_check.cpp $(wildcard csrc/cpu/*.cpp)
+NATIVE := tests/native/core_check.cpp $(wildcard csrc/cpu/*.cpp csrc/simd/*.cpp)
 NATIVE_FLAGS := -std=c++20 -Icsrc -ffp-contract=off -fno-trapping-math -pthread
 CPP_FILES = $(shell find csrc benchmarks examples tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
@@ -46,7 +46,7 @@ sanitize-cuda: build
 
 sanitize-cpu:
 	mkdir -p build
-	$(CXX) $(NATIVE_FLAGS) -O1 -fsanitize=address,undefined -fno-sanitize-recover=all $(NATIVE) -o build/core_check
+	$(CXX) $(NATIVE_FLAGS) -O0 -fsanitize=address,undefined -fno-sanitize-recover=all $(NATIVE) -o build/core_check
 	build/core_check
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.

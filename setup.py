@@ -44,7 +44,7 @@ def files(*patterns: str) -> list[str]:
 
 
 def library(with_cuda: bool) -> Extension:
-    sources = files("ops/*.cpp", "autograd/*.cpp", "cpu/*.cpp")
+    sources = files("ops/*.cpp", "autograd/*.cpp", "cpu/*.cpp", "simd/*.cpp")
     if with_cuda:
         sources += files("cuda/*.cpp", "cuda/*.cu")
         if not torch.cuda.is_available():

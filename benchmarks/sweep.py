@@ -24,9 +24,15 @@ VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
 DATA: dict[str, Callable[[Tensor], Tensor]] = {
     "rising": lambda x: x.abs().cumsum(0),
     "log-normal": lambda x: (3 * x).exp(),
+    "squares": lambda x: x * x,
+    "rectified": torch.relu,
     "sparse": lambda x: x * (x > 2),
     "NaN rows": lambda x: torch.where(x[:, :1] > 1, torch.nan, x),
 }
+
+
+def weighted_mean(x: Tensor, weights: Tensor) -> Tensor:
+    return (x * weights[..., None]).sum(-2) / weights.sum(-1, keepdim=True)
 
 
 def points(most: int) -> Iterator[Point]:
@@ -56,6 +62,13 @@ def points(most: int) -> Iterator[Point]:
         yield f"sum, {name}", [cloud], lambda x, v=view: ops.sum(v(x)), lambda x, v=view: v(x).sum()
     for name, change in DATA.items():
         yield f"mean, {name}", [change(cloud)], ops.mean, mean
+        yield f"sum, {name}", [change(cloud)], ops.sum, torch.sum
+    for shape in [(2**17, 3), (2**13, 32, 4), (32, 1024, 64)]:
+        x, mask = torch.randn(shape), torch.rand(shape[:-1]) < 0.8
+        yield f"bounds {shape}", [x], ops.bounds, lambda x: (x.amin(-2), x.amax(-2))
+        yield f"masked {shape}", [x, mask], lambda x, m: ops.mean(x, None, m), weighted_mean
+        weights = torch.rand(shape[:-1])
+        yield f"weighted {shape}", [x, weights], lambda x, w: ops.mean(x, weights=w), weighted_mean
     for name in ("bool", "int32", "int64"):
         yield f"sum, {name}", [cloud.to(getattr(torch, name))], ops.sum, torch.sum
     for columns, size in itertools.product([3, 64], [1, 8, 100, 3000, 50_000]):

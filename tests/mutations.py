@@ -4,18 +4,20 @@ Works on a copy of the tree. Mutations of CUDA code run only where there is a GP
 """
 
 import argparse
+import functools
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 from processes import ROOT, python
 
 QUICK = [
     f"tests/test_{name}.py"
-    for name in ("rounding", "sum_and_mean", "batches", "cpu", "differential")
+    for name in ("rounding", "sum_and_mean", "batches", "cpu", "vector_loops", "differential")
 ]
 # The file under csrc, a piece of it, and what replaces that piece.
 MUTATIONS = {
@@ -29,13 +31,12 @@ MUTATIONS = {
         "count < SmallCount::kLimit) {",
         "count < INT32_MAX) {",
     ),
-    "lane proof too generous": (
-        "cpu/lanes.h",
-        "(kNarrow ? 0x1p53 : 0x1p106)",
-        "(kNarrow ? 0x1p57 : 0x1p106)",
-    ),
-    "float64 lane proof too generous": ("cpu/lanes.h", ": 0x1p106)", ": 0x1p124)"),
-    "subnormals flushed": ("cpu/float_mode.h", "if (differs()) _mm_setcsr(kDefault);", ""),
+    "halves round twice": ("exact/rounding.h", "fabs(value), power", "1.0 * fabsf(value), power"),
+    "inexact flag ignored": ("cpu/float_mode.h", "leaves_flag_clear(output, work) &&", "work(),"),
+    "rough sums err once": ("cpu/loops.h", "static_cast<double>(rows) * ", ""),
+    "lanes forget their error": ("simd/lanes.h", "error += sizes_of(second.low);", ""),
+    "inexact lanes fill wide sums": ("cpu/matrix.h", "(sum.error == 0)", "(sum.error < 1e300)"),
+    "subnormals flushed": ("cpu/float_mode.h", "_mm_setcsr(kDefault);", "{}"),
     "window drops its rests": (
         "cuda/window.cuh",
         "    return true;\n  }\n\n  template <class OwnCells>",
@@ -56,17 +57,28 @@ MUTATIONS = {
 }
 
 
+def status_of_quick_tests(tree, on_cuda):
+    python("setup.py", "build_ext", "--inplace", cwd=tree, TORCH_REDUCE_CUDA=str(int(on_cuda)))
+    selection = ["-m", "not slow and not huge", "-k", "cuda" if on_cuda else "not cuda"]
+    command = [sys.executable, "-m", "pytest", "-xq", *selection, *QUICK]
+    return subprocess.run(command, cwd=tree, capture_output=True).returncode
+
+
+@functools.cache
+def require_passing(tree, on_cuda):
+    assert status_of_quick_tests(tree, on_cuda) == 0, "the tests fail with no mutation"
+
+
 def is_caught(tree, file, old, new):
+    on_cuda = file.startswith("cuda/")
+    require_passing(tree, on_cuda)
     path = tree / "csrc" / file
     original = path.read_text()
     assert original.count(old) == 1, f"{file} must hold this exactly once: {old}"
-    on_cuda = file.startswith("cuda/")
     path.write_text(original.replace(old, new))
-    python("setup.py", "build_ext", "--inplace", cwd=tree, TORCH_REDUCE_CUDA=str(int(on_cuda)))
+    status = status_of_quick_tests(tree, on_cuda)
     path.write_text(original)
-    selection = ["-m", "not slow and not huge", "-k", "cuda" if on_cuda else "not cuda"]
-    command = [sys.executable, "-m", "pytest", "-xq", *selection, *QUICK]
-    return subprocess.run(command, cwd=tree, capture_output=True).returncode == 1
+    return status == pytest.ExitCode.TESTS_FAILED
 
 
 def main():

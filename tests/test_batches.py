@@ -177,3 +177,13 @@ def test_nan_in_padding_reaches_no_gradient(t):
         assert gradient.flatten().tolist() == [*expected, 0, 0, 0, 0]
     (gradient,) = torch.autograd.grad(tr.mean(points, lengths, weights=weights).sum(), weights)
     assert gradient.tolist() == [[-0.375, 0.125, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("swapped", [None, 0, 49_999, 99_998])
+def test_a_sorted_index_and_one_with_a_single_step_down(swapped, device):
+    index = torch.arange(-40, 99_960).div(20, rounding_mode="floor") * 2
+    if swapped is not None:
+        index[swapped] = index[swapped + 1] + 1
+    x, groups = torch.randn(len(index)), 10_010
+    actual = tr.scatter(x.to(device), index.to(device), groups)
+    assert_same_bits(actual, oracle.scatter(x, index, groups))

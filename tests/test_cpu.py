@@ -6,7 +6,7 @@ import oracle
 import pytest
 import torch
 from oracle import FLOATS, assert_same_bits
-from processes import python
+from processes import ROOT, python
 
 import torch_reduce as tr
 
@@ -51,6 +51,8 @@ for name in stress.CASES:
 print("checked", torch.ops.reduce._instruction_set())
 """
     assert f"checked {name}" in python("-c", script, ATEN_CPU_CAPABILITY=capability)
+    edges = ["tests/test_vector_loops.py", "tests/test_rounding.py", "-k", "not cuda and not any_"]
+    assert "passed" in python("-m", "pytest", *edges, cwd=ROOT, ATEN_CPU_CAPABILITY=capability)
 
 
 def test_forked_data_loader_workers():

@@ -48,6 +48,14 @@ def test_every_tie_of_a_half_type(dtype, sign, hair, device):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
+def test_float32_means_on_and_beside_every_tie_of_a_half_type(dtype, device):
+    ties = (finite_magnitudes(dtype).double().unfold(0, 2, 1).mean(1)).float()
+    beside = torch.cat([(ties.view(torch.int32) + step).view(torch.float32) for step in (-1, 0, 1)])
+    x = torch.cat([beside, -beside, torch.tensor([torch.finfo().max, math.inf])])
+    assert_same_bits(tr.mean(x.repeat(3, 1).to(device), dtype=dtype), x.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
 def test_every_half_value_is_read_exactly(dtype, device):
     every = torch.cat([finite_magnitudes(dtype), -finite_magnitudes(dtype)[1:]])
     for result in both_routes(every.repeat(9, 1).to(device), torch.float64):

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/lanes.h"
+#include "cpu/loops.h"
 #include "cpu/threads.h"
 #include "job/backend.h"
 
@@ -9,7 +9,7 @@ namespace reduce::cpu {
 // Trusts the values of lengths, offsets, order and index: its caller checks them.
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(Threads threads, InstructionSet set) : threads_(threads), set_(set) {}
+  CpuBackend(Threads threads, InstructionSet set) : threads_(threads), loops_(loops_for(set)) {}
 
   void reduce(const Job& job) override;
   void scatter(const Job& job, IndexArray index) override;
@@ -21,7 +21,7 @@ class CpuBackend final : public Backend {
  private:
   DefaultFloatMode mode_;
   Threads threads_;
-  InstructionSet set_;
+  const Loops& loops_;
 };
 
 }  // namespace reduce::cpu

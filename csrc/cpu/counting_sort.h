@@ -14,27 +14,39 @@ std::unique_ptr<T[]> scratch_array(int64_t size) {
   return std::unique_ptr<T[]>(new T[size]);
 }
 
-// Calls `move(item, place)` so that places run by bucket, and by item within a bucket. Items
-// whose `bucket_of` is negative get no place. Returns where each bucket starts, then the end.
-// `Place` can hold `items`.
-template <class Place, class BucketOf, class Move>
+// Items are placed in batches, so that the cache misses of a batch overlap.
+inline constexpr int kSortBatch = 128;
+
+// Calls `move(item, place)` so that places run by bucket, and by item within a bucket; a little
+// earlier, `prefetch(place)`. Items whose `bucket_of` is negative get no place. Returns where each
+// bucket starts, then the end. `Place` can hold `items`.
+template <class Place, class BucketOf, class Prefetch, class Move>
 std::vector<Place> counting_sort(const Threads& threads, int64_t items, int64_t buckets,
-                                 const BucketOf& bucket_of, const Move& move) {
+                                 const BucketOf& bucket_of, const Prefetch& prefetch,
+                                 const Move& move) {
   // Each part counts every bucket, so parts are few enough to keep that within O(items).
   const int64_t parts = std::min(threads.useful_for(items), 1 + items / (buckets + 1));
   // A cache line apart, so that threads never write to the same one.
   const int64_t pitch = buckets + 16;
   std::vector<Place> next(parts * pitch);
-  const auto for_each_item = [&](const auto& visit) {
+  const auto for_each_item = [&](const auto& prepare, const auto& visit) {
     threads.split(items, parts, [&](int64_t part, int64_t begin, int64_t end) {
       Place* own = next.data() + part * pitch;
-      for (int64_t item = begin; item < end; ++item) {
-        const int64_t bucket = bucket_of(item);
-        if (bucket >= 0) visit(item, own[bucket]++);
+      for (int64_t first = begin; first < end; first += kSortBatch) {
+        const int64_t count = smaller<int64_t>(kSortBatch, end - first);
+        Place ranks[kSortBatch];
+        for (int64_t i = 0; i < count; ++i) {
+          const int64_t bucket = bucket_of(first + i);
+          ranks[i] = bucket < 0 ? -1 : own[bucket]++;
+          prepare(larger<Place>(ranks[i], 0));
+        }
+        for (int64_t i = 0; i < count; ++i) {
+          if (ranks[i] >= 0) visit(first + i, ranks[i]);
+        }
       }
     });
   };
-  for_each_item([](int64_t /*item*/, Place /*rank*/) {});
+  for_each_item([](Place /*rank*/) {}, [](int64_t /*item*/, Place /*rank*/) {});
 
   std::vector<Place> starts(buckets + 1);
   Place place = 0;
@@ -45,7 +57,7 @@ std::vector<Place> counting_sort(const Threads& threads, int64_t items, int64_t 
     }
     starts[bucket + 1] = place;
   }
-  for_each_item(move);
+  for_each_item(prefetch, move);
   return starts;
 }
 

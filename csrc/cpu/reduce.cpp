@@ -19,63 +19,54 @@ class Totals {
   }
 
  private:
-  alignas(Total) char storage_[kMaxLanes * sizeof(Total)];
+  alignas(Total) char storage_[(kTileColumns + 1) * sizeof(Total)];
 };
 
 // Estimates first; outputs that they leave open are read again into wide sums.
 template <class T>
 class SumReducer {
  public:
-  SumReducer(const Job& job, InstructionSet set) : job_(job), set_(set) {}
+  SumReducer(const Job& job, const Loops& loops) : job_(job), loops_(loops) {}
 
-  template <class Spread>
-  REDUCE_INLINE void run(const Piece& piece, const Spread& spread) {
-    if (job_.operation == Operation::kState) return run_exactly(piece, spread);
-    Estimate* sums = estimates_.cleared(piece.sums);
-    const int64_t count = spread(piece, sums, adder());
-    const int step = job_.sums_per_output();
-    int first_open = piece.sums;
+  void run(const Piece& piece, const Threads& threads) {
+    if (job_.operation == Operation::kState) return run_exactly(piece, threads);
+    Estimate* sums = estimates_.cleared(totals_of(job_, piece));
+    const int64_t count = add_shared(threads, job_, piece, sums, adder());
+    int first_open = piece.outputs;
     int end_open = 0;
-    for (int sum = 0; sum < piece.sums; sum += step) {
-      const Target target = target_of(piece, sum, count);
-      if (job_.weights ? try_store_weighted(job_, target, sums[sum], sums[sum + 1])
-                       : try_store(job_, target, sums[sum])) {
+    for (int c = 0; c < piece.outputs; ++c) {
+      const Target target{piece.group, piece.first_output + c, count};
+      if (job_.weights ? try_store_weighted(job_, target, sums[c], sums[piece.outputs])
+                       : try_store(job_, target, sums[c])) {
         continue;
       }
-      first_open = smaller(first_open, sum);
-      end_open = sum + step;
+      first_open = smaller(first_open, c);
+      end_open = c + 1;
     }
     if (end_open == 0) return;
-    run_exactly({piece.group, piece.rows, piece.first_sum + first_open, end_open - first_open},
-                spread);
+    run_exactly({piece.group, piece.rows, piece.first_output + first_open, end_open - first_open},
+                threads);
   }
 
  private:
   auto adder() const {
-    return [this](const Piece& piece, auto* sums) { return add_terms<T>(set_, job_, piece, sums); };
+    return
+        [this](const Piece& piece, auto* sums) { return add_terms<T>(loops_, job_, piece, sums); };
   }
 
-  Target target_of(const Piece& piece, int sum, int64_t count) const {
-    const int64_t number = piece.first_sum + sum;
-    return {piece.group, job_.weights ? number / 2 : number, count};
-  }
-
-  template <class Spread>
-  void run_exactly(const Piece& piece, const Spread& spread) {
-    wide_sums_.assign(piece.sums, WideSum());
-    const int64_t count = spread(piece, wide_sums_.data(), adder());
-    const int step = job_.sums_per_output();
-    for (int sum = 0; sum < piece.sums; sum += step) {
+  void run_exactly(const Piece& piece, const Threads& threads) {
+    wide_sums_.assign(totals_of(job_, piece), WideSum());
+    const int64_t count = add_shared(threads, job_, piece, wide_sums_.data(), adder());
+    for (int c = 0; c < piece.outputs; ++c) {
       int64_t work[kExactWorkWords];
-      for (int64_t part = 0; part < step; ++part) {
-        std::copy_n(wide_sums_[sum + part].view().word, kWideWords, work + part * kWideWords);
-      }
-      store_exact(job_, target_of(piece, sum, count), work, layout_for<double>());
+      std::copy_n(wide_sums_[c].view().word, kWideWords, work);
+      if (job_.weights) std::copy_n(wide_sums_.back().view().word, kWideWords, work + kWideWords);
+      store_exact(job_, {piece.group, piece.first_output + c, count}, work, layout_for<double>());
     }
   }
 
   const Job& job_;
-  InstructionSet set_;
+  const Loops& loops_;
   Totals<Estimate> estimates_;
   std::vector<WideSum> wide_sums_;
 };
@@ -84,13 +75,13 @@ template <class T>
 struct FindExtremes {
   using Total = Extremes<std::conditional_t<std::is_integral_v<T>, uint64_t, BitsOf<T>>>;
 
-  static int64_t add(InstructionSet set, const Job& job, const Piece& piece, Total* totals) {
+  static int64_t add(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
     if constexpr (std::is_integral_v<T>) {
       return add_integers<T>(job, piece, totals, [&](Total& total, T value) {
         total.add(key_of_integer(static_cast<int64_t>(value), job.values.kind));
       });
     } else {
-      return add_values<T>(set, job, piece, totals);
+      return add_values<T>(loops, job, piece, totals);
     }
   }
 
@@ -103,7 +94,13 @@ template <class T>
 struct AddIntegers {
   using Total = IntegerSum;
 
-  static int64_t add(InstructionSet /*set*/, const Job& job, const Piece& piece, Total* totals) {
+  static int64_t add(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
+    if (piece.outputs == 1 && job.values.row_stride == 1 && !job.order) {
+      const T* first = static_cast<const T*>(job.values.data) +
+                       piece.first_output * job.column_stride + piece.rows.begin;
+      totals->add(loops.add_integers(first, job.values.kind, piece.rows.size()));
+      return piece.rows.size();
+    }
     return add_integers<T>(job, piece, totals,
                            [](Total& total, T value) { total.add(static_cast<uint64_t>(value)); });
   }
@@ -117,61 +114,37 @@ struct AddIntegers {
 template <class Combiner>
 class OnePassReducer {
  public:
-  OnePassReducer(const Job& job, InstructionSet set) : job_(job), set_(set) {}
+  OnePassReducer(const Job& job, const Loops& loops) : job_(job), loops_(loops) {}
 
-  template <class Spread>
-  void run(const Piece& piece, const Spread& spread) {
-    auto* totals = totals_.cleared(piece.sums);
-    const int64_t count = spread(piece, totals, [this](const Piece& part, auto* own) {
-      return Combiner::add(set_, job_, part, own);
-    });
-    for (int sum = 0; sum < piece.sums; ++sum) {
-      Combiner::store(job_, {piece.group, piece.first_sum + sum, count}, totals[sum]);
-    }
+  void run(const Piece& piece, const Threads& threads) {
+    auto* totals = totals_.cleared(piece.outputs);
+    const int64_t count = add_shared(
+        threads, job_, piece, totals,
+        [this](const Piece& part, auto* own) { return Combiner::add(loops_, job_, part, own); });
+    for (int c = 0; c < piece.outputs; ++c)
+      Combiner::store(job_, {piece.group, piece.first_output + c, count}, totals[c]);
   }
 
  private:
   const Job& job_;
-  InstructionSet set_;
+  const Loops& loops_;
   Totals<typename Combiner::Total> totals_;
 };
-
-template <class Function>
-void with_element_type(Kind kind, const Function& function) {
-  switch (kind) {
-    case Kind::kUInt8:
-      return function(uint8_t{});
-    case Kind::kInt8:
-      return function(int8_t{});
-    case Kind::kUInt16:
-      return function(uint16_t{});
-    case Kind::kInt16:
-      return function(int16_t{});
-    case Kind::kUInt32:
-      return function(uint32_t{});
-    case Kind::kInt32:
-      return function(int32_t{});
-    case Kind::kUInt64:
-      return function(uint64_t{});
-    case Kind::kInt64:
-      return function(int64_t{});
-    default:
-      return with_float_type(kind, function);
-  }
-}
 
 }  // namespace
 
 void CpuBackend::reduce(const Job& job) {
-  with_element_type(job.values.kind, [&]<class T>(T /*zero*/) {
+  const auto reduce_as = [&]<class T>(T /*zero*/) {
     if (job.operation == Operation::kExtremes) {
-      schedule<OnePassReducer<FindExtremes<T>>>(job, threads_, set_);
+      schedule<OnePassReducer<FindExtremes<T>>>(job, threads_, loops_);
     } else if (job.operation != Operation::kIntegerSum) {
-      schedule<SumReducer<T>>(job, threads_, set_);
+      schedule<SumReducer<T>>(job, threads_, loops_);
     } else if constexpr (std::is_integral_v<T>) {
-      schedule<OnePassReducer<AddIntegers<T>>>(job, threads_, set_);
+      schedule<OnePassReducer<AddIntegers<T>>>(job, threads_, loops_);
     }
-  });
+  };
+  if (is_float(job.values.kind)) return with_float_type(job.values.kind, reduce_as);
+  with_integer_type(job.values.kind, reduce_as);
 }
 
 void CpuBackend::finish(const Job& job) {

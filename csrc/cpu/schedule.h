@@ -13,36 +13,29 @@ namespace reduce::cpu {
 inline constexpr int64_t kTasksPerThread = 4;
 // Rounding a result costs about as much as reading this many rows.
 inline constexpr int64_t kRowsPerResult = 16;
+// A run reads adjacent rows with full vectors, so it takes longer groups of them.
+inline constexpr int64_t kShortConsecutiveRows = 8192;
 
-// Runs `add(piece, totals)` on this thread.
-struct Alone {
-  template <class Total, class Add>
-  REDUCE_INLINE int64_t operator()(const Piece& piece, Total* totals, const Add& add) const {
-    return add(piece, totals);
-  }
-};
-
-// Runs `add` on parts of the rows, and merges what the threads found.
-struct Together {
-  Threads threads;
-
-  template <class Total, class Add>
-  int64_t operator()(const Piece& piece, Total* totals, const Add& add) const {
-    std::mutex merging;
-    int64_t kept = 0;
-    const int64_t parts = threads.useful_for(piece.rows.size() * piece.sums);
-    threads.split(piece.rows.size(), parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
-      Piece part = piece;
-      part.rows = {piece.rows.begin + begin, piece.rows.begin + end};
-      std::vector<Total> own(piece.sums);
-      const int64_t own_kept = add(part, own.data());
-      const std::lock_guard<std::mutex> lock(merging);
-      kept += own_kept;
-      for (int sum = 0; sum < piece.sums; ++sum) totals[sum].merge(own[sum]);
-    });
-    return kept;
-  }
-};
+// Runs `add(piece, totals)` on parts of the rows, and merges what the threads found. Returns the
+// rows kept.
+template <class Total, class Add>
+int64_t add_shared(const Threads& threads, const Job& job, const Piece& piece, Total* totals,
+                   const Add& add) {
+  const int64_t parts = threads.useful_for(piece.rows.size() * piece.outputs);
+  if (parts == 1) return add(piece, totals);
+  std::mutex merging;
+  int64_t kept = 0;
+  threads.split(piece.rows.size(), parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
+    Piece part = piece;
+    part.rows = {piece.rows.begin + begin, piece.rows.begin + end};
+    std::vector<Total> own(totals_of(job, piece));
+    const int64_t own_kept = add(part, own.data());
+    const std::lock_guard<std::mutex> lock(merging);
+    kept += own_kept;
+    for (size_t i = 0; i < own.size(); ++i) totals[i].merge(own[i]);
+  });
+  return kept;
+}
 
 // What the groups before `group` cost, in rows.
 inline int64_t cost_before(const Job& job, int64_t group) {
@@ -63,47 +56,103 @@ inline int64_t first_group_past(const Job& job, int64_t cost) {
   return low;
 }
 
-// A `Reducer` is built from the job once for each task. Its `run(piece, Alone or Together)`
+// The longest group that a run takes, or -1. Longer ones are likelier to round, and as blocks
+// they fill the vectors better.
+inline int64_t short_rows(const Job& job) {
+  if (!job.reads_float_values() || job.operation == Operation::kState) return -1;
+  return job.values.row_stride == 1 && !job.order ? kShortConsecutiveRows : kBlockRows;
+}
+
+// A `Reducer` is built from the job once for each task. Its `run(piece, threads)`
 // stores the results of a piece that holds all rows of its group.
 template <class Reducer>
-void schedule(const Job& job, const Threads& pool, InstructionSet set) {
-  const int64_t sums = job.sums();
-  const int64_t tiles = ceil_div(sums, kMaxLanes);
-  const auto piece_of = [&](int64_t group, int64_t tile) {
-    const int64_t first = tile * kMaxLanes;
-    return Piece{group, job.rows_of(group), first,
-                 static_cast<int>(smaller<int64_t>(kMaxLanes, sums - first))};
-  };
-  const int64_t cost = cost_before(job, job.groups);
-  const Threads threads{pool.useful_for(cost * sums), pool.launch};
-  const int64_t tasks = threads.count == 1 ? 1 : threads.count * kTasksPerThread;
-  const int64_t share = ceil_div(cost, tasks);
+class Task {
+ public:
+  Task(const Job& job, const Loops& loops) : job_(job), loops_(loops), reducer_(job, loops) {}
 
-  std::mutex listing;
-  std::vector<int64_t> long_groups;
-  threads.run(job.groups == 1 ? 1 : tasks, [&](int64_t task) {
-    Reducer reducer(job, set);
-    const int64_t end = first_group_past(job, (task + 1) * share);
-    for (int64_t group = first_group_past(job, task * share); group < end; ++group) {
-      if (job.rows_of(group).size() + kRowsPerResult > 2 * share) {
-        const std::lock_guard<std::mutex> lock(listing);
-        long_groups.push_back(group);
+  // Takes short groups in runs, and what those leave one by one. Groups of over `most_rows` go to
+  // `defer`.
+  template <class Defer>
+  void reduce(GroupRun rest, const Defer& defer) {
+    const int64_t most_short = smaller(short_rows(job_), rest.most_rows);
+    while (rest.first < rest.end) {
+      const int64_t rows = job_.rows_of(rest.first).size();
+      if (rows > rest.most_rows) {
+        defer(rest.first++);
         continue;
       }
-      for (int64_t tile = 0; tile < tiles; ++tile) reducer.run(piece_of(group, tile), Alone{});
+      const RunOutcome run =
+          rows <= most_short ? try_run(rest, most_short) : RunOutcome{rest.first + 1, false};
+      for (int64_t group = rest.first; !run.stored && group < run.end; ++group)
+        reduce_group(group, rest.first_column, rest.columns, Threads{});
+      rest.first = run.end;
+    }
+  }
+
+  void reduce_group(int64_t group, int64_t first_output, int64_t outputs, const Threads& threads) {
+    for (int64_t done = 0; done < outputs; done += kTileColumns) {
+      const auto tile = static_cast<int>(smaller<int64_t>(kTileColumns, outputs - done));
+      reducer_.run({group, job_.rows_of(group), first_output + done, tile}, threads);
+    }
+  }
+
+ private:
+  RunOutcome try_run(GroupRun run, int64_t most_rows) const {
+    run.most_rows = most_rows;
+    if (run.columns < job_.columns) run.end = run.first + 1;
+    return with_float_type(job_.values.kind, [&]<class T>(T /*zero*/) {
+      return loops_.of<T>().try_reduce(job_, run);
+    });
+  }
+
+  const Job& job_;
+  const Loops& loops_;
+  Reducer reducer_;
+};
+
+template <class Reducer>
+void reduce_long_group(const Job& job, const Threads& threads, const Loops& loops, int64_t group) {
+  const int64_t outputs = job.outputs();
+  const int64_t tiles = ceil_div(outputs, kTileColumns);
+  const bool tiles_share_well =
+      tiles >= threads.count * kTasksPerThread || outputs % (threads.count * kTileColumns) == 0;
+  if (!tiles_share_well) return Task<Reducer>(job, loops).reduce_group(group, 0, outputs, threads);
+  threads.run(tiles, [&](int64_t tile) {
+    const int64_t first = tile * kTileColumns;
+    const auto columns = static_cast<int>(smaller<int64_t>(kTileColumns, outputs - first));
+    Task<Reducer>(job, loops).reduce({group, group + 1, job.rows, first, columns}, [](int64_t) {});
+  });
+}
+
+template <class Reducer>
+void schedule(const Job& job, const Threads& pool, const Loops& loops) {
+  const int64_t outputs = job.outputs();
+  const int64_t cost = cost_before(job, job.groups);
+  const Threads threads{pool.useful_for(cost * outputs), pool.launch};
+  if (job.groups == 1 && threads.count > 1)
+    return reduce_long_group<Reducer>(job, threads, loops, 0);
+
+  // With one task each, threads read the same rows in every call, and so find them in their caches.
+  const bool even =
+      !job.offsets && !job.lengths &&
+      (job.groups % threads.count == 0 || job.groups >= 2 * kTasksPerThread * threads.count);
+  const int64_t tasks = threads.count * (even || threads.count == 1 ? 1 : kTasksPerThread);
+  const int64_t share = ceil_div(cost, tasks);
+  std::mutex listing;
+  std::vector<int64_t> long_groups;
+  threads.run(tasks, [&](int64_t number) {
+    Task<Reducer> task(job, loops);
+    const int64_t first = first_group_past(job, number * share);
+    const int64_t end = first_group_past(job, (number + 1) * share);
+    for (int64_t output = 0; output < outputs; output += kMaxLanes) {
+      const auto columns = static_cast<int>(smaller<int64_t>(kMaxLanes, outputs - output));
+      task.reduce({first, end, 2 * share - kRowsPerResult, output, columns}, [&](int64_t group) {
+        const std::lock_guard<std::mutex> lock(listing);
+        if (output == 0) long_groups.push_back(group);
+      });
     }
   });
-
-  for (const int64_t group : long_groups) {
-    if (tiles >= tasks) {
-      threads.run(tiles,
-                  [&](int64_t tile) { Reducer(job, set).run(piece_of(group, tile), Alone{}); });
-      continue;
-    }
-    Reducer reducer(job, set);
-    for (int64_t tile = 0; tile < tiles; ++tile)
-      reducer.run(piece_of(group, tile), Together{threads});
-  }
+  for (const int64_t group : long_groups) reduce_long_group<Reducer>(job, threads, loops, group);
 }
 
 }  // namespace reduce::cpu

@@ -50,6 +50,10 @@ class RowSorter {
       counting_sort<Row>(
           threads_, size_, buckets,
           [&](int64_t item) { return static_cast<int64_t>(keys_[item] >> shift) & (buckets - 1); },
+          [&](Row place) {
+            __builtin_prefetch(&spare_keys_[place]);
+            __builtin_prefetch(&spare_rows_[place]);
+          },
           [&](int64_t item, Row place) {
             spare_keys_[place] = keys_[item];
             spare_rows_[place] = rows_[item];

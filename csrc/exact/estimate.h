@@ -6,15 +6,20 @@
 
 namespace reduce {
 
-struct Pair {
-  double high;
-  double low;
+// `Real` is double, or a vector of them.
+template <class Real>
+struct PairOf {
+  Real high;
+  Real low;
 };
 
+using Pair = PairOf<double>;
+
 // high + low is a + b exactly, unless something overflows; then low is not finite.
-REDUCE_INLINE Pair two_sum(double a, double b) {
-  const double high = a + b;
-  const double b_part = high - a;
+template <class Real>
+REDUCE_INLINE PairOf<Real> two_sum(const Real& a, const Real& b) {
+  const Real high = a + b;
+  const Real b_part = high - a;
   return {high, (a - (high - b_part)) + (b - b_part)};
 }
 

@@ -142,4 +142,17 @@ auto with_float_type(Kind kind, Function&& function) {
   return function(BFloat16{});
 }
 
+// The same for an integer kind.
+template <class Function>
+auto with_integer_type(Kind kind, Function&& function) {
+  if (kind == Kind::kUInt8) return function(uint8_t{});
+  if (kind == Kind::kInt8) return function(int8_t{});
+  if (kind == Kind::kUInt16) return function(uint16_t{});
+  if (kind == Kind::kInt16) return function(int16_t{});
+  if (kind == Kind::kUInt32) return function(uint32_t{});
+  if (kind == Kind::kInt32) return function(int32_t{});
+  if (kind == Kind::kUInt64) return function(uint64_t{});
+  return function(int64_t{});
+}
+
 }  // namespace reduce

@@ -18,6 +18,7 @@ static_assert(FLT_EVAL_METHOD == 0, "each operation must round to its own type")
 #define REDUCE_INLINE inline __attribute__((always_inline))
 #define REDUCE_OUTLINE inline
 #endif
+#define REDUCE_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace reduce {
 

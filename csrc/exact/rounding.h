@@ -41,7 +41,21 @@ REDUCE_OUTLINE uint64_t round_double(double value, Format format) {
   return sign | round_magnitude(magnitude_of(parts.integer), parts.exponent, false, format);
 }
 
-// round_double() by the hardware where it can. Subnormals must not be flushed.
+// For a 16-bit format, with no branch. Adding a power of two whose last bit is the result's
+// makes the hardware round there.
+REDUCE_INLINE uint64_t round_by_adding(double value, Format format) {
+  constexpr Format kWide = format_of(Kind::kFloat64);
+  const double size = smaller(fabs(value), power_of_two(format.bias() + 1));
+  const double least_normal = power_of_two(1 - format.bias());
+  const uint64_t binade = bit_cast<uint64_t>(larger(size, least_normal)) & kWide.infinity();
+  const int dropped = kWide.fraction_bits - format.fraction_bits;
+  const uint64_t shifter = binade + (static_cast<uint64_t>(dropped) << kWide.fraction_bits);
+  const uint64_t kept = bit_cast<uint64_t>(size + bit_cast<double>(shifter)) - shifter;
+  const uint64_t sign = bit_cast<uint64_t>(value) >> 63 << 15;
+  return sign | (((binade - bit_cast<uint64_t>(least_normal)) >> dropped) + kept);
+}
+
+// round_double() by the hardware, which must round to nearest and keep subnormals.
 REDUCE_INLINE uint64_t narrow(double value, Kind kind) {
   if (is_nan(value)) return format_of(kind).nan();
   if (kind == Kind::kFloat32) return bit_cast<uint32_t>(static_cast<float>(value));
@@ -52,7 +66,7 @@ REDUCE_INLINE uint64_t narrow(double value, Kind kind) {
 #if __CUDA_ARCH__ >= 900
   return __bfloat16_as_ushort(__double2bfloat16(value));
 #else
-  return round_double(value, format_of(kind));
+  return round_by_adding(value, format_of(kind));
 #endif
 }
 

@@ -167,12 +167,13 @@ uint64_t Checks::fill_bits(const OptionalScalar& fill, ScalarType type) const {
 void Checks::entries(const char* name, IndexArray list, int64_t count, int64_t least, int64_t most,
                      const char* limit) const {
   if (!input_.is_cpu()) return;
-  for (int64_t i = 0; i < count; ++i) {
-    const int64_t entry = list[i];
-    if (entry >= least && entry <= most) continue;
-    require(false, name, "[", i, "] is ", entry, ", but must ",
-            least == INT64_MIN ? "be at most " : "lie in 0..", most, " (", limit, ")");
-  }
+  const int64_t i = list.visit([&](const auto* entry) {
+    const auto is_outside = [=](int64_t value) { return value < least || value > most; };
+    return std::find_if(entry, entry + count, is_outside) - entry;
+  });
+  if (i == count) return;
+  require(false, name, "[", i, "] is ", list[i], ", but must ",
+          least == INT64_MIN ? "be at most " : "lie in 0..", most, " (", limit, ")");
 }
 
 }  // namespace reduce::ops

@@ -11,14 +11,11 @@ namespace {
 
 // torch has already matched ATEN_CPU_CAPABILITY against its own build, but not against this CPU.
 cpu::InstructionSet choose_instruction_set() {
-#ifdef __x86_64__
   const std::string wanted = at::get_cpu_capability();
-  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
-  if (wanted == "AVX512" && has_avx512) return cpu::InstructionSet::kAvx512;
-  if (wanted.starts_with("AVX") && __builtin_cpu_supports("avx2"))
+  if (wanted == "AVX512" && cpu::is_supported(cpu::InstructionSet::kAvx512))
+    return cpu::InstructionSet::kAvx512;
+  if (wanted.starts_with("AVX") && cpu::is_supported(cpu::InstructionSet::kAvx2))
     return cpu::InstructionSet::kAvx2;
-#endif
   return cpu::InstructionSet::kPortable;
 }
 

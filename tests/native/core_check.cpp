@@ -3,6 +3,7 @@
 // The oracle is arithmetic on 128-bit integers. Each value is an integer times one power of two,
 // and pairs that cancel exactly are mixed in to span the rest of the format.
 #include <cstdio>
+#include <numeric>
 #include <random>
 #include <thread>
 
@@ -129,6 +130,12 @@ void check_means(Backend& backend, const Sample<T>& sample) {
   backend.scatter(job, {sample.index.data()});
   sample.require_means(means, "scatter mean");
 
+  Job reversed = job;
+  const std::vector<int64_t> falling(sample.index.rbegin(), sample.index.rend());
+  reversed.values = {&sample.values[(sample.rows - 1) * sample.stride], kKindOf<T>, -sample.stride};
+  backend.scatter(reversed, {falling.data()});
+  sample.require_means(means, "unsorted scatter mean");
+
   std::vector<int64_t> states(means.size() * kStateWords);
   backend.reduce(sample.job(Operation::kState, states.data()));
   job.values = {states.data(), Kind::kInt64};
@@ -150,6 +157,26 @@ void check_minima(Backend& backend, const Sample<T>& sample) {
   }
   std::replace(expected.begin(), expected.end(), T{INFINITY}, T{0});
   require(minima == expected, "minimum");
+}
+
+// Each finite value of a 16-bit type is the mean and the minimum of three of itself.
+template <class T>
+void check_halves(Backend& backend) {
+  constexpr Format kFormat = format_of(kKindOf<T>);
+  std::vector<uint16_t> every(kFormat.infinity());
+  std::iota(every.begin(), every.end(), 0);
+  Job job;
+  job.groups = job.column_stride = 1;
+  job.rows = 3;
+  job.columns = static_cast<int64_t>(every.size());
+  job.values = {every.data(), kKindOf<T>};
+  for (const Operation operation : {Operation::kMean, Operation::kExtremes}) {
+    std::vector<uint16_t> results(every.size(), 1);
+    job.operation = operation;
+    job.result = {results.data(), kKindOf<T>};
+    backend.reduce(job);
+    require(results == every, "16-bit value");
+  }
 }
 
 void check_voxels(Backend& backend) {
@@ -180,17 +207,22 @@ void check_voxels(Backend& backend) {
 }
 
 std::vector<cpu::InstructionSet> instruction_sets() {
-  std::vector<cpu::InstructionSet> sets{cpu::InstructionSet::kPortable};
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) sets.push_back(cpu::InstructionSet::kAvx2);
-  if (__builtin_cpu_supports("avx512dq")) sets.push_back(cpu::InstructionSet::kAvx512);
-#endif
+  using enum cpu::InstructionSet;
+  std::vector<cpu::InstructionSet> sets{kPortable, kAvx2, kAvx512};
+  std::erase_if(sets, std::not_fn(cpu::is_supported));
   return sets;
 }
 
 }  // namespace
 
 int main() {
+  std::feclearexcept(FE_ALL_EXCEPT);
+  {
+    const cpu::DefaultFloatMode mode;
+    volatile double third = 1;
+    third = third / 3;
+  }
+  require(std::fetestexcept(FE_INEXACT) == 0, "flags after a call");
   const std::vector<cpu::InstructionSet> sets = instruction_sets();
   for (int round = 0; round < 90; ++round) {
     cpu::CpuBackend backend({1 + below(4), launch}, sets[round % sets.size()]);
@@ -200,7 +232,10 @@ int main() {
     check_means(backend, wide);
     check_minima(backend, narrow);
     check_minima(backend, wide);
-    if (round % 10 == 0) check_voxels(backend);
+    if (round % 10 != 0) continue;
+    check_halves<Float16>(backend);
+    check_halves<BFloat16>(backend);
+    check_voxels(backend);
   }
   std::printf("%lld checks passed\n", static_cast<long long>(checked));
 }
