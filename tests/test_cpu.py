@@ -19,6 +19,14 @@ def test_thread_count_changes_no_bit(count, shape, threads):
     assert_same_bits(tr.mean(x), oracle.mean(x))
 
 
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("shape", [(1, 2**63 - 1, 1), (2, 2**62 - 1, 1), (3, 2**58, 9)])
+def test_short_lengths_of_the_largest_views(count, shape, threads):
+    threads(count)
+    result = tr.mean(torch.tensor(4.25).expand(shape), torch.full(shape[:1], 5))
+    assert_same_bits(result, torch.full(shape[::2], 4.25))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("rows", [5, 100_000])
 def test_subnormals_count_when_torch_flushes_them(dtype, rows):

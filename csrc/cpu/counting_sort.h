@@ -34,14 +34,14 @@ std::vector<Place> counting_sort(const Threads& threads, int64_t items, int64_t 
       Place* own = next.data() + part * pitch;
       for (int64_t first = begin; first < end; first += kSortBatch) {
         const int64_t count = smaller<int64_t>(kSortBatch, end - first);
-        Place ranks[kSortBatch];
+        Place taken[kSortBatch];
         for (int64_t i = 0; i < count; ++i) {
           const int64_t bucket = bucket_of(first + i);
-          ranks[i] = bucket < 0 ? -1 : own[bucket]++;
-          prepare(larger<Place>(ranks[i], 0));
+          taken[i] = bucket < 0 ? -1 : own[bucket]++;
+          prepare(larger<Place>(taken[i], 0));
         }
         for (int64_t i = 0; i < count; ++i) {
-          if (ranks[i] >= 0) visit(first + i, ranks[i]);
+          if (taken[i] >= 0) visit(first + i, taken[i]);
         }
       }
     });

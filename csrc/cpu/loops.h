@@ -10,7 +10,7 @@ namespace reduce::cpu {
 
 enum class InstructionSet : uint8_t { kPortable, kAvx2, kAvx512 };
 
-// Their state stays in the L1 cache.
+// The state of this many lanes stays in the L1 cache.
 inline constexpr int kMaxLanes = 1024;
 // The 32-bit lanes of the widest vector.
 inline constexpr int kVectorLanes = 16;
@@ -21,7 +21,7 @@ inline constexpr int64_t kPrefetchRows = 32;
 template <class Word>
 using LaneRow = Word[kMaxLanes + kVectorLanes];
 
-// Each lane is an Estimate's head, tail and error, or an Extremes' two keys.
+// A lane's state has up to three parts. The functions below read what each loop leaves there.
 template <class Word>
 struct Lanes {
   alignas(64) LaneRow<Word> part[3];

@@ -1,5 +1,5 @@
 // How the terms of a piece combine, and the choice among those ways.
-#include <memory>
+#include <new>
 
 #include "cpu/backend.h"
 #include "cpu/schedule.h"
@@ -77,7 +77,7 @@ struct FindExtremes {
 
   static int64_t add(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
     if constexpr (std::is_integral_v<T>) {
-      return add_integers<T>(job, piece, totals, [&](Total& total, T value) {
+      return add_each_integer<T>(job, piece, totals, [&](Total& total, T value) {
         total.add(key_of_integer(static_cast<int64_t>(value), job.values.kind));
       });
     } else {
@@ -95,14 +95,14 @@ struct AddIntegers {
   using Total = IntegerSum;
 
   static int64_t add(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
-    if (piece.outputs == 1 && job.values.row_stride == 1 && !job.order) {
+    if (piece.outputs == 1 && job.has_consecutive_rows()) {
       const T* first = static_cast<const T*>(job.values.data) +
                        piece.first_output * job.column_stride + piece.rows.begin;
       totals->add(loops.add_integers(first, job.values.kind, piece.rows.size()));
       return piece.rows.size();
     }
-    return add_integers<T>(job, piece, totals,
-                           [](Total& total, T value) { total.add(static_cast<uint64_t>(value)); });
+    return add_each_integer<T>(
+        job, piece, totals, [](Total& total, T value) { total.add(static_cast<uint64_t>(value)); });
   }
 
   static void store(const Job& job, Target target, Total total) {

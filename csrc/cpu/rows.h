@@ -207,7 +207,7 @@ __attribute__((noinline)) int64_t add_terms(const Loops& loops, const Job& job, 
 
 // For integer results: `add(total, value)` takes each value as it is.
 template <class T, class Total, class Add>
-int64_t add_integers(const Job& job, const Piece& piece, Total* totals, const Add& add) {
+int64_t add_each_integer(const Job& job, const Piece& piece, Total* totals, const Add& add) {
   const T* values = static_cast<const T*>(job.values.data) + piece.first_output * job.column_stride;
   for (int64_t place = piece.rows.begin; place < piece.rows.end; ++place) {
     const T* row = values + (job.order ? job.order[place] : place) * job.values.row_stride;

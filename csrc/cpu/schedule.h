@@ -13,15 +13,16 @@ namespace reduce::cpu {
 inline constexpr int64_t kTasksPerThread = 4;
 // Rounding a result costs about as much as reading this many rows.
 inline constexpr int64_t kRowsPerResult = 16;
-// A run reads adjacent rows with full vectors, so it takes longer groups of them.
+// A run reads consecutive rows with full vectors, so it takes longer groups of them.
 inline constexpr int64_t kShortConsecutiveRows = 8192;
+static_assert(kShortConsecutiveRows < SmallCount::kLimit, "a run rounds with SmallCount");
 
 // Runs `add(piece, totals)` on parts of the rows, and merges what the threads found. Returns the
 // rows kept.
 template <class Total, class Add>
 int64_t add_shared(const Threads& threads, const Job& job, const Piece& piece, Total* totals,
                    const Add& add) {
-  const int64_t parts = threads.useful_for(piece.rows.size() * piece.outputs);
+  const int64_t parts = threads.useful_for(piece.rows.size(), piece.outputs);
   if (parts == 1) return add(piece, totals);
   std::mutex merging;
   int64_t kept = 0;
@@ -40,7 +41,8 @@ int64_t add_shared(const Threads& threads, const Job& job, const Piece& piece, T
 // What the groups before `group` cost, in rows.
 inline int64_t cost_before(const Job& job, int64_t group) {
   const int64_t rows = job.offsets ? job.offsets[group] - job.offsets[0] : group * job.rows;
-  return rows + group * kRowsPerResult;
+  // An expanded view can have 2^63 - 1 rows, and `lengths` can make it quick to reduce.
+  return smaller(rows, INT64_MAX / 4) + group * kRowsPerResult;
 }
 
 inline int64_t first_group_past(const Job& job, int64_t cost) {
@@ -60,7 +62,7 @@ inline int64_t first_group_past(const Job& job, int64_t cost) {
 // they fill the vectors better.
 inline int64_t short_rows(const Job& job) {
   if (!job.reads_float_values() || job.operation == Operation::kState) return -1;
-  return job.values.row_stride == 1 && !job.order ? kShortConsecutiveRows : kBlockRows;
+  return job.has_consecutive_rows() ? kShortConsecutiveRows : kBlockRows;
 }
 
 // A `Reducer` is built from the job once for each task. Its `run(piece, threads)`
@@ -97,8 +99,8 @@ class Task {
   }
 
  private:
-  RunOutcome try_run(GroupRun run, int64_t most_rows) const {
-    run.most_rows = most_rows;
+  RunOutcome try_run(GroupRun run, int64_t most_short) const {
+    run.most_rows = most_short;
     if (run.columns < job_.columns) run.end = run.first + 1;
     return with_float_type(job_.values.kind, [&]<class T>(T /*zero*/) {
       return loops_.of<T>().try_reduce(job_, run);
@@ -128,7 +130,7 @@ template <class Reducer>
 void schedule(const Job& job, const Threads& pool, const Loops& loops) {
   const int64_t outputs = job.outputs();
   const int64_t cost = cost_before(job, job.groups);
-  const Threads threads{pool.useful_for(cost * outputs), pool.launch};
+  const Threads threads{pool.useful_for(cost, outputs), pool.launch};
   if (job.groups == 1 && threads.count > 1)
     return reduce_long_group<Reducer>(job, threads, loops, 0);
 

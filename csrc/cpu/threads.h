@@ -18,7 +18,9 @@ struct Threads {
   // Calls `work` with each number below `workers`, and returns when all are done.
   void (*launch)(int64_t workers, const std::function<void(int64_t)>& work) = nullptr;
 
-  int64_t useful_for(int64_t elements) const {
+  int64_t useful_for(int64_t rows, int64_t columns = 1) const {
+    int64_t elements = 0;
+    if (__builtin_mul_overflow(rows, columns, &elements)) return count;
     return std::clamp<int64_t>(elements / kElementsPerThread, 1, count);
   }
 
@@ -41,9 +43,10 @@ struct Threads {
   // Calls `task(part, begin, end)` on `parts` even parts of [0, size).
   template <class Task>
   void split(int64_t size, int64_t parts, const Task& task) const {
-    const int64_t share = ceil_div(size, parts);
+    const int64_t share = (size - 1) / parts + 1;
     run(parts, [&](int64_t part) {
-      task(part, std::min(size, part * share), std::min(size, (part + 1) * share));
+      const int64_t begin = std::min(size, part * share);
+      task(part, begin, begin + std::min(share, size - begin));
     });
   }
 };

@@ -1,4 +1,4 @@
-// Rounding to nearest, ties to even, in integer arithmetic. Results are bit patterns.
+// Rounding to nearest, ties to even. Results are bit patterns.
 #pragma once
 
 #include "exact/wide_sum.h"

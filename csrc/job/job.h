@@ -93,6 +93,15 @@ struct Job {
   // ... and of consecutive rows, just as they lie in memory.
   REDUCE_INLINE bool is_plain() const { return reads_float_values() && !order; }
 
+  // ... with groups one stride apart, and only results of the values' type.
+  REDUCE_INLINE bool is_usual() const {
+    return is_plain() && result.kind == values.kind && values.group_offsets == nullptr &&
+           precise_mean == nullptr;
+  }
+
+  // Whether a column's values follow one another in memory.
+  REDUCE_INLINE bool has_consecutive_rows() const { return values.row_stride == 1 && !order; }
+
   // How many lists of `rows` rows there are.
   REDUCE_INLINE int64_t row_lists() const { return offsets ? 1 : groups; }
 

@@ -2,8 +2,6 @@
 // the inline functions that the linker shares among files run on any processor.
 #pragma once
 
-#include <algorithm>
-
 #include "cpu/float_mode.h"
 #include "cpu/loops.h"
 #include "job/results.h"

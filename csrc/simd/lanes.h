@@ -24,7 +24,8 @@ struct LaneVector {
 };
 
 // Sums that are of use only if is_exact() says so. A float64 term is cut into two halves, which
-// leaves each sum 26 spare bits; float32 terms leave 29. Its tail is NaN if it is not finite.
+// leaves each sum 26 spare bits; float32 terms leave 29. A float64 term that is not finite gives
+// a NaN tail.
 template <class T>
 struct PlainSums : LaneVector<T, double, sizeof(T) == 8 ? 2 : 1> {
   static REDUCE_INLINE PlainSums of(Raw<T, kDoubles> terms) {
@@ -96,7 +97,7 @@ REDUCE_INLINE State state_of(const typename State::Terms* terms) {
 }
 
 template <class State, int kRows>
-REDUCE_INLINE void add_terms(State& state, const typename State::Terms (&terms)[kRows]) {
+REDUCE_INLINE void accumulate(State& state, const typename State::Terms (&terms)[kRows]) {
   if constexpr (requires { state.add(terms[0]); }) {
 #pragma GCC unroll 8
     for (int row = 0; row < kRows; ++row) state.add(terms[row]);

@@ -49,11 +49,11 @@ void read_groups(const Job& job, const GroupRun& run, RunTotals<typename State::
   using T = typename State::Element;
   auto* lanes = &totals.lanes;
   const int64_t stride = job.values.row_stride;
-  if (stride == 1 && !job.order) {
-    return for_each_group<T>(job, run, 1, totals,
-                             [=](const T* values, RowRange rows, int lane) REDUCE_INLINE_LAMBDA {
-                               reduce_run<State>(*lanes, lane, values + rows.begin, rows.size());
-                             });
+  if (job.has_consecutive_rows()) {
+    return for_each_group<T>(
+        job, run, 1, totals, [=](const T* values, RowRange rows, int lane) REDUCE_INLINE_LAMBDA {
+          reduce_consecutive<State>(*lanes, lane, values + rows.begin, rows.size());
+        });
   }
   const int width = job.column_stride == 1 ? run.columns : 1;
   if (job.order) {
@@ -103,7 +103,7 @@ REDUCE_INLINE bool store_one_by_one(const GroupRun& run, const RunTotals<Word>& 
 
 // Each lane holds its whole sum.
 template <class Result>
-void store_narrow_sums(const Job& job, const GroupRun& run, const RunTotals<double>& totals) {
+void store_whole_sums(const Job& job, const GroupRun& run, const RunTotals<double>& totals) {
   const double* sums = totals.lanes.part[0];
   const auto store_over = [&](const auto& divisor) REDUCE_INLINE_LAMBDA {
     store_lanes<Result>(job, run, totals, job.result, [&](int lane) REDUCE_INLINE_LAMBDA {
@@ -130,7 +130,7 @@ RunOutcome try_sum_groups(const Job& job, const GroupRun& run) {
   if (sizeof(T) == 8 || job.precise_mean != nullptr)
     return {totals.end, try_store_sums<T>(job, run, totals)};
   with_float_type(job.result.kind, [&]<class Result>(Result /*zero*/) {
-    store_narrow_sums<Result>(job, run, totals);
+    store_whole_sums<Result>(job, run, totals);
   });
   return {totals.end, true};
 }

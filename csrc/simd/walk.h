@@ -58,7 +58,7 @@ struct ListedRows {
 
 // For rows that fit one vector. `Width` is int or Whole.
 template <int kRows, class State, class Rows, class Width>
-REDUCE_INLINE void add_narrow_step(State& state, const Rows& rows, int64_t first, Width width) {
+REDUCE_INLINE void add_register_step(State& state, const Rows& rows, int64_t first, Width width) {
   typename State::Terms terms[kRows];
 #pragma GCC unroll 4
   for (int row = 0; row < kRows; ++row) {
@@ -66,19 +66,19 @@ REDUCE_INLINE void add_narrow_step(State& state, const Rows& rows, int64_t first
     rows.prefetch(first + row, start, 0);
     terms[row] = load_first<State::kLanes>(start, width);
   }
-  add_terms(state, terms);
+  accumulate(state, terms);
 }
 
 template <class State, class Rows, class Width>
-REDUCE_INLINE void add_narrow_rows(State& state, const Rows& rows, int64_t count, Width width) {
+REDUCE_INLINE void add_in_registers(State& state, const Rows& rows, int64_t count, Width width) {
   int64_t row = 0;
-  for (; row + 4 <= count; row += 4) add_narrow_step<4>(state, rows, row, width);
-  for (; row < count; ++row) add_narrow_step<1>(state, rows, row, width);
+  for (; row + 4 <= count; row += 4) add_register_step<4>(state, rows, row, width);
+  for (; row < count; ++row) add_register_step<1>(state, rows, row, width);
 }
 
 template <int kRows, class State, class Rows>
-REDUCE_INLINE void add_wide_step(Lanes<typename State::Word>& lanes, int first_lane, int width,
-                                 const Rows& rows, int64_t first) {
+REDUCE_INLINE void add_memory_step(Lanes<typename State::Word>& lanes, int first_lane, int width,
+                                   const Rows& rows, int64_t first) {
   using T = typename State::Element;
   constexpr int kLanes = State::kLanes;
   const T* start[kRows];
@@ -93,7 +93,7 @@ REDUCE_INLINE void add_wide_step(Lanes<typename State::Word>& lanes, int first_l
 #pragma GCC unroll 8
     for (int row = 0; row < kRows; ++row) terms[row] = load_first<kLanes>(start[row] + lane, count);
     State state = first == 0 ? State{} : read_state<State>(lanes, first_lane + lane);
-    add_terms(state, terms);
+    accumulate(state, terms);
     write_state(lanes, first_lane + lane, state);
   };
   int64_t lane = 0;
@@ -107,23 +107,23 @@ REDUCE_INLINE void reduce_rows(Lanes<typename State::Word>& lanes, int first_lan
                                const Rows& rows, int64_t count) {
   if (width <= State::kLanes) {
     State state{};
-    add_narrow_rows(state, rows, count, width);
+    add_in_registers(state, rows, count, width);
     return write_state(lanes, first_lane, state);
   }
   for (int lane = 0; count == 0 && lane < width; lane += State::kLanes)
     write_state(lanes, first_lane + lane, State{});
   int64_t row = 0;
   for (; row + kRowsPerStep <= count; row += kRowsPerStep)
-    add_wide_step<kRowsPerStep, State>(lanes, first_lane, width, rows, row);
+    add_memory_step<kRowsPerStep, State>(lanes, first_lane, width, rows, row);
   if (row + 4 <= count) {
-    add_wide_step<4, State>(lanes, first_lane, width, rows, row);
+    add_memory_step<4, State>(lanes, first_lane, width, rows, row);
     row += 4;
   }
-  for (; row < count; ++row) add_wide_step<1, State>(lanes, first_lane, width, rows, row);
+  for (; row < count; ++row) add_memory_step<1, State>(lanes, first_lane, width, rows, row);
 }
 
-// reduce_rows() for adjacent rows of a fixed width. Lanes stay in registers, and memory is read in
-// order.
+// reduce_rows() for rows of a fixed width that lie back to back. Lanes stay in registers, and
+// memory is read in order.
 template <class State, int kWidth, class T>
 REDUCE_INLINE void reduce_packed_rows(Lanes<typename State::Word>& lanes, const T* data,
                                       int64_t count) {
@@ -138,7 +138,7 @@ REDUCE_INLINE void reduce_packed_rows(Lanes<typename State::Word>& lanes, const 
       typename State::Terms terms[kRows];
 #pragma GCC unroll 2
       for (int row = 0; row < kRows; ++row) terms[row] = load<kLanes>(first + row * kWidth + lane);
-      add_terms(states[lane / kLanes], terms);
+      accumulate(states[lane / kLanes], terms);
     }
   };
   for (int64_t row = 0; row + 2 <= count; row += 2) add.template operator()<2>(data + row * kWidth);
@@ -149,8 +149,8 @@ REDUCE_INLINE void reduce_packed_rows(Lanes<typename State::Word>& lanes, const 
 
 // Sets one lane to what `count` consecutive elements add up to.
 template <class State, class T>
-REDUCE_INLINE void reduce_run(Lanes<typename State::Word>& lanes, int lane, const T* data,
-                              int64_t count) {
+REDUCE_INLINE void reduce_consecutive(Lanes<typename State::Word>& lanes, int lane, const T* data,
+                                      int64_t count) {
   using Word = typename State::Word;
   constexpr int kLanes = State::kLanes;
   const auto left = static_cast<int>(count & (kLanes - 1));
@@ -159,7 +159,7 @@ REDUCE_INLINE void reduce_run(Lanes<typename State::Word>& lanes, int lane, cons
     state = State::of(load_first<kLanes>(data + count - left, left));
     for (auto& part : state.part) part = first_lanes<Word, kLanes>(left) ? part : 0;
   }
-  add_narrow_rows(state, VectorRows<T, kLanes>{data}, count / kLanes, Whole{});
+  add_in_registers(state, VectorRows<T, kLanes>{data}, count / kLanes, Whole{});
 #pragma GCC unroll 2
   for (int p = 0; p < State::kParts; ++p) lanes.part[p][lane] = across<State>(state.part[p]);
 }
