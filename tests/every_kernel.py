@@ -44,6 +44,9 @@ def main():
         lambda x: tr.mean(x, skip_nonfinite=True),
         hostile.values(rng, "special", (300, 40), torch.float32),
     )
+    for kind in ("normal", "cancelling"):
+        x = hostile.values(rng, kind, (2, 40_001, 3), torch.float32)
+        agree(lambda x, lengths: (tr.sum(x), tr.mean(x, lengths)), x, torch.tensor([0, 40_001]))
     agree(tr.mean, torch.randn(64, 64, 256))
     print("all results agree")
 

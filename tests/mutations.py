@@ -49,6 +49,7 @@ MUTATIONS = {
         "return;",
     ),
     "bracket always decides": ("cuda/bracket.cuh", "low == high || bits ==", "true || bits =="),
+    "open slices count as settled": ("cuda/medium_groups.cu", "open = !rounded.decided;", ""),
     "fixed point hides lost bits": (
         "cuda/scatter_fixed.cu",
         "if (low != rint(low)) *table.failed = 1;",

@@ -96,6 +96,7 @@ def test_an_argument_on_another_device(other):
 BAD_VALUES = [
     ("mean(ones(2, 4, 3), tensor([1, 5]))", r"lengths\[1\] is 5.*0\.\.4", "lengths must"),
     ("mean(ones(1, 50000, 3), tensor([-1]))", r"lengths\[0\] is -1", "lengths must"),
+    ("mean(ones(1, 50000).double().T, tensor(50001))", r"lengths.* is 50001", "lengths must"),
     ("segment(ones(4), tensor([0, 3, 2]))", r"ptr must not decrease.*ptr\[2\] is 2", "ptr must"),
     ("segment(ones(9000), tensor([0, 2**40]))", r"ptr\[1\] is \d+.*0\.\.9000", "ptr must"),
     ("segment(ones(4), tensor([0, 1]), 'sum', tensor([4]))", r"order\[0\] is 4", "order must"),

@@ -103,6 +103,27 @@ def test_long_runs_that_no_window_holds(dtype, columns, device):
     assert tr.mean(x, dtype=torch.float64).tolist() == [expected] * columns
 
 
+@pytest.mark.parametrize("dtype", FLOATS[:3])
+@pytest.mark.parametrize("kind", ["normal", "cancelling", "special"])
+def test_medium_clouds_of_any_length(dtype, kind, device):
+    lengths = torch.tensor([0, 1, 2047, 2048, 2049, 4096, 16_385, 33_000])
+    x = hostile.values(np.random.default_rng(3), kind, (len(lengths), 33_000, 3), dtype)
+    actual = tr.mean(x.to(device), lengths.to(device), fill=7)
+    assert_same_bits(actual, oracle.mean(x, lengths, fill=7))
+
+
+@pytest.mark.parametrize("shape", [(2**23, 1), (2**23 + 2, 1), (2**20, 3), (5000, 16)])
+def test_mirrored_clouds_leave_only_their_last_point(shape, device):
+    """No float64 sum holds these, so every column is read twice."""
+    half = torch.full((shape[0] // 2 - 1, shape[1]), 2 - 2.0**-23, device=device)
+    half[::1000] *= 2.0**-80
+    last = torch.full((1, shape[1]), 2.0**-100, device=device)
+    x = torch.cat([half, -half, last, last])
+    expected = oracle.round_to(Fraction(2) ** -99 / shape[0], torch.float32)
+    for _ in range(2):
+        assert tr.mean(x).tolist() == [expected] * shape[1]
+
+
 @pytest.mark.parametrize("layout", hostile.LAYOUTS)
 @pytest.mark.parametrize("shape", [(50, 3), (20_003, 3), (2, 3, 5000, 4), (4500, 70)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])

@@ -116,6 +116,10 @@ __device__ __forceinline__ void pin(const T*& pointer) {
   __builtin_assume(__isGlobal(pointer));
 }
 
+__device__ __forceinline__ void prefetch(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 // Loaded with one instruction if its size is a power of two.
 template <class T, int kCount>
 struct alignas(kCount == 3 ? sizeof(T) : smaller<size_t>(sizeof(T) * kCount, 16)) Vector {

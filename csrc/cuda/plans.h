@@ -88,6 +88,8 @@ struct Split {
   }
 };
 
+// For groups with no offsets. False, with nothing launched, if it does not apply.
+bool try_reduce_medium_groups(Context& context, const Job& job);
 // Of a ragged job, these two leave out the long groups. The first is false if it does not apply.
 bool try_reduce_short_plain(const Context& context, const Job& job);
 void reduce_short_groups(const Context& context, const Job& job);

@@ -80,6 +80,9 @@ class ValueReader {
 
   __device__ __forceinline__ auto read(const Batch<kRows>& batch) const {
     Vector<T, kSlots> raw[kRows] = {};
+    // Asked for first, so that it travels beside the values and not after them.
+    if (kSlots > 1 && job_.mask)
+      batch.visit(mask_, job_.mask.row_stride, [](int, const uint8_t* keep) { prefetch(keep); });
     const bool is_triple = kSlots == 3 && job_.columns == 3 && job_.column_stride == 1;
     if (kSlots == 1 || is_triple || unit_.aligned_quads) {
       batch.gather(job_, start_, [&](int i, const T* row) {
@@ -120,6 +123,27 @@ class ValueReader {
   Unit unit_;
   const T* start_;
   const uint8_t* mask_;
+};
+
+// The values of every row, at offsets that fit 32 bits.
+template <class T, int kColumns>
+struct PlainReader {
+  using Term = Widened<T>;
+  using Row = int;
+  static constexpr int kSlots = kColumns;
+  static constexpr int kRows = kColumns == 1 ? 8 : 4;
+  static constexpr bool kKeepsAll = true;
+
+  const T* start;
+  int row_stride;
+
+  __device__ __forceinline__ auto read(const Batch<kRows, Row>& batch) const {
+    Vector<T, kSlots> raw[kRows] = {};
+    batch.visit(start, row_stride, [&](int i, const T* row) {
+      raw[i] = *reinterpret_cast<const Vector<T, kSlots>*>(row);
+    });
+    return widened<kRows>(raw, batch.present());
+  }
 };
 
 // What the readers of one derived term for each row share.

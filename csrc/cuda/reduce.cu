@@ -1,4 +1,4 @@
-// Sends a job's groups to the kernels for short ones, for long ones, or both.
+// Sends a job's groups to the kernels for their lengths: short, medium or long.
 #include <array>
 #include <atomic>
 
@@ -75,7 +75,10 @@ void CudaBackend::reduce(const Job& job) {
   if (job.skip_nonfinite && job.columns > kMaxColumnsCheckedInPlace) {
     return reduce(with_finite_rows_as_mask(context_, job));
   }
-  if (!has_short_groups(context_, job)) return reduce_long_groups(context_, job);
+  if (!has_short_groups(context_, job)) {
+    if (!try_reduce_medium_groups(context_, job)) reduce_long_groups(context_, job);
+    return;
+  }
   if (!try_reduce_short_plain(context_, job)) reduce_short_groups(context_, job);
   if (job.offsets && probes_for(job).count > 0) reduce_long_groups(context_, job);
 }

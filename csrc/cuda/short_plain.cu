@@ -13,26 +13,6 @@ struct PlainLayout {
   int unit_stride;
 };
 
-template <class T, int kColumns>
-struct PlainReader {
-  using Term = Widened<T>;
-  using Row = int;
-  static constexpr int kSlots = kColumns;
-  static constexpr int kRows = kColumns == 1 ? 8 : 4;
-  static constexpr bool kKeepsAll = true;
-
-  const T* start;
-  int row_stride;
-
-  __device__ __forceinline__ auto read(const Batch<kRows, Row>& batch) const {
-    Vector<T, kSlots> raw[kRows] = {};
-    batch.visit(start, row_stride, [&](int i, const T* row) {
-      raw[i] = *reinterpret_cast<const Vector<T, kSlots>*>(row);
-    });
-    return widened<kRows>(raw, batch.present());
-  }
-};
-
 template <class T, int kSlots>
 __device__ __forceinline__ void store_unit(void* results, int item,
                                            const uint64_t (&bits)[kSlots]) {
@@ -127,10 +107,7 @@ bool try_with(const Context& context, const Job& job) {
 }  // namespace
 
 bool try_reduce_short_plain(const Context& context, const Job& job) {
-  if (!job.is_plain() || job.result.kind != job.values.kind ||
-      job.values.group_offsets != nullptr || job.precise_mean != nullptr) {
-    return false;
-  }
+  if (!job.is_usual()) return false;
   // Four columns to a thread need fewer instructions, but take longer when the device is idle.
   const int64_t elements = job.row_lists() * job.rows * job.columns;
   const bool by_quads = has_aligned_quads(job) && elements >= kMinQuadElements;

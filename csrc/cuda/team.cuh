@@ -17,15 +17,17 @@ class Team {
   static constexpr int kMaxThreads = sizeof(Term) == 4 ? kMaxTeam : kMaxTeam / 2;
 
   // Leaves the team's totals with its first lane. Every lane of a warp must call it.
-  __device__ __forceinline__ void reduce(const Reader& reader, RowRange rows, int lanes) {
+  // `Lanes` is int, or an integral_constant for which the merge unrolls.
+  template <class Lanes>
+  __device__ __forceinline__ void reduce(const Reader& reader, RowRange rows, Lanes lanes) {
     const int lane = thread_in_block() & (lanes - 1);
 #pragma unroll 1
     for (Batch<Reader::kRows, typename Reader::Row> batch({rows.begin + lane, rows.end}, lanes);
          batch.has(0); batch.advance()) {
       add(reader.read(batch));
     }
-    merge_in_warp(smaller(lanes, kWarp));
-    if (lanes > kWarp) merge_warps(lanes / kWarp);
+    merge_in_warp<Lanes>(smaller<int>(lanes, kWarp));
+    if (lanes > kWarp) merge_warps<Lanes>(lanes / kWarp);
   }
 
   __device__ __forceinline__ const auto& totals() const { return totals_; }
@@ -64,8 +66,10 @@ class Team {
     }
   }
 
+  template <class Lanes>
   __device__ __forceinline__ void merge_in_warp(int lanes) {
-#pragma unroll 1
+    constexpr int kUnrolled = std::is_same_v<Lanes, int> ? 1 : 5;
+#pragma unroll kUnrolled
     for (int distance = 1; distance < lanes; distance *= 2) {
 #pragma unroll
       for (auto& total : totals_) total.merge(shuffle_xor(total, distance));
@@ -73,6 +77,7 @@ class Team {
     }
   }
 
+  template <class Lanes>
   __device__ __forceinline__ void merge_warps(int warps) {
     __shared__ __align__(8) char storage[kMaxThreads / kWarp * sizeof(Team)];
     const int warp = thread_in_block() / kWarp;
@@ -81,7 +86,7 @@ class Team {
     __syncthreads();
     if ((warp & (warps - 1)) != 0) return;
     *this = found[lane_in_warp() & (warps - 1)];
-    merge_in_warp(warps);
+    merge_in_warp<Lanes>(warps);
   }
 
   std::conditional_t<kHow == Combine::kExactSum, Bracket, PlainTotal<kHow, Term>> totals_[kSlots];

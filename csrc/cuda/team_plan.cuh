@@ -42,7 +42,7 @@ __device__ __noinline__ void help_teams(const Job& job, const TeamPlan& plan, in
 // Enough lanes to coalesce the loads, and more while the device has idle threads.
 template <class Reader>
 int lanes_log2_for(const Context& context, const Job& job, int64_t units, int64_t rows, int most) {
-  const bool channels_first = job.values.row_stride == 1 && !job.order;
+  const bool channels_first = job.has_consecutive_rows();
   const bool is_wide = units >= kWideUnits && !channels_first;
   const int64_t busy_limit = is_wide ? kWideLanesPerSlot * Reader::kSlots : kWarp;
   const int64_t rows_per_lane = channels_first ? Reader::kRows : kRowsPerLane;

@@ -66,6 +66,22 @@ inline constexpr int64_t kMaxRowsPerLane = 64;
 // ... and one of this many rows by whole blocks, whose set-up it then outweighs.
 inline constexpr int64_t kMinLongRows = 1024;
 
+// Medium groups.
+
+// Elements times their stride, as a team takes one column from each line that it reads. Past here
+// the long kernel's wide loads repay its set-up.
+inline constexpr int64_t kMaxMediumTraffic = 1 << 24;
+// As many merging blocks as run at once.
+inline constexpr int kMediumItemsPerSm = 2;
+// More were slower on a million points.
+inline constexpr int kMediumThreadsPerSm = 1536;
+inline constexpr int kMediumThreads = 512;
+// One warp merges them, with all its loads in flight.
+inline constexpr int kMaxSlices = 256;
+// Blocks wait in case a column must be read again. Each makes the usual case a little slower.
+inline constexpr int kMaxHelpers = 64;
+inline constexpr int64_t kRowsPerHelper = 16384;
+
 // Merging.
 
 // The partial results of a whole device then take one round trip to the L2 cache.

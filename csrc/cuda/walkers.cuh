@@ -169,10 +169,6 @@ class PackedWalker {
     unsigned read;
   };
 
-  static __device__ __forceinline__ void prefetch(const void* line) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-  }
-
   // Nothing is read twice, so the L1 cache need not keep it.
   static __device__ __forceinline__ Vector<T, kSlots> load(const uint4* vector) {
     uint4 words;
