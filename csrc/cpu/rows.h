@@ -44,11 +44,7 @@ uint64_t kept_rows(const Job& job, int64_t group, int64_t first, int count) {
     for (int i = count - 1; i >= 0; --i) bits = 2 * bits + static_cast<uint64_t>(keeps(i));
     kept &= bits;
   };
-  if (job.mask) {
-    const auto* mask =
-        static_cast<const uint8_t*>(job.mask.data) + job.mask.offset_of(group, first);
-    keep_if([&](int i) { return mask[i * job.mask.row_stride] != 0; });
-  }
+  if (job.mask) keep_if([&](int i) { return mask_keeps(job, group, first + i); });
   if constexpr (!std::is_integral_v<T>) {
     if (!job.skip_nonfinite) return kept;
     const T* values = static_cast<const T*>(job.values.data) + job.values.offset_of(group, first);
@@ -178,6 +174,7 @@ int64_t add_products(const Loops& loops, const Job& job, const Piece& piece, Tot
 // Weighted values, and integers read as float64.
 template <class T, class Total>
 int64_t add_converted(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
+  // weight_at() would find the group again for each row, which slows N×3 data by a fifth.
   const RowArray weights = job.weights;
   const int64_t first_weight = weights.start_of(piece.group);
   const int64_t stride = job.column_stride;
