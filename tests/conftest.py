@@ -16,6 +16,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_report_header():
+    return f"torch {torch.__version__}, devices: {', '.join(DEVICES)}"
+
+
 def pytest_addoption(parser):
     parser.addoption("--install", action="store_true", help="also build and install packages")
 

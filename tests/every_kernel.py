@@ -48,6 +48,10 @@ def main():
         x = hostile.values(rng, kind, (2, 40_001, 3), torch.float32)
         agree(lambda x, lengths: (tr.sum(x), tr.mean(x, lengths)), x, torch.tensor([0, 40_001]))
     agree(tr.mean, torch.randn(64, 64, 256))
+    agree(tr.mean, torch.randn(2**24 // 3 + 1, 3))  # Long enough for the deep loads.
+    agree(
+        lambda x: (tr.sum(x), tr.sum(x[:9])), hostile.values(rng, "normal", (30_000,), torch.bool)
+    )
     print("all results agree")
 
 

@@ -86,9 +86,10 @@ KINDS = {
 def values(rng, kind, shape, dtype):
     """A contiguous CPU tensor. The kind's pattern runs along dimension -2, or the only one."""
     if not dtype.is_floating_point:
-        lowest, highest = (
-            (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-        )
+        if dtype == torch.bool:
+            # Any byte but 0 is true. Pillow's 1-bit images hold 255.
+            return torch.tensor(rng.choice([0, 0, 0, 1, 2, 128, 255], shape)).byte().view(dtype)
+        lowest, highest = torch.iinfo(dtype).min, torch.iinfo(dtype).max
         return torch.from_numpy(np.asarray(rng.integers(lowest, highest, shape, endpoint=True))).to(
             dtype
         )
@@ -137,4 +138,6 @@ LAYOUTS = {
 
 def laid_out(x, layout):
     """The values of `x` as a view of a larger or reordered tensor."""
-    return LAYOUTS[layout](x).copy_(x)
+    # Copying a bool would turn its byte into 0 or 1.
+    raw = x.view(torch.uint8) if x.dtype == torch.bool else x
+    return LAYOUTS[layout](raw).copy_(raw).view(x.dtype)

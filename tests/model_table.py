@@ -109,6 +109,7 @@ class Row:
     function: Callable[[Tensor], Tensor]
     differentiable: bool = True
     fixed_shapes: bool = True  # and so it runs under vmap and in CUDA graphs
+    only_operators: bool = True  # or else Inductor may fuse its arithmetic, and round differently
     onnx_refuses: str | None = None
 
     def module(self):
@@ -137,7 +138,7 @@ ROWS = [
     Row(ordered_segment),
     Row(scatter),
     Row(center),
-    Row(normalize),
+    Row(normalize, only_operators=False),
     Row(voxel_downsample, fixed_shapes=False, onnx_refuses="voxelize"),
     Row(states, differentiable=False, onnx_refuses="partial"),
 ]

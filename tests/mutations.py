@@ -5,6 +5,7 @@ Works on a copy of the tree. Mutations of CUDA code run only where there is a GP
 
 import argparse
 import functools
+import os
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,15 @@ from processes import ROOT, python
 
 QUICK = [
     f"tests/test_{name}.py"
-    for name in ("rounding", "sum_and_mean", "batches", "cpu", "vector_loops", "differential")
+    for name in (
+        "rounding",
+        "float_mode",
+        "sum_and_mean",
+        "batches",
+        "cpu",
+        "vector_loops",
+        "differential",
+    )
 ]
 # The file under csrc, a piece of it, and what replaces that piece.
 MUTATIONS = {
@@ -59,7 +68,8 @@ MUTATIONS = {
 
 
 def status_of_quick_tests(tree, on_cuda):
-    python("setup.py", "build_ext", "--inplace", cwd=tree, TORCH_REDUCE_CUDA=str(int(on_cuda)))
+    os.environ["TORCH_REDUCE_CUDA"] = str(int(on_cuda))
+    python("setup.py", "build_ext", "--inplace", cwd=tree)
     selection = ["-m", "not slow and not huge", "-k", "cuda" if on_cuda else "not cuda"]
     command = [sys.executable, "-m", "pytest", "-xq", *selection, *QUICK]
     return subprocess.run(command, cwd=tree, capture_output=True).returncode

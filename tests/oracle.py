@@ -50,8 +50,13 @@ def exact_sum(values):
     return Fraction(total, 2 ** (1074 + 53))
 
 
+def on_host(tensor):
+    tensor = tensor.detach().cpu()
+    return tensor.view(torch.uint8) != 0 if tensor.dtype == torch.bool else tensor
+
+
 def as_array(tensor):
-    return tensor.detach().cpu().double().numpy()
+    return on_host(tensor).double().numpy()
 
 
 def as_tensor(values, dtype, shape):
@@ -108,7 +113,7 @@ def result_type(x, reduce, dtype):
 
 
 def rows_of(x, dtype):
-    rows = x.detach().cpu().reshape(len(x), math.prod(x.shape[1:]))
+    rows = on_host(x).reshape(len(x), math.prod(x.shape[1:]))
     return as_array(rows) if dtype in FORMATS else rows.numpy().astype(object)
 
 
@@ -125,7 +130,7 @@ def kept_clouds(points, lengths, mask, skip_nonfinite, weights=None):
     if lengths is not None:
         kept &= np.arange(cloud.size(-2)) < lengths.cpu().numpy()[..., None]
     if mask is not None:
-        kept &= mask.cpu().numpy()
+        kept &= on_host(mask).numpy()
     if skip_nonfinite:
         kept &= np.isfinite(values).all(-1)
     factors = np.broadcast_to(1.0 if weights is None else as_array(weights), kept.shape)

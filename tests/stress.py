@@ -5,6 +5,7 @@ python tests/stress.py --results 1000000
 
 import argparse
 import multiprocessing
+import os
 import sys
 import time
 from dataclasses import dataclass
@@ -17,7 +18,19 @@ import torch
 import torch_reduce
 from torch_reduce._library import build_record
 
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() and build_record()["cuda"] else ["cpu"]
+
+def devices():
+    if not torch.cuda.is_available() or os.environ.get("TORCH_REDUCE_CUDA") == "0":
+        return ["cpu"]
+    if not build_record()["cuda"]:
+        raise RuntimeError(
+            f"there is a GPU, but the build cannot use it, as {build_record()['why_no_cuda']}; "
+            "set TORCH_REDUCE_CUDA=0 to test the CPU alone"
+        )
+    return ["cpu", "cuda"]
+
+
+DEVICES = devices()
 INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 COLUMNS = [1, 2, 3, 3, 3, 3, 4, 5, 6, 7, 8, 13, 16, 17, 33, 64, 65, 128, 130, 260, 1027]
 # The oracle rounds about 30,000 results a second.
@@ -86,7 +99,8 @@ class Draw:
         columns = self.pick(COLUMNS)
         rows = self.size(self.elements // columns)
         integers, reduce = self.chance(0.15), self.pick(["sum", "mean", "mean", "min", "max"])
-        trailing = self.pick([(columns,), (columns,), (1, columns)]) if columns > 1 else ()
+        halves = (2, columns // 2) if columns % 2 == 0 else (1, columns)
+        trailing = self.pick([(columns,), (columns,), halves]) if columns > 1 else ()
         x = self.values((rows, columns), integers).reshape(rows, *trailing)
         dtype = self.dtype(integers and reduce == "mean")
         case = {"x": x, "reduce": reduce, "fill": self.pick([0, 1]), "dtype": dtype}

@@ -112,7 +112,16 @@ def flipped(state):
     return state
 
 
+def with_state(change):
+    return lambda a, s: a.load_state_dict(s | {"state": change(s["state"])})
+
+
 FAILURES = {
+    "not a dense tensor with data": with_state(lambda state: state.to("meta")),
+    "not a dense tensor with": with_state(torch.Tensor.to_sparse),
+    "not a dense tensor": with_state(torch.Tensor.to_sparse_csr),
+    "not a dense": with_state(lambda state: torch.nested.as_nested_tensor([state])),
+    "with a column": with_state(lambda state: state[:0]),
     "points must give results of shape": lambda a, _: a.update(torch.ones(2, 4).double()),
     "points must be float16": lambda a, _: a.update(torch.ones(2, 3).long()),
     "points must have a column": lambda a, _: a.update(torch.ones(2, 0)),
@@ -124,17 +133,19 @@ FAILURES = {
     "it is a list": lambda a, _: a.load_state_dict([]),
     "its keys are": lambda a, _: a.load_state_dict({"format_version": 1}),
     "dtype is 'int8'": lambda a, s: a.load_state_dict(s | {"dtype": "int8"}),
-    "state is not int64": lambda a, s: a.load_state_dict(s | {"state": s["state"][:, :9]}),
-    "checksum does not": lambda a, s: a.load_state_dict(s | {"state": flipped(s["state"])}),
+    "state is not int64": with_state(lambda state: state[:, :9]),
+    "checksum does not": with_state(flipped),
     "checksum does not match": lambda a, s: a.load_state_dict(s | {"dtype": "float16"}),
 }
 
 
 @pytest.mark.parametrize("message", FAILURES)
+@pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage)")
 def test_a_failure_changes_nothing(message):
     x = torch.randn(5, 3)
     accumulator = holding(x)
-    with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+    errors = ValueError if "dense" in message else (RuntimeError, TypeError, ValueError)
+    with pytest.raises(errors, match=message):
         FAILURES[message](accumulator, holding(x + 1).state_dict())
     assert_same_bits(accumulator.mean(), oracle.mean(x))
     assert accumulator.count.item() == 5

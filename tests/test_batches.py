@@ -160,6 +160,63 @@ def test_wide_features(reduce, shape, t, device):
     assert_same_bits(tr.segment(x.to(device), ptr, reduce), oracle.segment(x, ptr, reduce))
 
 
+ROW_VIEWS = {
+    "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "rows innermost": lambda x: x.permute(3, 1, 2, 0).contiguous().permute(3, 1, 2, 0),
+    "cropped": lambda x: x[:, :, 1:, :-1],
+    "channels last, cropped": lambda x: ROW_VIEWS["channels last"](x)[:, ::2, 1:],
+    "expanded": lambda x: x[:, :1].expand_as(x),
+}
+
+
+def largest_allocation(function):
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        function()
+    return max(max(e.self_cpu_memory_usage, e.self_device_memory_usage) for e in profile.events())
+
+
+@pytest.mark.parametrize("view", ROW_VIEWS)
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+def test_rows_of_several_dimensions_are_not_copied_whole(view, reduce, t, device):
+    x = ROW_VIEWS[view](torch.randn(30_000, 6, 7, 5, device=device))
+    ptr, index = t([0, 3, 3, len(x)]), (torch.arange(len(x), device=device) >= 3) * 2
+    order = torch.arange(len(x), device=device)
+    expected = oracle.segment(x, ptr, reduce)
+    for call in [
+        lambda: tr.segment(x, ptr, reduce),
+        lambda: tr.segment(x, ptr, reduce, order),
+        lambda: tr.scatter(x, index, 3, reduce),
+    ]:
+        assert_same_bits(call(), expected)
+        assert call().is_contiguous()
+        assert largest_allocation(call) < x.nbytes / 4
+
+
+@pytest.mark.parametrize("byte", [2, 255])
+def test_any_byte_but_zero_in_a_mask_keeps_its_point(byte, t, device):
+    x = torch.randn(2, 100, 3, device=device, requires_grad=True)
+    plain = torch.rand(2, 100, device=device) < 0.5
+    for function in [
+        lambda mask: tr.mean(x, mask=mask),
+        lambda mask: tr.mean(x, t([90, 7]), mask, x[..., 0].abs()),
+        lambda mask: tr.bounds(x, mask=mask).max,
+        lambda mask: tr.covariance(x, mask=mask).cov,
+        lambda mask: tr.center(x, mask=mask),
+        lambda mask: tr.normalize(x, t([90, 7]), mask, True).points,
+    ]:
+        results = [function(mask) for mask in ((plain.byte() * byte).view(torch.bool), plain)]
+        assert_same_bits(*[(r, *torch.autograd.grad(r.sin().sum(), x)) for r in results])
+
+
+@pytest.mark.huge
+def test_more_than_2_to_the_31_groups(cuda):
+    groups = [2**31 + 5, 0, 2**30 - 2, 2**30 - 1, 2**30, 2**31 - 3, 2**31 - 2, 2**31 - 1, 0]
+    x, index = torch.arange(1, 10, device=cuda).half(), torch.tensor(groups, device=cuda)
+    result = tr.scatter(x, index, 2**31 + 9, "sum")
+    assert result[index].tolist() == [1, 11, 3, 4, 5, 6, 7, 8, 11]
+    assert tr.sum(result).item() == 45
+
+
 def test_nan_in_padding_reaches_no_gradient(t):
     points = t([[[1.0], [3.0], [NAN]], [[NAN], [INF], [NAN]]]).requires_grad_()
     weights = t([[1.0, 3.0, NAN]] * 2).requires_grad_()

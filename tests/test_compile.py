@@ -20,6 +20,11 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
+def assert_rows_agree(actual, x, rows=ROWS):
+    for row, result in zip(rows, actual, strict=True):
+        (assert_same_bits if row.only_operators else assert_close)(result, row.function(x))
+
+
 class OurCalls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -74,7 +79,7 @@ def test_inductor(device):
     compiled(cloud(device))
     x = cloud(device, 500)
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert_close(compiled(x), every_row(x))
+        assert_rows_agree(compiled(x), x)
 
 
 @pytest.mark.slow
@@ -89,15 +94,17 @@ def test_inductor_trains(device):
 
 @pytest.mark.slow
 def test_reduce_overhead(cuda):
+    fixed = [row for row in ROWS if row.fixed_shapes]
+
     def function(x):
-        return [row.function(x) for row in ROWS if row.fixed_shapes]
+        return [row.function(x) for row in fixed]
 
     compiled = torch.compile(function, fullgraph=True, dynamic=True, mode="reduce-overhead")
     compiled(cloud(cuda))
     with torch.compiler.set_stance("fail_on_recompile"):
         for points in (11, 11, 11, 20_000, 20_000, 20_000):
             x = cloud(cuda, points)
-            assert_close(compiled(x), function(x))
+            assert_rows_agree(compiled(x), x, fixed)
 
 
 def test_compiled_autograd_works_or_names_the_node():
@@ -108,6 +115,14 @@ def test_compiled_autograd_works_or_names_the_node():
         with pytest.raises(NotImplementedError, match="ReduceMeanBackward"):
             masked.backward()
     assert_close(x.grad, torch.full_like(x, 1 + 1 / 11))
+
+
+def test_fx_traces_the_functions():
+    def function(x, ptr):
+        return tr.sum(x) + tr.mean(x, ptr[1]) + tr.segment(x, ptr) + tr.scatter(x, ptr, 3)
+
+    inputs = torch.randn(2, 3), torch.tensor([0, 2])
+    assert_same_bits(torch.fx.symbolic_trace(function)(*inputs), function(*inputs))
 
 
 @rows()
@@ -128,4 +143,4 @@ def test_aotinductor(device, tmp_path):
         program, package_path=str(tmp_path / "model.pt2")
     )
     x = cloud(device, 333)
-    assert_close(list(torch._inductor.aoti_load_package(path)(x)), every_row(x))
+    assert_rows_agree(torch._inductor.aoti_load_package(path)(x), x)

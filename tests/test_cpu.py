@@ -1,11 +1,11 @@
-"""What the CPU path must not depend on: threads, instruction set and floating-point mode."""
+"""What the CPU path must not depend on: threads and instruction set."""
 
 import hostile
 import numpy as np
 import oracle
 import pytest
 import torch
-from oracle import FLOATS, assert_same_bits
+from oracle import assert_same_bits
 from processes import ROOT, python
 
 import torch_reduce as tr
@@ -25,22 +25,6 @@ def test_short_lengths_of_the_largest_views(count, shape, threads):
     threads(count)
     result = tr.mean(torch.tensor(4.25).expand(shape), torch.full(shape[:1], 5))
     assert_same_bits(result, torch.full(shape[::2], 4.25))
-
-
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("rows", [5, 100_000])
-def test_subnormals_count_when_torch_flushes_them(dtype, rows):
-    x = hostile.values(np.random.default_rng(0), "subnormal", (rows, 3), dtype)
-    expected = oracle.mean(x), oracle.flat_sum(x), *oracle.bounds(x), oracle.mean(x)
-    if not torch.set_flush_denormal(True):
-        pytest.skip("this CPU cannot flush subnormals")
-    try:
-        actual = tr.mean(x), tr.sum(x), *tr.bounds(x), tr.finish(tr.partial(x), "mean", dtype)
-        still_flushes = (torch.tensor(1e-38) / 4).item() == 0
-    finally:
-        torch.set_flush_denormal(False)
-    assert_same_bits(actual, expected)
-    assert still_flushes
 
 
 @pytest.mark.slow

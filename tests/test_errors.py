@@ -2,9 +2,13 @@
 
 import contextlib
 import math
+from fractions import Fraction
 
+import numpy as np
+import oracle
 import pytest
 import torch
+from oracle import assert_same_bits
 from processes import python
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -103,7 +107,7 @@ BAD_VALUES = [
     ("segment(ones(4), tensor([0, 1]), 'sum', tensor([0, -1]))", r"order\[1\] is -1", "order must"),
     ("segment(ones(4), tensor([9]))", r"ptr\[0\] is 9", "ptr must"),
     ("mean(ones(1, 4, 0), tensor([5]))", r"lengths\[0\] is 5", "lengths must"),
-    ("scatter(ones(2), tensor([0, 2]), 2)", r"index\[1\] is 2.*num_groups", "index must"),
+    ("scatter(ones(2), tensor([0, 2]), 2)", r"index\[1\] is 2.*num_groups", "is not dim"),
     ("scatter(ones(2), tensor([0, 2**40]), 9999)", r"index\[1\].*at most 9998", "index must"),
 ]
 
@@ -149,7 +153,94 @@ def test_features_must_match_the_points():
         torch_reduce.voxel_downsample(x(4, 3), 1.0, x(4, 2).to("meta"))
 
 
-def test_a_made_up_state_does_no_harm(device):
-    state = torch.randint(-(2**63), 2**63 - 1, (500, 72), device=device)
+def test_a_made_up_state_is_rounded_like_any_other(device):
+    state = torch.randint(-(2**62), 2**62, (500, 72))
+    state[:, :71] *= torch.arange(71) < torch.randint(67, (500, 1))
+    expected = [
+        oracle.round_to(
+            Fraction(sum(limb << 32 * k for k, limb in enumerate(words[:68])), count << 1088),
+            torch.float64,
+        )
+        if count > 0
+        else math.nan
+        for *words, count in state.tolist()
+    ]
+    actual = ops.finish(state.to(device), "mean", torch.float64)
+    assert_same_bits(actual, oracle.as_tensor(expected, torch.float64, (500,)))
+
+
+def test_a_state_beyond_any_sum_spoils_no_other_result(device):
+    state = torch.randint(-(2**63), 2**63 - 1, (500, 72))
     state[:, 68:71] = 0
-    assert ops.finish(state, "mean", torch.float64).shape == (500,)
+    state[::2] = ops.partial(torch.arange(250.0)[None])
+    actual = ops.finish(state.to(device), "mean", torch.float32)
+    assert_same_bits(actual[::2], torch.arange(250.0))
+    assert_same_bits(actual, ops.finish(state, "mean", torch.float32))
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1, 4, 6, (0, 1), [0], np.int64(0)])
+@pytest.mark.parametrize(
+    "function", ["sum", "mean", "bounds", "covariance", "partial", "center", "normalize"]
+)
+def test_the_second_argument_is_not_dim(function, dim, device):
+    with pytest.raises(RuntimeError, match=r"^(dtype|lengths) must.*second argument is not dim"):
+        getattr(torch_reduce, function)(x(4, 3).to(device), dim)
+
+
+@pytest.mark.parametrize("scatter", [torch_reduce.scatter, ops.scatter])
+def test_the_third_argument_of_scatter_is_not_dim(scatter, device):
+    rows, index = x(4, 3).to(device), torch.arange(4, device=device)
+    for dim in (0, -1, 1) if device == "cpu" else (0, -1):
+        with pytest.raises(RuntimeError, match=r"num_groups.*third argument is not dim"):
+            scatter(rows, index, dim)
+
+
+ARRAY = np.ones((4, 3), np.float32)
+
+
+@pytest.mark.parametrize("wrong", [ARRAY, "cloud"], ids=type)
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        *(("points", f) for f in ["mean", "bounds", "covariance", "partial", "center"]),
+        *(("points", f) for f in ["normalize", "distributed.mean", "Accumulator().update"]),
+        *(("x", f) for f in ["sum", "distributed.sum"]),
+        ("lengths", "normalize(x(4, 3), wrong)"),
+        ("mask", "center(x(4, 3), None, wrong)"),
+        ("weights", "mean(x(4, 3), weights=wrong)"),
+        ("state", "finish(wrong, 'sum', torch.float32)"),
+        ("x", "segment(wrong, i(2))"),
+        ("ptr", "segment(x(4), wrong)"),
+        ("order", "segment(x(4), i(2), order=wrong)"),
+        ("x", "scatter(wrong, i(4))"),
+        ("index", "scatter(x(4), wrong)"),
+        ("points", "voxelize(wrong, 1, origin=[0, 0, 0])"),
+        ("batch", "voxelize(x(4, 3), 1, wrong)"),
+        ("points", "voxel_downsample(wrong, 1, x(4, 2))"),
+        ("features", "voxel_downsample(x(4, 3), 1, wrong)"),
+    ],
+)
+def test_what_is_not_a_tensor(name, call, wrong):
+    with pytest.raises(TypeError, match=f"^{name} must be a Tensor") as raised:
+        eval(f"torch_reduce.{call}" + ("" if call.endswith(")") else "(wrong)"))
+    assert ("torch.as_tensor" in str(raised.value)) == (wrong is ARRAY)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.uint16, torch.uint32, torch.uint64, torch.bool, torch.float32, torch.complex64]
+)
+def test_an_index_of_the_wrong_type_with_no_num_groups(dtype, device):
+    with pytest.raises(RuntimeError, match=f"index must be int32 or int64, but is {dtype}"):
+        torch_reduce.scatter(x(4).to(device), x(4, dtype=dtype).to(device))
+
+
+@pytest.mark.parametrize("function", [torch_reduce.center, torch_reduce.normalize])
+def test_integer_points_are_not_told_to_pass_dtype(function):
+    with pytest.raises(RuntimeError, match=r"^points must have a float type.*points.double\(\)$"):
+        function(i(4, 3))
+
+
+@pytest.mark.parametrize("wrong", [None, "fine", 1j, np.ones((3, 1)), [1, None, 1]], ids=str)
+def test_a_size_that_is_no_number(wrong):
+    with pytest.raises(TypeError, match="size must be a real number, or one for each axis"):
+        torch_reduce.voxelize(x(4, 3), wrong)

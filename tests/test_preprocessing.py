@@ -48,6 +48,20 @@ def test_one_voxel(device):
         assert tr.voxel_downsample(points, size).points.tolist() == [[2, 2, 2]]
 
 
+def test_every_form_of_size_and_origin(device):
+    points = torch.randn(200, 3, device=device) * 5
+    expected = oracle.voxelize(points, [2.0], origin=torch.ones(3))
+
+    def forms(value):
+        arrays = [np.array(value), np.full(3, value), np.full(6, value, ">f4")[::-2]]
+        tensors = [torch.tensor(array.tolist(), device=device) for array in arrays]
+        return [value, np.uint8(value), (value,) * 3, list(tensors[2]), *arrays, *tensors]
+
+    for size, origin in zip(forms(2), forms(1), strict=True):
+        assert_same_bits(tr.voxelize(points, size, origin=origin), expected, repr(size))
+        assert_same_bits(tr.voxel_downsample(points, size, origin=origin).inverse, expected[1])
+
+
 def test_cells_floor_a_true_quotient(device):
     points = torch.tensor([[-0.5], [-1e-300], [0.3], [4.9]], dtype=torch.float64, device=device)
     assert tr.voxelize(points, 0.1).cells.flatten().tolist() == [-5, -1, 2, 49]

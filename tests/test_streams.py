@@ -6,6 +6,7 @@ import pytest
 import torch
 from model_table import cloud, rows
 from oracle import assert_same_bits
+from processes import ROOT, python
 
 import torch_reduce as tr
 
@@ -47,6 +48,11 @@ def test_many_threads_on_many_streams(row, cuda):
             assert_same_bits(results, [row.function(x)] * 20)
 
 
+@pytest.mark.slow
+def test_scratch_that_another_thread_has_just_freed(cuda):
+    assert "no sum was spoiled" in python(ROOT / "tests" / "intruding_allocator.py")
+
+
 @rows(fixed_shapes=True)
 @sizes
 def test_two_graphs_replay_at_once_with_new_data(row, points, cuda):
@@ -71,6 +77,13 @@ def test_sorting_scatter_captures(cuda):
         index.random_(groups)
         graph.replay()
         assert_same_bits(result, tr.scatter(x.cpu(), index.cpu(), 5000))
+
+
+def test_a_scatter_to_no_groups_captures(cuda):
+    index = torch.full((5,), -1, device=cuda)
+    graph, result = captured(lambda x: tr.scatter(x, index, 0), torch.ones(5, 3, device=cuda))
+    graph.replay()
+    assert result.cpu().shape == (0, 3)
 
 
 @rows(fixed_shapes=True, differentiable=True)

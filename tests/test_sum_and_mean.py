@@ -35,16 +35,23 @@ def test_mean_of_twenty_million_ones(device):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_sizes_around_every_boundary(dtype, device):
+@pytest.mark.parametrize("result", [None, torch.float64])
+def test_sizes_around_every_boundary(dtype, result, device):
+    """Only results of the input's type take the tuned kernels, and float64 shows more bits."""
     cloud = hostile.values(np.random.default_rng(0), "normal", (SIZES[-1], 3), dtype)
     for size in SIZES:
         x, flat = cloud[:size], cloud.flatten()[1 : 1 + size]
-        assert_same_bits(
-            tr.mean(x.to(device), dtype=torch.float64), oracle.mean(x, dtype=torch.float64), size
-        )
-        assert_same_bits(
-            tr.sum(flat.to(device), torch.float64), oracle.flat_sum(flat, torch.float64), size
-        )
+        assert_same_bits(tr.mean(x.to(device), dtype=result), oracle.mean(x, dtype=result), size)
+        assert_same_bits(tr.sum(flat.to(device), result), oracle.flat_sum(flat, result), size)
+
+
+@pytest.mark.parametrize(
+    ("edge", "columns"), [(2**24 // 9, 3), (2**24 // 3, 3), (2**23, 1), (2**24, 1)]
+)
+def test_sizes_where_medium_groups_become_long_and_loads_deepen(edge, columns, device):
+    cloud = torch.randn(edge + 1, columns)
+    for size in (edge - 1, edge, edge + 1):
+        assert_same_bits(tr.mean(cloud[:size].to(device)), oracle.mean(cloud[:size]), size)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -187,6 +194,20 @@ def test_integers(dtype, rows, device):
     assert_same_bits(
         tr.mean(x.to(device), dtype=torch.float32), oracle.mean(x, dtype=torch.float32)
     )
+
+
+@pytest.mark.parametrize("byte", [2, 128, 255])
+@pytest.mark.parametrize("rows", [16, 30_000])
+def test_any_byte_but_zero_is_one_true(byte, rows, device):
+    x = torch.full((rows, 2), byte, dtype=torch.uint8, device=device).view(torch.bool)
+    ptr, index = torch.tensor([0, rows], device=device), torch.zeros(rows, device=device).long()
+    assert tr.sum(x).item() == tr.sum(x, torch.float32).item() == 2 * rows
+    assert tr.sum(x[:, 0]).item() == rows
+    assert tr.mean(x, dtype=torch.float32).tolist() == [1, 1]
+    assert tr.mean(x, weights=index + 0.5, dtype=torch.float32).tolist() == [1, 1]
+    assert tr.scatter(x, index, 1, "sum").tolist() == [[rows, rows]]
+    assert_same_bits(tr.segment(x, ptr, "max"), torch.ones(1, 2, dtype=torch.bool))
+    assert tr.segment(x, ptr, "min", dtype=torch.float32).tolist() == [[1, 1]]
 
 
 def test_uint64_is_read_without_a_sign(device):

@@ -42,6 +42,12 @@ def test_scripted_modules_train(row):
         assert_close(torch.autograd.grad(scripted(x).sum(), x), expected)
 
 
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_a_scripted_sum_says_that_dtype_is_not_dim(dim):
+    with pytest.raises(RuntimeError, match="second argument is not dim"):
+        torch.jit.script(tr.sum)(torch.ones(2, 3), dim)
+
+
 def test_scripted_functions_take_each_form_of_argument():
     x, index = torch.randn(5, 3), torch.tensor([0, 2, 2, 0, 1])
     assert_same_bits(torch.jit.script(tr.scatter)(x, index), tr.scatter(x, index, 3))

@@ -64,7 +64,11 @@ def decode(stored: Mapping[str, Any]) -> tuple[Tensor | None, torch.dtype | None
     if state is not None or type_name is not None:
         require(isinstance(type_name, str) and type_name in FLOAT_TYPES, f"dtype is {type_name!r}")
         is_state = isinstance(state, Tensor) and state.dtype == torch.int64
-        require(is_state and state.shape[-1:] == (WORDS,), f"state is not int64 [..., {WORDS}]")
+        require(is_state, f"state is not int64 [..., {WORDS}]")
+        is_dense = state.layout == torch.strided and not state.is_nested
+        require(is_dense and not state.is_meta, "state is not a dense tensor with data")
+        has_shape = state.shape[-1:] == (WORDS,) and state.shape[-2:-1] != (0,)
+        require(has_shape, f"state is not int64 [..., {WORDS}] with a column")
     checksum = stored["checksum"]
     matches = type(checksum) is int and checksum == _checksum(state, type_name)
     require(matches, "its checksum does not match")

@@ -66,6 +66,11 @@ def _finish(info: Any, dims: Dims, *arguments: Any) -> tuple[Tensor, int]:
     return _ops.finish(*_batch_first(info.batch_size, dims, arguments)), 0
 
 
+@torch.library.register_vmap("reduce::_ties")
+def _ties(info: Any, dims: Dims, *arguments: Any) -> tuple[Tensor, int]:
+    return _ops._ties(*_batch_first(info.batch_size, dims, arguments)), 0
+
+
 def _joined(name: str, lists: Tensor, stride: int, limit: int, otherwise: Tensor | int) -> Tensor:
     """A batch of lists as one: list b's entries in 0..limit-1 move up by b * stride."""
     if lists.dim() != 2 or lists.dtype not in (torch.int32, torch.int64):

@@ -19,7 +19,7 @@ class Accumulator:
     """Each column's sum and mean over chunks, with the bits of one call on all of them.
 
     Chunks may differ in type and device; results lie on the first one's device. A method that
-    raises leaves the accumulator as it was.
+    raises leaves the accumulator as it was. It has no lock: give each thread its own, and merge.
     """
 
     def __init__(self) -> None:

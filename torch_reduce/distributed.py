@@ -8,6 +8,7 @@ import torch.distributed
 from torch import Tensor
 
 from torch_reduce import ops
+from torch_reduce._arguments import check_tensor
 from torch_reduce.accumulator import Accumulator
 
 
@@ -20,6 +21,7 @@ def _over_ranks(points: Tensor, group: "torch.distributed.ProcessGroup | None") 
 
 def sum(x: Tensor, group: "torch.distributed.ProcessGroup | None" = None) -> Tensor:
     """The sum of all elements of all shards, which may have any shapes."""
+    check_tensor("x", x)
     if x.is_floating_point():
         return _over_ranks(x.reshape(-1), group).sum()
     total = ops.sum(x)

@@ -5,6 +5,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_reduce._arguments import (
+    Origin,
+    Size,
+    check_clouds,
+    check_optional_tensor,
+    check_sum,
+    check_tensor,
+    plain_grid,
+)
+
 
 class Bounds(NamedTuple):
     min: Tensor
@@ -25,6 +35,8 @@ class Voxels(NamedTuple):
 
 def sum(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """The exact sum of all elements, rounded once to `dtype`. Integers give int64."""
+    if not torch.jit.is_scripting():
+        check_sum(x, dtype)
     return torch.ops.reduce.sum(x, dtype=dtype)
 
 
@@ -50,6 +62,8 @@ def mean(
         fill: the result where no point is kept or the weights add up to zero; NaN by default.
         dtype: the result's float type. Integer points need it.
     """
+    if not torch.jit.is_scripting():
+        check_clouds(points, lengths, mask, weights)
     return torch.ops.reduce.mean(
         points,
         lengths,
@@ -71,6 +85,8 @@ def bounds(
     fill: float | int | None = None,
 ) -> Bounds:
     """Each column's minimum and maximum, in one pass. Arguments are as in `mean`."""
+    if not torch.jit.is_scripting():
+        check_clouds(points, lengths, mask)
     lowest, highest = torch.ops.reduce.bounds(
         points, lengths, mask, skip_nonfinite=skip_nonfinite, keepdim=keepdim, fill=fill
     )
@@ -90,6 +106,8 @@ def covariance(
     The sum of products is divided by the number of points less `correction`. Other arguments
     are as in `mean`.
     """
+    if not torch.jit.is_scripting():
+        check_clouds(points, lengths, mask)
     centroid, matrix = torch.ops.reduce.covariance(
         points, lengths, mask, skip_nonfinite=skip_nonfinite, correction=correction, dtype=dtype
     )
@@ -114,7 +132,18 @@ def segment(
         fill: the result of a group with no row.
         dtype: the result's type.
     """
+    if not torch.jit.is_scripting():
+        check_tensor("x", x)
+        check_tensor("ptr", ptr)
+        check_optional_tensor("order", order)
     return torch.ops.reduce.segment(x, ptr, reduce, order, fill=fill, dtype=dtype)
+
+
+def _count_groups(index: Tensor) -> int:
+    # torch has no maximum for some types, and the operator refuses all others by name.
+    if index.numel() == 0 or (index.dtype != torch.int32 and index.dtype != torch.int64):
+        return 0
+    return int((index.max().long() + 1).clamp_min(0))
 
 
 def scatter(
@@ -130,33 +159,42 @@ def scatter(
     Without `num_groups` it is the largest entry plus one, which waits for the device. Other
     arguments are as in `segment`.
     """
+    if not torch.jit.is_scripting():
+        check_tensor("x", x)
+        check_tensor("index", index)
     if num_groups is None:
-        num_groups = int((index.max().long() + 1).clamp_min(0)) if index.numel() > 0 else 0
+        num_groups = _count_groups(index)
     return torch.ops.reduce.scatter(x, index, num_groups, reduce, fill=fill, dtype=dtype)
 
 
 def voxelize(
     points: Tensor,
-    size: float | int | list[float],
+    size: Size,
     batch: Tensor | None = None,
-    origin: Tensor | list[float] | None = None,
+    origin: Origin = None,
 ) -> Voxels:
     """Groups `[N, D]` points by the cell floor((point - origin) / size), for D from 1 to 4.
 
-    Points that are not finite, or whose `batch` entry is negative, are left out.
+    Points that are not finite, or whose `batch` entry is negative, are left out. Outside
+    TorchScript, `size` and `origin` may each be one number, a sequence, an array or a tensor.
 
     Returns:
         cells: `[V, D]` in sorted order, or `[V, 1 + D]` with the batch number first.
         inverse: `[N]`, each point's row in `cells`, or -1.
         order, ptr: the kept rows by voxel, and V + 1 offsets, as `segment` takes them.
     """
-    sizes = size if isinstance(size, (list, tuple)) else [float(size)]
-    if origin is None:
-        corner = None
-    elif isinstance(origin, Tensor):
-        corner = origin
+    if not torch.jit.is_scripting():
+        check_tensor("points", points)
+        check_optional_tensor("batch", batch)
+        sizes, corner = plain_grid(points, size, origin)
     else:
-        corner = torch.tensor(origin, dtype=torch.float64, device=points.device)
+        sizes = size if isinstance(size, list) else [float(size)]  # type: ignore[arg-type]
+        if origin is None:
+            corner = None
+        elif isinstance(origin, Tensor):
+            corner = origin
+        else:
+            corner = torch.tensor(origin, dtype=torch.float64, device=points.device)
     cells, inverse, order, ptr = torch.ops.reduce.voxelize(points, sizes, batch, corner)
     return Voxels(cells, inverse, order, ptr)
 
@@ -172,9 +210,13 @@ def partial(
     Up to 2^30 states add with `+`, and zeros are the empty state. To store one, use an
     `Accumulator`. Arguments are as in `mean`.
     """
+    if not torch.jit.is_scripting():
+        check_clouds(points, lengths, mask)
     return torch.ops.reduce.partial(points, lengths, mask, skip_nonfinite=skip_nonfinite)
 
 
 def finish(state: Tensor, reduce: str, dtype: torch.dtype) -> Tensor:
     """Rounds a state from `partial` to its "sum" or "mean", `[..., C]`."""
+    if not torch.jit.is_scripting():
+        check_tensor("state", state)
     return torch.ops.reduce.finish(state, reduce, dtype)

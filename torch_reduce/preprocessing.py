@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_reduce._arguments import Origin, Size, check_clouds, check_optional_tensor, check_tensor
 from torch_reduce.ops import bounds, mean, segment, voxelize
 
 
@@ -23,6 +24,8 @@ class Downsampled(NamedTuple):
 
 
 def _as_cloud(points: Tensor) -> Tensor:
+    if not points.is_floating_point():
+        raise RuntimeError("points must have a float type; convert integers with points.double()")
     return points.unsqueeze(-1) if points.dim() == 1 else points
 
 
@@ -129,6 +132,8 @@ def center(
     The mean has the points' type, so a float32 UTM cloud can stay centimetres off centre.
     Arguments are as in `mean`.
     """
+    if not torch.jit.is_scripting():
+        check_clouds(points, lengths, mask)
     if not _needs_wider_gradient(points):
         return _center(points, lengths, mask, skip_nonfinite)
     exact = _center(points.detach(), lengths, mask, skip_nonfinite)
@@ -146,6 +151,8 @@ def normalize(
     `radius` is the largest distance of a kept point, rounded up. A cloud with radius 0, such
     as an empty one, is not scaled.
     """
+    if not torch.jit.is_scripting():
+        check_clouds(points, lengths, mask)
     if not _needs_wider_gradient(points):
         return _normalize(points, lengths, mask, skip_nonfinite)
     exact = _normalize(points.detach(), lengths, mask, skip_nonfinite)
@@ -159,16 +166,19 @@ def normalize(
 
 def voxel_downsample(
     points: Tensor,
-    size: float | int | list[float],
+    size: Size,
     features: Tensor | None = None,
     batch: Tensor | None = None,
-    origin: Tensor | list[float] | None = None,
+    origin: Origin = None,
 ) -> Downsampled:
     """One point for each occupied voxel: the mean of its points, in the order of `voxelize`.
 
     `features` is `[N, ...]` and is averaged likewise; integer features give float32. `inverse`
     is each input point's row in the result, or -1, and `counts` the points in each voxel.
     """
+    if not torch.jit.is_scripting():
+        check_tensor("points", points)
+        check_optional_tensor("features", features)
     if features is not None:
         if features.dim() == 0 or features.shape[:1] != points.shape[:1]:
             raise ValueError(

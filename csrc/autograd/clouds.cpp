@@ -202,14 +202,14 @@ class BoundsRule final : public CloudRule {
   }
 
  private:
-  // The values that equal the minimum, and the maximum. A NaN is both.
+  // The values that equal the minimum, and the maximum.
   std::array<Kept, 2> ties_of(const Tensors& saved) const {
     const Tensor points = as_cloud(saved[0]).detach();
     const Tensor rows = kept_of(saved, points.device()).rows;
     const auto [lowest, highest] =
         bounds_operator().call(points, std::nullopt, rows.squeeze(-1), false, true, std::nullopt);
     const auto tie_with = [&](const Tensor& end) {
-      return Kept{points.eq(end).logical_or(points.isnan()).logical_and(rows)};
+      return Kept{ties_with(points, end).logical_and(rows)};
     };
     return {tie_with(lowest), tie_with(highest)};
   }

@@ -102,7 +102,7 @@ class GroupRule final : public Rule {
   Tensor ties_of(const Tensors& saved, const Tensor& places) const {
     const Tensor members = members_of(saved, saved[0].detach());
     const Tensor picked = spread(combine(saved, members, reduce_, std::nullopt), places);
-    return members.eq(picked).logical_or(members.isnan());
+    return ties_with(members, picked);
   }
 
   bool by_offsets_;

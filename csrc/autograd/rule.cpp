@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/generated/Functions.h>
+#include <torch/library.h>
 
 #include <algorithm>
 
@@ -55,7 +56,29 @@ void set_tangents(const Rule& rule, const Tensors& inputs, const Tensors& saved,
   }
 }
 
+// Bits are compared, since a thread that flushes subnormals takes them all for zero. It is an
+// operator because vmap has no rule for a view of the bits.
+Tensor ties_by_bits(const Tensor& values, const Tensor& end) {
+  const int64_t size = values.element_size();
+  const ScalarType integer = size == 2 ? at::kShort : size == 4 ? at::kInt : at::kLong;
+  const Tensor bits = values.view(integer);
+  const Tensor end_bits = end.view(integer);
+  const Tensor both_zero = bits.bitwise_or(end_bits).bitwise_left_shift_(1).eq(0);
+  return bits.eq(end_bits).logical_or_(both_zero).logical_or_(values.isnan()).contiguous();
+}
+
 }  // namespace
+
+TORCH_LIBRARY_FRAGMENT(reduce, library) {
+  library.def("_ties(Tensor values, Tensor end) -> Tensor");
+  library.impl("_ties", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(ties_by_bits));
+  library.impl("_ties", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+}
+
+Tensor ties_with(const Tensor& values, const Tensor& end) {
+  static const auto op = find_operator<decltype(ties_by_bits)>("reduce::_ties");
+  return op.call(values, end);
+}
 
 void attach(const std::shared_ptr<const Rule>& rule, const Tensors& inputs, const Tensors& saved,
             const Tensors& outputs) {

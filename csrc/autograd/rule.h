@@ -54,6 +54,10 @@ inline Tensor plus(const Tensor& a, const Tensor& b) {
   return b.defined() ? a.add(b) : a;
 }
 
+// Where `values` equal their minimum or maximum `end`, of the same rank. A NaN is both, and the
+// zeros tie.
+Tensor ties_with(const Tensor& values, const Tensor& end);
+
 // Gradients are divided in float32 or wider.
 inline ScalarType working_type(ScalarType input, ScalarType result) {
   return input == at::kDouble || result == at::kDouble ? at::kDouble : at::kFloat;

@@ -9,7 +9,8 @@ namespace reduce::cpu {
 // Trusts the values of lengths, offsets, order and index: its caller checks them.
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(Threads threads, InstructionSet set) : threads_(threads), loops_(loops_for(set)) {}
+  CpuBackend(int64_t threads, Threads::Launch launch, InstructionSet set)
+      : threads_{threads, launch, FloatMode::current()}, loops_(loops_for(set)) {}
 
   void reduce(const Job& job) override;
   void scatter(const Job& job, IndexArray index) override;
@@ -19,7 +20,6 @@ class CpuBackend final : public Backend {
                 const VoxelAllocator& allocate) override;
 
  private:
-  DefaultFloatMode mode_;
   Threads threads_;
   const Loops& loops_;
 };

@@ -11,35 +11,61 @@
 
 namespace reduce::cpu {
 
-// While it lives, this thread rounds to nearest and keeps subnormals, whatever mode it was left in.
-// The caller gets its modes and its flags back.
-class DefaultFloatMode {
+// A thread's rounding, its treatment of subnormals, and its exception masks and flags. The default
+// rounds to nearest and keeps subnormals.
+class FloatMode {
  public:
 #ifdef __x86_64__
-  DefaultFloatMode() : saved_(_mm_getcsr()) {
-    if ((saved_ & ~_MM_EXCEPT_MASK) != kDefault) _mm_setcsr(kDefault);
+  static FloatMode current() {
+    FloatMode mode;
+    mode.register_ = _mm_getcsr();
+    return mode;
   }
-  ~DefaultFloatMode() {
-    if (_mm_getcsr() != saved_) _mm_setcsr(saved_);
+
+  // Writing the register is slow, so these two look first.
+  void restore() const {
+    if (_mm_getcsr() != register_) _mm_setcsr(register_);
   }
-#else
-  DefaultFloatMode() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
+  void leave_for_default() const {
+    if ((register_ & ~_MM_EXCEPT_MASK) != kDefault) _mm_setcsr(kDefault);
   }
-  ~DefaultFloatMode() { std::fesetenv(&saved_); }
-#endif
-  DefaultFloatMode(const DefaultFloatMode&) = delete;
-  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
 
  private:
-#ifdef __x86_64__
   static constexpr uint32_t kDefault = 0x1f80;
-  uint32_t saved_;
+  uint32_t register_ = kDefault;
 #else
-  std::fenv_t saved_{};
+  static FloatMode current() {
+    FloatMode mode;
+    std::fegetenv(&mode.environment_);
+    return mode;
+  }
+
+  void restore() const { std::fesetenv(&environment_); }
+  void leave_for_default() const { std::fesetenv(FE_DFL_ENV); }
+
+ private:
+  std::fenv_t environment_{};
 #endif
 };
+
+// Sets this thread's mode while it lives, then gives back the earlier mode and flags.
+class ScopedFloatMode {
+ public:
+  explicit ScopedFloatMode(const FloatMode& mode) { mode.restore(); }
+  ScopedFloatMode(const ScopedFloatMode&) = delete;
+  ScopedFloatMode& operator=(const ScopedFloatMode&) = delete;
+  ~ScopedFloatMode() { earlier_.restore(); }
+
+ protected:
+  ScopedFloatMode() { earlier_.leave_for_default(); }
+
+ private:
+  FloatMode earlier_ = FloatMode::current();
+};
+
+// All arithmetic on the host runs under one of these, also for a CUDA call. Nothing that may start
+// a thread does, so no torch operator: a new thread keeps its parent's mode for life.
+class DefaultFloatMode : ScopedFloatMode {};
 
 // Runs `work`, and says whether IEEE 754's inexact flag stayed clear. Compilers do not order
 // arithmetic against that flag, so `work` must read its terms from memory and write to `output`.

@@ -73,10 +73,10 @@ class SumReducer {
 
 template <class T>
 struct FindExtremes {
-  using Total = Extremes<std::conditional_t<std::is_integral_v<T>, uint64_t, BitsOf<T>>>;
+  using Total = Extremes<std::conditional_t<kIsInteger<T>, uint64_t, BitsOf<T>>>;
 
   static int64_t add(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
-    if constexpr (std::is_integral_v<T>) {
+    if constexpr (kIsInteger<T>) {
       return add_each_integer<T>(job, piece, totals, [&](Total& total, T value) {
         total.add(key_of_integer(static_cast<int64_t>(value), job.values.kind));
       });
@@ -139,7 +139,7 @@ void CpuBackend::reduce(const Job& job) {
       schedule<OnePassReducer<FindExtremes<T>>>(job, threads_, loops_);
     } else if (job.operation != Operation::kIntegerSum) {
       schedule<SumReducer<T>>(job, threads_, loops_);
-    } else if constexpr (std::is_integral_v<T>) {
+    } else if constexpr (kIsInteger<T>) {
       schedule<OnePassReducer<AddIntegers<T>>>(job, threads_, loops_);
     }
   };

@@ -27,7 +27,7 @@ inline constexpr int kBufferTerms = 4096;
 // Calls `function(count)`, with a constant for the widths of points, whose loops then unroll.
 template <class T, class Count, class Function>
 REDUCE_INLINE auto with_fixed_count(Count count, const Function& function) {
-  if constexpr (!std::is_integral_v<T>) {
+  if constexpr (!kIsInteger<T>) {
     if (count == 3) return function(std::integral_constant<int, 3>{});
     if (count == 4) return function(std::integral_constant<int, 4>{});
   }
@@ -45,7 +45,7 @@ uint64_t kept_rows(const Job& job, int64_t group, int64_t first, int count) {
     kept &= bits;
   };
   if (job.mask) keep_if([&](int i) { return mask_keeps(job, group, first + i); });
-  if constexpr (!std::is_integral_v<T>) {
+  if constexpr (!kIsInteger<T>) {
     if (!job.skip_nonfinite) return kept;
     const T* values = static_cast<const T*>(job.values.data) + job.values.offset_of(group, first);
     with_fixed_count<T>(job.columns, [&](auto columns) {
@@ -140,7 +140,7 @@ int64_t add_values(const Loops& loops, const Job& job, const Piece& piece, Total
 
 template <class T>
 REDUCE_INLINE double as_double(T value) {
-  if constexpr (std::is_integral_v<T>) {
+  if constexpr (kIsInteger<T>) {
     return static_cast<double>(value);
   } else {
     return widen(value);
@@ -195,7 +195,7 @@ int64_t add_converted(const Loops& loops, const Job& job, const Piece& piece, To
 template <class T, class Total>
 __attribute__((noinline)) int64_t add_terms(const Loops& loops, const Job& job, const Piece& piece,
                                             Total* totals) {
-  if constexpr (!std::is_integral_v<T>) {
+  if constexpr (!kIsInteger<T>) {
     if (job.centre != nullptr) return add_products<T>(loops, job, piece, totals);
     if (!job.weights) return add_values<T>(loops, job, piece, totals);
   }

@@ -118,7 +118,10 @@ void reduce_long_group(const Job& job, const Threads& threads, const Loops& loop
   const int64_t tiles = ceil_div(outputs, kTileColumns);
   const bool tiles_share_well =
       tiles >= threads.count * kTasksPerThread || outputs % (threads.count * kTileColumns) == 0;
-  if (!tiles_share_well) return Task<Reducer>(job, loops).reduce_group(group, 0, outputs, threads);
+  if (!tiles_share_well) {
+    const DefaultFloatMode mode;  // This thread merges and rounds.
+    return Task<Reducer>(job, loops).reduce_group(group, 0, outputs, threads);
+  }
   threads.run(tiles, [&](int64_t tile) {
     const int64_t first = tile * kTileColumns;
     const auto columns = static_cast<int>(smaller<int64_t>(kTileColumns, outputs - first));
@@ -130,7 +133,7 @@ template <class Reducer>
 void schedule(const Job& job, const Threads& pool, const Loops& loops) {
   const int64_t outputs = job.outputs();
   const int64_t cost = cost_before(job, job.groups);
-  const Threads threads{pool.useful_for(cost, outputs), pool.launch};
+  const Threads threads = pool.at_most(pool.useful_for(cost, outputs));
   if (job.groups == 1 && threads.count > 1)
     return reduce_long_group<Reducer>(job, threads, loops, 0);
 

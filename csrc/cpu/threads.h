@@ -14,9 +14,15 @@ namespace reduce::cpu {
 inline constexpr int64_t kElementsPerThread = 1 << 15;
 
 struct Threads {
-  int64_t count = 1;
   // Calls `work` with each number below `workers`, and returns when all are done.
-  void (*launch)(int64_t workers, const std::function<void(int64_t)>& work) = nullptr;
+  using Launch = void (*)(int64_t workers, const std::function<void(int64_t)>& work);
+
+  int64_t count = 1;
+  Launch launch = nullptr;
+  // If a launch starts the pool's threads, they must inherit this mode and not ours.
+  FloatMode callers_mode;
+
+  Threads at_most(int64_t workers) const { return {workers, launch, callers_mode}; }
 
   int64_t useful_for(int64_t rows, int64_t columns = 1) const {
     int64_t elements = 0;
@@ -24,7 +30,7 @@ struct Threads {
     return std::clamp<int64_t>(elements / kElementsPerThread, 1, count);
   }
 
-  // Workers take the next task as they come free.
+  // Workers take the next task as they come free, and run it in the default float mode.
   template <class Task>
   void run(int64_t tasks, const Task& task) const {
     const int64_t workers = std::min(tasks, count);
@@ -34,6 +40,7 @@ struct Threads {
       for (int64_t number = first; number < tasks; number = next++) task(number);
     };
     if (workers > 1) {
+      const ScopedFloatMode mode(callers_mode);
       launch(workers, work);
     } else if (workers == 1) {
       work(0);

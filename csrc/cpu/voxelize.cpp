@@ -115,6 +115,7 @@ Survey CpuBackend::survey(const VoxelGrid& grid) {
                    const std::lock_guard<std::mutex> lock(merging);
                    survey.merge(own);
                  });
+  const DefaultFloatMode mode;
   survey.read_origin(grid);
   return survey;
 }

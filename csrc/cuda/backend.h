@@ -28,9 +28,15 @@ class Context {
   template <class T>
   T* scratch(int64_t count) {
     const size_t bytes = larger<int64_t>(count, 1) * sizeof(T);
+    owns_its_memory_ = false;
     Owner memory(allocator_.allocate(bytes, stream_), allocator_.release);
     return static_cast<T*>(scratch_.emplace_back(std::move(memory)).get());
   }
+
+  // Whether every kernel that used the call's memory before it was allocated has ended by the time
+  // the next launch could start. See overlap.cuh.
+  bool owns_its_memory() const { return owns_its_memory_; }
+  void note_launch() { owns_its_memory_ = true; }
 
  private:
   using Owner = std::unique_ptr<void, void (*)(void*)>;
@@ -39,6 +45,7 @@ class Context {
   const cudaDeviceProp& device_;
   Allocator allocator_;
   std::vector<Owner> scratch_;
+  bool owns_its_memory_ = false;
 };
 
 // Checks lengths, offsets, order and index on the device. Only the voxel steps wait for it.

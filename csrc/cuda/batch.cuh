@@ -17,7 +17,7 @@ inline __device__ __noinline__ void fail_on_order() {
 }
 
 inline __device__ __noinline__ void fail_on_index() {
-  assert(false && "torch_reduce: index must be below num_groups");
+  assert(false && "torch_reduce: index must be below num_groups (the third argument is not dim)");
 }
 
 __device__ __forceinline__ RowRange checked_rows(const Job& job, int64_t group) {

@@ -12,6 +12,7 @@
 #include <cassert>
 
 #include "cuda/backend.h"
+#include "cuda/overlap.cuh"
 #include "cuda/tuning.h"
 
 namespace reduce::cuda {
@@ -21,7 +22,7 @@ inline void check(cudaError_t status) {
   cudaGetLastError();  // So that the next call, ours or torch's, does not inherit it.
   std::string message = std::string("torch_reduce: CUDA error: ") + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice) {
-    message += ". Build again with this GPU's architecture in TORCH_CUDA_ARCH_LIST";
+    message += ". Build again with this GPU's architecture, 7.0 or newer, in TORCH_CUDA_ARCH_LIST";
   }
   throw std::runtime_error(message);
 }
@@ -30,7 +31,7 @@ struct Shape {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
-  // Lets the kernel start before the one ahead of it ends. It must call wait_for_predecessor().
+  // Asks that the kernel start before the one ahead of it ends, under the rules of overlap.cuh.
   bool overlaps = false;
   int64_t blocks_y = 1;
   int64_t blocks_z = 1;
@@ -46,11 +47,8 @@ inline Shape one_wave(const Context& context, int64_t items) {
   return one_thread_each(smaller(items, resident));
 }
 
-// Whether the code that runs on the current device was compiled with the wait in it.
-bool can_overlap(const Context& context);
-
 template <class... Parameters, class... Arguments>
-void launch(const Context& context, void (*kernel)(Parameters...), Shape shape,
+void launch(Context& context, void (*kernel)(Parameters...), Shape shape,
             const Arguments&... arguments) {
   if (shape.blocks == 0) return;
   if (shape.blocks > INT32_MAX) throw std::length_error("torch_reduce: too many results for CUDA");
@@ -64,8 +62,9 @@ void launch(const Context& context, void (*kernel)(Parameters...), Shape shape,
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = context.stream();
   config.attrs = &overlap;
-  config.numAttrs = shape.overlaps && can_overlap(context) ? 1 : 0;
+  config.numAttrs = shape.overlaps && may_overlap(context) ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  context.note_launch();
 }
 
 template <class T>
@@ -81,18 +80,6 @@ void run_cub(Context& context, const Call& call) {
   size_t bytes = 0;
   check(call(nullptr, bytes));
   check(call(context.scratch<char>(static_cast<int64_t>(bytes)), bytes));
-}
-
-__device__ __forceinline__ void wait_for_predecessor() {
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-#endif
-}
-
-__device__ __forceinline__ void let_successor_start() {
-#if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
 }
 
 __device__ __forceinline__ int thread_in_block() { return static_cast<int>(threadIdx.x); }

@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(kLongThreads, kLongBlocksPerSm)
     cells.publish(static_cast<int>(smaller<int64_t>(cells.sums, partials.sums - first)),
                   [&](int sum) { return partials.at(part.slot, first + sum); });
   }
-  // Nothing here needs the short groups, but the merge must not end before them.
+  // Nothing here needs the short groups; this is rule 3 of overlap.cuh.
   wait_for_predecessor();
 }
 
@@ -190,7 +190,7 @@ Split split_of(const Context& context, const Job& job, const Tiling& tiling) {
 }
 
 template <class Walker, Combine kHow>
-void run(Context& context, const Job& job) {
+void run(Context& context, const Job& job, const std::function<void()>& launch_short) {
   using BlockCells = Cells<kHow, typename Walker::Term>;
   const Tiling tiling = Walker::tiling(job);
   Split split = split_of(context, job, tiling);
@@ -201,15 +201,18 @@ void run(Context& context, const Job& job) {
   const auto cells = BlockCells::fitting(1, tiling.sums.value, kCellBytes);
   const Shape shape{lists * tiling.tiles,           kLongThreads,  cells.bytes(),
                     static_cast<bool>(job.offsets), split.sharers, split.parts};
+  launch_short();
   launch(context, reduce_parts<Walker, kHow>, shape, job, split, tiling, cells, partials);
   merge_partials(context, job, split, partials);
 }
 
 }  // namespace
 
-void reduce_long_groups(Context& context, const Job& job) {
+void reduce_long_groups(Context& context, const Job& job,
+                        const std::function<void()>& launch_short) {
   const auto run_rows = [&](auto reader, auto how) {
-    run<RowWalker<typename decltype(reader)::type>, decltype(how)::value>(context, job);
+    run<RowWalker<typename decltype(reader)::type>, decltype(how)::value>(context, job,
+                                                                          launch_short);
   };
   if (!is_packed(job)) {
     return job.columns <= 3 ? with_reader<3>(job, run_rows) : with_reader<4>(job, run_rows);
@@ -219,9 +222,9 @@ void reduce_long_groups(Context& context, const Job& job) {
     constexpr Combine kHow = decltype(how)::value;
     if constexpr (std::is_same_v<T, float> && kHow == Combine::kExactSum) {
       if (!job.offsets && job.rows * job.columns >= kDeepElements)
-        return run<PackedWalker<T, kDeepLoads>, kHow>(context, job);
+        return run<PackedWalker<T, kDeepLoads>, kHow>(context, job, launch_short);
     }
-    run<PackedWalker<T, kLongLoads>, kHow>(context, job);
+    run<PackedWalker<T, kLongLoads>, kHow>(context, job, launch_short);
   });
 }
 

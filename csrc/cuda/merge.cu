@@ -91,7 +91,6 @@ __global__ void __launch_bounds__(kMergeThreads)
   RowRange slots{group * split.slots_per_group(), (group + 1) * split.slots_per_group()};
   if (job.offsets) {
     const RowRange rows = job.rows_of(group);
-    // Later work in the stream waits for this kernel alone, so it must not end first.
     if (!split.is_long(job, rows) || job.is_already_done()) return wait_for_predecessor();
     slots = split.slots_of(rows);
   }
@@ -126,7 +125,7 @@ __global__ void finish_states(const __grid_constant__ Job job) {
 
 }  // namespace
 
-void merge_partials(const Context& context, const Job& job, const Split& split,
+void merge_partials(Context& context, const Job& job, const Split& split,
                     const Partials& partials) {
   const bool extremes = job.operation == Operation::kExtremes;
   const int64_t across = job.sums_per_output() * partials.width;

@@ -91,15 +91,16 @@ struct Split {
 // For groups with no offsets. False, with nothing launched, if it does not apply.
 bool try_reduce_medium_groups(Context& context, const Job& job);
 // Of a ragged job, these two leave out the long groups. The first is false if it does not apply.
-bool try_reduce_short_plain(const Context& context, const Job& job);
-void reduce_short_groups(const Context& context, const Job& job);
-// A ragged job's short groups must have been launched just before.
-void reduce_long_groups(Context& context, const Job& job);
+bool try_reduce_short_plain(Context& context, const Job& job);
+void reduce_short_groups(Context& context, const Job& job);
+// A ragged job's long groups overlap its short ones, so `launch_short` is called between taking the
+// scratch and the first launch.
+void reduce_long_groups(
+    Context& context, const Job& job, const std::function<void()>& launch_short = [] {});
 // False, with nothing launched, if the groups do not fit in shared memory.
 bool try_scatter_to_few(Context& context, const Job& job, IndexArray index);
 // Returns a device flag that is set if the results are not all right, or null if it did not try.
 const int* scatter_in_fixed_point(Context& context, const Job& job, IndexArray index);
-void merge_partials(const Context& context, const Job& job, const Split& split,
-                    const Partials& partials);
+void merge_partials(Context& context, const Job& job, const Split& split, const Partials& partials);
 
 }  // namespace reduce::cuda

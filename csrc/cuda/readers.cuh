@@ -219,6 +219,10 @@ class IntegerReader : public SingleTermReader<Result> {
     if (size_of(kind) == 4) load(uint32_t{});
     if (size_of(kind) == 2) load(uint16_t{});
     if (size_of(kind) == 1) load(uint8_t{});
+    if (kind == Kind::kBool) {
+#pragma unroll
+      for (uint64_t& byte : raw) byte = Bool{static_cast<uint8_t>(byte)};
+    }
     const bool is_signed = kind == Kind::kInt8 || kind == Kind::kInt16 || kind == Kind::kInt32;
     const int unused_bits = is_signed ? 64 - 8 * size_of(kind) : 0;
     Tile<Result, kRows, 1> tile;

@@ -29,7 +29,7 @@ __global__ void mark_kept_rows(const __grid_constant__ Job job, uint8_t* kept) {
 Job with_finite_rows_as_mask(Context& context, Job job) {
   auto* kept = context.scratch<uint8_t>(job.groups * job.rows);
   launch(context, mark_kept_rows, one_thread_each(job.groups * job.rows * kWarp), job, kept);
-  job.mask = {kept, Kind::kUInt8, 1, job.rows};
+  job.mask = {kept, Kind::kBool, 1, job.rows};
   job.skip_nonfinite = false;
   return job;
 }
@@ -52,7 +52,7 @@ bool has_short_groups(const Context& context, const Job& job) {
 
 }  // namespace
 
-bool can_overlap(const Context& context) {
+bool has_overlap_instructions(const Context& context) {
   constexpr int kHopper = 9;
   if (context.device().major < kHopper) return false;
   // Code for an older architecture may be running here, compiled from its PTX.
@@ -79,8 +79,11 @@ void CudaBackend::reduce(const Job& job) {
     if (!try_reduce_medium_groups(context_, job)) reduce_long_groups(context_, job);
     return;
   }
-  if (!try_reduce_short_plain(context_, job)) reduce_short_groups(context_, job);
-  if (job.offsets && probes_for(job).count > 0) reduce_long_groups(context_, job);
+  const auto launch_short = [&] {
+    if (!try_reduce_short_plain(context_, job)) reduce_short_groups(context_, job);
+  };
+  if (!job.offsets || probes_for(job).count == 0) return launch_short();
+  reduce_long_groups(context_, job, launch_short);
 }
 
 }  // namespace reduce::cuda

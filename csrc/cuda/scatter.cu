@@ -1,9 +1,8 @@
 // Rows grouped by index. Where no one-pass kernel serves, rows are sorted by counting, in whatever
 // order the atomics land, and then reduced as segments.
-#include <cub/device/device_scan.cuh>
-
 #include "cuda/batch.cuh"
 #include "cuda/plans.h"
+#include "cuda/running_sum.cuh"
 
 namespace reduce::cuda {
 namespace {
@@ -49,10 +48,8 @@ Job sorted_by_group(Context& context, const Job& job, IndexArray index) {
   Row* ranks = context.scratch<Row>(job.rows);
   Row* order = context.scratch<Row>(job.rows);
   const Shape shape = one_wave(context, job.rows);
-  launch(context, rank_rows<Row>, shape, job, index, offsets, ranks);
-  run_cub(context, [&](void* scratch, size_t& bytes) {
-    return cub::DeviceScan::ExclusiveSum(scratch, bytes, offsets, job.groups + 1, context.stream());
-  });
+  launch(context, rank_rows<Row>, shape, job, index, offsets + 1, ranks);
+  running_sum(context, offsets, job.groups + 1);
   launch(context, place_rows<Row>, shape, job, index, offsets, ranks, order);
   return job.grouped_by(offsets, order, job.rows);
 }

@@ -35,7 +35,7 @@ __global__ void __maxnreg__(kTeamRegisters)
 
 }  // namespace
 
-void reduce_short_groups(const Context& context, const Job& job) {
+void reduce_short_groups(Context& context, const Job& job) {
   with_reader<1>(job, [&](auto reader, auto how) {
     using Reader = typename decltype(reader)::type;
     const auto [plan, shape] = plan_teams<Reader, decltype(how)::value>(context, job);

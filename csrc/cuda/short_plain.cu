@@ -89,7 +89,7 @@ __global__ void __maxnreg__(sizeof(T) == 8 ? kTeamRegisters
 }
 
 template <class T, int kSlots, Combine kHow>
-bool try_with(const Context& context, const Job& job) {
+bool try_with(Context& context, const Job& job) {
   const auto [plan, shape] = plan_teams<PlainReader<T, kSlots>, kHow>(context, job);
   const int64_t group_stride = job.offsets ? 0 : job.values.group_stride;
   // A lane steps past the last row before it stops.
@@ -106,7 +106,7 @@ bool try_with(const Context& context, const Job& job) {
 
 }  // namespace
 
-bool try_reduce_short_plain(const Context& context, const Job& job) {
+bool try_reduce_short_plain(Context& context, const Job& job) {
   if (!job.is_usual()) return false;
   // Four columns to a thread need fewer instructions, but take longer when the device is idle.
   const int64_t elements = job.row_lists() * job.rows * job.columns;

@@ -1,6 +1,7 @@
 // The one CUDA file that knows torch: its device guard, current stream and caching allocator.
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 
 #include "cuda/backend.h"
@@ -17,6 +18,11 @@ void run_on_cuda(c10::Device device, BackendTask task) {
                              *at::cuda::getDeviceProperties(device.index()),
                              {allocator::raw_alloc_with_stream, allocator::raw_delete}});
   task(backend);
+}
+
+bool is_capturing(c10::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
 }
 
 }  // namespace reduce::ops

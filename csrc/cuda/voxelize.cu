@@ -1,8 +1,7 @@
 // Sorts rows by voxel with CUB, and marks where each voxel starts.
 #include <cub/device/device_radix_sort.cuh>
-#include <cub/device/device_scan.cuh>
 
-#include "cuda/launch.cuh"
+#include "cuda/running_sum.cuh"
 
 namespace reduce::cuda {
 namespace {
@@ -108,10 +107,7 @@ void sort_and_write(Context& context, const VoxelGrid& grid, const std::vector<K
   const SortedRows<Key, Row> sorted{keys.Current(), rows.Current(), words.front()};
   Row* started = rows.Alternate();
   launch(context, mark_starts<Key, Row>, shape, grid, sorted, kept, started);
-  run_cub(context, [&](void* scratch, size_t& bytes) {
-    return cub::DeviceScan::InclusiveSum(scratch, bytes, started, static_cast<Row>(kept),
-                                         context.stream());
-  });
+  running_sum(context, started, kept);
   const Voxels voxels = allocate(read_back(context, started + kept - 1));
   launch(context, write_voxels<Key, Row>, shape, grid, sorted, kept, started, voxels);
 

@@ -17,7 +17,8 @@ enum class Kind : uint8_t {
   kBFloat16,
   kFloat32,
   kFloat64,
-  kUInt8,  // also bool
+  kBool,
+  kUInt8,
   kInt8,
   kUInt16,
   kInt16,
@@ -35,12 +36,23 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+// Any byte but 0 is true, as in torch. Reading such a byte as a C++ bool would be undefined.
+struct Bool {
+  uint8_t byte;
+
+  REDUCE_INLINE operator uint8_t() const { return byte != 0 ? 1 : 0; }
+};
+
+template <class T>
+inline constexpr bool kIsInteger = std::is_integral_v<T> || std::is_same_v<T, Bool>;
+
 REDUCE_INLINE constexpr bool is_float(Kind kind) { return kind <= Kind::kFloat64; }
 
 REDUCE_INLINE constexpr int size_of(Kind kind) {
   if (kind == Kind::kFloat32) return 4;
   if (kind == Kind::kFloat64) return 8;
   if (is_float(kind)) return 2;
+  if (kind == Kind::kBool) return 1;
   return 1 << ((static_cast<int>(kind) - static_cast<int>(Kind::kUInt8)) / 2);
 }
 
@@ -145,6 +157,7 @@ auto with_float_type(Kind kind, Function&& function) {
 // The same for an integer kind.
 template <class Function>
 auto with_integer_type(Kind kind, Function&& function) {
+  if (kind == Kind::kBool) return function(Bool{});
   if (kind == Kind::kUInt8) return function(uint8_t{});
   if (kind == Kind::kInt8) return function(int8_t{});
   if (kind == Kind::kUInt16) return function(uint16_t{});

@@ -6,8 +6,14 @@
 #include <cstdint>
 #include <cstring>
 
-#ifdef __FAST_MATH__
-#error "torch_reduce relies on IEEE 754 arithmetic; build it without -ffast-math"
+// GCC clears __GCC_IEC_559 for each flag that relaxes arithmetic.
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || (defined(__GCC_IEC_559) && __GCC_IEC_559 == 0)
+#error "torch_reduce relies on IEEE 754 arithmetic; build it without -ffast-math or any part of it"
+#endif
+#if defined(__clang__) && defined(__x86_64__)
+// Clang has no macro for the other parts of -ffast-math, but refuses this pragma under them.
+#pragma float_control(except, on, push)  // torch_reduce relies on IEEE 754 arithmetic
+#pragma float_control(pop)
 #endif
 static_assert(FLT_EVAL_METHOD == 0, "each operation must round to its own type");
 

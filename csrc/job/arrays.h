@@ -13,6 +13,8 @@ REDUCE_INLINE T load_as(const void* data, int64_t offset) {
 // uint64 wraps around.
 REDUCE_INLINE int64_t load_integer(const void* data, Kind kind, int64_t offset) {
   switch (kind) {
+    case Kind::kBool:
+      return load_as<Bool>(data, offset);
     case Kind::kUInt8:
       return load_as<uint8_t>(data, offset);
     case Kind::kInt8:

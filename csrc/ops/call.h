@@ -26,6 +26,9 @@ inline Operation operation_for(Reduction reduction, ScalarType result) {
   return result == at::kLong ? Operation::kIntegerSum : Operation::kSum;
 }
 
+// A view that no kernel can read is copied in pieces, which need not be smaller than this.
+inline constexpr int64_t kMinCopyBytes = int64_t{2} << 20;
+
 class Call {
  public:
   explicit Call(c10::Device device) : device_(device) {}
@@ -59,9 +62,7 @@ class Call {
     return array;
   }
 
-  IndexArray index_array(const Tensor& tensor) {
-    return {keep(tensor.contiguous()).const_data_ptr(), tensor.scalar_type() == at::kLong};
-  }
+  const Tensor& contiguous(const Tensor& tensor) { return keep(tensor.contiguous()); }
 
   void reduce() const {
     // With no result there are still CUDA's checks of the lists to run.

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Formatting.h>
 
+#include "cpu/float_mode.h"
 #include "exact/rounding.h"
 
 namespace reduce::ops {
@@ -26,6 +27,9 @@ std::ostream& operator<<(std::ostream& stream, TypeName name) {
 }  // namespace
 
 std::string name_of(ScalarType type) {
+  // TorchScript passes any integer as a type.
+  if (static_cast<int>(type) < 0 || type >= ScalarType::Undefined)
+    return std::to_string(static_cast<int>(type));
   return "torch." + std::string(c10::getDtypeNames(type).first);
 }
 
@@ -40,6 +44,7 @@ std::optional<Kind> kind_of(ScalarType type) {
     case at::kDouble:
       return Kind::kFloat64;
     case at::kBool:
+      return Kind::kBool;
     case at::kByte:
       return Kind::kUInt8;
     case at::kChar:
@@ -120,14 +125,14 @@ Reduction Checks::reduction(std::string_view name) const {
   return Reduction::kMax;
 }
 
-ScalarType Checks::result_type(Reduction reduction, OptionalType dtype) const {
+ScalarType Checks::result_type(Reduction reduction, OptionalType dtype, const char* advice) const {
   const ScalarType input = input_.scalar_type();
   require(kind_of(input).has_value(), input_name_, " must be ", kFloatTypes,
           ", an integer type or bool, but is ", TypeName{input});
   const bool integer_sum = !is_float_type(input) && reduction == Reduction::kSum;
   if (dtype) {
     require(is_float_type(*dtype) || (integer_sum && *dtype == at::kLong), "dtype must be ",
-            integer_sum ? "int64, " : "", kFloatTypes, ", but is ", TypeName{*dtype});
+            integer_sum ? "int64, " : "", kFloatTypes, ", but is ", TypeName{*dtype}, advice);
     return *dtype;
   }
   require(is_float_type(input) || reduction != Reduction::kMean, input_name_, " is ",
@@ -140,6 +145,7 @@ uint64_t Checks::fill_bits(const OptionalScalar& fill, ScalarType type) const {
   if (!fill) return format_of(kind).nan();
   require(!fill->isComplex(), "fill must be a real number, but is ", *fill);
   if (fill->isSymbolic()) return 0;  // Only tracing passes one, and it runs no kernel.
+  const cpu::DefaultFloatMode mode;
   const bool is_whole = !fill->isFloatingPoint();
   bool negative = fill->toDouble() < 0;
   uint64_t magnitude = 0;
@@ -164,9 +170,11 @@ uint64_t Checks::fill_bits(const OptionalScalar& fill, ScalarType type) const {
   return negative ? 0 - magnitude : magnitude;
 }
 
-void Checks::entries(const char* name, IndexArray list, int64_t count, int64_t least, int64_t most,
+void Checks::entries(const char* name, const Tensor& tensor, int64_t least, int64_t most,
                      const char* limit) const {
-  if (!input_.is_cpu()) return;
+  if (!tensor.is_cpu()) return;
+  const IndexArray list = index_array(tensor);
+  const int64_t count = tensor.numel();
   const int64_t i = list.visit([&](const auto* entry) {
     const auto is_outside = [=](int64_t value) { return value < least || value > most; };
     return std::find_if(entry, entry + count, is_outside) - entry;

@@ -15,6 +15,11 @@ std::string name_of(ScalarType type);
 // Empty for a type that no kernel reads.
 std::optional<Kind> kind_of(ScalarType type);
 
+// `list` is contiguous, and int32 or int64.
+inline IndexArray index_array(const Tensor& list) {
+  return {list.const_data_ptr(), list.scalar_type() == at::kLong};
+}
+
 enum class Reduction : uint8_t { kSum, kMean, kMin, kMax };
 
 // The checks of one call. Each names the operator and the argument.
@@ -38,13 +43,13 @@ class Checks {
   void broadcasts(const char* name, const Tensor& tensor, c10::SymIntArrayRef target) const;
 
   Reduction reduction(std::string_view name) const;
-  // Checks the input's type and `dtype`.
-  ScalarType result_type(Reduction reduction, OptionalType dtype) const;
+  // Checks the input's type and `dtype`. `advice` ends the message for a bad `dtype`.
+  ScalarType result_type(Reduction reduction, OptionalType dtype, const char* advice = "") const;
   // The bits of `fill` in the result type. It is NaN if there is none.
   uint64_t fill_bits(const OptionalScalar& fill, ScalarType type) const;
 
-  // For CPU tensors: each of `count` entries lies in [least, most].
-  void entries(const char* name, IndexArray list, int64_t count, int64_t least, int64_t most,
+  // Each entry of a contiguous list lies in [least, most]. CUDA's kernels check their own lists.
+  void entries(const char* name, const Tensor& tensor, int64_t least, int64_t most,
                const char* limit) const;
 
  private:

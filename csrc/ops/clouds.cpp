@@ -45,8 +45,9 @@ class Clouds {
     call.read_values(points_);
     Job& job = call.job;
     if (is_given(lengths_)) {
-      job.lengths = call.index_array(*lengths_);
-      checks_.entries("lengths", job.lengths, job.groups, 0, job.rows, "the points in a cloud");
+      const Tensor& lengths = call.contiguous(*lengths_);
+      job.lengths = index_array(lengths);
+      checks_.entries("lengths", lengths, 0, job.rows, "the points in a cloud");
     }
     if (is_given(mask_)) job.mask = for_each_row(call, *mask_);
     job.skip_nonfinite = skip_nonfinite_ && is_float(job.values.kind);

@@ -34,16 +34,22 @@ void launch_workers(int64_t workers, const std::function<void(int64_t)>& work) {
 
 void run_on(c10::Device device, BackendTask task) {
   if (device.is_cpu()) {
-    cpu::CpuBackend backend({at::get_num_threads(), launch_workers}, chosen_instruction_set());
+    cpu::CpuBackend backend(at::get_num_threads(), launch_workers, chosen_instruction_set());
     return task(backend);
   }
 #ifdef REDUCE_WITH_CUDA
   run_on_cuda(device, task);
 #else
-  TORCH_CHECK(false, "torch_reduce was built without CUDA, but got a tensor on ", device,
-              ". Install the CUDA toolkit that matches torch, then install torch_reduce again.");
+  TORCH_CHECK(
+      false, "torch_reduce was built without CUDA, but got a tensor on ", device,
+      ". `python -m torch_reduce` says why. Install the CUDA toolkit that matches torch, if "
+      "that is missing, then install torch_reduce again.");
 #endif
 }
+
+#ifndef REDUCE_WITH_CUDA
+bool is_capturing(c10::Device /*device*/) { return false; }
+#endif
 
 std::string instruction_set() {
   if (chosen_instruction_set() == cpu::InstructionSet::kAvx512) return "avx512";

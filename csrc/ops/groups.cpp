@@ -1,5 +1,6 @@
 // The operators on groups of rows: segment and scatter.
 #include "ops/call.h"
+#include "ops/matrices.h"
 
 namespace reduce::ops {
 namespace {
@@ -22,35 +23,37 @@ class Grouped {
     return new_result(x_, shape, type_);
   }
 
-  Call call(const Tensor& result) {
-    rows_ = x_.dim() > 2 ? x_.flatten(1) : x_;
-    Call call(x_.device());
-    call.read_values(rows_);
-    Job& job = call.job;
-    job.groups = result.size(0);
-    job.operation = operation_for(reduction_, type_);
-    job.fill = fill_;
-    job.result = result_array(result);
-    if (reduction_ == Reduction::kMax) job.maximum.data = std::exchange(job.result.data, nullptr);
-    job.maximum.kind = job.result.kind;
-    return call;
+  // `run(call)` adds the grouping to a call, and runs it.
+  void reduce_into(const Tensor& result, c10::function_ref<void(Call&)> run) const {
+    for_each_matrix(x_, result, [&](const Tensor& rows, const Tensor& groups) {
+      Call call(x_.device());
+      call.read_values(rows);
+      Job& job = call.job;
+      job.groups = groups.size(0);
+      job.operation = operation_for(reduction_, type_);
+      job.fill = fill_;
+      job.result = result_array(groups);
+      if (reduction_ == Reduction::kMax) job.maximum.data = std::exchange(job.result.data, nullptr);
+      job.maximum.kind = job.result.kind;
+      run(call);
+    });
   }
 
  private:
   const Tensor& x_;
-  Tensor rows_;
   Reduction reduction_;
   ScalarType type_;
   uint64_t fill_;
 };
 
-void check_rising(const Checks& checks, const Job& job) {
-  for (int64_t group = 0; group < job.groups; ++group) {
-    const RowRange rows = job.rows_of(group);
-    if (rows.size() >= 0) continue;
-    checks.require(false, "ptr must not decrease, but ptr[", group, "] is ", rows.begin,
-                   " and ptr[", group + 1, "] is ", rows.end);
-  }
+void check_rising(const Checks& checks, const Tensor& ptr) {
+  if (!ptr.is_cpu()) return;
+  index_array(ptr).visit([&](const auto* offsets) {
+    const int64_t fall = std::is_sorted_until(offsets, offsets + ptr.numel()) - offsets;
+    if (fall == ptr.numel()) return;
+    checks.require(false, "ptr must not decrease, but ptr[", fall - 1, "] is ", offsets[fall - 1],
+                   " and ptr[", fall, "] is ", offsets[fall]);
+  });
 }
 
 }  // namespace
@@ -58,26 +61,30 @@ void check_rising(const Checks& checks, const Job& job) {
 Tensor segment(const Tensor& x, const Tensor& ptr, std::string_view reduce,
                const OptionalTensor& order, const at::Scalar& fill, OptionalType dtype) {
   const Checks checks("segment", "x", x);
-  Grouped grouped(checks, x, reduce, fill, dtype);
+  const Grouped grouped(checks, x, reduce, fill, dtype);
   checks.index_list("ptr", ptr);
   checks.require(holds(ptr.sym_size(0).sym_ge(1)), "ptr must have G + 1 entries, but has none");
   if (is_given(order)) checks.index_list("order", *order);
   Tensor result = grouped.new_groups(ptr.sym_size(0) - 1);
   if (x.is_meta()) return result;
 
-  Call call = grouped.call(result);
-  Job& job = call.job;
-  if (is_given(order)) {
-    job.order = call.index_array(*order);
-    job.source_rows = std::exchange(job.rows, order->size(0));
-    job.checks_order = job.rows > 0;
-    checks.entries("order", job.order, job.rows, 0, job.source_rows - 1, "the last row of x");
-  }
-  job.offsets = call.index_array(ptr);
-  checks.entries("ptr", job.offsets, job.groups + 1, 0, job.rows,
+  const Tensor offsets = ptr.contiguous();
+  const Tensor members = is_given(order) ? order->contiguous() : Tensor();
+  const int64_t rows = (is_given(order) ? members : x).size(0);
+  if (is_given(order)) checks.entries("order", members, 0, x.size(0) - 1, "the last row of x");
+  checks.entries("ptr", offsets, 0, rows,
                  is_given(order) ? "the length of order" : "the rows of x");
-  if (x.is_cpu()) check_rising(checks, job);
-  call.reduce();
+  check_rising(checks, offsets);
+  grouped.reduce_into(result, [&](Call& call) {
+    Job& job = call.job;
+    if (is_given(order)) {
+      job.order = index_array(members);
+      job.source_rows = std::exchange(job.rows, rows);
+      job.checks_order = rows > 0;
+    }
+    job.offsets = index_array(offsets);
+    call.reduce();
+  });
   return result;
 }
 
@@ -85,20 +92,23 @@ Tensor segment(const Tensor& x, const Tensor& ptr, std::string_view reduce,
 Tensor scatter(const Tensor& x, const Tensor& index, c10::SymInt num_groups,
                std::string_view reduce, const at::Scalar& fill, OptionalType dtype) {
   const Checks checks("scatter", "x", x);
-  Grouped grouped(checks, x, reduce, fill, dtype);
+  const Grouped grouped(checks, x, reduce, fill, dtype);
   checks.one_for_each_row("index", index);
   checks.require(holds(num_groups.sym_ge(0)), "num_groups must not be negative, but is ",
-                 num_groups);
+                 num_groups, " (the third argument is not dim)");
   Tensor result = grouped.new_groups(num_groups);
   if (x.is_meta()) return result;
 
-  Call call = grouped.call(result);
-  const Job& job = call.job;
-  const IndexArray groups = call.index_array(index);
-  checks.entries("index", groups, job.rows, INT64_MIN, job.groups - 1, "num_groups - 1");
-  if (job.has_results() || x.is_cuda()) {
-    run_on(x.device(), [&](Backend& backend) { backend.scatter(job, groups); });
-  }
+  const Tensor list = index.contiguous();
+  // No groups is nearly always `dim=0` by habit. That is worth a wait, since an assertion on the
+  // device would leave CUDA unusable for the rest of the process.
+  const bool checks_on_host = result.size(0) == 0 && x.is_cuda() && !is_capturing(x.device());
+  checks.entries("index", checks_on_host ? list.cpu() : list, INT64_MIN, result.size(0) - 1,
+                 "num_groups - 1; the third argument is not dim");
+  grouped.reduce_into(result, [&](const Call& call) {
+    if (!call.job.has_results() && x.is_cpu()) return;
+    run_on(x.device(), [&](Backend& backend) { backend.scatter(call.job, index_array(list)); });
+  });
   return result;
 }
 

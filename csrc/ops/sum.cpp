@@ -7,9 +7,8 @@
 namespace reduce::ops {
 namespace {
 
-// Bounds on the scratch for a view that is no single column: 2 MiB of states, or of copied input.
+// The states of this many columns take 2 MiB.
 constexpr int64_t kMaxColumns = 4096;
-constexpr int64_t kMaxCopyBytes = int64_t{2} << 20;
 
 // The same elements in as few dimensions as their strides allow, largest stride first.
 Tensor coalesced(const Tensor& x) {
@@ -44,7 +43,7 @@ Tensor addable_sum(const Tensor& x, Operation operation) {
   const int64_t split_dim = view.dim() == 2 && view.size(1) < view.size(0) ? 1 : 0;
   const bool too_large = view.dim() == 2
                              ? view.size(split_dim) > kMaxColumns
-                             : view.dim() > 2 && view.numel() * view.element_size() > kMaxCopyBytes;
+                             : view.dim() > 2 && view.numel() * view.element_size() > kMinCopyBytes;
   if (too_large) {
     const std::vector<Tensor> halves = view.chunk(2, split_dim);
     return addable_sum(halves[0], operation).add(addable_sum(halves[1], operation));
@@ -61,7 +60,9 @@ Tensor addable_sum(const Tensor& x, Operation operation) {
 }  // namespace
 
 Tensor sum(const Tensor& x, OptionalType dtype) {
-  const ScalarType type = Checks("sum", "x", x).result_type(Reduction::kSum, dtype);
+  const ScalarType type =
+      Checks("sum", "x", x)
+          .result_type(Reduction::kSum, dtype, " (the second argument is not dim)");
   if (x.is_meta()) return new_result(x, {}, type);
 
   const Operation operation = operation_for(Reduction::kSum, type);

@@ -1,4 +1,5 @@
 // voxelize: checks, the range of cells, and how they pack into sort keys.
+#include "cpu/float_mode.h"
 #include "ops/call.h"
 
 namespace reduce::ops {
@@ -11,6 +12,8 @@ struct CellRange {
 
 std::vector<CellRange> cell_ranges(const Checks& checks, const VoxelGrid& grid,
                                    const Survey& survey) {
+  // The devices find each point's cell in this mode, and those must lie in the ranges.
+  const cpu::DefaultFloatMode mode;
   std::vector<CellRange> ranges;
   if (grid.has_batch) {
     ranges.push_back(
@@ -55,7 +58,7 @@ VoxelGrid grid_of(Call& call, const Tensor& points, at::ArrayRef<double> size,
   grid.column_stride = points.stride(1);
   grid.dimensions = static_cast<int>(points.size(1));
   grid.has_batch = is_given(batch);
-  if (grid.has_batch) grid.batch = call.index_array(*batch);
+  if (grid.has_batch) grid.batch = index_array(call.contiguous(*batch));
   if (is_given(origin)) grid.origin = call.row_array(*origin, 0);
   for (int axis = 0; axis < grid.dimensions; ++axis)
     grid.size[axis] = size[size.size() == 1 ? 0 : axis];

@@ -225,7 +225,7 @@ int main() {
   require(std::fetestexcept(FE_INEXACT) == 0, "flags after a call");
   const std::vector<cpu::InstructionSet> sets = instruction_sets();
   for (int round = 0; round < 90; ++round) {
-    cpu::CpuBackend backend({1 + below(4), launch}, sets[round % sets.size()]);
+    cpu::CpuBackend backend(1 + below(4), launch, sets[round % sets.size()]);
     const Sample<float> narrow;
     const Sample<double> wide;
     check_means(backend, narrow);

@@ -1,0 +1,88 @@
+"""Plays the worst other thread on the stream, by being the allocator.
+
+Before each allocation of a call, that thread launches a slow sum of the very memory that is about
+to be handed out, and then frees it. Allocators may do this, as they reuse memory in stream order.
+A kernel that writes its scratch too early spoils that sum.
+"""
+
+import ctypes
+import itertools
+
+import oracle
+import torch
+
+import torch_reduce as tr
+
+ARENA_BYTES = 2**32
+# The sum lets its successor start at once. It cancels, so one warp then reads it twice more.
+VICTIM = torch.ones(16384)
+VICTIM[-2:] = torch.tensor([2.0**100, -(2.0**100)])
+
+
+class Allocator:
+    """Hands out each byte once."""
+
+    def __init__(self):
+        self.next = ctypes.c_void_p()
+        self.victim = None  # set while it intrudes
+        self.sums = []
+        self.callbacks = (
+            ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(self.allocate),
+            ctypes.CFUNCTYPE(None)(lambda: None),
+        )
+        pointers = (ctypes.cast(callback, ctypes.c_void_p).value for callback in self.callbacks)
+        torch._C._cuda_changeCurrentAllocator(torch._C._cuda_customAllocator(*pointers))
+        runtime = ctypes.CDLL(f"libcudart.so.{torch.version.cuda.split('.')[0]}")
+        assert runtime.cudaMalloc(ctypes.byref(self.next), ctypes.c_size_t(ARENA_BYTES)) == 0
+        self.end = self.next.value + ARENA_BYTES
+
+    def allocate(self, size):
+        if self.victim is None:
+            start = self.next.value
+            self.next.value += -(-size // 512) * 512
+            return start if self.next.value <= self.end else None
+        victim, self.victim = self.victim, None
+        freed = torch.empty(size // 4 + len(victim), device="cuda")[: len(victim)]
+        self.sums.append(tr.sum(freed.copy_(victim)))
+        self.victim = victim
+        return freed.data_ptr()
+
+
+def calls():
+    """Each route with an overlapping launch, and its arguments."""
+    x, wide = torch.randn(200_000, 3), torch.randn(20_000, 40)
+    few, many = torch.tensor([0, 5, 16_384, 200_000]), torch.tensor([*range(3000), 200_000])
+    index = torch.randint(5000, (len(x),))
+    yield tr.mean, x
+    yield tr.mean, x.double()
+    yield tr.covariance, x
+    yield tr.partial, x
+    yield lambda x: tr.mean(x, skip_nonfinite=True), wide
+    for ptr, reduce in itertools.product([few, many], ["sum", "max"]):
+        yield lambda x, ptr, reduce=reduce: tr.segment(x, ptr, reduce), x, ptr
+        yield lambda x, ptr, order, reduce=reduce: tr.segment(x, ptr, reduce, order), x, ptr, index
+    yield lambda x, index: tr.scatter(x, index, 5), x, index % 5
+    yield lambda x, index: tr.scatter(x, index, 5000), x, index
+    yield lambda x, index: tr.scatter(x, index, 5000, "max"), x, index * (index % 2)
+
+
+def main():
+    allocator = Allocator()
+    victim = VICTIM.cuda()
+    tr.sum(victim.clone())
+    for number, (function, *inputs) in enumerate(calls()):
+        on_device = [tensor.cuda() for tensor in inputs]
+        function(*on_device)  # Loading a kernel waits for the device.
+        torch.cuda._sleep(200_000_000)  # So that everything is queued before anything runs.
+        allocator.victim, allocator.sums = victim, []
+        result = function(*on_device)
+        allocator.victim = None
+        sums = [total.item() for total in allocator.sums]
+        assert len(sums) >= 2, f"call {number} took no scratch"
+        assert sums == [len(VICTIM) - 2] * len(sums), f"call {number} spoiled a sum: {sums}"
+        oracle.assert_same_bits(result, function(*inputs), f"call {number}")
+    print("no sum was spoiled")
+
+
+if __name__ == "__main__":
+    main()
