@@ -87,6 +87,8 @@ def segment_case(
     }
     if reduce == "mean" and peers.is_installed("torch_geometric"):
         others["PyG (wall)"] = lambda x, _, index: peers.pyg_mean(x, index, groups)
+    if reduce == "mean" and groups <= 16:
+        others["loop of mean (wall)"] = peers.mean_of_each_slice()
     name = f"segment {reduce} {short(rows)}x{columns}, {short(groups)} groups"
     return Case(
         name + (f", one of {short(first)}" if first else ""),

@@ -1,4 +1,4 @@
-"""The exact centroid of LAS or LAZ files, in constant memory. Needs laspy[lazrs] and tqdm.
+"""The exact centroid of LAS, LAZ or COPC files, in constant memory. Needs laspy[lazrs] and tqdm.
 
 python examples/las_centroid.py tile1.laz tile2.laz
 torchrun --standalone --nproc-per-node 4 examples/las_centroid.py tile1.laz tile2.laz
@@ -8,8 +8,10 @@ import argparse
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import laspy
+import lazrs
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -26,15 +28,32 @@ def share_of(path: Path, rank: int, ranks: int) -> range:
     return range(count * rank // ranks, count * (rank + 1) // ranks)
 
 
+def can_seek(header: laspy.LasHeader) -> bool:
+    """laspy's `seek` lands on other points if the compressed chunks vary in size, as in COPC."""
+    laszip = header.vlrs.get("LasZipVlr")
+    return not any(lazrs.LazVlr(vlr.record_data).uses_variable_size_chunks() for vlr in laszip)
+
+
+def read(reader: laspy.LasReader, count: int, chunk_points: int) -> Iterator[Any]:
+    """The next `count` records."""
+    for start in range(0, count, chunk_points):
+        wanted = min(chunk_points, count - start)
+        records = reader.read_points(wanted)
+        if len(records) < wanted:
+            raise ValueError("it has fewer points than its header says")
+        yield records
+
+
 def chunks_of(path: Path, share: range, chunk_points: int) -> Iterator[Tensor]:
+    if not share:
+        return
     with laspy.open(path) as reader:
-        if share:
+        if can_seek(reader.header):
             reader.seek(share.start)
-        for start in share[::chunk_points]:
-            wanted = min(chunk_points, share.stop - start)
-            records = reader.read_points(wanted)
-            if len(records) < wanted:
-                raise ValueError("it has fewer points than its header says")
+        else:
+            for _ in read(reader, share.start, chunk_points):
+                pass
+        for records in read(reader, len(share), chunk_points):
             yield torch.from_numpy(np.stack([records.x, records.y, records.z], axis=1))
 
 

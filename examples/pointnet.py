@@ -72,7 +72,11 @@ def save_and_load(model: PointNet, inputs: tuple[Tensor, Tensor], way: str, fold
 
     table = torch_reduce.onnx.translation_table()
     torch.onnx.export(
-        program, f=folder / "pointnet.onnx", custom_translation_table=table, verbose=False
+        program,
+        f=folder / "pointnet.onnx",
+        dynamo=True,
+        custom_translation_table=table,
+        verbose=False,
     )
     runtime = onnxruntime.InferenceSession(folder / "pointnet.onnx")
 

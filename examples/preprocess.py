@@ -22,8 +22,24 @@ def hills() -> Tensor:
     return torch.cat([ground, height], 1) + torch.tensor([512_000, 5_403_000, 300])
 
 
+def load(path: Path) -> np.ndarray:
+    """A view of the file. A depth camera's H×W×3 is a cloud too, and columns may follow xyz."""
+    array = np.load(path, mmap_mode="r")
+    if not isinstance(array, np.ndarray):
+        raise ValueError("it is an archive, not one array")
+    has_xyz = array.shape[-1] >= 3 if array.ndim > 1 else array.shape in [(0,), (3,)]
+    if array.dtype.kind not in "fiu" or not has_xyz:
+        raise ValueError(f"it holds {array.dtype} {list(array.shape)}, not [..., 3] numbers")
+    return array[..., :3]
+
+
+def finite_points(path: Path) -> Tensor:
+    points = torch.from_numpy(np.array(load(path), dtype=np.float64)).reshape(-1, 3)
+    return points[points.isfinite().all(1)]
+
+
 class Clouds(Dataset[tuple[Tensor, Tensor]]):
-    """Gives each cloud as it is stored, and as a model would take it."""
+    """Gives the points of each cloud as they are stored, and as a model would take it."""
 
     def __init__(self, files: list[Path], voxels_across: int) -> None:
         self.files = files
@@ -33,10 +49,11 @@ class Clouds(Dataset[tuple[Tensor, Tensor]]):
         return max(len(self.files), 1)
 
     def __getitem__(self, number: int) -> tuple[Tensor, Tensor]:
-        raw = torch.from_numpy(np.load(self.files[number]))[:, :3] if self.files else hills()
-        lowest, highest = torch_reduce.bounds(raw, skip_nonfinite=True)
-        size = float((highest - lowest).max()) / self.voxels_across
-        sparse = torch_reduce.voxel_downsample(raw, size).points
+        raw = finite_points(self.files[number]) if self.files else hills()
+        lowest, highest = torch_reduce.bounds(raw, fill=0)
+        # A cloud with no extent has at most one voxel, whatever the size.
+        size = float((highest - lowest).max()) / self.voxels_across or 1.0
+        sparse = torch_reduce.voxel_downsample(raw, size, origin=lowest).points
         # Normalising first keeps the detail that float32 would lose at UTM magnitudes.
         return raw, torch_reduce.normalize(sparse).points.float()
 
@@ -45,10 +62,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("picture", type=Path)
     parser.add_argument(
-        "files", nargs="*", type=Path, help="[N, 3] arrays; default: a generated one"
+        "files", nargs="*", type=Path, help="[..., 3] arrays; default: a generated one"
     )
     parser.add_argument("--voxels-across", type=int, default=60)
     options = parser.parse_args()
+    if options.voxels_across < 1:
+        parser.error("--voxels-across must be positive")
+    for path in options.files:
+        try:
+            load(path)
+        except (OSError, ValueError, EOFError) as error:
+            parser.error(f"cannot read {path}: {error}")
 
     clouds = Clouds(options.files, options.voxels_across)
     figure = Figure(figsize=(10, 4.5 * len(clouds)), layout="constrained")
@@ -58,7 +82,8 @@ def main() -> None:
             x, y, z = points.T.numpy()
             axes.scatter(x, y, c=z, s=1 if title == "before" else 5, linewidths=0)
             axes.set(title=f"{title}: {len(points):,} points", aspect="equal")
-        print(f"{len(pair[0])} points to {len(pair[1])}, radius {pair[1].norm(dim=1).max():.3f}")
+        radius = torch_reduce.bounds(pair[1].norm(dim=1), fill=0).max
+        print(f"{len(pair[0])} points to {len(pair[1])}, radius {radius:.3f}")
     figure.savefig(options.picture)
 
 

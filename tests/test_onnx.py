@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from model_table import ROWS, Model, cloud, index_of, mean, rows
+from model_table import ROWS, Model, bounds, cloud, index_of, mean, rows
 from torch.testing import assert_close
 
 import torch_reduce as tr
@@ -11,14 +11,17 @@ import torch_reduce as tr
 onnxruntime = pytest.importorskip("onnxruntime")
 
 
-def export(module, x):
+def export(module, x, opset=None):
     program = torch.onnx.export(
         module.eval(),
         (x,),
         dynamic_shapes=({1: torch.export.Dim.DYNAMIC},),
         custom_translation_table=tr.onnx.translation_table(),
+        dynamo=True,
+        opset_version=opset,
         verbose=False,
     )
+    assert opset in (None, program.model.opset_imports[""])
     assert {node.domain for node in program.model_proto.graph.node} == {""}
     runtime = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
     return lambda x: [torch.from_numpy(part) for part in runtime.run(None, {"x": x.numpy()})]
@@ -30,6 +33,12 @@ def test_runs_at_another_size(row):
     assert_close(exported(x), [row.function(x)])
     x[0, 2, 1], x[1, 1, 0], x[1, 30] = math.nan, math.nan, math.inf
     assert_close(exported(x), [row.function(x)], equal_nan=True)
+
+
+@pytest.mark.parametrize("opset", [18, 20])
+def test_the_file_has_the_opset_asked_for(opset):
+    x = cloud("cpu")
+    assert_close(export(Model(bounds), x, opset)(x), [bounds(x)])
 
 
 def test_integers_and_empty_clouds():

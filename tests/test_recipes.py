@@ -1,84 +1,242 @@
-"""Runs the lines of docs/recipes.md against what the other libraries compute, in plain torch."""
+"""Runs the lines of docs/recipes.md against the other libraries, and against their formulas."""
 
+import math
 import re
+import shutil
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from processes import ROOT
+from processes import ROOT, run
 from torch.testing import assert_close
 
 import torch_reduce as tr
 
-TABLES = (ROOT / "docs" / "recipes.md").read_text().split("\n## ", 1)[1]
-RECIPES = dict(re.findall(r"^\| (.+?) \| `(.+)` \|$", TABLES, re.MULTILINE))
+PAGE = (ROOT / "docs" / "recipes.md").read_text().split("\n## ", 1)[1]
+RECIPES = dict(re.findall(r"^\| (.+?) \| `(.+)` \|$", PAGE, re.MULTILINE))
+VOXEL_IDIOMS = ["avg_pool_x", "GridPool", "DynamicMeanVFE", "voxel_down_sample", "VoxelGrid"]
 
 
-def by_group(values, index, reduce):
-    return torch.stack([reduce(values[index == group], 0) for group in index.unique()])
+def python_blocks(text):
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
 
 
-def cells_of(pos, origin=0, batch=None):
-    cells = ((pos - origin) / 0.5).floor()
-    keys = cells if batch is None else torch.cat([batch[:, None], cells], 1)
-    return keys.unique(dim=0, return_inverse=True)[1]
+def clouds_at(pos, size=0.16, lengths=None):
+    """The names that the page uses."""
+    lengths = torch.tensor(lengths or [len(pos)])
+    offset = lengths.cumsum(0)
+    return SimpleNamespace(
+        pos=pos,
+        x=torch.rand(len(pos), 5, dtype=pos.dtype),
+        B=len(lengths),
+        batch=torch.repeat_interleave(lengths),
+        ptr=torch.cat([offset[:1] * 0, offset]),
+        offset=offset,
+        padded=torch.rand(len(lengths), int(lengths.max()), 3, dtype=pos.dtype),
+        lengths=lengths,
+        w=torch.rand(len(lengths), int(lengths.max()), dtype=pos.dtype),
+        size=size,
+        step=pos.new_tensor(size),
+        low=pos.new_tensor([0, 0.08, -0.16]),
+        grid=torch.tensor([5, 4, 6]),
+    )
 
 
-def their_results(pos, x, batch, padded, lengths, w):
-    means, centred = by_group(x, batch, torch.mean), pos - pos.mean(0)
-    ends, cov = torch.stack(pos.aminmax(dim=0)), pos.T.cov(correction=0)
-    cells, batched = cells_of(pos), cells_of(pos, batch=batch)
-    clouds = [cloud[:length] for cloud, length in zip(padded, lengths, strict=True)]
-    return {
+@pytest.fixture
+def clouds():
+    """Half of the coordinates lie on a cell's face, where the way of dividing decides the cell."""
+    return clouds_at((torch.randint(14, (900, 3)).double() * 0.08).float(), 0.16, [400, 7, 493])
+
+
+def ours(idiom, clouds, device="cpu"):
+    (line,) = (line for theirs, line in RECIPES.items() if idiom in theirs)
+    names = {k: v.to(device) if torch.is_tensor(v) else v for k, v in vars(clouds).items()}
+    names |= {"tr": tr, "torch": torch}
+    exec(python_blocks(PAGE), names)
+    return eval(line, names).cpu()
+
+
+def compare(expected, clouds, device):
+    for idiom, theirs in expected.items():
+        actual = ours(idiom, clouds, device)
+        theirs = torch.as_tensor(theirs).to(actual.dtype)
+        assert_close(actual, theirs, msg=lambda text, idiom=idiom: f"{idiom}: {text}")
+
+
+def by_key(values, keys, reduce):
+    return torch.stack([reduce(values[keys == key], 0) for key in keys.unique()])
+
+
+def keys_of(cells, fastest_first, batch=0):
+    """One number for each cell, as these libraries make it. No grid here is 100 cells wide."""
+    return (cells.long() * 100 ** torch.tensor(fastest_first)).sum(1) + batch * 100**3
+
+
+def test_every_recipe_against_their_formula(clouds, device):
+    pos, x, batch, step, w = clouds.pos, clouds.x, clouds.batch, clouds.step, clouds.w
+    means, sums = by_key(x, batch, torch.mean), by_key(x, batch, torch.sum)
+    centred, ends, cov = pos - pos.mean(0), torch.stack(pos.aminmax(dim=0)), pos.T.cov(correction=0)
+    unpadded = [cloud[:length] for cloud, length in zip(clouds.padded, clouds.lengths, strict=True)]
+    pyg = keys_of((pos - ends[0]) / step, [0, 1, 2], batch)
+    pointcept = keys_of((pos - by_key(pos, batch, torch.amin)[batch]) / step, [0, 1, 2], batch)
+    pooled = by_key(x, pointcept, torch.amax)
+    ranged = ((pos - clouds.low) / step).floor()
+    inside = ((ranged >= 0) & (ranged < clouds.grid)).all(1)
+    pcdet = keys_of(ranged, [2, 1, 0], batch)[inside]
+    open3d = keys_of((pos.double() - (ends[0].double() - 0.08)) / 0.16, [2, 1, 0])
+    expected = {
+        "`scatter(": sums,
+        "scatter_max": by_key(x, batch, torch.amax),
+        "segment_csr": sums,
         "global_mean_pool": means,
-        "global_add_pool": by_group(x, batch, torch.sum),
-        "scatter_max": by_group(x, batch, torch.amax),
-        "segment_csr": means,
+        "global_add_pool": sums,
         "Center()": centred,
-        "avg_pool_x": by_group(x, cells_of(pos, ends[0], batch), torch.mean),
+        "avg_pool_x": by_key(x, pyg, torch.mean),
+        "GridPool": pooled,
+        "unpooling": pooled[pointcept.unique(return_inverse=True)[1]],
         "mean of each cloud": means,
-        "GridPool": by_group(x, batched, torch.amax),
-        "unpooling": by_group(x, batched, torch.mean)[batched],
         "NormalizeCoord": centred / centred.norm(dim=1).max(),
-        "points_padded": torch.stack([cloud.mean(0) for cloud in clouds]),
-        "wmean": (padded * w[..., None]).sum(1, keepdim=True) / w.sum(1)[:, None, None],
-        "get_bounding_boxes": torch.stack([torch.stack(c.aminmax(dim=0), 1) for c in clouds]),
+        "DynamicMeanVFE": by_key(torch.cat([pos, x], 1)[inside], pcdet, torch.mean),
+        "points_padded": torch.stack([cloud.mean(0) for cloud in unpadded]),
+        "wmean": (clouds.padded * w[..., None]).sum(1, keepdim=True) / w.sum(1)[:, None, None],
+        "get_bounding_boxes": torch.stack([torch.stack(c.aminmax(dim=0), 1) for c in unpadded]),
         "get_center": pos.mean(0),
         "get_min_bound": ends,
         "compute_mean_and_covariance": cov,
-        "voxel_down_sample": by_group(pos, cells_of(pos, ends[0] - 0.25), torch.mean),
+        "voxel_down_sample": by_key(pos, open3d, torch.mean),
         "compute3DCentroid": pos.mean(0),
         "getMinMax3D": ends,
         "computeCovarianceMatrixNormalized": cov,
         "demeanPointCloud": centred,
-        "VoxelGrid": by_group(pos, cells, torch.mean)[cells.bincount() >= 2],
+        "VoxelGrid": by_key(pos, keys_of(pos * (1 / step), [0, 1, 2]), torch.mean),
     }
-
-
-def test_every_recipe(device):
-    lengths = torch.tensor([40, 7, 53], device=device)
-    batch, offset = torch.repeat_interleave(lengths), lengths.cumsum(0)
-    pos, x, padded, w = (
-        torch.rand(shape, dtype=torch.float64, device=device) * 2
-        for shape in [(100, 3), (100, 5), (3, 60, 3), (3, 60)]
-    )
-    names = {
-        "tr": tr,
-        "torch": torch,
-        "B": 3,
-        "ptr": torch.cat([offset[:1] * 0, offset]),
-    } | locals()
-    expected = their_results(pos, x, batch, padded, lengths, w)
     assert len(RECIPES) == len(expected)
-    for idiom, line in RECIPES.items():
-        (key,) = (key for key in expected if key in idiom)
-        assert_close(
-            eval(line, names), expected[key], msg=lambda text, line=line: f"{line}: {text}"
-        )
+    compare(expected, clouds, device)
+
+
+def test_their_cell_of_a_point_on_a_face(device):
+    clouds = clouds_at(torch.tensor([[0, 0, 0], [0.4, 0, 0], [0.48, 0, 0]]))
+    assert tr.voxelize(clouds.pos, 0.16).cells[:, 0].tolist() == [0, 2]
+    assert_close(ours("avg_pool_x", clouds, device), clouds.x)
+
+
+@pytest.mark.parametrize("idiom", VOXEL_IDIOMS)
+@pytest.mark.parametrize("rows", [0, 4])
+def test_clouds_with_no_finite_point_have_no_voxel(idiom, rows, device):
+    assert len(ours(idiom, clouds_at(torch.full((rows, 3), math.nan)), device)) == 0
+
+
+@pytest.mark.parametrize("idiom", VOXEL_IDIOMS)
+def test_points_that_are_not_finite_change_no_voxel(idiom, clouds, device):
+    spoiled = clouds_at(clouds.pos.clone())
+    spoiled.pos[:3] = torch.tensor([[math.nan, -5, 0], [0, -math.inf, 0], [-7, 0, math.inf]])
+    clean = clouds_at(spoiled.pos[3:])
+    clean.x = spoiled.x[3:]
+    assert torch.equal(ours(idiom, spoiled, device), ours(idiom, clean, device))
+
+
+@pytest.mark.parametrize("kept", [0, 2])
+def test_unpooling_gives_zeros_to_points_left_out(kept, device):
+    clouds = clouds_at(torch.tensor([[0.0] * 3, [1.0] * 3, [2.0] * 3]))
+    clouds.pos[kept:] = math.nan
+    expected = torch.cat([clouds.x[:kept], torch.zeros(3 - kept, 5)])
+    assert torch.equal(ours("unpooling", clouds, device), expected)
+
+
+def test_against_torch_scatter(clouds, device):
+    theirs = pytest.importorskip("torch_scatter")
+    expected = {
+        "`scatter(": theirs.scatter(clouds.x, clouds.batch, dim=0),
+        "scatter_max": theirs.scatter_max(clouds.x, clouds.batch, dim=0)[0],
+        "segment_csr": theirs.segment_csr(clouds.x, clouds.ptr),
+    }
+    compare(expected, clouds, device)
+
+
+def test_against_pyg(clouds, device):
+    pyg = pytest.importorskip("torch_geometric")
+    expected = {
+        "`scatter(": pyg.utils.scatter(clouds.x, clouds.batch, dim=0),
+        "global_mean_pool": pyg.nn.global_mean_pool(clouds.x, clouds.batch, clouds.B),
+        "global_add_pool": pyg.nn.global_add_pool(clouds.x, clouds.batch, clouds.B),
+        "Center()": pyg.transforms.Center()(pyg.data.Data(pos=clouds.pos.clone())).pos,
+    }
+    compare(expected, clouds, device)
+
+
+def test_against_the_voxels_of_pyg(clouds, device):
+    pyg = pytest.importorskip("torch_geometric")
+    pos, x, batch = clouds.pos, clouds.x, clouds.batch
+    try:
+        cluster = pyg.nn.voxel_grid(pos, clouds.size, batch)
+    except ImportError as error:
+        pytest.skip(str(error))
+    # Pointcept pools on this grid too.
+    shifted = pos - pyg.utils.scatter(pos, batch, reduce="min")[batch]
+    own_cluster = pyg.nn.voxel_grid(shifted, clouds.size, batch, start=0)
+    expected = {
+        "avg_pool_x": pyg.nn.avg_pool_x(cluster, x, batch)[0],
+        "GridPool": pyg.nn.max_pool_x(own_cluster, x, batch)[0],
+    }
+    compare(expected, clouds, device)
+
+
+def test_against_pytorch3d(clouds, device):
+    wmean = pytest.importorskip("pytorch3d.ops.utils").wmean
+    theirs = pytest.importorskip("pytorch3d.structures").Pointclouds(
+        [cloud[:length] for cloud, length in zip(clouds.padded, clouds.lengths, strict=True)]
+    )
+    expected = {
+        "points_padded": theirs.points_padded().sum(1) / theirs.num_points_per_cloud()[:, None],
+        "wmean": wmean(clouds.padded, clouds.w),
+        "get_bounding_boxes": theirs.get_bounding_boxes(),
+    }
+    compare(expected, clouds, device)
+
+
+def compare_with_open3d(clouds, device):
+    open3d = pytest.importorskip("open3d")
+    theirs = open3d.geometry.PointCloud(open3d.utility.Vector3dVector(clouds.pos.double().numpy()))
+    # Their voxels have no order, so both sides get one.
+    voxels = torch.tensor(np.asarray(theirs.voxel_down_sample(clouds.size).points)).float()
+    actual = ours("voxel_down_sample", clouds, device)
+    assert len(actual) == len(voxels)
+    assert_close(actual.sort(0).values, voxels.sort(0).values, rtol=2e-7, atol=0)
+    return theirs
+
+
+def test_against_open3d(clouds, device):
+    theirs = compare_with_open3d(clouds, device)
+    expected = {
+        "get_center": theirs.get_center(),
+        "get_min_bound": np.stack([theirs.get_min_bound(), theirs.get_max_bound()]),
+        "compute_mean_and_covariance": theirs.compute_mean_and_covariance()[1],
+    }
+    compare(expected, clouds, device)
+
+
+def test_open3d_finds_as_many_voxels_in_a_survey(data, device):
+    clouds = clouds_at(torch.from_numpy(np.load(data / "isprs_samp12_utm_f32.npy")), 1.3)
+    assert len(ours("voxel_down_sample", clouds, device)) == 32_229
+    compare_with_open3d(clouds, device)
+
+
+def test_against_the_voxels_of_pcl(clouds, device, tmp_path):
+    if not shutil.which("pcl_voxel_grid"):
+        pytest.skip("needs PCL's command-line tools")
+    count, given, sparse = len(clouds.pos), tmp_path / "in.pcd", tmp_path / "out.pcd"
+    header = f"FIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nWIDTH {count}\nHEIGHT 1\nPOINTS {count}"
+    np.savetxt(given, clouds.pos.numpy(), "%.9g", header=f"{header}\nDATA ascii", comments="")
+    run("pcl_voxel_grid", given, sparse, "-leaf", clouds.size)
+    run("pcl_convert_pcd_ascii_binary", sparse, sparse, 0, 9)
+    expected = np.loadtxt(sparse.read_text().split("DATA ascii")[1].splitlines())
+    compare({"VoxelGrid": expected}, clouds, device)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/streaming.md"])
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+    code = python_blocks((ROOT / page).read_text())
+    assert code
+    exec(code, {})
