@@ -2,6 +2,8 @@
 # network, pass PYTHON=...; for tests it also needs pytest, hypothesis and numpy.
 VENV ?= .venv
 TORCH ?= torch==2.11.*
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 
 ifndef PYTHON
 PYTHON := $(abspath $(VENV))/bin/python
@@ -21,8 +23,9 @@ demo: build
 test: build
 	$(PYTHON) -m pytest $(ARGS)
 
+# torch has ninja print each whole command, of which the source's name is enough.
 build: $(READY)
-	$(PYTHON) setup.py --quiet build_ext --inplace
+	@$(PYTHON) setup.py --quiet build_ext --inplace | sed -uE 's|^(\[[0-9/]+\]) .* -c [^ ]*(csrc/[^ ]+) .*|\1 \2|'
 
 bench: build
 	$(PYTHON) -m benchmarks $(ARGS)

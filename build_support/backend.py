@@ -1,6 +1,6 @@
 """setuptools' build backend, made to build against the torch that the user already has.
 
-pip builds in an isolated environment. Listing torch as a build requirement would fetch the
+Installers build in an isolated environment. Listing torch as a build requirement would fetch the
 newest one there, and the result would not load with the user's, or would replace it.
 """
 
@@ -15,18 +15,29 @@ from setuptools import build_meta
 
 Settings = dict[str, Any] | None
 
-FIND_TORCH = "import importlib.util as u; s = u.find_spec('torch'); print(s.origin if s else '')"
+DESCRIBE = """import importlib.util, os, sys
+torch = importlib.util.find_spec("torch")
+print(os.path.realpath(sys.base_prefix), torch.origin if torch else "", sep="\\n")"""
+UNKNOWN_TARGET = (
+    "torch_reduce cannot tell which environment uv is installing into, and a guess could replace "
+    "its torch. Activate that environment, or install torch, setuptools>=77 and ninja there and "
+    "pass --no-build-isolation."
+)
 
 
-def target_interpreters() -> list[str]:
-    """pip builds with the target's interpreter; uv and `build` use a temporary one."""
-    interpreters = [sys.executable]
-    is_pip = "pip-build-env" in os.environ.get("PYTHONPATH", "")
-    if not is_pip:
-        for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
-            if os.environ.get(variable):
-                interpreters.append(str(Path(os.environ[variable], "bin", "python")))
-    return [interpreter for interpreter in interpreters if Path(interpreter).exists()]
+def likely_interpreters() -> list[Path]:
+    """pip builds with the target's interpreter. uv and `build` use a temporary one."""
+    if "pip-build-env" in os.environ.get("PYTHONPATH", ""):
+        return [Path(sys.executable)]
+    # In the order of uv's own search. It overwrites VIRTUAL_ENV, but activation shows in PATH too.
+    on_path = [Path(folder).parent for folder in os.get_exec_path()]
+    prefixes = [prefix for prefix in on_path if (prefix / "pyvenv.cfg").exists()]
+    if os.environ.get("CONDA_PREFIX") and os.environ.get("CONDA_DEFAULT_ENV") != "base":
+        prefixes.append(Path(os.environ["CONDA_PREFIX"]))
+    started_in = Path(os.environ.get("PWD", "."))
+    prefixes += [folder / ".venv" for folder in (started_in, *started_in.parents)]
+    others = [prefix for prefix in prefixes if prefix.resolve() != Path(sys.prefix).resolve()]
+    return [prefix / "bin" / "python" for prefix in others if (prefix / "bin" / "python").exists()]
 
 
 def expose_installed_torch() -> bool:
@@ -35,17 +46,21 @@ def expose_installed_torch() -> bool:
         return True
     # These two variables are all that isolates a pip build.
     outside = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
-    for interpreter in target_interpreters():
-        command = [interpreter, "-c", FIND_TORCH]
-        origin = subprocess.run(command, env=outside, capture_output=True, text=True).stdout.strip()
-        if origin.endswith("__init__.py"):
-            sys.path.append(str(Path(origin).parents[1]))
-            return True
+    for interpreter in likely_interpreters()[:1]:
+        output = subprocess.check_output([interpreter, "-c", DESCRIBE], env=outside, text=True)
+        base, origin = output.splitlines()[-2:]
+        # A temporary environment is made from the same Python as the target.
+        if base == os.path.realpath(sys.base_prefix):
+            if origin.endswith("__init__.py"):
+                sys.path.append(str(Path(origin).parents[1]))
+            return origin.endswith("__init__.py")
+    if "UV" in os.environ:
+        sys.exit(UNKNOWN_TARGET)
     return False
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
-    return [] if expose_installed_torch() else ["torch>=2.11"]
+    return [] if expose_installed_torch() else ["torch>=2.8"]
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel
