@@ -29,15 +29,21 @@ def likely_interpreters() -> list[Path]:
     """pip builds with the target's interpreter. uv and `build` use a temporary one."""
     if "pip-build-env" in os.environ.get("PYTHONPATH", ""):
         return [Path(sys.executable)]
-    # In the order of uv's own search. It overwrites VIRTUAL_ENV, but activation shows in PATH too.
+    # uv overwrites VIRTUAL_ENV, but an activated environment shows in PATH too.
     on_path = [Path(folder).parent for folder in os.get_exec_path()]
-    prefixes = [prefix for prefix in on_path if (prefix / "pyvenv.cfg").exists()]
-    if os.environ.get("CONDA_PREFIX") and os.environ.get("CONDA_DEFAULT_ENV") != "base":
-        prefixes.append(Path(os.environ["CONDA_PREFIX"]))
-    started_in = Path(os.environ.get("PWD", "."))
-    prefixes += [folder / ".venv" for folder in (started_in, *started_in.parents)]
-    others = [prefix for prefix in prefixes if prefix.resolve() != Path(sys.prefix).resolve()]
-    return [prefix / "bin" / "python" for prefix in others if (prefix / "bin" / "python").exists()]
+    others = [prefix for prefix in on_path if prefix.resolve() != Path(sys.prefix).resolve()]
+    prefixes = [prefix for prefix in others if (prefix / "pyvenv.cfg").exists()][:1]
+    # Without the prompt, nothing says that uv took that one and not conda's or the nearest .venv.
+    if not prefixes or "VIRTUAL_ENV_PROMPT" not in os.environ:
+        started_in = Path(os.environ.get("PWD", "."))
+        nearby = [folder / ".venv" for folder in (started_in, *started_in.parents)]
+        nearest = [prefix for prefix in nearby if prefix.exists()][:1]
+        conda = [Path(os.environ["CONDA_PREFIX"])] if os.environ.get("CONDA_PREFIX") else []
+        is_base = os.environ.get("CONDA_DEFAULT_ENV") == "base"
+        prefixes += (nearest or conda) if is_base else (conda or nearest)
+    return [
+        prefix / "bin" / "python" for prefix in prefixes if (prefix / "bin" / "python").exists()
+    ]
 
 
 def expose_installed_torch() -> bool:
@@ -46,17 +52,19 @@ def expose_installed_torch() -> bool:
         return True
     # These two variables are all that isolates a pip build.
     outside = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
-    for interpreter in likely_interpreters()[:1]:
-        output = subprocess.check_output([interpreter, "-c", DESCRIBE], env=outside, text=True)
-        base, origin = output.splitlines()[-2:]
-        # A temporary environment is made from the same Python as the target.
-        if base == os.path.realpath(sys.base_prefix):
-            if origin.endswith("__init__.py"):
-                sys.path.append(str(Path(origin).parents[1]))
-            return origin.endswith("__init__.py")
-    if "UV" in os.environ:
+    answers = [
+        subprocess.check_output([interpreter, "-c", DESCRIBE], env=outside, text=True).splitlines()
+        for interpreter in likely_interpreters()
+    ]
+    # A temporary environment is made from the same Python as the target.
+    origins = {origin for *_, base, origin in answers if base == os.path.realpath(sys.base_prefix)}
+    if len(origins) != 1 and "UV" in os.environ:
         sys.exit(UNKNOWN_TARGET)
-    return False
+    folders = sorted(
+        str(Path(origin).parents[1]) for origin in origins if origin.endswith("__init__.py")
+    )
+    sys.path += folders[:1]
+    return bool(folders)
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:

@@ -16,8 +16,23 @@ OLDEST_TOOLKIT = (12, 4)  # for __maxnreg__
 OLDEST_GPU = (7, 0)  # for __grid_constant__, and lanes of a warp that run apart
 # For a build that sees no GPU, as in an image. Jetson's 8.7 and 11.0 run no other's machine code.
 USUAL_GPUS = [(7, 5), (8, 0), (8, 7), (9, 0), (10, 0), (11, 0), (12, 0)]
-# TORCH_CUDA_ARCH_LIST also takes names. torch reads those, but these ones are too old.
-OLD_NAMES = ("Kepler", "Maxwell", "Pascal")
+# The names that TORCH_CUDA_ARCH_LIST also takes, with the meaning that torch gives them.
+NAMED = {
+    "Kepler": "3.5+PTX",
+    "Kepler+Tesla": "3.7",
+    "Maxwell": "5.0 5.2+PTX",
+    "Maxwell+Tegra": "5.3",
+    "Pascal": "6.0 6.1+PTX",
+    "Volta": "7.0+PTX",
+    "Volta+Tegra": "7.2",
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0 8.6+PTX",
+    "Ampere+Tegra": "8.7",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "Blackwell+Tegra": "11.0",
+}
 
 
 class NoCudaError(Exception):
@@ -53,7 +68,7 @@ def toolkit_architectures() -> list[Version]:
 def wanted_architectures(offered: list[Version]) -> list[str]:
     listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
     if listed and listed != ["native"]:
-        return listed
+        return " ".join(NAMED.get(entry, entry) for entry in listed).split()
     visible = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     gpus = sorted({torch.cuda.get_device_capability(number) for number in visible})
     *older, newest = map(dotted, gpus or [gpu for gpu in USUAL_GPUS if gpu in offered])
@@ -63,9 +78,7 @@ def wanted_architectures(offered: list[Version]) -> list[str]:
 def nearest(entry: str, offered: list[Version]) -> str | None:
     """What serves an entry of the list: itself, older code that the driver compiles, or nothing."""
     gpus = versions_in(entry, r"^(\d+)\.(\d)")
-    if not gpus:
-        return None if entry.startswith(OLD_NAMES) else entry
-    if gpus[0] in offered:
+    if not gpus or gpus[0] in offered:  # torch refuses what is no architecture.
         return entry
     older = [gpu for gpu in offered if gpu < gpus[0]]
     return f"{dotted(older[-1])}+PTX" if older else None

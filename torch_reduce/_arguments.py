@@ -1,4 +1,7 @@
-"""Arguments as eager Python passes them. TorchScript skips all this, as it checks types itself."""
+"""Arguments as eager Python passes them. TorchScript skips all this, as it checks types itself.
+
+torch.compile traces it, and with torch 2.8 cannot trace a `|` in `isinstance`.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -35,7 +38,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _could_be_dim(value: Any) -> bool:
-    return isinstance(value, int | tuple | list) or getattr(value, "ndim", None) == 0
+    return isinstance(value, (int, tuple, list)) or getattr(value, "ndim", None) == 0
 
 
 def check_tensor(name: str, value: Any) -> None:
@@ -69,26 +72,45 @@ def check_sum(x: Any, dtype: Any) -> None:
         raise _wrong_type("dtype", "a torch.dtype", dtype, advice)
 
 
-def _numbers(name: str, given: Any) -> float | list[float]:
-    plain = given.tolist() if hasattr(given, "tolist") else given
-    try:
-        if isinstance(plain, Sequence) and not isinstance(plain, str):
-            return [float(entry) for entry in plain]
-        return float(plain)
-    except (TypeError, ValueError):
-        raise ArgumentTypeError(
-            f"{name} must be a real number, or one for each axis, but is {given!r}"
-        ) from None
+def _sizes(size: Any) -> list[float]:
+    """What is left as it is may be symbolic, under a tracer."""
+    if isinstance(size, (int, float, torch.SymFloat, torch.SymInt)):
+        return [torch.sym_float(size)]
+    if isinstance(size, (list, tuple)) and all(
+        isinstance(entry, (int, float, torch.fx.Proxy)) for entry in size
+    ):
+        return list(size)
+    plain = size.squeeze().tolist() if hasattr(size, "squeeze") else size
+    entries = plain if isinstance(plain, Sequence) and not isinstance(plain, str) else [plain]
+    return [float(entry) for entry in entries]
+
+
+def _corner(points: Tensor, origin: Any) -> Tensor:
+    if isinstance(origin, Tensor):
+        is_whole = not origin.is_floating_point() and not origin.is_complex()
+        return origin.double() if is_whole else origin
+    # torch takes no reversed or big-endian array, and torch.compile no list made from an array.
+    if not torch.compiler.is_compiling() and hasattr(origin, "tolist"):
+        origin = origin.tolist()
+    return torch.tensor(origin, dtype=torch.float64, device=points.device)
+
+
+def _no_numbers(name: str, given: Any) -> ArgumentTypeError:
+    return ArgumentTypeError(
+        f"{name} must be a real number, or one for each axis, but is {given!r}"
+    )
 
 
 def plain_grid(points: Tensor, size: Size, origin: Origin) -> tuple[list[float], Tensor | None]:
     """`size` and `origin` as the operator takes them."""
-    numbers = _numbers("size", size)
-    sizes = numbers if isinstance(numbers, list) else [numbers]
+    try:
+        sizes = _sizes(size)
+    except (TypeError, ValueError):
+        raise _no_numbers("size", size) from None
     if origin is None:
         return sizes, None
-    if not isinstance(origin, Tensor):
-        origin = torch.tensor(_numbers("origin", origin), dtype=torch.float64, device=points.device)
-    elif not origin.is_floating_point() and not origin.is_complex():
-        origin = origin.double()
-    return sizes, origin.expand(points.shape[-1:]) if origin.dim() == 0 else origin
+    try:
+        corner = _corner(points, origin)
+    except (TypeError, ValueError):
+        raise _no_numbers("origin", origin) from None
+    return sizes, corner.expand(points.shape[-1:]) if corner.dim() == 0 else corner
