@@ -11,7 +11,8 @@ READY := $(VENV)/ready
 endif
 export PATH := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON))):$(PATH)
 
-NATIVE := tests/native/core_check.cpp $(wildcard csrc/cpu/*.cpp csrc/simd/*.cpp)
+TOOL := PYTHONPATH=.:tests/support
+NATIVE := tests/native/core_check.cpp $(wildcard csrc/cpu/*.cpp csrc/cpu/simd/*.cpp)
 NATIVE_FLAGS := -std=c++20 -Icsrc -ffp-contract=off -fno-trapping-math -pthread
 CPP_FILES = $(shell find csrc benchmarks examples tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
@@ -25,13 +26,13 @@ test: build
 
 # torch has ninja print each whole command, of which the source's name is enough.
 build: $(READY)
-	@$(PYTHON) setup.py --quiet build_ext --inplace | sed -uE 's|^(\[[0-9/]+\]) .* -c [^ ]*(csrc/[^ ]+) .*|\1 \2|'
+	@$(PYTHON) setup.py --quiet build_ext --inplace | sed -uE 's,^(\[[0-9/]+\]) .* -c [^ ]*(csrc/[^ ]+) .*,\1 \2,'
 
 bench: build
 	$(PYTHON) -m benchmarks $(ARGS)
 
 stress: build
-	PYTHONPATH=. $(PYTHON) tests/stress.py $(ARGS)
+	$(TOOL) $(PYTHON) tools/stress.py $(ARGS)
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .
@@ -43,8 +44,8 @@ lint: $(READY)
 # Without torch's caching allocator, each tensor has its own bounds and starts uninitialised.
 sanitize-cuda: build
 	for tool in memcheck racecheck initcheck; do \
-	  PYTHONPATH=. PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
-	    --error-exitcode 1 $(PYTHON) tests/every_kernel.py || exit; \
+	  $(TOOL) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
+	    --error-exitcode 1 $(PYTHON) tools/every_route.py || exit; \
 	done
 
 sanitize-cpu:
@@ -59,7 +60,7 @@ check-aarch64:
 	qemu-aarch64 build/core_check_aarch64
 
 mutations: $(READY)
-	$(PYTHON) tests/mutations.py $(ARGS)
+	$(TOOL) $(PYTHON) tools/mutations.py $(ARGS)
 
 clean:
 	rm -rf build dist *.egg-info torch_reduce/*.so torch_reduce/build.json

@@ -1,5 +1,6 @@
 """Builds the operator library against the torch that this interpreter imports."""
 
+import glob
 import json
 import os
 import sys
@@ -19,9 +20,11 @@ SOURCES = Path("csrc")
 TORCH_RELEASE = ".".join(torch.__version__.split(".")[:2])
 
 # Fusing a multiplication with an addition would change bits between devices.
-CXX_FLAGS = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-trapping-math", "-fopenmp"]
+CXX_FLAGS = ["-std=c++20", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fopenmp"]
 NVCC_FLAGS = ["-std=c++20", "-O3", "--fmad=false", "-Xcompiler=-ffp-contract=off"]
 HIDDEN = "-fvisibility=hidden"
+# Symbols and line numbers, for debuggers, profilers and sanitizers. The code stays optimised.
+DEBUG = os.environ.get("TORCH_REDUCE_DEBUG") == "1"
 
 
 def files(*patterns: str) -> list[str]:
@@ -29,21 +32,21 @@ def files(*patterns: str) -> list[str]:
 
 
 def library(with_cuda: bool) -> Extension:
-    sources = files("ops/*.cpp", "autograd/*.cpp", "cpu/*.cpp", "simd/*.cpp")
-    if with_cuda:
-        sources += files("cuda/*.cpp", "cuda/*.cu")
+    sources = files("ops/*.cpp", "autograd/*.cpp", "cpu/**/*.cpp", "cuda/*.cpp", "cuda/*/*.cu")
+    if not with_cuda:
+        sources = [name for name in sources if "cuda" not in name or name.endswith("plan.cpp")]
     make = cpp_extension.CUDAExtension if with_cuda else cpp_extension.CppExtension
     extension: Extension = make(
         "torch_reduce.libtorch_reduce",
         sources,
-        depends=files("*/*.h", "*/*.cuh"),
+        depends=files("**/*.h", "**/*.cuh"),
         include_dirs=[str(SOURCES.resolve())],
         define_macros=[("REDUCE_WITH_CUDA", None)] if with_cuda else [],
         extra_compile_args={
-            "cxx": [*CXX_FLAGS, HIDDEN],
-            "nvcc": [*NVCC_FLAGS, f"-Xcompiler={HIDDEN}"],
+            "cxx": [*CXX_FLAGS, HIDDEN, "-g" if DEBUG else "-g0"],
+            "nvcc": [*NVCC_FLAGS, f"-Xcompiler={HIDDEN}", *(["-g", "-lineinfo"] if DEBUG else [])],
         },
-        extra_link_args=["-fopenmp", "-s"],
+        extra_link_args=["-fopenmp", *([] if DEBUG else ["-s"])],
         # Without it the library would link libtorch_python, and C++ programs could not load it.
         py_limited_api=True,
     )
@@ -53,10 +56,24 @@ def library(with_cuda: bool) -> Extension:
 class BuildLibrary(cpp_extension.BuildExtension):
     """Also records which torch the library was built for, so that the import can check it."""
 
+    def sources_to_compile(self) -> list[str]:
+        """Those that know torch become one, since reading its headers takes most of their time."""
+        sources = self.extensions[0].sources
+        joined = [name for name in sources if Path(name).parent.name in ("ops", "autograd")]
+        # Only a build in the checkout gets the tests' operators, which check nothing.
+        joined += glob.glob("tests/native/hooks.cpp") if self.inplace else []
+        text = "".join(f'#include "{Path(name).resolve()}"\n' for name in joined)
+        path = Path(self.build_temp, "csrc", "operators.cpp")
+        if not path.exists() or path.read_text() != text:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        return [str(path), *(name for name in sources if name not in joined)]
+
     def run(self) -> None:
         refuse_inexact_flags()
         kernels = f"CPU only, as {NO_CUDA}" if NO_CUDA else f"with CUDA for {ARCHITECTURES}"
         print(f"torch_reduce: {kernels}", file=sys.stderr)
+        self.extensions[0].sources = self.sources_to_compile()
         # A switch to a build without CUDA leaves no source newer than the old library.
         self.force = True
         super().run()
@@ -89,7 +106,10 @@ except cuda_choice.NoCudaError as error:
 
 OPTIONS: dict[str, Any] = {
     # Objects built for one torch must never be linked for another.
-    "build": {"build_base": f"build/torch-{torch.__version__}-{'cpu' if NO_CUDA else 'cuda'}"},
+    "build": {
+        "build_base": f"build/torch-{torch.__version__}-{'cpu' if NO_CUDA else 'cuda'}"
+        + "-debug" * DEBUG
+    },
 }
 
 setup(

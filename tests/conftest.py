@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from stress import DEVICES
+from random_cases import DEVICES
 
 settings.register_profile(
     "seeded",

@@ -12,6 +12,16 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from torch_reduce import _library  # noqa: F401
 
+# Each operator's newest twin, which has all of its arguments.
+_TWINS = {
+    "sum": "_aoti_sum",
+    "mean": "_aoti_mean",
+    "bounds": "_aoti_bounds",
+    "covariance": "_aoti_covariance",
+    "segment": "_aoti_segment",
+    "scatter": "_aoti_scatter",
+    "finish": "_aoti_finish",
+}
 # The values of c10::ScalarType.
 _TYPE_CODES = {
     torch.int64: 4,
@@ -34,11 +44,9 @@ def _trace(mode: Any, operator: Any, types: Any, args: tuple[Any, ...], kwargs: 
     rest = operator._schema.arguments[len(args) :]
     values = [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
     plain = tuple(_TYPE_CODES[v] if isinstance(v, torch.dtype) else v for v in values)
-    twin = getattr(torch.ops.reduce, f"_aoti_{operator._opname}").default
+    twin = getattr(torch.ops.reduce, _TWINS[operator._opname]).default
     return mode.__torch_dispatch__(twin, types, plain, {})
 
 
-for _name in torch._C._dispatch_get_all_op_names():
-    if _name.startswith("reduce::_aoti_"):
-        _public = _name.replace("_aoti_", "")
-        torch.library.register_torch_dispatch(_public, FunctionalTensorMode, _trace)
+for _name in _TWINS:
+    torch.library.register_torch_dispatch(f"reduce::{_name}", FunctionalTensorMode, _trace)

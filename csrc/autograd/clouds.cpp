@@ -109,7 +109,7 @@ class MeanRule final : public CloudRule {
     return {as_points(share_of_mean(kept_of(saved, gradients[0].device()), gradients[0]))};
   }
 
-  Tensors forward(const Tensors& saved, const Tensors& tangents) const override {
+  Tensors jvp(const Tensors& saved, const Tensors& tangents) const override {
     return {as_result(kept_of(saved, tangents[0].device()).mean(as_cloud(tangents[0]), result_))};
   }
 
@@ -134,7 +134,7 @@ class WeightedMeanRule final : public CloudRule {
     return results;
   }
 
-  Tensors forward(const Tensors& saved, const Tensors& tangents) const override {
+  Tensors jvp(const Tensors& saved, const Tensors& tangents) const override {
     const Weighting weighting = weighting_of(saved);
     Tensor terms;
     if (tangents[0].defined())
@@ -191,7 +191,7 @@ class BoundsRule final : public CloudRule {
     return {as_points(total)};
   }
 
-  Tensors forward(const Tensors& saved, const Tensors& tangents) const override {
+  Tensors jvp(const Tensors& saved, const Tensors& tangents) const override {
     const Tensor tangent = as_cloud(tangents[0]).to(working_type_for(tangents[0]));
     Tensors results;
     for (const Kept& tie : ties_of(saved)) {
@@ -235,7 +235,7 @@ class CovarianceRule final : public CloudRule {
     return {as_points(total)};
   }
 
-  Tensors forward(const Tensors& saved, const Tensors& tangents) const override {
+  Tensors jvp(const Tensors& saved, const Tensors& tangents) const override {
     const Kept kept = kept_of(saved, saved[0].device());
     const Tensor products = kept.centred(saved[0]).mT().matmul(kept.centred(tangents[0]));
     return {as_result(kept.mean(tangents[0], at::kDouble)), symmetric_share(kept, products)};

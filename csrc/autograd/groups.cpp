@@ -57,7 +57,7 @@ class GroupRule final : public Rule {
     return {scatter_operator().call(members, saved[2], rows_, "sum", 0, input_)};
   }
 
-  Tensors forward(const Tensors& saved, const Tensors& tangents) const override {
+  Tensors jvp(const Tensors& saved, const Tensors& tangents) const override {
     const Tensor members = members_of(saved, tangents[0]);
     if (!picks_values(reduce_)) return {combine(saved, members, reduce_, working_)};
     const Tensor ties = ties_of(saved, places_of(saved));

@@ -50,7 +50,7 @@ void set_tangents(const Rule& rule, const Tensors& inputs, const Tensors& saved,
   Tensors tangents;
   for (const Tensor& input : inputs)
     tangents.push_back(has_tangent(input) ? input._fw_grad(0) : Tensor());
-  const Tensors results = rule.forward(primals, tangents);
+  const Tensors results = rule.jvp(primals, tangents);
   for (size_t i = 0; i < outputs.size(); ++i) {
     outputs[i]._set_fw_grad(results[i].to(outputs[i].scalar_type()), 0, /*is_inplace_op=*/false);
   }

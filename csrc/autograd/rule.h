@@ -29,7 +29,7 @@ class Rule {
   virtual ~Rule() = default;
   virtual std::string name() const = 0;
   virtual Tensors backward(const Tensors& saved, const Tensors& gradients) const = 0;
-  virtual Tensors forward(const Tensors& saved, const Tensors& tangents) const = 0;
+  virtual Tensors jvp(const Tensors& saved, const Tensors& tangents) const = 0;
 };
 
 inline Tensor tensor_or_undefined(const OptionalTensor& tensor) {

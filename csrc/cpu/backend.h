@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/loops.h"
+#include "cpu/simd/table.h"
 #include "cpu/threads.h"
 #include "job/backend.h"
 
@@ -12,14 +12,14 @@ class CpuBackend final : public Backend {
   CpuBackend(int64_t threads, Threads::Launch launch, InstructionSet set)
       : threads_{threads, launch, FloatMode::current()}, loops_(loops_for(set)) {}
 
-  void reduce(const Job& job) override;
-  void scatter(const Job& job, IndexArray index) override;
   void finish(const Job& job) override;
   Survey survey(const VoxelGrid& grid) override;
   void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
                 const VoxelAllocator& allocate) override;
 
  private:
+  void run(const Job& job) override;
+
   Threads threads_;
   const Loops& loops_;
 };

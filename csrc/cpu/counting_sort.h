@@ -14,8 +14,8 @@ std::unique_ptr<T[]> scratch_array(int64_t size) {
   return std::unique_ptr<T[]>(new T[size]);
 }
 
-// Items are placed in batches, so that the cache misses of a batch overlap.
-inline constexpr int kSortBatch = 128;
+// Items are placed in bundles, so that the cache misses of a bundle overlap.
+inline constexpr int kSortBundle = 128;
 
 // Calls `move(item, place)` so that places run by bucket, and by item within a bucket; a little
 // earlier, `prefetch(place)`. Items whose `bucket_of` is negative get no place. Returns where each
@@ -32,9 +32,9 @@ std::vector<Place> counting_sort(const Threads& threads, int64_t items, int64_t 
   const auto for_each_item = [&](const auto& prepare, const auto& visit) {
     threads.split(items, parts, [&](int64_t part, int64_t begin, int64_t end) {
       Place* own = next.data() + part * pitch;
-      for (int64_t first = begin; first < end; first += kSortBatch) {
-        const int64_t count = smaller<int64_t>(kSortBatch, end - first);
-        Place taken[kSortBatch];
+      for (int64_t first = begin; first < end; first += kSortBundle) {
+        const int64_t count = smaller<int64_t>(kSortBundle, end - first);
+        Place taken[kSortBundle];
         for (int64_t i = 0; i < count; ++i) {
           const int64_t bucket = bucket_of(first + i);
           taken[i] = bucket < 0 ? -1 : own[bucket]++;

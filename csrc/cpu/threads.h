@@ -50,7 +50,7 @@ struct Threads {
   // Calls `task(part, begin, end)` on `parts` even parts of [0, size).
   template <class Task>
   void split(int64_t size, int64_t parts, const Task& task) const {
-    const int64_t share = (size - 1) / parts + 1;
+    const int64_t share = ceil_div(size, parts);
     run(parts, [&](int64_t part) {
       const int64_t begin = std::min(size, part * share);
       task(part, begin, begin + std::min(share, size - begin));

@@ -2,11 +2,24 @@
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
 #include <memory>
 
+#include "cuda/plan.h"
 #include "job/backend.h"
 
 namespace reduce::cuda {
+
+// For tests: the route to force on every call, and a bit for each route that a call has taken.
+inline std::atomic<Route> forced_route{Route::kNone};
+inline std::atomic<unsigned> routes_taken{0};
+
+// A flag on the device, if there is one, that earlier kernels leave 0 if they did all the work.
+struct OnlyIf {
+  const int* flag = nullptr;
+
+  REDUCE_INLINE bool is_already_done() const { return flag != nullptr && *flag == 0; }
+};
 
 // One call's stream and scratch memory, on the current device.
 class Context {
@@ -17,12 +30,12 @@ class Context {
     void (*release)(void* memory);
   };
 
-  Context(cudaStream_t stream, const cudaDeviceProp& device, Allocator allocator)
+  Context(cudaStream_t stream, const DeviceInfo& device, Allocator allocator)
       : stream_(stream), device_(device), allocator_(allocator) {}
 
   cudaStream_t stream() const { return stream_; }
-  const cudaDeviceProp& device() const { return device_; }
-  int64_t multiprocessors() const { return device_.multiProcessorCount; }
+  const DeviceInfo& device() const { return device_; }
+  int64_t multiprocessors() const { return device_.multiprocessors; }
 
   // Not cleared.
   template <class T>
@@ -38,11 +51,14 @@ class Context {
   bool owns_its_memory() const { return owns_its_memory_; }
   void note_launch() { owns_its_memory_ = true; }
 
+  // The sort, the teams and the blocks heed it.
+  OnlyIf only_if;
+
  private:
   using Owner = std::unique_ptr<void, void (*)(void*)>;
 
   cudaStream_t stream_;
-  const cudaDeviceProp& device_;
+  DeviceInfo device_;
   Allocator allocator_;
   std::vector<Owner> scratch_;
   bool owns_its_memory_ = false;
@@ -53,14 +69,15 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(Context context) : context_(std::move(context)) {}
 
-  void reduce(const Job& job) override;
-  void scatter(const Job& job, IndexArray index) override;
   void finish(const Job& job) override;
   Survey survey(const VoxelGrid& grid) override;
   void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
                 const VoxelAllocator& allocate) override;
 
  private:
+  void run(const Job& job) override;
+  void follow(Route route, const Job& job);
+
   Context context_;
 };
 

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <cub/util_ptx.cuh>
 #include <stdexcept>
 #include <string>
 
@@ -27,7 +28,7 @@ inline void check(cudaError_t status) {
   throw std::runtime_error(message);
 }
 
-struct Shape {
+struct LaunchShape {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
@@ -37,18 +38,18 @@ struct Shape {
   int64_t blocks_z = 1;
 };
 
-inline Shape one_thread_each(int64_t items) {
+inline LaunchShape one_thread_each(int64_t items) {
   return {ceil_div(items, kSimpleThreads), kSimpleThreads};
 }
 
 // For a kernel that loops over the items.
-inline Shape one_wave(const Context& context, int64_t items) {
-  const int64_t resident = context.device().maxThreadsPerMultiProcessor * context.multiprocessors();
+inline LaunchShape one_wave(const Context& context, int64_t items) {
+  const int64_t resident = context.device().threads_per_sm * context.multiprocessors();
   return one_thread_each(smaller(items, resident));
 }
 
 template <class... Parameters, class... Arguments>
-void launch(Context& context, void (*kernel)(Parameters...), Shape shape,
+void launch(Context& context, void (*kernel)(Parameters...), LaunchShape shape,
             const Arguments&... arguments) {
   if (shape.blocks == 0) return;
   if (shape.blocks > INT32_MAX) throw std::length_error("torch_reduce: too many results for CUDA");
@@ -116,13 +117,13 @@ struct alignas(kCount == 3 ? sizeof(T) : smaller<size_t>(sizeof(T) * kCount, 16)
 // Division as one multiplication, for numbers whose product with the divisor is under half the
 // range of `Integer`.
 template <class Integer>
-struct DivisorOf {
+struct FastDivisor {
   using Bits = BitsOf<Integer>;
 
   Integer value;
   Bits reciprocal;
 
-  explicit DivisorOf(Integer divisor)
+  explicit FastDivisor(Integer divisor)
       : value(divisor), reciprocal((Bits{1} << (8 * sizeof(Bits) - 1)) / divisor + 1) {}
 
   __device__ __forceinline__ Integer quotient(Integer number) const {
@@ -138,19 +139,11 @@ struct DivisorOf {
   }
 };
 
-using Divisor = DivisorOf<int>;
-using WideDivisor = DivisorOf<int64_t>;
-
-// The `value` of the lane whose number differs from this one's by the bits of `distance`.
-template <class T>
-__device__ __forceinline__ T shuffle_xor(T value, int distance) {
-  struct Words {
-    unsigned word[sizeof(T) / sizeof(unsigned)];
-  };
-  auto words = bit_cast<Words>(value);
-#pragma unroll
-  for (unsigned& word : words.word) word = __shfl_xor_sync(kWholeWarp, word, distance);
-  return bit_cast<T>(words);
+// Leaves each of `lanes` neighbouring lanes, a power of two, with the totals of them all.
+template <class... Totals>
+__device__ __forceinline__ void merge_in_warp(int lanes, Totals&... totals) {
+  for (int distance = 1; distance < lanes; distance *= 2)
+    (totals.merge(cub::ShuffleIndex<kWarp>(totals, lane_in_warp() ^ distance, kWholeWarp)), ...);
 }
 
 // Takes the lowest lane out of a ballot.

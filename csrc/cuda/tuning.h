@@ -12,11 +12,16 @@ inline constexpr int kSimpleThreads = 256;
 // Those that write to scattered places give it this many, so that its loads go out together.
 inline constexpr int kScatteredPerThread = 4;
 
-// Long groups.
+// In place, each thread of a row checks all of it, which is quadratic in its width.
+inline constexpr int64_t kMaxColumnsCheckedInPlace = 16;
+// A thread that marks rows takes about this many columns, so that points need no lanes to share.
+inline constexpr int64_t kColumnsPerMarker = 4;
+
+// Long groups, by blocks.
 
 // A multiple of 3, so that all threads of a block work on N×3 data.
 inline constexpr int kLongThreads = 384;
-// Leaves each thread 80 registers: a tile of terms and its slices, without spills.
+// Leaves each thread 80 registers: a bundle of terms and its slices, without spills.
 inline constexpr int kLongBlocksPerSm = 2;
 // Loads in flight for each thread. With 16 bytes each they cover the latency of HBM3.
 inline constexpr int kLongLoads = 4;
@@ -26,18 +31,18 @@ inline constexpr int64_t kDeepElements = int64_t{1} << 24;
 // Loads' worth that a block prefetches as it starts. Prefetching more was slower.
 inline constexpr int kWarmLoads = 2;
 // The shared memory for a block's accumulators. More would shrink the L1 cache.
-inline constexpr int kCellBytes = 40 * 1024;
+inline constexpr int kBinBytes = 40 * 1024;
 // The widest row that the packed reader takes, and the sums one block holds in float64.
 inline constexpr int kTileSums = 64;
 // Later waves of blocks even out uneven groups, but each block costs as much as four steps.
 inline constexpr int64_t kStepsPerWaveBlock = 8;
 inline constexpr int kMaxWaves = 4;
-// Bits kept free above the first tile, so that a window seldom moves.
+// Bits kept free above the first bundle, so that a window seldom moves.
 inline constexpr int kWindowHeadroom = 3;
-// Tiles that skip the window after two in a row did not fit it.
-inline constexpr int kDirectTiles = 32;
+// Bundles that skip the window after two in a row did not fit it.
+inline constexpr int kDirectBundles = 32;
 
-// Short groups.
+// Short groups, by teams.
 
 // Small blocks free their multiprocessor sooner when groups are uneven.
 inline constexpr int kShortThreads = 128;
@@ -55,29 +60,29 @@ inline constexpr int kLeanRegisters = 40;
 inline constexpr int kQuadRegisters = 48;
 // Under this, a thread for each column finishes sooner than a thread for four.
 inline constexpr int64_t kMinQuadElements = 1 << 20;
-// A team grows while each lane still gets a batch of rows: wider teams coalesce better.
+// A team grows while each lane still gets a bundle of rows: wider teams coalesce better.
 inline constexpr int64_t kRowsPerLane = 8;
 // With this many threads across a row, loads coalesce with no help from lanes.
 inline constexpr int64_t kWideUnits = 8;
 // More lanes than this would leave such a warp less than a sector or two of each row.
 inline constexpr int64_t kWideLanesPerSlot = 2;
-// In a ragged batch, a group this many rows a lane long is taken by its whole warp ...
+// In a ragged job, a group this many rows a lane long is taken by its whole warp ...
 inline constexpr int64_t kMaxRowsPerLane = 64;
 // ... and one of this many rows by whole blocks, whose set-up it then outweighs.
 inline constexpr int64_t kMinLongRows = 1024;
 
-// Medium groups.
+// Medium groups, by strips.
 
 // Elements times their stride, as a team takes one column from each line that it reads. Past here
-// the long kernel's wide loads repay its set-up.
-inline constexpr int64_t kMaxMediumTraffic = 1 << 24;
+// the blocks' 16-byte loads repay their set-up.
+inline constexpr int64_t kMaxStripTraffic = 1 << 24;
 // As many merging blocks as run at once.
-inline constexpr int kMediumItemsPerSm = 2;
+inline constexpr int kStripItemsPerSm = 2;
 // More were slower on a million points.
-inline constexpr int kMediumThreadsPerSm = 1536;
-inline constexpr int kMediumThreads = 512;
+inline constexpr int kStripThreadsPerSm = 1536;
+inline constexpr int kStripThreads = 512;
 // One warp merges them, with all its loads in flight.
-inline constexpr int kMaxSlices = 256;
+inline constexpr int kMaxStrips = 256;
 // Blocks wait in case a column must be read again. Each makes the usual case a little slower.
 inline constexpr int kMaxHelpers = 64;
 inline constexpr int64_t kRowsPerHelper = 16384;
@@ -103,13 +108,13 @@ inline constexpr int kMinScatterReplicas = 4;
 // A block reads at least this much, to outweigh clearing and writing out its accumulators.
 inline constexpr int64_t kMinScatterElements = 8192;
 // Fixed-point atomics take six more launches than sorting, and win from here on ...
-inline constexpr int64_t kMinFixedPointRows = 1 << 17;
+inline constexpr int64_t kMinDigitRows = 1 << 17;
 // ... for rows that fit two sectors with their count. Wider rows gather well after a sort.
-inline constexpr int kMaxFixedPointSlots = 8;
+inline constexpr int kMaxDigitFields = 8;
 // With fewer rows in a group, the table is larger than the input and no faster than a sort.
-inline constexpr int64_t kMinFixedPointGroupRows = 4;
+inline constexpr int64_t kMinDigitGroupRows = 4;
 // Copies of the table, up to this many groups in all, keep atomics from queueing on one address.
-inline constexpr int64_t kFixedPointGroups = 1 << 16;
+inline constexpr int64_t kDigitGroups = 1 << 16;
 inline constexpr int kMaxTableCopies = 64;
 
 // Voxels.

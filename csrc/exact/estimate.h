@@ -49,7 +49,7 @@ struct Estimate {
 };
 
 // Limbs that float64 cannot hold give an estimate that decides nothing.
-REDUCE_INLINE Estimate estimate_of(WideView sum) {
+REDUCE_INLINE Estimate estimate_of(ExactView sum) {
   Estimate estimate;
   for (int k = 0; k < sum.layout.limbs; ++k) {
     const int64_t limb = sum.word[k];
@@ -69,11 +69,11 @@ struct Rounded {
 // a + b, rounded once. Narrow types go through round-to-odd, which hides no tie.
 REDUCE_INLINE uint64_t round_sum(double a, double b, Kind kind) {
   const Pair sum = two_sum(a, b);
-  auto bits = bit_cast<int64_t>(sum.high);
+  auto bits = std::bit_cast<int64_t>(sum.high);
   if (kind != Kind::kFloat64 && sum.low != 0 && (bits & 1) == 0) {
     bits += (sum.low < 0) == (sum.high < 0) ? 1 : -1;
   }
-  return narrow(bit_cast<double>(bits), kind);
+  return round_to(std::bit_cast<double>(bits), kind);
 }
 
 // Far enough inside float64's range that remainders 2^-106 as large do not underflow.
@@ -107,8 +107,11 @@ REDUCE_OUTLINE Rounded try_round_quotient(Estimate dividend, Estimate divisor, K
   return {bits, bits == round_sum(quotient, correction + margin, kind)};
 }
 
-// A tie of a narrow type has 25 bits, so tie * count is a float64. Any other float64 is too far
-// from it to divide onto the tie: for a count under kLimit, rounding twice is harmless.
+// Rounds sum / count to a narrow type by way of float64. Rounding twice errs only if the float64
+// quotient lands on a tie t of that type while the true one is beside it. But t has at most 25 bits
+// and a count under kLimit at most 28, so t * count is a float64. A sum that differs from it does
+// so by at least 2^-53 of it, and so its quotient is over half a unit from t and does not round to
+// it.
 class SmallCount {
  public:
   static constexpr int64_t kLimit = int64_t{1} << 28;
@@ -124,10 +127,10 @@ class SmallCount {
     if (kind != Kind::kFloat64) {
       const double rough = unsigned_zero * reciprocal_;
       const double rest = fma(-rough, static_cast<double>(count_), sum);
-      return narrow(fabs(rest) > 0 ? fma(rest, reciprocal_, rough) : rough, kind);
+      return round_to(fabs(rest) > 0 ? fma(rest, reciprocal_, rough) : rough, kind);
     }
 #endif
-    return narrow(unsigned_zero / count_, kind);
+    return round_to(unsigned_zero / count_, kind);
   }
 
  private:

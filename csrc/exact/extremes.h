@@ -10,19 +10,19 @@ template <class Value>
 REDUCE_INLINE BitsOf<Value> key_of(Value value) {
   using Key = BitsOf<Value>;
   constexpr int kTop = 8 * sizeof(Key) - 1;
-  const auto bits = bit_cast<Key>(value);
+  const auto bits = std::bit_cast<Key>(value);
   if constexpr (std::is_floating_point_v<Value>) {
-    return bits ^
-           (static_cast<Key>(bit_cast<std::make_signed_t<Key>>(value) >> kTop) | Key{1} << kTop);
+    return bits ^ (static_cast<Key>(std::bit_cast<std::make_signed_t<Key>>(value) >> kTop) |
+                   Key{1} << kTop);
   } else {
     return std::is_signed_v<Value> ? bits ^ Key { 1 } << kTop : bits;
   }
 }
 
 template <class Real>
-REDUCE_INLINE Real real_of(BitsOf<Real> key) {
+REDUCE_INLINE Real value_of_key(BitsOf<Real> key) {
   constexpr BitsOf<Real> kSign = BitsOf<Real>{1} << (8 * sizeof(Real) - 1);
-  return bit_cast<Real>((key & kSign) != 0 ? key ^ kSign : ~key);
+  return std::bit_cast<Real>((key & kSign) != 0 ? key ^ kSign : ~key);
 }
 
 // Zeros are the empty state. A NaN ends up at one end or the other.

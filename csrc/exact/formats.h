@@ -89,16 +89,22 @@ inline constexpr Kind kKindOf = std::is_same_v<T, Float16>    ? Kind::kFloat16
                                 : std::is_same_v<T, float>    ? Kind::kFloat32
                                                               : Kind::kFloat64;
 
-// The unsigned integer as wide as a 4- or 8-byte type.
+// The unsigned integer with the size of a 4- or 8-byte type.
 template <class T>
 using BitsOf = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
 
-// widen() gives the same value in a type that has arithmetic.
-REDUCE_INLINE float widen(float value) { return value; }
-REDUCE_INLINE double widen(double value) { return value; }
-REDUCE_INLINE float widen(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
+// The same for any float type, as results are stored.
+template <class T>
+using StoredBitsOf = std::conditional_t<sizeof(T) == 2, uint16_t, BitsOf<T>>;
 
-REDUCE_INLINE float widen(Float16 value) {
+// as_real() gives the same value in a type that has arithmetic.
+REDUCE_INLINE float as_real(float value) { return value; }
+REDUCE_INLINE double as_real(double value) { return value; }
+REDUCE_INLINE float as_real(BFloat16 value) {
+  return std::bit_cast<float>(uint32_t{value.bits} << 16);
+}
+
+REDUCE_INLINE float as_real(Float16 value) {
 #ifdef __CUDA_ARCH__
   return __half2float(__ushort_as_half(value.bits));
 #else
@@ -107,14 +113,23 @@ REDUCE_INLINE float widen(Float16 value) {
   const int32_t is_subnormal = -static_cast<int32_t>(magnitude < 0x0400);
   const int32_t is_special = -static_cast<int32_t>(magnitude >= 0x7c00);
   const int32_t normal = ((magnitude << 13) + ((127 - 15) << 23)) | (is_special & 0x7f800000);
-  const auto subnormal = bit_cast<int32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+  const auto subnormal = std::bit_cast<int32_t>(static_cast<float>(magnitude) * 0x1p-24F);
   const int32_t bits = (subnormal & is_subnormal) | (normal & ~is_subnormal);
-  return bit_cast<float>(static_cast<uint32_t>(bits) | (value.bits & 0x8000U) << 16);
+  return std::bit_cast<float>(static_cast<uint32_t>(bits) | (value.bits & 0x8000U) << 16);
 #endif
 }
 
 template <class T>
-using Widened = decltype(widen(T{}));
+using RealOf = decltype(as_real(T{}));
+
+template <class T>
+REDUCE_INLINE double as_double(T value) {
+  if constexpr (kIsInteger<T>) {
+    return static_cast<double>(value);
+  } else {
+    return as_real(value);
+  }
+}
 
 REDUCE_INLINE bool is_finite(float value) { return fabsf(value) <= FLT_MAX; }
 REDUCE_INLINE bool is_finite(double value) { return fabs(value) <= DBL_MAX; }
@@ -122,7 +137,7 @@ REDUCE_INLINE bool is_nan(double value) { return value != value; }
 
 // `exponent` lies in float64's normal range.
 REDUCE_INLINE double power_of_two(int exponent) {
-  return bit_cast<double>(static_cast<uint64_t>(exponent + 1023) << 52);
+  return std::bit_cast<double>(static_cast<uint64_t>(exponent + 1023) << 52);
 }
 
 // The number integer * 2^exponent.
@@ -138,7 +153,7 @@ REDUCE_INLINE auto decompose(Real value) {
   using Integer = std::make_signed_t<BitsOf<Real>>;
   constexpr Format kFormat = format_of(kKindOf<Real>);
   constexpr Integer kLeadingOne = Integer{1} << kFormat.fraction_bits;
-  const auto bits = bit_cast<Integer>(value);
+  const auto bits = std::bit_cast<Integer>(value);
   const int field = static_cast<int>(bits >> kFormat.fraction_bits) & kFormat.special_exponent();
   const Integer magnitude = (bits & (kLeadingOne - 1)) | (field == 0 ? 0 : kLeadingOne);
   return Scaled<Integer>{bits < 0 ? -magnitude : magnitude,
@@ -146,8 +161,9 @@ REDUCE_INLINE auto decompose(Real value) {
 }
 
 // Calls `function` with a zero of the float type that `kind` names.
+REDUCE_CALLS_EITHER_SIDE
 template <class Function>
-auto with_float_type(Kind kind, Function&& function) {
+REDUCE_INLINE auto with_float_type(Kind kind, Function&& function) {
   if (kind == Kind::kFloat32) return function(float{});
   if (kind == Kind::kFloat64) return function(double{});
   if (kind == Kind::kFloat16) return function(Float16{});
@@ -155,8 +171,9 @@ auto with_float_type(Kind kind, Function&& function) {
 }
 
 // The same for an integer kind.
+REDUCE_CALLS_EITHER_SIDE
 template <class Function>
-auto with_integer_type(Kind kind, Function&& function) {
+REDUCE_INLINE auto with_integer_type(Kind kind, Function&& function) {
   if (kind == Kind::kBool) return function(Bool{});
   if (kind == Kind::kUInt8) return function(uint8_t{});
   if (kind == Kind::kInt8) return function(int8_t{});
@@ -166,6 +183,11 @@ auto with_integer_type(Kind kind, Function&& function) {
   if (kind == Kind::kInt32) return function(int32_t{});
   if (kind == Kind::kUInt64) return function(uint64_t{});
   return function(int64_t{});
+}
+
+template <class Function>
+auto with_element_type(Kind kind, Function&& function) {
+  return is_float(kind) ? with_float_type(kind, function) : with_integer_type(kind, function);
 }
 
 }  // namespace reduce

@@ -1,6 +1,7 @@
 // What lets one header compile for the host and for the device.
 #pragma once
 
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
@@ -20,21 +21,16 @@ static_assert(FLT_EVAL_METHOD == 0, "each operation must round to its own type")
 #ifdef __CUDACC__
 #define REDUCE_INLINE __host__ __device__ __forceinline__
 #define REDUCE_OUTLINE inline __host__ __device__ __noinline__
+// For a template that is given host functions on the host, and device functions on the device.
+#define REDUCE_CALLS_EITHER_SIDE _Pragma("nv_exec_check_disable")
 #else
 #define REDUCE_INLINE inline __attribute__((always_inline))
 #define REDUCE_OUTLINE inline
+#define REDUCE_CALLS_EITHER_SIDE
 #endif
 #define REDUCE_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace reduce {
-
-template <class To, class From>
-REDUCE_INLINE To bit_cast(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof(To));
-  return to;
-}
 
 // The number of bits up to the highest one set. `value` is not zero.
 REDUCE_INLINE int bit_width(uint64_t value) {
@@ -55,7 +51,10 @@ REDUCE_INLINE constexpr T larger(T a, T b) {
   return a < b ? b : a;
 }
 
-REDUCE_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+// For a >= 0 and b > 0, of any size.
+REDUCE_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) {
+  return a == 0 ? 0 : (a - 1) / b + 1;
+}
 
 REDUCE_INLINE constexpr int64_t wrapping_add(int64_t a, int64_t b) {
   return static_cast<int64_t>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b));

@@ -1,7 +1,7 @@
 // Rounding to nearest, ties to even. Results are bit patterns.
 #pragma once
 
-#include "exact/wide_sum.h"
+#include "exact/exact_sum.h"
 
 namespace reduce {
 
@@ -32,34 +32,25 @@ REDUCE_INLINE uint64_t magnitude_of(int64_t value) {
   return value < 0 ? 0 - static_cast<uint64_t>(value) : static_cast<uint64_t>(value);
 }
 
-// Right in any floating-point mode. Every NaN becomes the one with sign and payload clear.
-REDUCE_OUTLINE uint64_t round_double(double value, Format format) {
-  if (is_nan(value)) return format.nan();
-  const uint64_t sign = format.sign(bit_cast<int64_t>(value) < 0);
-  if (!is_finite(value)) return sign | format.infinity();
-  const Scaled<int64_t> parts = decompose(value);
-  return sign | round_magnitude(magnitude_of(parts.integer), parts.exponent, false, format);
-}
-
 // For a 16-bit format, with no branch. Adding a power of two whose last bit is the result's
 // makes the hardware round there.
 REDUCE_INLINE uint64_t round_by_adding(double value, Format format) {
-  constexpr Format kWide = format_of(Kind::kFloat64);
+  constexpr Format kDouble = format_of(Kind::kFloat64);
   const double size = smaller(fabs(value), power_of_two(format.bias() + 1));
   const double least_normal = power_of_two(1 - format.bias());
-  const uint64_t binade = bit_cast<uint64_t>(larger(size, least_normal)) & kWide.infinity();
-  const int dropped = kWide.fraction_bits - format.fraction_bits;
-  const uint64_t shifter = binade + (static_cast<uint64_t>(dropped) << kWide.fraction_bits);
-  const uint64_t kept = bit_cast<uint64_t>(size + bit_cast<double>(shifter)) - shifter;
-  const uint64_t sign = bit_cast<uint64_t>(value) >> 63 << 15;
-  return sign | (((binade - bit_cast<uint64_t>(least_normal)) >> dropped) + kept);
+  const uint64_t binade = std::bit_cast<uint64_t>(larger(size, least_normal)) & kDouble.infinity();
+  const int dropped = kDouble.fraction_bits - format.fraction_bits;
+  const uint64_t shifter = binade + (static_cast<uint64_t>(dropped) << kDouble.fraction_bits);
+  const uint64_t kept = std::bit_cast<uint64_t>(size + std::bit_cast<double>(shifter)) - shifter;
+  const uint64_t sign = std::bit_cast<uint64_t>(value) >> 63 << 15;
+  return sign | (((binade - std::bit_cast<uint64_t>(least_normal)) >> dropped) + kept);
 }
 
-// round_double() by the hardware, which must round to nearest and keep subnormals.
-REDUCE_INLINE uint64_t narrow(double value, Kind kind) {
+// By the hardware, in the default mode. Every NaN becomes the one with sign and payload clear.
+REDUCE_INLINE uint64_t round_to(double value, Kind kind) {
   if (is_nan(value)) return format_of(kind).nan();
-  if (kind == Kind::kFloat32) return bit_cast<uint32_t>(static_cast<float>(value));
-  if (kind == Kind::kFloat64) return bit_cast<uint64_t>(value);
+  if (kind == Kind::kFloat32) return std::bit_cast<uint32_t>(static_cast<float>(value));
+  if (kind == Kind::kFloat64) return std::bit_cast<uint64_t>(value);
 #ifdef __CUDA_ARCH__
   if (kind == Kind::kFloat16) return __half_as_ushort(__double2half(value));
 #endif
@@ -79,7 +70,7 @@ struct Aligned {
 };
 
 // Puts the leading one on bit 30 of the top limb, which leaves long division one bit to grow.
-REDUCE_OUTLINE Aligned align_left(WideView number) {
+REDUCE_OUTLINE Aligned align_left(ExactView number) {
   int64_t* limb = number.word;
   const int last = number.layout.limbs - 1;
   number.carry(0);
@@ -106,14 +97,23 @@ REDUCE_OUTLINE Aligned align_left(WideView number) {
   return {false, negative, number.layout.lowest_bit + leading, lowest_limb};
 }
 
-// The quotient of two finite numbers in one layout, by long division. Both are overwritten.
-// A zero divisor gives `if_undefined`.
-REDUCE_OUTLINE uint64_t round_quotient(WideView dividend, WideView divisor, Format format,
-                                       uint64_t if_undefined) {
+struct Quotient {
+  bool negative;
+  uint64_t magnitude;
+  int exponent;
+  bool sticky;
+
+  REDUCE_INLINE uint64_t rounded(Format format) const {
+    return format.sign(negative) | round_magnitude(magnitude, exponent, sticky, format);
+  }
+};
+
+// Long division of two finite numbers in one layout, to enough bits for `format` or a coarser one.
+// The divisor is aligned already, and not zero. The dividend is overwritten.
+REDUCE_OUTLINE Quotient divide(ExactView dividend, ExactView divisor, Aligned below,
+                               Format format) {
   const Aligned above = align_left(dividend);
-  const Aligned below = align_left(divisor);
-  if (below.zero) return if_undefined;
-  if (above.zero) return 0;
+  if (above.zero) return {};
 
   int64_t* rest = dividend.word;
   const int first = smaller(above.lowest_limb, below.lowest_limb);
@@ -137,8 +137,7 @@ REDUCE_OUTLINE uint64_t round_quotient(WideView dividend, WideView divisor, Form
     }
   }
   const int exponent = above.top_bit - below.top_bit - (steps - 1);
-  return format.sign(above.negative != below.negative) |
-         round_magnitude(quotient, exponent, sticky, format);
+  return {above.negative != below.negative, quotient, exponent, sticky};
 }
 
 }  // namespace reduce

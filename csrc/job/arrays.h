@@ -10,43 +10,21 @@ REDUCE_INLINE T load_as(const void* data, int64_t offset) {
   return static_cast<const T*>(data)[offset];
 }
 
-// uint64 wraps around.
-REDUCE_INLINE int64_t load_integer(const void* data, Kind kind, int64_t offset) {
-  switch (kind) {
-    case Kind::kBool:
-      return load_as<Bool>(data, offset);
-    case Kind::kUInt8:
-      return load_as<uint8_t>(data, offset);
-    case Kind::kInt8:
-      return load_as<int8_t>(data, offset);
-    case Kind::kUInt16:
-      return load_as<uint16_t>(data, offset);
-    case Kind::kInt16:
-      return load_as<int16_t>(data, offset);
-    case Kind::kUInt32:
-      return load_as<uint32_t>(data, offset);
-    case Kind::kInt32:
-      return load_as<int32_t>(data, offset);
-    default:
-      return load_as<int64_t>(data, offset);
-  }
-}
-
 REDUCE_INLINE double integer_to_double(int64_t value, Kind kind) {
   return kind == Kind::kUInt64 ? static_cast<double>(static_cast<uint64_t>(value))
                                : static_cast<double>(value);
 }
 
 REDUCE_INLINE double load_float(const void* data, Kind kind, int64_t offset) {
-  if (kind == Kind::kFloat32) return load_as<float>(data, offset);
-  if (kind == Kind::kFloat64) return load_as<double>(data, offset);
-  if (kind == Kind::kFloat16) return widen(load_as<Float16>(data, offset));
-  return widen(load_as<BFloat16>(data, offset));
+  return with_float_type(kind, [=]<class T>(T) { return as_double(load_as<T>(data, offset)); });
+}
+
+REDUCE_OUTLINE double load_integer(const void* data, Kind kind, int64_t offset) {
+  return with_integer_type(kind, [=]<class T>(T) { return as_double(load_as<T>(data, offset)); });
 }
 
 REDUCE_INLINE double load_double(const void* data, Kind kind, int64_t offset) {
-  if (is_float(kind)) return load_float(data, kind, offset);
-  return integer_to_double(load_integer(data, kind, offset), kind);
+  return is_float(kind) ? load_float(data, kind, offset) : load_integer(data, kind, offset);
 }
 
 // [groups, rows], or the first two dimensions of [groups, rows, columns].
@@ -74,6 +52,11 @@ struct IndexArray {
   const void* data = nullptr;
   bool is_int64 = true;
 
+  template <class Entry>
+  static IndexArray of(const Entry* entries) {
+    return {entries, sizeof(Entry) == 8};
+  }
+
   REDUCE_INLINE explicit operator bool() const { return data != nullptr; }
 
   REDUCE_INLINE int64_t operator[](int64_t position) const {
@@ -81,9 +64,7 @@ struct IndexArray {
   }
 
   // Calls `function` with the entries' own pointer type, so that a loop need not ask each time.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
+  REDUCE_CALLS_EITHER_SIDE
   template <class Function>
   REDUCE_INLINE auto visit(const Function& function) const {
     return is_int64 ? function(static_cast<const int64_t*>(data))
@@ -91,25 +72,43 @@ struct IndexArray {
   }
 };
 
-// A contiguous result. One without data is not wanted.
-struct ResultArray {
-  void* data = nullptr;
-  Kind kind = Kind::kFloat32;
+// Maps each row of a job to a row of an array. Without a list, that is the row of the same number.
+struct Gather {
+  IndexArray list;
+  int64_t source_rows = 0;
+  bool is_given = false;  // by the caller, so that entries which no group reads are checked too
 
-  REDUCE_INLINE explicit operator bool() const { return data != nullptr; }
+  REDUCE_INLINE explicit operator bool() const { return static_cast<bool>(list); }
+  REDUCE_INLINE int64_t operator[](int64_t row) const { return list ? list[row] : row; }
 
-  REDUCE_INLINE void store(int64_t position, uint64_t bits) const {
-    const int size = size_of(kind);
-    if (size == 4) {
-      static_cast<uint32_t*>(data)[position] = static_cast<uint32_t>(bits);
-    } else if (size == 8) {
-      static_cast<uint64_t*>(data)[position] = bits;
-    } else if (size == 2) {
-      static_cast<uint16_t*>(data)[position] = static_cast<uint16_t>(bits);
-    } else {
-      static_cast<uint8_t*>(data)[position] = static_cast<uint8_t>(bits);
-    }
+  REDUCE_INLINE bool holds(int64_t entry) const {
+    return static_cast<uint64_t>(entry) < static_cast<uint64_t>(source_rows);
   }
 };
+
+// [groups, rows, columns].
+struct Operand : RowArray {
+  int64_t column_stride = 0;
+  Gather gather;
+
+  REDUCE_INLINE bool has_source(int64_t row) const { return !gather || gather.holds(gather[row]); }
+
+  REDUCE_INLINE double at(int64_t group, int64_t row, int64_t column = 0) const {
+    return load_double(data, kind, offset_of(group, gather[row]) + column * column_stride);
+  }
+};
+
+REDUCE_INLINE void store_as(Kind kind, void* data, int64_t position, uint64_t bits) {
+  const int size = size_of(kind);
+  if (size == 4) {
+    static_cast<uint32_t*>(data)[position] = static_cast<uint32_t>(bits);
+  } else if (size == 8) {
+    static_cast<uint64_t*>(data)[position] = bits;
+  } else if (size == 2) {
+    static_cast<uint16_t*>(data)[position] = static_cast<uint16_t>(bits);
+  } else {
+    static_cast<uint8_t*>(data)[position] = static_cast<uint8_t>(bits);
+  }
+}
 
 }  // namespace reduce

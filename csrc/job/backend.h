@@ -2,6 +2,8 @@
 #pragma once
 
 #include <functional>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "job/job.h"
@@ -14,9 +16,8 @@ using VoxelAllocator = std::function<Voxels(int64_t voxels)>;
 
 // Calls `function` with a zero of the narrowest type that numbers this many rows.
 template <class Function>
-void with_row_number_type(int64_t rows, const Function& function) {
-  if (rows < INT32_MAX) return function(int32_t{});
-  function(int64_t{});
+auto with_row_number_type(int64_t rows, const Function& function) {
+  return rows < INT32_MAX ? function(int32_t{}) : function(int64_t{});
 }
 
 // Calls `function` with zeros of a key type and a row number type. Sorts move half the bytes
@@ -38,15 +39,21 @@ class Backend {
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
-  virtual void reduce(const Job& job) = 0;
-  // The group of each of job.rows is in `index`; a negative entry leaves the row out.
-  virtual void scatter(const Job& job, IndexArray index) = 0;
+  void reduce(const Job& job) {
+    if (const char* why = why_refused(job))
+      throw std::logic_error(std::string("torch_reduce: job refused: ") + why);
+    run(job);
+  }
+
   virtual void finish(const Job& job) = 0;
 
   virtual Survey survey(const VoxelGrid& grid) = 0;
   // `words` runs from the highest to the lowest, and `kept` is positive.
   virtual void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
                         const VoxelAllocator& allocate) = 0;
+
+ private:
+  virtual void run(const Job& job) = 0;
 };
 
 }  // namespace reduce

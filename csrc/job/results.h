@@ -1,138 +1,121 @@
-// From what was accumulated to what is stored: empty groups, NaN, infinities, and the rounding.
+// From what was accumulated to what is stored: NaN, infinities, the division and the rounding.
 #pragma once
 
-#include "exact/estimate.h"
 #include "exact/extremes.h"
 #include "job/job.h"
 
 namespace reduce {
 
-// A state is a float64 accumulator with balanced limbs, then the count.
-inline constexpr int kStateWords = kWideWords + 1;
+// A state is an exact sum of float64 terms with balanced limbs, then the count.
+inline constexpr int kStateWords = kExactWords + 1;
 static_assert(kStateWords == 72, "stored Accumulator states have this layout");
 
-// One result of a job, and the number of rows that went into it.
+// One output of one group, and the number of rows that went into it.
 struct Target {
   int64_t group;
   int64_t output;
   int64_t count;
 };
 
-REDUCE_INLINE int64_t position_of(const Job& job, Target target) {
-  return target.group * job.columns + target.output;
+// Calls `visit` with each position that the output has in the results.
+template <class Visit>
+REDUCE_INLINE void place(const Terms& terms, Target target, const Visit& visit) {
+  with_formula(terms.term, [&](auto formula) REDUCE_INLINE_LAMBDA {
+    formula.place(terms.columns, target.group, target.output, visit);
+  });
 }
 
-REDUCE_INLINE void store_bits(const Job& job, Target target, uint64_t bits) {
-  if (job.centre == nullptr) {
-    job.result.store(position_of(job, target), bits);
-    return;
-  }
-  const ColumnPair pair = column_pair(target.output);
-  const int64_t first_row = target.group * job.columns;
-  job.result.store((first_row + pair.first) * job.columns + pair.second, bits);
-  job.result.store((first_row + pair.second) * job.columns + pair.first, bits);
+REDUCE_OUTLINE void store_bits(const Job& job, void* results, Kind kind, Target target,
+                               uint64_t bits) {
+  place(job, target, [&](int64_t position) { store_as(kind, results, position, bits); });
 }
 
-// Not positive if the result is job.fill.
-REDUCE_INLINE int64_t divisor_of(const Job& job, Target target) {
-  if (target.count == 0) return 0;
-  return job.operation == Operation::kMean ? target.count - job.correction : 1;
-}
-
-REDUCE_INLINE Rounded try_round(const Job& job, int64_t divisor, const Estimate& sum, Kind kind) {
-  if (divisor <= 0) return {kind == job.result.kind ? job.fill : format_of(kind).nan(), true};
-  if (is_finite(sum.head)) return try_round_mean(sum, divisor, kind);
-  return {narrow(sum.head, kind), job.has_narrow_terms() || sum.error == 0};
-}
-
-// Stores the result if the estimate settles it, and says whether it did.
-REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum) {
-  const int64_t divisor = divisor_of(job, target);
-  const Rounded rounded = try_round(job, divisor, sum, job.result.kind);
+// Stores `round(kind, fill)` in each rounded result, and says whether all were decided.
+template <class Round>
+REDUCE_INLINE bool try_store_rounded(const Job& job, Target target, const Round& round) {
+  if (job.result == nullptr) return false;
+  const Rounded rounded = round(job.result_kind, job.fill);
   if (!rounded.decided) return false;
-  store_bits(job, target, rounded.bits);
-  if (job.precise_mean == nullptr) return true;
-  const Rounded precise = try_round(job, divisor, sum, Kind::kFloat64);
-  job.precise_mean[position_of(job, target)] = bit_cast<double>(precise.bits);
+  store_bits(job, job.result, job.result_kind, target, rounded.bits);
+  if (job.precise_result == nullptr) return true;
+  const Rounded precise = round(Kind::kFloat64, format_of(Kind::kFloat64).nan());
+  store_bits(job, job.precise_result, Kind::kFloat64, target, precise.bits);
   return precise.decided;
 }
 
-REDUCE_INLINE bool try_store_weighted(const Job& job, Target target, const Estimate& sum,
-                                      const Estimate& weight) {
-  const Rounded rounded = weight.head == 0 && weight.is_one_double()
-                              ? Rounded{job.fill, true}
-                              : try_round_quotient(sum, weight, job.result.kind);
-  if (rounded.decided) store_bits(job, target, rounded.bits);
-  return rounded.decided;
+// Stores the results if the estimate settles them, and says whether it did. It settles no state.
+REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum) {
+  const int64_t divisor = job.divisor_for(target.count);
+  return try_store_rounded(job, target, [&](Kind kind, uint64_t fill) REDUCE_INLINE_LAMBDA {
+    if (divisor <= 0) return Rounded{fill, true};
+    if (is_finite(sum.head)) return try_round_mean(sum, divisor, kind);
+    return Rounded{round_to(sum.head, kind), job.has_narrow_terms() || sum.error == 0};
+  });
+}
+
+// The same where the weight divides. Of the cases that give `fill`, it settles only the usual one.
+REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum, Estimate weight) {
+  const bool weightless = weight.head == 0 && weight.is_one_double();
+  if (!weightless && !(fabs(weight.head + weight.tail) > 4 * weight.error)) return false;
+  if (job.correction != 0) weight.add(static_cast<double>(-job.correction));
+  return try_store_rounded(job, target, [&](Kind kind, uint64_t fill) REDUCE_INLINE_LAMBDA {
+    if (weightless) return Rounded{fill, true};
+    if (job.divide_by != DivideBy::kWeight && weight.head + weight.tail < 0) return Rounded{};
+    return try_round_quotient(sum, weight, kind);
+  });
 }
 
 // Equal sums give equal words: a sum that is not finite keeps only its one flag.
-REDUCE_OUTLINE void store_state(const Job& job, Target target, WideView sum) {
-  const WideView state{
-      static_cast<int64_t*>(job.result.data) + position_of(job, target) * kStateWords,
-      layout_for<double>()};
-  state.clear();
-  state.word[kWideWords] = target.count;
+REDUCE_OUTLINE void store_state(const Job& job, Target target, ExactView sum) {
   const double special = sum.special();
-  if (special != 0) {
-    state.word[state.layout.special_word(special)] = 1;
-    return;
-  }
   sum.balance();
-  int64_t* limb = state.word + (sum.layout.lowest_bit - state.layout.lowest_bit) / kLimbBits;
-  for (int k = 0; k < sum.layout.limbs; ++k) limb[k] = sum.word[k];
+  place(job, target, [&](int64_t position) {
+    const ExactView state{job.states + position * kStateWords, layout_for<double>()};
+    state.clear();
+    state.word[kExactWords] = target.count;
+    if (special != 0) state.word[state.layout.special_word(special)] = 1;
+    int64_t* limb = state.word + (sum.layout.lowest_bit - state.layout.lowest_bit) / kLimbBits;
+    for (int k = 0; special == 0 && k < sum.layout.limbs; ++k) limb[k] = sum.word[k];
+  });
 }
 
-REDUCE_OUTLINE void store_weighted(const Job& job, Target target, WideView sum, WideView weight) {
-  const Format format = format_of(job.result.kind);
-  const double special = sum.special();
-  if (weight.special() != 0) {
-    store_bits(job, target, format.nan());
-  } else if (special != 0) {
-    const Aligned total = align_left(weight);
-    store_bits(job, target,
-               total.zero ? job.fill : round_double(total.negative ? -special : special, format));
-  } else if (!try_store_weighted(job, target, estimate_of(sum), estimate_of(weight))) {
-    store_bits(job, target, round_quotient(sum, weight, format, job.fill));
-  }
-}
-
-// Long division by the count. Both accumulators are overwritten.
-REDUCE_OUTLINE uint64_t round_exactly(WideView sum, WideView spare, int64_t divisor, Kind kind) {
-  const double special = sum.special();
-  if (special != 0) return round_double(special, format_of(kind));
-  spare.clear();
-  spare.add({divisor, 0});
-  return round_quotient(sum, spare, format_of(kind), 0);
-}
-
-// The room that store_exact() needs.
-inline constexpr int kExactWorkSums = 3;
-inline constexpr int kExactWorkWords = kExactWorkSums * kWideWords;
+// The room that store_exact() needs: the sum, then the divisor.
+inline constexpr int kExactWorkSums = 2;
+inline constexpr int kExactWorkWords = kExactWorkSums * kExactWords;
 
 // `work` starts with the output's sums in `layout`, and is overwritten.
-REDUCE_OUTLINE void store_exact(const Job& job, Target target, int64_t* work, WideLayout layout) {
-  const WideView sum{work, layout};
-  const WideView second{work + layout.words(), layout};
-  if (job.operation == Operation::kState) return store_state(job, target, sum);
-  if (job.weights) return store_weighted(job, target, sum, second);
+REDUCE_OUTLINE void store_exact(const Job& job, Target target, int64_t* work, ExactLayout layout) {
+  const ExactView sum{work, layout};
+  const ExactView divisor{work + layout.words(), layout};
+  if (job.states != nullptr) return store_state(job, target, sum);
+  const bool by_weight = job.divides_by_weight();
+  const bool bad_weight = by_weight && divisor.special() != 0;
+  const double special = bad_weight ? NAN : sum.special();
+  if (special == 0 && (by_weight ? try_store(job, target, estimate_of(sum), estimate_of(divisor))
+                                 : try_store(job, target, estimate_of(sum))))
+    return;
 
-  const int64_t divisor = divisor_of(job, target);
-  if ((divisor <= 0 || sum.special() == 0) && try_store(job, target, estimate_of(sum))) return;
-  if (job.precise_mean != nullptr) {
-    const WideView copy{second.word + layout.words(), layout};
-    for (int k = 0; k < layout.words(); ++k) copy.word[k] = sum.word[k];
-    job.precise_mean[position_of(job, target)] =
-        bit_cast<double>(round_exactly(copy, second, divisor, Kind::kFloat64));
-  }
-  store_bits(job, target, round_exactly(sum, second, divisor, job.result.kind));
+  const bool weightless = by_weight && divisor.is_zero();
+  if (!by_weight) divisor.clear();
+  divisor.add({by_weight ? -job.correction : job.divisor_for(target.count), 0});
+  const Aligned below = align_left(divisor);
+  const bool fills =
+      weightless || below.zero || (below.negative && job.divide_by != DivideBy::kWeight);
+  const Kind finest = job.precise_result != nullptr ? Kind::kFloat64 : job.result_kind;
+  const Quotient quotient =
+      fills || special != 0 ? Quotient{} : divide(sum, divisor, below, format_of(finest));
+  try_store_rounded(job, target, [&](Kind kind, uint64_t fill) {
+    if (fills && !bad_weight) return Rounded{fill, true};
+    if (special == 0) return Rounded{quotient.rounded(format_of(kind)), true};
+    return Rounded{round_to(below.negative ? -special : special, kind), true};
+  });
 }
 
 // The `finish` operator: job.values holds one state for each of job.columns outputs.
 REDUCE_INLINE void store_from_state(const Job& job, int64_t output, int64_t* work) {
   const int64_t* state = static_cast<const int64_t*>(job.values.data) + output * kStateWords;
-  for (int k = 0; k < kWideWords; ++k) work[k] = state[k];
-  store_exact(job, {0, output, state[kWideWords]}, work, layout_for<double>());
+  for (int k = 0; k < kExactWords; ++k) work[k] = state[k];
+  store_exact(job, {0, output, state[kExactWords]}, work, layout_for<double>());
 }
 
 struct Ends {
@@ -143,44 +126,52 @@ struct Ends {
 template <class Key>
 REDUCE_INLINE Ends float_ends(Extremes<Key> extremes, Kind kind) {
   using Real = std::conditional_t<sizeof(Key) == 4, float, double>;
-  const Real lowest = real_of<Real>(extremes.lowest());
-  const Real highest = real_of<Real>(extremes.highest);
+  const Real lowest = value_of_key<Real>(extremes.lowest());
+  const Real highest = value_of_key<Real>(extremes.highest);
   if (!(lowest <= highest)) return {format_of(kind).nan(), format_of(kind).nan()};
-  if (kind == kKindOf<Real>) return {bit_cast<Key>(lowest), bit_cast<Key>(highest)};
-  return {narrow(lowest, kind), narrow(highest, kind)};
+  if (kind == kKindOf<Real>) return {std::bit_cast<Key>(lowest), std::bit_cast<Key>(highest)};
+  return {round_to(lowest, kind), round_to(highest, kind)};
+}
+
+// The key whose extremes are found, or the term that an integer sum adds.
+REDUCE_INLINE uint64_t integer_term(const Job& job, int64_t value) {
+  const bool is_key = job.combine == Combine::kExtremes && job.values.kind != Kind::kUInt64;
+  return is_key ? key_of(value) : static_cast<uint64_t>(value);
 }
 
 REDUCE_INLINE uint64_t integer_end(const Job& job, uint64_t key) {
-  const uint64_t bits = job.values.kind == Kind::kUInt64 ? key : key ^ key_of(int64_t{0});
-  if (!is_float(job.result.kind)) return bits;
-  return narrow(integer_to_double(static_cast<int64_t>(bits), job.values.kind), job.result.kind);
+  const uint64_t bits = key ^ integer_term(job, 0);
+  if (!is_float(job.result_kind)) return bits;
+  return round_to(integer_to_double(static_cast<int64_t>(bits), job.values.kind), job.result_kind);
 }
 
+REDUCE_INLINE void store_or_fill(const Job& job, void* results, Target target, uint64_t bits) {
+  if (results == nullptr) return;
+  store_as(job.result_kind, results, target.group * job.columns + target.output,
+           job.or_fill(target.count, bits));
+}
+
+// For the totals that are exact as they stand, which are those of bare values.
 template <class Key>
-REDUCE_INLINE void store_extremes(const Job& job, Target target, Extremes<Key> extremes) {
-  Ends ends{job.fill, job.fill};
-  if (target.count != 0) {
-    ends = sizeof(Key) == 4 || is_float(job.values.kind)
-               ? float_ends(extremes, job.result.kind)
-               : Ends{integer_end(job, extremes.lowest()), integer_end(job, extremes.highest)};
-  }
-  if (job.result) job.result.store(position_of(job, target), ends.lowest);
-  if (job.maximum) job.maximum.store(position_of(job, target), ends.highest);
+REDUCE_INLINE void store_total(const Job& job, Target target, Extremes<Key> extremes) {
+  const Ends ends =
+      sizeof(Key) == 4 || is_float(job.values.kind)
+          ? float_ends(extremes, job.result_kind)
+          : Ends{integer_end(job, extremes.lowest()), integer_end(job, extremes.highest)};
+  store_or_fill(job, job.minimum, target, ends.lowest);
+  store_or_fill(job, job.maximum, target, ends.highest);
 }
 
-REDUCE_INLINE uint64_t key_of_integer(int64_t value, Kind kind) {
-  return kind == Kind::kUInt64 ? static_cast<uint64_t>(value) : key_of(value);
-}
-
+template <class Integer>
 struct IntegerSum {
-  uint64_t sum = 0;
+  Integer sum = 0;
 
-  REDUCE_INLINE void add(uint64_t term) { sum += term; }
+  REDUCE_INLINE void add(Integer term) { sum += term; }
   REDUCE_INLINE void merge(IntegerSum other) { sum += other.sum; }
 };
 
-REDUCE_INLINE void store_integer_sum(const Job& job, Target target, IntegerSum total) {
-  store_bits(job, target, target.count == 0 ? job.fill : total.sum);
+REDUCE_INLINE void store_total(const Job& job, Target target, IntegerSum<uint64_t> total) {
+  store_or_fill(job, job.result, target, total.sum);
 }
 
 }  // namespace reduce

@@ -1,47 +1,119 @@
-// What a job reads from one row, for any element type. The tuned loops give the same terms.
+// What a row adds to each output: a formula of its values, times its weight if there is one.
 #pragma once
 
-#include "job/job.h"
+#include <utility>
+
+#include "job/arrays.h"
 
 namespace reduce {
 
-// Three float64 operations. The build forbids fusing them.
-REDUCE_INLINE double centred_product(double a, double a_centre, double b, double b_centre) {
-  return (a - a_centre) * (b - b_centre);
-}
+enum class TermKind : uint8_t { kValue, kOuter };
 
-REDUCE_INLINE double value_at(const Job& job, int64_t group, int64_t row, int64_t column) {
-  return load_double(job.values.data, job.values.kind,
-                     job.values.offset_of(group, row) + column * job.column_stride);
-}
+struct Terms {
+  Operand values;
+  int64_t columns = 0;
+  TermKind term = TermKind::kValue;
+  const double* centre = nullptr;  // [groups, columns], for a formula that subtracts one
+  Operand weights;                 // one for each row
 
-REDUCE_INLINE double weight_at(const Job& job, int64_t group, int64_t row) {
-  return load_float(job.weights.data, job.weights.kind, job.weights.offset_of(group, row));
-}
+  // For each group.
+  REDUCE_INLINE int64_t outputs() const;
 
-REDUCE_INLINE bool mask_keeps(const Job& job, int64_t group, int64_t row) {
-  return !job.mask || load_as<uint8_t>(job.mask.data, job.mask.offset_of(group, row)) != 0;
-}
+  REDUCE_INLINE bool are_bare_values() const { return term == TermKind::kValue && !weights; }
+  REDUCE_INLINE bool are_float_values() const { return are_bare_values() && is_float(values.kind); }
 
-REDUCE_INLINE bool keeps_row(const Job& job, int64_t group, int64_t row) {
-  if (!mask_keeps(job, group, row)) return false;
-  for (int64_t column = 0; job.skip_nonfinite && column < job.columns; ++column) {
-    if (!is_finite(value_at(job, group, row, column))) return false;
+  // Whether every term is a float32, so that float64 sums of them cannot overflow.
+  REDUCE_INLINE bool has_narrow_terms() const {
+    return are_bare_values() && values.kind < Kind::kFloat64;
   }
-  return true;
+
+  // Whether a column's values follow one another in memory.
+  REDUCE_INLINE bool has_consecutive_rows() const {
+    return values.row_stride == 1 && !values.gather;
+  }
+};
+
+// A formula serves one output of one group. It names the columns that it reads, makes a term of
+// their values as float64, and says where in the results its output goes.
+
+struct ValueTerm {
+  static constexpr int kInputs = 1;
+  static constexpr bool kNeedsCentre = false;
+  static constexpr int64_t kMaxColumns = INT64_MAX;
+  int64_t column[kInputs];
+
+  static REDUCE_INLINE constexpr int64_t outputs(int64_t columns) { return columns; }
+
+  static REDUCE_INLINE ValueTerm of(const Terms& /*terms*/, int64_t /*group*/, int64_t output) {
+    return {{output}};
+  }
+
+  REDUCE_INLINE double operator()(const double (&input)[kInputs]) const { return input[0]; }
+
+  template <class Visit>
+  static REDUCE_INLINE void place(int64_t columns, int64_t group, int64_t output, Visit visit) {
+    visit(group * columns + output);
+  }
+};
+
+// An entry of the symmetric (x - centre)(x - centre)^T. Outputs are (0,0), (1,0), (1,1), (2,0), ...
+struct OuterTerm {
+  static constexpr int kInputs = 2;
+  static constexpr bool kNeedsCentre = true;
+  static constexpr int64_t kMaxColumns = 16;
+  int column[kInputs];
+  double centre[kInputs];
+
+  static REDUCE_INLINE constexpr int64_t outputs(int64_t columns) {
+    return columns * (columns + 1) / 2;
+  }
+
+  static REDUCE_INLINE OuterTerm of(const Terms& terms, int64_t group, int64_t output) {
+    const auto [first, second] = pair_of(output);
+    const double* centre = terms.centre + group * terms.columns;
+    return {{first, second}, {centre[first], centre[second]}};
+  }
+
+  // Three float64 operations. The build forbids fusing them.
+  REDUCE_INLINE double operator()(const double (&input)[kInputs]) const {
+    return (input[0] - centre[0]) * (input[1] - centre[1]);
+  }
+
+  template <class Visit>
+  static REDUCE_INLINE void place(int64_t columns, int64_t group, int64_t output, Visit visit) {
+    const auto [first, second] = pair_of(output);
+    visit((group * columns + first) * columns + second);
+    visit((group * columns + second) * columns + first);
+  }
+
+  static REDUCE_INLINE constexpr std::pair<int, int> pair_of(int64_t output) {
+    int first = 0;
+    while (outputs(first + 1) <= output) ++first;
+    return {first, static_cast<int>(output - outputs(first))};
+  }
+};
+
+// Calls `function` with a blank formula of that kind.
+REDUCE_CALLS_EITHER_SIDE
+template <class Function>
+REDUCE_INLINE auto with_formula(TermKind kind, const Function& function) {
+  if (kind == TermKind::kOuter) return function(OuterTerm{});
+  return function(ValueTerm{});
 }
 
-// The row's term of sum number `sum`, which is below job.sums().
-REDUCE_INLINE double term_at(const Job& job, int64_t group, int64_t row, int64_t sum) {
-  if (job.weights) {
-    const double weight = weight_at(job, group, row);
-    return sum % 2 == 1 ? weight : weight * value_at(job, group, row, sum / 2);
-  }
-  if (job.centre == nullptr) return value_at(job, group, row, sum);
-  const ColumnPair pair = column_pair(sum);
-  const double* centre = job.centre + group * job.columns;
-  return centred_product(value_at(job, group, row, pair.first), centre[pair.first],
-                         value_at(job, group, row, pair.second), centre[pair.second]);
+REDUCE_INLINE int64_t Terms::outputs() const {
+  return with_formula(term, [&](auto formula) { return formula.outputs(columns); });
 }
+
+// `read(column)` gives one of the row's values.
+template <class Formula, class Read>
+REDUCE_INLINE double term_of(const Formula& formula, const Read& read) {
+  double input[Formula::kInputs];
+  for (int k = 0; k < Formula::kInputs; ++k) input[k] = read(formula.column[k]);
+  return formula(input);
+}
+
+// Exact if both have at most 26 bits, as float32 values do. Else it rounds, the same everywhere.
+REDUCE_INLINE double weighted(double term, double weight) { return weight * term; }
 
 }  // namespace reduce

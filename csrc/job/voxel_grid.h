@@ -41,7 +41,10 @@ struct VoxelGrid {
 
   // Rises with `position`, so the extreme positions have the extreme cells.
   REDUCE_INLINE double cell_of(double position, double axis_origin, int axis) const {
-    return floor((position - axis_origin) / size[axis]);
+    // Chosen, not indexed: an index would move a kernel's copy of the grid to local memory.
+    const double step =
+        axis < 2 ? (axis == 0 ? size[0] : size[1]) : (axis == 2 ? size[2] : size[3]);
+    return floor((position - axis_origin) / step);
   }
 
   // For a kept row, once the cells are known to be in range.

@@ -10,20 +10,28 @@
 
 namespace reduce::ops {
 
-using Shape = c10::SmallVector<c10::SymInt, 6>;
+using Sizes = c10::SmallVector<c10::SymInt, 6>;
 
 inline Tensor new_result(const Tensor& like, c10::SymIntArrayRef shape, ScalarType type) {
   return at::empty_symint(shape, like.options().dtype(type));
 }
 
-inline ResultArray result_array(const Tensor& tensor) {
-  return {tensor.mutable_data_ptr(), *kind_of(tensor.scalar_type())};
+// `reduce` is a checked name, and `result` takes what it names.
+inline Outputs outputs_for(std::string_view reduce, const Tensor& result, uint64_t fill) {
+  Outputs outputs{.result_kind = *kind_of(result.scalar_type()), .fill = fill};
+  if (reduce == "min" || reduce == "max") {
+    outputs.combine = Combine::kExtremes;
+    (reduce == "min" ? outputs.minimum : outputs.maximum) = result.mutable_data_ptr();
+    return outputs;
+  }
+  if (!is_float(outputs.result_kind)) outputs.combine = Combine::kIntegerSum;
+  if (reduce == "mean") outputs.divide_by = DivideBy::kCount;
+  outputs.result = result.mutable_data_ptr();
+  return outputs;
 }
 
-inline Operation operation_for(Reduction reduction, ScalarType result) {
-  if (reduction == Reduction::kMean) return Operation::kMean;
-  if (reduction != Reduction::kSum) return Operation::kExtremes;
-  return result == at::kLong ? Operation::kIntegerSum : Operation::kSum;
+inline Outputs state_outputs(const Tensor& states) {
+  return {.states = states.mutable_data_ptr<int64_t>()};
 }
 
 // A view that no kernel can read is copied in pieces, which need not be smaller than this.
@@ -41,10 +49,9 @@ class Call {
     job.groups = c10::multiply_integers(points.sizes().slice(0, row_dim));
     job.rows = points.size(row_dim);
     job.columns = points.dim() == 1 ? 1 : points.size(-1);
-    job.values = row_array(points, row_dim);
     // The stride of a dimension of size 1 is arbitrary, and must not choose the kernel.
-    job.column_stride = job.columns > 1 ? points.stride(-1) : 1;
-    if (job.rows <= 1) job.values.row_stride = job.columns * job.column_stride;
+    job.values = {row_array(points, row_dim), job.columns > 1 ? points.stride(-1) : 1};
+    if (job.rows <= 1) job.values.row_stride = job.columns * job.values.column_stride;
   }
 
   RowArray row_array(const Tensor& tensor, int64_t row_dim) {
@@ -64,9 +71,8 @@ class Call {
 
   const Tensor& contiguous(const Tensor& tensor) { return keep(tensor.contiguous()); }
 
-  void reduce() const {
-    // With no result there are still CUDA's checks of the lists to run.
-    if (!job.has_results() && device_.is_cpu()) return;
+  void reduce(const Outputs& outputs) {
+    static_cast<Outputs&>(job) = outputs;
     run_on(device_, [&](Backend& backend) { backend.reduce(job); });
   }
 

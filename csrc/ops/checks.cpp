@@ -34,36 +34,12 @@ std::string name_of(ScalarType type) {
 }
 
 std::optional<Kind> kind_of(ScalarType type) {
-  switch (type) {
-    case at::kHalf:
-      return Kind::kFloat16;
-    case at::kBFloat16:
-      return Kind::kBFloat16;
-    case at::kFloat:
-      return Kind::kFloat32;
-    case at::kDouble:
-      return Kind::kFloat64;
-    case at::kBool:
-      return Kind::kBool;
-    case at::kByte:
-      return Kind::kUInt8;
-    case at::kChar:
-      return Kind::kInt8;
-    case at::kUInt16:
-      return Kind::kUInt16;
-    case at::kShort:
-      return Kind::kInt16;
-    case at::kUInt32:
-      return Kind::kUInt32;
-    case at::kInt:
-      return Kind::kInt32;
-    case at::kUInt64:
-      return Kind::kUInt64;
-    case at::kLong:
-      return Kind::kInt64;
-    default:
-      return std::nullopt;
-  }
+  // In the order of Kind.
+  constexpr std::array kTypes{at::kHalf, at::kBFloat16, at::kFloat,  at::kDouble, at::kBool,
+                              at::kByte, at::kChar,     at::kUInt16, at::kShort,  at::kUInt32,
+                              at::kInt,  at::kUInt64,   at::kLong};
+  const size_t number = std::find(kTypes.begin(), kTypes.end(), type) - kTypes.begin();
+  return number < kTypes.size() ? std::optional(static_cast<Kind>(number)) : std::nullopt;
 }
 
 void Checks::input_rank(int64_t least, const char* shape) const {
@@ -117,26 +93,21 @@ void Checks::broadcasts(const char* name, const Tensor& tensor, c10::SymIntArray
           sizes);
 }
 
-Reduction Checks::reduction(std::string_view name) const {
-  if (name == "mean") return Reduction::kMean;
-  if (name == "sum") return Reduction::kSum;
-  if (name == "min") return Reduction::kMin;
-  require(name == "max", R"(reduce must be "sum", "mean", "min" or "max", but is ")", name, "\"");
-  return Reduction::kMax;
-}
-
-ScalarType Checks::result_type(Reduction reduction, OptionalType dtype, const char* advice) const {
+ScalarType Checks::result_type(std::string_view reduce, OptionalType dtype,
+                               const char* advice) const {
+  require(reduce == "sum" || reduce == "mean" || reduce == "min" || reduce == "max",
+          R"(reduce must be "sum", "mean", "min" or "max", but is ")", reduce, "\"");
   const ScalarType input = input_.scalar_type();
   require(kind_of(input).has_value(), input_name_, " must be ", kFloatTypes,
           ", an integer type or bool, but is ", TypeName{input});
-  const bool integer_sum = !is_float_type(input) && reduction == Reduction::kSum;
+  const bool integer_sum = !is_float_type(input) && reduce == "sum";
   if (dtype) {
     require(is_float_type(*dtype) || (integer_sum && *dtype == at::kLong), "dtype must be ",
             integer_sum ? "int64, " : "", kFloatTypes, ", but is ", TypeName{*dtype}, advice);
     return *dtype;
   }
-  require(is_float_type(input) || reduction != Reduction::kMean, input_name_, " is ",
-          TypeName{input}, "; for its mean, pass dtype as ", kFloatTypes);
+  require(is_float_type(input) || reduce != "mean", input_name_, " is ", TypeName{input},
+          "; for its mean, pass dtype as ", kFloatTypes);
   return integer_sum ? at::kLong : input;
 }
 
@@ -152,7 +123,7 @@ uint64_t Checks::fill_bits(const OptionalScalar& fill, ScalarType type) const {
   if (is_whole) magnitude = negative ? magnitude_of(fill->toLong()) : fill->toUInt64();
   if (is_float(kind)) {
     const Format format = format_of(kind);
-    if (!is_whole) return round_double(fill->toDouble(), format);
+    if (!is_whole) return round_to(fill->toDouble(), kind);
     return format.sign(negative) | round_magnitude(magnitude, 0, false, format);
   }
   bool fits = true;

@@ -20,8 +20,6 @@ inline IndexArray index_array(const Tensor& list) {
   return {list.const_data_ptr(), list.scalar_type() == at::kLong};
 }
 
-enum class Reduction : uint8_t { kSum, kMean, kMin, kMax };
-
 // The checks of one call. Each names the operator and the argument.
 class Checks {
  public:
@@ -42,9 +40,9 @@ class Checks {
   void shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected) const;
   void broadcasts(const char* name, const Tensor& tensor, c10::SymIntArrayRef target) const;
 
-  Reduction reduction(std::string_view name) const;
-  // Checks the input's type and `dtype`. `advice` ends the message for a bad `dtype`.
-  ScalarType result_type(Reduction reduction, OptionalType dtype, const char* advice = "") const;
+  // Checks `reduce`, the input's type and `dtype`. `advice` ends the message for a bad `dtype`.
+  ScalarType result_type(std::string_view reduce, OptionalType dtype,
+                         const char* advice = "") const;
   // The bits of `fill` in the result type. It is NaN if there is none.
   uint64_t fill_bits(const OptionalScalar& fill, ScalarType type) const;
 

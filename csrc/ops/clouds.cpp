@@ -29,8 +29,8 @@ class Clouds {
 
   c10::SymIntArrayRef rows_shape() const { return points_.sym_sizes().slice(0, row_dim() + 1); }
 
-  Shape result_shape(bool keepdim) const {
-    Shape shape(batch_shape().begin(), batch_shape().end());
+  Sizes result_shape(bool keepdim) const {
+    Sizes shape(batch_shape().begin(), batch_shape().end());
     if (keepdim) shape.emplace_back(1);
     if (points_.dim() > 1) shape.push_back(points_.sym_size(-1));
     return shape;
@@ -40,20 +40,17 @@ class Clouds {
     return call.row_array(tensor.expand_symint(rows_shape()), row_dim());
   }
 
-  Call call(Operation operation, const Tensor& result, uint64_t fill) const {
+  Call call() const {
     Call call(points_.device());
     call.read_values(points_);
     Job& job = call.job;
     if (is_given(lengths_)) {
       const Tensor& lengths = call.contiguous(*lengths_);
-      job.lengths = index_array(lengths);
+      job.list = index_array(lengths);
       checks_.entries("lengths", lengths, 0, job.rows, "the points in a cloud");
     }
     if (is_given(mask_)) job.mask = for_each_row(call, *mask_);
     job.skip_nonfinite = skip_nonfinite_ && is_float(job.values.kind);
-    job.operation = operation;
-    job.result = result_array(result);
-    job.fill = fill;
     return call;
   }
 
@@ -74,7 +71,7 @@ Tensor mean(const Tensor& points, const OptionalTensor& lengths, const OptionalT
             const OptionalTensor& weights, bool skip_nonfinite, bool keepdim,
             const OptionalScalar& fill, OptionalType dtype) {
   const Checks checks("mean", "points", points);
-  const ScalarType type = checks.result_type(Reduction::kMean, dtype);
+  const ScalarType type = checks.result_type("mean", dtype);
   const Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
   if (is_given(weights)) {
     checks.floats("weights", *weights);
@@ -84,9 +81,11 @@ Tensor mean(const Tensor& points, const OptionalTensor& lengths, const OptionalT
   Tensor result = new_result(points, clouds.result_shape(keepdim), type);
   if (points.is_meta()) return result;
 
-  Call call = clouds.call(Operation::kMean, result, fill_bits);
-  if (is_given(weights)) call.job.weights = clouds.for_each_row(call, *weights);
-  call.reduce();
+  Call call = clouds.call();
+  Outputs outputs = outputs_for("mean", result, fill_bits);
+  if (is_given(weights)) call.job.weights = {clouds.for_each_row(call, *weights)};
+  if (call.job.weights) outputs.divide_by = DivideBy::kWeight;
+  call.reduce(outputs);
   return result;
 }
 
@@ -96,14 +95,14 @@ TensorPair bounds(const Tensor& points, const OptionalTensor& lengths, const Opt
   checks.floats("points", points);
   const Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
   const uint64_t fill_bits = checks.fill_bits(fill, points.scalar_type());
-  const Shape shape = clouds.result_shape(keepdim);
+  const Sizes shape = clouds.result_shape(keepdim);
   Tensor minimum = new_result(points, shape, points.scalar_type());
   Tensor maximum = new_result(points, shape, points.scalar_type());
   if (points.is_meta()) return {minimum, maximum};
 
-  Call call = clouds.call(Operation::kExtremes, minimum, fill_bits);
-  call.job.maximum = result_array(maximum);
-  call.reduce();
+  Outputs outputs = outputs_for("min", minimum, fill_bits);
+  outputs.maximum = maximum.mutable_data_ptr();
+  clouds.call().reduce(outputs);
   return {minimum, maximum};
 }
 
@@ -114,27 +113,29 @@ TensorPair covariance(const Tensor& points, const OptionalTensor& lengths,
   checks.floats("points", points);
   checks.input_rank(2, "[..., N, C]");
   const c10::SymInt columns = points.sym_size(-1);
-  checks.require(holds(columns.sym_le(kMaxCovarianceColumns)), "points must have at most ",
-                 kMaxCovarianceColumns, " columns, but has ", columns);
+  checks.require(holds(columns.sym_le(OuterTerm::kMaxColumns)), "points must have at most ",
+                 OuterTerm::kMaxColumns, " columns, but has ", columns);
   checks.require(correction > -(int64_t{1} << 62), "correction must be above -2^62, but is ",
                  correction);
-  const ScalarType type = checks.result_type(Reduction::kMean, dtype);
+  const ScalarType type = checks.result_type("mean", dtype);
   const Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
-  Shape shape = clouds.result_shape(false);
+  Sizes shape = clouds.result_shape(false);
   Tensor means = new_result(points, shape, type);
   shape.push_back(columns);
   Tensor matrices = new_result(points, shape, type);
   if (points.is_meta()) return {means, matrices};
 
   const Tensor centres = new_result(points, means.sym_sizes(), at::kDouble);
-  Call call = clouds.call(Operation::kMean, means, checks.fill_bits(std::nullopt, type));
-  call.job.precise_mean = centres.mutable_data_ptr<double>();
-  call.reduce();
+  Call call = clouds.call();
+  Outputs outputs = outputs_for("mean", means, checks.fill_bits(std::nullopt, type));
+  outputs.precise_result = centres.mutable_data_ptr<double>();
+  call.reduce(outputs);
 
-  call.job.centre = std::exchange(call.job.precise_mean, nullptr);
-  call.job.result = result_array(matrices);
-  call.job.correction = correction;
-  call.reduce();
+  call.job.term = TermKind::kOuter;
+  call.job.centre = std::exchange(outputs.precise_result, nullptr);
+  outputs.result = matrices.mutable_data_ptr();
+  outputs.correction = correction;
+  call.reduce(outputs);
   return {means, matrices};
 }
 
@@ -143,10 +144,10 @@ Tensor partial(const Tensor& points, const OptionalTensor& lengths, const Option
   const Checks checks("partial", "points", points);
   checks.floats("points", points);
   const Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
-  Shape shape = clouds.result_shape(false);
+  Sizes shape = clouds.result_shape(false);
   shape.emplace_back(kStateWords);
   Tensor state = new_result(points, shape, at::kLong);
-  if (!points.is_meta()) clouds.call(Operation::kState, state, 0).reduce();
+  if (!points.is_meta()) clouds.call().reduce(state_outputs(state));
   return state;
 }
 
@@ -159,18 +160,15 @@ Tensor finish(const Tensor& state, std::string_view reduce, ScalarType dtype) {
                  state.sym_sizes());
   checks.require(reduce == "sum" || reduce == "mean", R"(reduce must be "sum" or "mean", but is ")",
                  reduce, "\"");
-  checks.result_type(Reduction::kMean, dtype);
+  checks.result_type("mean", dtype);
   Tensor result = new_result(state, state.sym_sizes().slice(0, state.dim() - 1), dtype);
   if (state.is_meta()) return result;
 
   const Tensor states = state.contiguous();
-  Job job;
-  job.groups = 1;
-  job.columns = result.numel();
-  job.values = {states.const_data_ptr(), Kind::kInt64};
-  job.operation = operation_for(checks.reduction(reduce), dtype);
-  job.result = result_array(result);
-  job.fill = reduce == "sum" ? 0 : checks.fill_bits(std::nullopt, dtype);
+  const uint64_t fill = reduce == "sum" ? 0 : checks.fill_bits(std::nullopt, dtype);
+  const Job job{{{.groups = 1}},
+                {{{states.const_data_ptr(), Kind::kInt64}}, result.numel()},
+                outputs_for(reduce, result, fill)};
   run_on(state.device(), [&](Backend& backend) { backend.finish(job); });
   return result;
 }

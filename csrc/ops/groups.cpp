@@ -11,37 +11,31 @@ class Grouped {
   Grouped(const Checks& checks, const Tensor& x, std::string_view reduce, const at::Scalar& fill,
           OptionalType dtype)
       : x_(x),
-        reduction_(checks.reduction(reduce)),
-        type_(checks.result_type(reduction_, dtype)),
+        reduce_(reduce),
+        type_(checks.result_type(reduce, dtype)),
         fill_(checks.fill_bits(fill, type_)) {
     checks.input_rank(1, "[N, ...]");
   }
 
   Tensor new_groups(const c10::SymInt& groups) const {
-    Shape shape(x_.sym_sizes().begin(), x_.sym_sizes().end());
+    Sizes shape(x_.sym_sizes().begin(), x_.sym_sizes().end());
     shape[0] = groups;
     return new_result(x_, shape, type_);
   }
 
-  // `run(call)` adds the grouping to a call, and runs it.
-  void reduce_into(const Tensor& result, c10::function_ref<void(Call&)> run) const {
-    for_each_matrix(x_, result, [&](const Tensor& rows, const Tensor& groups) {
+  void reduce_into(const Tensor& result, const Groups& groups, const Gather& gather = {}) const {
+    for_each_matrix(x_, result, [&](const Tensor& rows, const Tensor& own_result) {
       Call call(x_.device());
       call.read_values(rows);
-      Job& job = call.job;
-      job.groups = groups.size(0);
-      job.operation = operation_for(reduction_, type_);
-      job.fill = fill_;
-      job.result = result_array(groups);
-      if (reduction_ == Reduction::kMax) job.maximum.data = std::exchange(job.result.data, nullptr);
-      job.maximum.kind = job.result.kind;
-      run(call);
+      static_cast<Groups&>(call.job) = groups;
+      call.job.values.gather = gather;
+      call.reduce(outputs_for(reduce_, own_result, fill_));
     });
   }
 
  private:
   const Tensor& x_;
-  Reduction reduction_;
+  std::string_view reduce_;
   ScalarType type_;
   uint64_t fill_;
 };
@@ -75,16 +69,9 @@ Tensor segment(const Tensor& x, const Tensor& ptr, std::string_view reduce,
   checks.entries("ptr", offsets, 0, rows,
                  is_given(order) ? "the length of order" : "the rows of x");
   check_rising(checks, offsets);
-  grouped.reduce_into(result, [&](Call& call) {
-    Job& job = call.job;
-    if (is_given(order)) {
-      job.order = index_array(members);
-      job.source_rows = std::exchange(job.rows, rows);
-      job.checks_order = rows > 0;
-    }
-    job.offsets = index_array(offsets);
-    call.reduce();
-  });
+  grouped.reduce_into(
+      result, {result.size(0), rows, index_array(offsets), Form::kSegments},
+      is_given(order) ? Gather{index_array(members), x.size(0), rows > 0} : Gather{});
   return result;
 }
 
@@ -105,10 +92,7 @@ Tensor scatter(const Tensor& x, const Tensor& index, c10::SymInt num_groups,
   const bool checks_on_host = result.size(0) == 0 && x.is_cuda() && !is_capturing(x.device());
   checks.entries("index", checks_on_host ? list.cpu() : list, INT64_MIN, result.size(0) - 1,
                  "num_groups - 1; the third argument is not dim");
-  grouped.reduce_into(result, [&](const Call& call) {
-    if (!call.job.has_results() && x.is_cpu()) return;
-    run_on(x.device(), [&](Backend& backend) { backend.scatter(call.job, index_array(list)); });
-  });
+  grouped.reduce_into(result, {result.size(0), x.size(0), index_array(list), Form::kIndex});
   return result;
 }
 

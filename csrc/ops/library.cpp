@@ -1,13 +1,10 @@
 // The schemas, which are public and stay, and the kernels behind them.
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
 #include "ops/operators.h"
 
 namespace reduce::ops {
 namespace {
-
-constexpr std::string_view kTwinPrefix = "_aoti_";
 
 void register_kernels(torch::Library& library) {
   library.impl("sum", TORCH_FN(sum));
@@ -25,60 +22,32 @@ void register_device_kernels(torch::Library& library) {
   library.impl("voxelize", TORCH_FN(voxelize));
 }
 
-void call_public_twin(const c10::OperatorHandle& twin, torch::jit::Stack* stack) {
-  std::string name = twin.operator_name().name;
-  name.erase(name.find(kTwinPrefix), kTwinPrefix.size());
-  c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "").callBoxed(stack);
-}
-
-// AOTInductor misreads an operator's ScalarType arguments and its keyword defaults. Its packages
-// call a twin that has neither, so the twins' names are released too.
-void define_with_twin(torch::Library& library, const char* schema,
-                      const std::vector<at::Tag>& tags) {
-  library.def(schema, tags);
-  std::string twin = std::string(kTwinPrefix) + schema;
-  for (size_t at = 0; (at = twin.find('=')) != std::string::npos;) {
-    twin.erase(at, twin.find_first_of(",)", at) - at);
-  }
-  if (const size_t at = twin.find("*, "); at != std::string::npos) twin.erase(at, 3);
-  constexpr std::string_view kTypeName = "ScalarType";
-  if (const size_t at = twin.find(kTypeName); at != std::string::npos)
-    twin.replace(at, kTypeName.size(), "int");
-  library.def(twin.c_str(), tags);
-  library.impl(twin.substr(0, twin.find('(')).c_str(),
-               torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,
-                               torch::CppFunction::makeFromBoxedFunction<call_public_twin>()));
-}
-
 }  // namespace
 
 TORCH_LIBRARY(reduce, library) {
   // Any strides give the same bits, so the compiler is free to choose them.
   const std::vector<at::Tag> tags{at::Tag::flexible_layout, at::Tag::pt2_compliant_tag};
-  define_with_twin(library, "sum(Tensor x, *, ScalarType? dtype=None) -> Tensor", tags);
-  define_with_twin(
-      library,
+  library.def("sum(Tensor x, *, ScalarType? dtype=None) -> Tensor", tags);
+  library.def(
       "mean(Tensor points, Tensor? lengths=None, Tensor? mask=None, Tensor? weights=None, *, "
       "bool skip_nonfinite=False, bool keepdim=False, Scalar? fill=None, ScalarType? dtype=None) "
       "-> Tensor",
       tags);
-  define_with_twin(library,
-                   "bounds(Tensor points, Tensor? lengths=None, Tensor? mask=None, *, "
-                   "bool skip_nonfinite=False, bool keepdim=False, Scalar? fill=None) "
-                   "-> (Tensor min, Tensor max)",
-                   tags);
-  define_with_twin(library,
-                   "covariance(Tensor points, Tensor? lengths=None, Tensor? mask=None, *, "
-                   "bool skip_nonfinite=False, int correction=1, ScalarType? dtype=None) "
-                   "-> (Tensor mean, Tensor cov)",
-                   tags);
-  define_with_twin(
-      library,
+  library.def(
+      "bounds(Tensor points, Tensor? lengths=None, Tensor? mask=None, *, "
+      "bool skip_nonfinite=False, bool keepdim=False, Scalar? fill=None) "
+      "-> (Tensor min, Tensor max)",
+      tags);
+  library.def(
+      "covariance(Tensor points, Tensor? lengths=None, Tensor? mask=None, *, "
+      "bool skip_nonfinite=False, int correction=1, ScalarType? dtype=None) "
+      "-> (Tensor mean, Tensor cov)",
+      tags);
+  library.def(
       "segment(Tensor x, Tensor ptr, str reduce=\"mean\", Tensor? order=None, *, Scalar fill=0, "
       "ScalarType? dtype=None) -> Tensor",
       tags);
-  define_with_twin(
-      library,
+  library.def(
       "scatter(Tensor x, Tensor index, SymInt num_groups, str reduce=\"mean\", *, Scalar fill=0, "
       "ScalarType? dtype=None) -> Tensor",
       tags);
@@ -86,7 +55,7 @@ TORCH_LIBRARY(reduce, library) {
       "partial(Tensor points, Tensor? lengths=None, Tensor? mask=None, *, "
       "bool skip_nonfinite=False) -> Tensor",
       tags);
-  define_with_twin(library, "finish(Tensor state, str reduce, ScalarType dtype) -> Tensor", tags);
+  library.def("finish(Tensor state, str reduce, ScalarType dtype) -> Tensor", tags);
 
   const std::vector<at::Tag> waiting_tags{at::Tag::flexible_layout, at::Tag::pt2_compliant_tag,
                                           at::Tag::dynamic_output_shape, at::Tag::cudagraph_unsafe};

@@ -31,14 +31,8 @@ Tensor coalesced(const Tensor& x) {
   return x.as_strided(sizes, strides);
 }
 
-void reduce_into(const Tensor& result, Operation operation, Call& call) {
-  call.job.operation = operation;
-  call.job.result = result_array(result);
-  call.reduce();
-}
-
 // What adds up exactly with `+`: a state, or an integer sum as a state of one word.
-Tensor addable_sum(const Tensor& x, Operation operation) {
+Tensor addable_sum(const Tensor& x, bool wraps) {
   const Tensor view = coalesced(x);
   const int64_t split_dim = view.dim() == 2 && view.size(1) < view.size(0) ? 1 : 0;
   const bool too_large = view.dim() == 2
@@ -46,14 +40,13 @@ Tensor addable_sum(const Tensor& x, Operation operation) {
                              : view.dim() > 2 && view.numel() * view.element_size() > kMinCopyBytes;
   if (too_large) {
     const std::vector<Tensor> halves = view.chunk(2, split_dim);
-    return addable_sum(halves[0], operation).add(addable_sum(halves[1], operation));
+    return addable_sum(halves[0], wraps).add(addable_sum(halves[1], wraps));
   }
   const Tensor columns = view.dim() != 2 ? view.reshape({-1}) : split_dim == 1 ? view : view.t();
   Call call(x.device());
   call.read_values(columns);
-  const int64_t words = operation == Operation::kState ? kStateWords : 1;
-  const Tensor states = new_result(x, {call.job.columns, words}, at::kLong);
-  reduce_into(states, operation, call);
+  const Tensor states = new_result(x, {call.job.columns, wraps ? 1 : kStateWords}, at::kLong);
+  call.reduce(wraps ? outputs_for("sum", states, 0) : state_outputs(states));
   return states.sum(0);
 }
 
@@ -61,25 +54,23 @@ Tensor addable_sum(const Tensor& x, Operation operation) {
 
 Tensor sum(const Tensor& x, OptionalType dtype) {
   const ScalarType type =
-      Checks("sum", "x", x)
-          .result_type(Reduction::kSum, dtype, " (the second argument is not dim)");
+      Checks("sum", "x", x).result_type("sum", dtype, " (the second argument is not dim)");
   if (x.is_meta()) return new_result(x, {}, type);
 
-  const Operation operation = operation_for(Reduction::kSum, type);
   Call call(x.device());
   if (x.numel() <= 1 || x.is_non_overlapping_and_dense()) {
-    call.job.groups = call.job.columns = call.job.column_stride = 1;
+    call.job.groups = call.job.columns = 1;
     call.job.rows = x.numel();
-    call.job.values = {x.const_data_ptr(), *kind_of(x.scalar_type()), 1};
+    call.job.values = {{x.const_data_ptr(), *kind_of(x.scalar_type()), 1}, 1};
   } else if (const Tensor view = coalesced(x); view.dim() == 1) {
     call.read_values(view);
-  } else if (operation == Operation::kIntegerSum) {
-    return addable_sum(view, operation).sum();
+  } else if (type == at::kLong) {
+    return addable_sum(view, /*wraps=*/true).sum();
   } else {
-    return finish(addable_sum(view, Operation::kState), "sum", type);
+    return finish(addable_sum(view, /*wraps=*/false), "sum", type);
   }
   Tensor result = new_result(x, {}, type);
-  reduce_into(result, operation, call);
+  call.reduce(outputs_for("sum", result, 0));
   return result;
 }
 

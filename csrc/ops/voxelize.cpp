@@ -21,7 +21,7 @@ std::vector<CellRange> cell_ranges(const Checks& checks, const VoxelGrid& grid,
   }
   for (int axis = 0; axis < grid.dimensions; ++axis) {
     const auto cell_at = [&](uint64_t key) {
-      const auto position = real_of<double>(key);
+      const auto position = value_of_key<double>(key);
       const double cell = grid.cell_of(position, survey.origin[axis], axis);
       checks.require(std::fabs(cell) < kCellLimit,
                      "cell numbers must stay under 2^62 in size, but ", "points has ", position,
@@ -80,7 +80,7 @@ void check_voxelize(const Tensor& points, at::ArrayRef<double> size, const Optio
                  "size must have 1 or ", dimensions, " entries, but has ", size.size());
   for (const double entry : size) {
     // By its bits, so that a subnormal counts in any floating-point mode.
-    checks.require(bit_cast<int64_t>(entry) > 0 && is_finite(entry),
+    checks.require(std::bit_cast<int64_t>(entry) > 0 && is_finite(entry),
                    "size must be positive and finite, but has ", entry);
   }
   if (is_given(batch)) checks.one_for_each_row("batch", *batch);
@@ -105,9 +105,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> voxelize(const Tensor& points, at::Ar
   Tensor offsets;
   run_on(points.device(), [&](Backend& backend) {
     const Survey survey = backend.survey(grid);
-    for (const double entry : survey.origin) {
+    for (const double entry : survey.origin)
       checks.require(is_finite(entry), "origin must be finite, but has ", entry);
-    }
     const auto kept = static_cast<int64_t>(survey.kept);
     order = at::empty({kept}, options);
     const auto allocate = [&](int64_t voxels) {

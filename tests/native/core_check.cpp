@@ -86,16 +86,16 @@ struct Sample {
     }
   }
 
-  Job job(Operation operation, void* result) const {
+  Job job(const Outputs& outputs) const {
     Job job;
     job.groups = groups;
     job.rows = rows;
-    job.values = {values.data(), kKindOf<T>, stride};
+    job.values = {{values.data(), kKindOf<T>, stride}, 1};
     job.columns = columns;
-    job.column_stride = 1;
-    job.operation = operation;
-    job.result = {result, kKindOf<T>};
-    job.offsets = {offsets.data()};
+    job.form = Form::kSegments;
+    job.list = {offsets.data()};
+    static_cast<Outputs&>(job) = outputs;
+    job.result_kind = kKindOf<T>;
     return job;
   }
 
@@ -111,7 +111,7 @@ struct Sample {
 template <class T>
 void check_means(Backend& backend, const Sample<T>& sample) {
   std::vector<T> means(sample.sums.size());
-  Job job = sample.job(Operation::kMean, means.data());
+  Job job = sample.job({.divide_by = DivideBy::kCount, .result = means.data()});
   backend.reduce(job);
   sample.require_means(means, "segment mean");
 
@@ -122,23 +122,36 @@ void check_means(Backend& backend, const Sample<T>& sample) {
 
   const float weight = 0.5;
   Job weighted = job;
-  weighted.weights = {&weight, Kind::kFloat32};
+  weighted.weights = {{&weight, Kind::kFloat32}};
+  weighted.divide_by = DivideBy::kWeight;
   backend.reduce(weighted);
   sample.require_means(means, "weighted mean");
 
-  job.offsets = {};
-  backend.scatter(job, {sample.index.data()});
+  job.form = Form::kIndex;
+  job.list = {sample.index.data()};
+  backend.reduce(job);
   sample.require_means(means, "scatter mean");
 
   Job reversed = job;
   const std::vector<int64_t> falling(sample.index.rbegin(), sample.index.rend());
-  reversed.values = {&sample.values[(sample.rows - 1) * sample.stride], kKindOf<T>, -sample.stride};
-  backend.scatter(reversed, {falling.data()});
+  reversed.values = {
+      {&sample.values[(sample.rows - 1) * sample.stride], kKindOf<T>, -sample.stride}, 1};
+  reversed.list = {falling.data()};
+  backend.reduce(reversed);
   sample.require_means(means, "unsorted scatter mean");
 
+  Job gathered = weighted;
+  std::vector<int64_t> backwards(sample.rows);
+  std::iota(backwards.rbegin(), backwards.rend(), 0);
+  gathered.form = Form::kIndex;
+  gathered.list = {falling.data()};
+  gathered.values.gather = {{backwards.data()}, sample.rows};
+  backend.reduce(gathered);
+  sample.require_means(means, "weighted scatter mean through a gather");
+
   std::vector<int64_t> states(means.size() * kStateWords);
-  backend.reduce(sample.job(Operation::kState, states.data()));
-  job.values = {states.data(), Kind::kInt64};
+  backend.reduce(sample.job({.states = states.data()}));
+  job.values = {{states.data(), Kind::kInt64}};
   job.columns = static_cast<int64_t>(means.size());
   backend.finish(job);
   sample.require_means(means, "mean of a state");
@@ -147,7 +160,7 @@ void check_means(Backend& backend, const Sample<T>& sample) {
 template <class T>
 void check_minima(Backend& backend, const Sample<T>& sample) {
   std::vector<T> minima(sample.sums.size());
-  backend.reduce(sample.job(Operation::kExtremes, minima.data()));
+  backend.reduce(sample.job({.combine = Combine::kExtremes, .minimum = minima.data()}));
   std::vector<T> expected(minima.size(), INFINITY);
   for (int64_t row = 0; row < sample.rows; ++row) {
     for (int64_t c = 0; c < sample.columns; ++c) {
@@ -166,14 +179,17 @@ void check_halves(Backend& backend) {
   std::vector<uint16_t> every(kFormat.infinity());
   std::iota(every.begin(), every.end(), 0);
   Job job;
-  job.groups = job.column_stride = 1;
+  job.groups = 1;
   job.rows = 3;
   job.columns = static_cast<int64_t>(every.size());
-  job.values = {every.data(), kKindOf<T>};
-  for (const Operation operation : {Operation::kMean, Operation::kExtremes}) {
-    std::vector<uint16_t> results(every.size(), 1);
-    job.operation = operation;
-    job.result = {results.data(), kKindOf<T>};
+  job.values = {{every.data(), kKindOf<T>}, 1};
+  std::vector<uint16_t> results(every.size());
+  for (const Outputs& outputs :
+       {Outputs{.divide_by = DivideBy::kCount, .result = results.data()},
+        Outputs{.combine = Combine::kExtremes, .minimum = results.data()}}) {
+    std::fill(results.begin(), results.end(), 1);
+    static_cast<Outputs&>(job) = outputs;
+    job.result_kind = kKindOf<T>;
     backend.reduce(job);
     require(results == every, "16-bit value");
   }

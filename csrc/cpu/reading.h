@@ -1,0 +1,230 @@
+// Reads the terms of some rows and hands them on to be summed: in place if the job is plain, else
+// through a small buffer.
+#pragma once
+
+#include <cstdlib>
+
+#include "cpu/summing.h"
+#include "job/plain_view.h"
+#include "job/results.h"
+
+namespace reduce::cpu {
+
+// Some rows and some outputs of one group.
+struct Piece {
+  int64_t group;
+  RowRange rows;
+  int64_t first_output;
+  int outputs;  // at most kTileColumns
+};
+
+// Each output has a total. Weights that divide have one more, which comes last.
+REDUCE_INLINE int totals_of(const Job& job, const Piece& piece) {
+  return piece.outputs + job.sums_per_output() - 1;
+}
+
+// With its lanes, a buffer of this many float64 terms fits a 48 KiB L1 cache.
+inline constexpr int kBufferTerms = 4096;
+
+// Calls `function(count)`, with a constant for the widths of points, whose loops then unroll.
+template <class Count, class Function>
+REDUCE_INLINE auto with_fixed_count(Count count, const Function& function) {
+  if (count == 3) return function(std::integral_constant<int, 3>{});
+  if (count == 4) return function(std::integral_constant<int, 4>{});
+  return function(count);
+}
+
+template <class T>
+REDUCE_INLINE const T* values_of(const Job& job, int64_t group) {
+  return static_cast<const T*>(job.values.data) + job.values.start_of(group);
+}
+
+// Bit i says whether the job keeps row `first + i`, of `count` up to 64.
+template <class T>
+uint64_t kept_rows(const Job& job, int64_t group, int64_t first, int count) {
+  const auto where = [&](const auto& holds) {
+    uint64_t bits = 0;
+    for (int i = count - 1; i >= 0; --i) bits = 2 * bits + static_cast<uint64_t>(holds(first + i));
+    return bits;
+  };
+  const uint64_t all = ~uint64_t{0} >> (64 - count);
+  const auto finite = [&] {
+    if constexpr (kIsInteger<T>) {
+      return all;
+    } else {
+      return with_fixed_count(job.columns, [&, values = values_of<T>(job, group)](auto columns) {
+        return where([&](int64_t row) {
+          const T* own = values + job.values.gather[row] * job.values.row_stride;
+          int good = 1;
+          for (int64_t c = 0; c < columns; ++c)
+            good &= is_finite(as_real(own[c * job.values.column_stride]));
+          return good;
+        });
+      });
+    }
+  };
+  return job.kept(
+      all, [&] { return where([&](int64_t row) { return job.mask_at(group, row); }); }, finite);
+}
+
+// Calls `visit(rows kept before it, row, its values)` for each kept row, and returns their number.
+template <class T, class Visit>
+REDUCE_INLINE int64_t for_each_kept_row(const Job& job, const Piece& piece, const Visit& visit) {
+  const Gather gather = job.values.gather;
+  const int64_t row_stride = job.values.row_stride;
+  const T* values = values_of<T>(job, piece.group);
+  int64_t kept = 0;
+  // A word of bits spares a branch for each row, which could not be predicted.
+  for (int64_t first = piece.rows.begin; first < piece.rows.end; first += 64) {
+    const auto count = static_cast<int>(smaller<int64_t>(64, piece.rows.end - first));
+    for (uint64_t bits = kept_rows<T>(job, piece.group, first, count); bits != 0;
+         bits &= bits - 1) {
+      const int64_t row = first + std::countr_zero(bits);
+      visit(kept++, row, values + gather[row] * row_stride);
+    }
+  }
+  return kept;
+}
+
+// The two writers fill a buffer with a row of totals_of() terms for each row that the job keeps,
+// and return those rows.
+
+template <class T>
+int64_t write_values(const Job& job, const Piece& piece, T* __restrict buffer) {
+  const int64_t stride = job.values.column_stride;
+  return with_fixed_count(piece.outputs, [&](auto columns) {
+    const auto copy = [=, first = piece.first_output](int64_t place, int64_t /*row*/,
+                                                      const T* own) {
+      for (int c = 0; c < columns; ++c) buffer[place * columns + c] = own[(first + c) * stride];
+    };
+    if (job.drops_rows()) return for_each_kept_row<T>(job, piece, copy);
+    // Gathered rows lie anywhere, so this loop is kept short enough to have many reads in flight.
+    job.values.gather.list.visit([&, rows = piece.rows, last = job.rows - 1](const auto* list) {
+      const T* values = values_of<T>(job, piece.group);
+      const int64_t row_stride = job.values.row_stride;
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        // Past the end of this group, these are the next one's rows.
+        __builtin_prefetch(values + list[smaller(row + kPrefetchRows, last)] * row_stride +
+                           piece.first_output * stride);
+        copy(row - rows.begin, row, values + list[row] * row_stride);
+      }
+    });
+    return piece.rows.size();
+  });
+}
+
+template <class T, class Formula>
+int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffer) {
+  const Operand weights = job.weights;
+  const int64_t first_weight = weights.start_of(piece.group);
+  const int64_t stride = job.values.column_stride;
+  const int width = totals_of(job, piece);
+  const auto write = [&](auto outputs, const auto& formula_of) REDUCE_INLINE_LAMBDA {
+    return for_each_kept_row<T>(
+        job, piece, [&](int64_t place, int64_t row, const T* own) REDUCE_INLINE_LAMBDA {
+          double* __restrict terms = buffer + place * width;
+          const auto term = [&](int c) REDUCE_INLINE_LAMBDA {
+            return term_of(formula_of(c), [&](int64_t column) REDUCE_INLINE_LAMBDA {
+              return as_double(own[column * stride]);
+            });
+          };
+          if (!weights) {
+            for (int c = 0; c < outputs; ++c) terms[c] = term(c);
+            return;
+          }
+          // Operand::at() would find the group again for each row, which slows N×3 data by a fifth.
+          const double weight = load_double(
+              weights.data, weights.kind, first_weight + weights.gather[row] * weights.row_stride);
+          for (int c = 0; c < outputs; ++c) terms[c] = weighted(term(c), weight);
+          if (width > outputs) terms[outputs] = weight;
+        });
+  };
+  const auto formula_of = [&, first = piece.first_output](int c) {
+    return Formula::of(job, piece.group, first + c);
+  };
+  if constexpr (Formula::kInputs == 1) {
+    return with_fixed_count(piece.outputs,
+                            [&](auto outputs) { return write(outputs, formula_of); });
+  } else if (piece.first_output == 0 && piece.outputs == Formula::outputs(3)) {
+    // For whole points, the compiler then knows each formula's columns and reads each just once.
+    return [&]<int... kOutput>(std::integer_sequence<int, kOutput...> all) {
+      const Formula known[] = {Formula::of(job, piece.group, kOutput)...};
+      return write(std::integral_constant<int, all.size()>{},
+                   [&](int c) REDUCE_INLINE_LAMBDA { return known[c]; });
+    }(std::make_integer_sequence<int, Formula::outputs(3)>{});
+  }
+  Formula formulas[kTileColumns];
+  for (int c = 0; c < piece.outputs; ++c) formulas[c] = formula_of(c);
+  return write(piece.outputs, [&](int c) { return formulas[c]; });
+}
+
+template <class Term, class Total>
+int64_t add_buffered(const Loops& loops, const Job& job, const Piece& piece, Total* totals,
+                     int64_t (*write)(const Job&, const Piece&, Term*)) {
+  Term buffer[kBufferTerms];
+  const int width = totals_of(job, piece);
+  const int64_t capacity = kBufferTerms / width;
+  int64_t kept = 0;
+  for (Piece part = piece; part.rows.begin < piece.rows.end; part.rows.begin = part.rows.end) {
+    part.rows.end = part.rows.begin + smaller(capacity, piece.rows.end - part.rows.begin);
+    const int64_t rows = write(job, part, buffer);
+    add_matrix(loops, Matrix<Term>{buffer, rows, width, width, 1}, totals);
+    kept += rows;
+  }
+  return kept;
+}
+
+template <class T, class Total>
+int64_t add_float_values(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
+  if (!is_plain(job)) return add_buffered<T>(loops, job, piece, totals, write_values<T>);
+  const Operand& values = job.values;
+  const T* data = values_of<T>(job, piece.group) + piece.rows.begin * values.row_stride +
+                  piece.first_output * values.column_stride;
+  add_matrix(
+      loops,
+      Matrix<T>{data, piece.rows.size(), piece.outputs, values.row_stride, values.column_stride},
+      totals);
+  return piece.rows.size();
+}
+
+// For integer sums and extremes, which take each value as it is.
+template <class T, class Total>
+int64_t add_integers(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
+  const int64_t stride = job.values.column_stride;
+  if (job.combine == Combine::kIntegerSum && piece.outputs == 1 && job.has_consecutive_rows() &&
+      !job.drops_rows()) {
+    const T* first =
+        values_of<T>(job, piece.group) + piece.first_output * stride + piece.rows.begin;
+    totals->add(loops.add_integers(first, job.values.kind, piece.rows.size()));
+    return piece.rows.size();
+  }
+  const uint64_t flipped_bits = integer_term(job, 0);
+  return for_each_kept_row<T>(job, piece, [=](int64_t /*place*/, int64_t /*row*/, const T* own) {
+    for (int c = 0; c < piece.outputs; ++c)
+      totals[c].add(static_cast<int64_t>(own[(piece.first_output + c) * stride]) ^ flipped_bits);
+  });
+}
+
+// Adds the terms of a piece to totals_of() totals, and returns the rows kept.
+template <class Total>
+int64_t add_piece(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
+  if (piece.rows.size() == 0) return 0;
+  return with_element_type(job.values.kind, [&]<class T>(T /*zero*/) -> int64_t {
+    if constexpr (kIsSum<Total>) {
+      if constexpr (!kIsInteger<T>) {
+        if (job.are_float_values()) return add_float_values<T>(loops, job, piece, totals);
+      }
+      const auto write =
+          with_formula(job.term, [](auto formula) { return &write_terms<T, decltype(formula)>; });
+      return add_buffered<double>(loops, job, piece, totals, write);
+    } else if constexpr (kIsInteger<T> && !std::is_same_v<Total, Extremes<uint32_t>>) {
+      return add_integers<T>(loops, job, piece, totals);
+    } else if constexpr (!kIsInteger<T> && std::is_same_v<Total, Extremes<BitsOf<T>>>) {
+      return add_float_values<T>(loops, job, piece, totals);
+    } else {
+      std::abort();  // No job has these totals for this type.
+    }
+  });
+}
+
+}  // namespace reduce::cpu

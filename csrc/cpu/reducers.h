@@ -1,0 +1,101 @@
+// Takes a piece that holds all rows of its group to its stored results.
+#pragma once
+
+#include <mutex>
+#include <new>
+#include <vector>
+
+#include "cpu/reading.h"
+#include "cpu/threads.h"
+
+namespace reduce::cpu {
+
+// Adds parts of the rows on several threads, and merges what they found. Returns the rows kept.
+template <class Total>
+int64_t add_shared(const Threads& threads, const Loops& loops, const Job& job, const Piece& piece,
+                   Total* totals) {
+  const int64_t parts = threads.useful_for(piece.rows.size(), piece.outputs);
+  if (parts == 1) return add_piece(loops, job, piece, totals);
+  std::mutex merging;
+  int64_t kept = 0;
+  threads.split(piece.rows.size(), parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
+    Piece part = piece;
+    part.rows = {piece.rows.begin + begin, piece.rows.begin + end};
+    std::vector<Total> own(totals_of(job, piece));
+    const int64_t own_kept = add_piece(loops, job, part, own.data());
+    const std::lock_guard<std::mutex> lock(merging);
+    kept += own_kept;
+    for (size_t i = 0; i < own.size(); ++i) totals[i].merge(own[i]);
+  });
+  return kept;
+}
+
+// Totals for one piece. Only those in use are cleared, since most pieces have a few.
+template <class Total>
+class Totals {
+ public:
+  explicit Totals(int count) {
+    for (int i = 0; i < count; ++i) new (data() + i) Total();
+  }
+
+  Total* data() { return reinterpret_cast<Total*>(storage_); }
+
+ private:
+  alignas(Total) char storage_[(kTileColumns + 1) * sizeof(Total)];
+};
+
+inline void sum_exactly(const Threads& threads, const Loops& loops, const Job& job,
+                        const Piece& piece) {
+  std::vector<ExactSum> sums(totals_of(job, piece));
+  const int64_t count = add_shared(threads, loops, job, piece, sums.data());
+  for (int c = 0; c < piece.outputs; ++c) {
+    int64_t work[kExactWorkWords];
+    std::copy_n(sums[c].view().word, kExactWords, work);
+    if (job.divides_by_weight())
+      std::copy_n(sums.back().view().word, kExactWords, work + kExactWords);
+    store_exact(job, {piece.group, piece.first_output + c, count}, work, layout_for<double>());
+  }
+}
+
+// Outputs that their estimates leave open are read again into exact sums.
+inline void sum_by_estimates(const Threads& threads, const Loops& loops, const Job& job,
+                             const Piece& piece) {
+  Totals<Estimate> totals(totals_of(job, piece));
+  Estimate* sums = totals.data();
+  const int64_t count = add_shared(threads, loops, job, piece, sums);
+  int first_open = piece.outputs;
+  int end_open = 0;
+  for (int c = 0; c < piece.outputs; ++c) {
+    const Target target{piece.group, piece.first_output + c, count};
+    if (job.divides_by_weight() ? try_store(job, target, sums[c], sums[piece.outputs])
+                                : try_store(job, target, sums[c]))
+      continue;
+    first_open = smaller(first_open, c);
+    end_open = c + 1;
+  }
+  if (end_open == 0) return;
+  sum_exactly(threads, loops, job,
+              {piece.group, piece.rows, piece.first_output + first_open, end_open - first_open});
+}
+
+// For totals that are exact as they stand.
+template <class Total>
+void reduce_in_one_pass(const Threads& threads, const Loops& loops, const Job& job,
+                        const Piece& piece) {
+  Totals<Total> totals(piece.outputs);
+  const int64_t count = add_shared(threads, loops, job, piece, totals.data());
+  for (int c = 0; c < piece.outputs; ++c)
+    store_total(job, {piece.group, piece.first_output + c, count}, totals.data()[c]);
+}
+
+using Reducer = void (*)(const Threads&, const Loops&, const Job&, const Piece&);
+
+inline Reducer reducer_for(const Job& job) {
+  if (job.combine == Combine::kExactSum)
+    return job.states != nullptr ? sum_exactly : sum_by_estimates;
+  if (job.combine == Combine::kIntegerSum) return reduce_in_one_pass<IntegerSum<uint64_t>>;
+  return job.has_narrow_terms() ? reduce_in_one_pass<Extremes<uint32_t>>
+                                : reduce_in_one_pass<Extremes<uint64_t>>;
+}
+
+}  // namespace reduce::cpu

@@ -1,0 +1,148 @@
+// Shares a job among threads by rows: short groups whole, long ones in parts.
+#include "cpu/backend.h"
+#include "cpu/group.h"
+#include "cpu/reducers.h"
+
+namespace reduce::cpu {
+namespace {
+
+// Spare tasks let a free thread even out what the estimate of cost gets wrong.
+constexpr int64_t kTasksPerThread = 4;
+// Rounding a result costs about as much as reading this many rows.
+constexpr int64_t kRowsPerResult = 16;
+// A run reads consecutive rows with full vectors, so it takes longer groups of them.
+constexpr int64_t kShortConsecutiveRows = 8192;
+static_assert(kShortConsecutiveRows < SmallCount::kLimit, "a run rounds with SmallCount");
+
+// What the groups before `group` cost, in rows.
+int64_t cost_before(const Job& job, int64_t group) {
+  const int64_t rows = job.is_ragged() ? job.list[group] - job.list[0] : group * job.rows;
+  // An expanded view can have 2^63 - 1 rows, and `lengths` can make it quick to reduce.
+  return smaller(rows, INT64_MAX / 4) + group * kRowsPerResult;
+}
+
+int64_t first_group_past(const Job& job, int64_t cost) {
+  int64_t low = 0;
+  for (int64_t high = job.groups; low < high;) {
+    const int64_t middle = (low + high) / 2;
+    if (cost_before(job, middle) < cost) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+// The longest group that a run takes, or -1. Longer ones are likelier to round, and as blocks
+// they fill the vectors better.
+int64_t short_rows(const Job& job) {
+  if (!takes_every_value(job) || job.states != nullptr) return -1;
+  return job.has_consecutive_rows() ? kShortConsecutiveRows : kBlockRows;
+}
+
+// Takes short groups in runs, and what those leave one by one.
+class Task {
+ public:
+  Task(const Job& job, const Loops& loops) : job_(job), loops_(loops) {}
+
+  // Groups of over `most_rows` go to `defer`.
+  template <class Defer>
+  void reduce(GroupRun rest, const Defer& defer) const {
+    const int64_t most_short = smaller(short_rows(job_), rest.most_rows);
+    while (rest.first < rest.end) {
+      const int64_t rows = job_.rows_of(rest.first).size();
+      if (rows > rest.most_rows) {
+        defer(rest.first++);
+        continue;
+      }
+      const RunOutcome run =
+          rows <= most_short ? try_run(rest, most_short) : RunOutcome{rest.first + 1, false};
+      for (int64_t group = rest.first; !run.stored && group < run.end; ++group)
+        reduce_group(group, rest.first_column, rest.columns, Threads{});
+      rest.first = run.end;
+    }
+  }
+
+  void reduce_group(int64_t group, int64_t first, int64_t outputs, const Threads& threads) const {
+    for (int64_t done = 0; done < outputs; done += kTileColumns) {
+      const auto tile = static_cast<int>(smaller<int64_t>(kTileColumns, outputs - done));
+      reducer_(threads, loops_, job_, {group, job_.rows_of(group), first + done, tile});
+    }
+  }
+
+ private:
+  RunOutcome try_run(GroupRun run, int64_t most_short) const {
+    run.most_rows = most_short;
+    if (run.columns < job_.columns) run.end = run.first + 1;
+    return with_float_type(job_.values.kind, [&]<class T>(T /*zero*/) {
+      return loops_.of<T>().try_reduce(job_, run);
+    });
+  }
+
+  const Job& job_;
+  const Loops& loops_;
+  Reducer reducer_ = reducer_for(job_);
+};
+
+void reduce_long_group(const Job& job, const Threads& threads, const Loops& loops, int64_t group) {
+  const int64_t outputs = job.outputs();
+  const int64_t tiles = ceil_div(outputs, kTileColumns);
+  const bool tiles_share_well =
+      tiles >= threads.count * kTasksPerThread || outputs % (threads.count * kTileColumns) == 0;
+  if (!tiles_share_well) {
+    const DefaultFloatMode mode;  // This thread merges and rounds.
+    return Task(job, loops).reduce_group(group, 0, outputs, threads);
+  }
+  threads.run(tiles, [&](int64_t tile) {
+    const int64_t first = tile * kTileColumns;
+    const auto columns = static_cast<int>(smaller<int64_t>(kTileColumns, outputs - first));
+    Task(job, loops).reduce({group, group + 1, job.rows, first, columns}, [](int64_t) {});
+  });
+}
+
+void schedule(const Job& job, const Threads& pool, const Loops& loops) {
+  const int64_t outputs = job.outputs();
+  const int64_t cost = cost_before(job, job.groups);
+  const Threads threads = pool.at_most(pool.useful_for(cost, outputs));
+  if (job.groups == 1 && threads.count > 1) return reduce_long_group(job, threads, loops, 0);
+
+  // With one task each, threads read the same rows in every call, and so find them in their caches.
+  const bool even = !job.list && (job.groups % threads.count == 0 ||
+                                  job.groups >= 2 * kTasksPerThread * threads.count);
+  const int64_t tasks = threads.count * (even || threads.count == 1 ? 1 : kTasksPerThread);
+  const int64_t share = ceil_div(cost, tasks);
+  std::mutex listing;
+  std::vector<int64_t> long_groups;
+  threads.run(tasks, [&](int64_t number) {
+    Task task(job, loops);
+    const int64_t first = first_group_past(job, number * share);
+    const int64_t end = first_group_past(job, (number + 1) * share);
+    for (int64_t output = 0; output < outputs; output += kMaxLanes) {
+      const auto columns = static_cast<int>(smaller<int64_t>(kMaxLanes, outputs - output));
+      task.reduce({first, end, 2 * share - kRowsPerResult, output, columns}, [&](int64_t group) {
+        const std::lock_guard<std::mutex> lock(listing);
+        if (output == 0) long_groups.push_back(group);
+      });
+    }
+  });
+  for (const int64_t group : long_groups) reduce_long_group(job, threads, loops, group);
+}
+
+}  // namespace
+
+void CpuBackend::run(const Job& job) {
+  if (!job.has_results()) return;
+  if (job.form != Form::kIndex) return schedule(job, threads_, loops_);
+  with_segments(threads_, job, [&](const Job& segments) { schedule(segments, threads_, loops_); });
+}
+
+void CpuBackend::finish(const Job& job) {
+  const int64_t parts = threads_.useful_for(job.columns, kStateWords);
+  threads_.split(job.columns, parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
+    int64_t work[kExactWorkWords];
+    for (int64_t output = begin; output < end; ++output) store_from_state(job, output, work);
+  });
+}
+
+}  // namespace reduce::cpu

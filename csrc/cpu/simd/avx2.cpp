@@ -1,0 +1,11 @@
+#include "cpu/simd/baseline.h"
+
+#ifdef __x86_64__
+#define REDUCE_SET avx2
+#define REDUCE_VECTOR_BYTES 32
+REDUCE_BEGIN_TARGET("avx2,fma,f16c")
+#include "cpu/simd/entry_points.h"
+REDUCE_END_TARGET
+
+constinit const reduce::cpu::Loops reduce::cpu::avx2::kLoops = all_loops();
+#endif

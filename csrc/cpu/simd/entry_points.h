@@ -1,0 +1,67 @@
+// The table of loops for the instruction set that the including file names.
+#pragma once
+
+#include "cpu/simd/short_groups.h"
+
+namespace reduce::cpu::REDUCE_SET {
+
+template <class State, class T = typename State::Element>
+__attribute__((noinline)) void reduce_block(const Block<T>& block,
+                                            Lanes<typename State::Word>& lanes) {
+  const auto [data, rows, width, stride] = block;
+  // Flat sums and N×3 clouds come in these widths. Estimates are bound by arithmetic instead.
+  if constexpr (!std::is_same_v<State, Estimates<T>>) {
+    if (width == 32 && stride == 32) return reduce_packed_rows<State, 32>(lanes, data, rows);
+    if (width == 48 && stride == 48) return reduce_packed_rows<State, 48>(lanes, data, rows);
+  }
+  reduce_rows<State>(lanes, 0, width, StridedRows<T>{data, stride}, rows);
+}
+
+template <class T>
+bool try_add(const Block<T>& block, Lanes<double>& lanes) {
+  return is_exact(&lanes, [&] { reduce_block<BareSums<T>>(block, lanes); });
+}
+
+template <class T>
+RunOutcome try_reduce(const Job& job, const GroupRun& run) {
+  if (job.combine == Combine::kExtremes) return find_extremes_of_groups<T>(job, run);
+  return try_sum_groups<T>(job, run);
+}
+
+template <class T>
+uint64_t add_consecutive(const T* data, int64_t count) {
+  // Narrow integers fill more lanes if they are added in 32 bits first.
+  using Partial = std::conditional_t<sizeof(T) <= 2, int32_t, uint64_t>;
+  constexpr int64_t kBlock = kPrefetchBytes / 4 / sizeof(T);
+  uint64_t sum = 0;
+  for (int64_t first = 0; first < count; first += kBlock) {
+    const int64_t end = smaller(count, first + kBlock);
+    for (int64_t line = first; line < end; line += kLineBytes / sizeof(T))
+      __builtin_prefetch(data + line + kPrefetchBytes / sizeof(T));
+    Partial partial = 0;
+    for (int64_t i = first; i < end; ++i) partial += data[i];
+    sum += partial;
+  }
+  return sum;
+}
+
+inline uint64_t add_integers(const void* data, Kind kind, int64_t count) {
+  return with_integer_type(kind, [&]<class T>(T /*zero*/) {
+    return add_consecutive(static_cast<const T*>(data), count);
+  });
+}
+
+template <class T>
+consteval TypedLoops<T> loops_of() {
+  TypedLoops<T> loops{try_add<T>, nullptr, reduce_block<Estimates<T>>, reduce_block<ExtremeKeys<T>>,
+                      try_reduce<T>};
+  if constexpr (sizeof(T) < 8) loops.add_roughly = reduce_block<RoughSums<T>>;
+  return loops;
+}
+
+consteval Loops all_loops() {
+  return {loops_of<Float16>(), loops_of<BFloat16>(), loops_of<float>(), loops_of<double>(),
+          add_integers};
+}
+
+}  // namespace reduce::cpu::REDUCE_SET

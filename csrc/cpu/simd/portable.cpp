@@ -1,0 +1,7 @@
+#include "cpu/simd/baseline.h"
+
+#define REDUCE_SET portable
+#define REDUCE_VECTOR_BYTES 16
+#include "cpu/simd/entry_points.h"
+
+constinit const reduce::cpu::Loops reduce::cpu::portable::kLoops = all_loops();

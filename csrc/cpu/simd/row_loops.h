@@ -1,0 +1,167 @@
+// The loops over rows, for any kind of lane and any way to find a row.
+#pragma once
+
+#include "cpu/simd/lane_states.h"
+
+namespace reduce::cpu::REDUCE_SET {
+
+// Lanes of wide rows live in memory, so each load and store of one is spread over this many rows.
+inline constexpr int kRowsPerStep = 8;
+// The hardware does not see one stream in a step's rows. This far ahead covers memory's latency.
+inline constexpr int64_t kPrefetchBytes = 4096;
+inline constexpr int kLineBytes = 64;
+
+// Each kind of rows can say where one starts, and prefetch for one whose address is known.
+
+template <class T>
+struct StridedRows {
+  const T* data;
+  int64_t stride;
+  // The two lines more avoid the cache set that rows a power of two apart already fill.
+  int64_t ahead = larger<int64_t>(kPrefetchBytes / sizeof(T), kRowsPerStep* stride) +
+                  2 * kLineBytes / sizeof(T);
+
+  REDUCE_INLINE const T* at(int64_t row) const { return data + row * stride; }
+
+  REDUCE_INLINE void prefetch(int64_t /*row*/, const T* start, int64_t column) const {
+    __builtin_prefetch(start + (column + ahead));
+  }
+};
+
+// Consecutive elements, seen as rows of one vector.
+template <class T, int kLanes>
+struct VectorRows {
+  const T* data;
+
+  REDUCE_INLINE const T* at(int64_t row) const { return data + row * kLanes; }
+
+  REDUCE_INLINE void prefetch(int64_t row, const T* start, int64_t /*column*/) const {
+    constexpr int64_t kRowsPerLine = smaller<int64_t>(4, kLineBytes / sizeof(T) / kLanes);
+    if ((row & (kRowsPerLine - 1)) == 0) __builtin_prefetch(start + kPrefetchBytes / sizeof(T));
+  }
+};
+
+template <class T>
+struct ListedRows {
+  const T* data;
+  int64_t stride;
+  IndexArray order;
+  int64_t first;
+  int64_t last;  // of the whole list, since the next group's rows come next
+
+  REDUCE_INLINE const T* at(int64_t row) const { return data + order[first + row] * stride; }
+
+  REDUCE_INLINE void prefetch(int64_t row, const T* /*start*/, int64_t column) const {
+    __builtin_prefetch(at(smaller(row + kPrefetchRows, last - first)) + column);
+  }
+};
+
+// For rows that fit one vector. `Width` is int or Whole.
+template <int kRows, class State, class Rows, class Width>
+REDUCE_INLINE void add_register_step(State& state, const Rows& rows, int64_t first, Width width) {
+  typename State::Terms terms[kRows];
+#pragma GCC unroll 4
+  for (int row = 0; row < kRows; ++row) {
+    const auto* start = rows.at(first + row);
+    rows.prefetch(first + row, start, 0);
+    terms[row] = load_first<State::kLanes>(start, width);
+  }
+  accumulate(state, terms);
+}
+
+template <class State, class Rows, class Width>
+REDUCE_INLINE void add_in_registers(State& state, const Rows& rows, int64_t count, Width width) {
+  int64_t row = 0;
+  for (; row + 4 <= count; row += 4) add_register_step<4>(state, rows, row, width);
+  for (; row < count; ++row) add_register_step<1>(state, rows, row, width);
+}
+
+template <int kRows, class State, class Rows>
+REDUCE_INLINE void add_memory_step(Lanes<typename State::Word>& lanes, int first_lane, int width,
+                                   const Rows& rows, int64_t first) {
+  using T = typename State::Element;
+  constexpr int kLanes = State::kLanes;
+  const T* start[kRows];
+#pragma GCC unroll 8
+  for (int row = 0; row < kRows; ++row) start[row] = rows.at(first + row);
+  const auto add = [&](int64_t lane, auto count) REDUCE_INLINE_LAMBDA {
+    if (lane % (kLineBytes / sizeof(T)) == 0) {
+#pragma GCC unroll 8
+      for (int row = 0; row < kRows; ++row) rows.prefetch(first + row, start[row], lane);
+    }
+    typename State::Terms terms[kRows];
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) terms[row] = load_first<kLanes>(start[row] + lane, count);
+    State state = first == 0 ? State{} : read_state<State>(lanes, first_lane + lane);
+    accumulate(state, terms);
+    write_state(lanes, first_lane + lane, state);
+  };
+  int64_t lane = 0;
+  for (; lane + kLanes <= width; lane += kLanes) add(lane, Whole{});
+  if (lane < width) add(lane, static_cast<int>(width - lane));
+}
+
+// Sets `width` lanes to what the rows add up to, and overwrites up to a vector past them.
+template <class State, class Rows>
+REDUCE_INLINE void reduce_rows(Lanes<typename State::Word>& lanes, int first_lane, int width,
+                               const Rows& rows, int64_t count) {
+  if (width <= State::kLanes) {
+    State state{};
+    add_in_registers(state, rows, count, width);
+    return write_state(lanes, first_lane, state);
+  }
+  for (int lane = 0; count == 0 && lane < width; lane += State::kLanes)
+    write_state(lanes, first_lane + lane, State{});
+  int64_t row = 0;
+  for (; row + kRowsPerStep <= count; row += kRowsPerStep)
+    add_memory_step<kRowsPerStep, State>(lanes, first_lane, width, rows, row);
+  if (row + 4 <= count) {
+    add_memory_step<4, State>(lanes, first_lane, width, rows, row);
+    row += 4;
+  }
+  for (; row < count; ++row) add_memory_step<1, State>(lanes, first_lane, width, rows, row);
+}
+
+// reduce_rows() for rows of a fixed width that lie back to back. Lanes stay in registers, and
+// memory is read in order.
+template <class State, int kWidth, class T>
+REDUCE_INLINE void reduce_packed_rows(Lanes<typename State::Word>& lanes, const T* data,
+                                      int64_t count) {
+  constexpr int kLanes = State::kLanes;
+  State states[kWidth / kLanes] = {};
+  const auto add = [&]<int kRows>(const T* first) REDUCE_INLINE_LAMBDA {
+#pragma GCC unroll 16
+    for (size_t at = 0; at < kRows * kWidth; at += kLineBytes / sizeof(T))
+      __builtin_prefetch(first + at + kPrefetchBytes / sizeof(T));
+#pragma GCC unroll 24
+    for (int lane = 0; lane < kWidth; lane += kLanes) {
+      typename State::Terms terms[kRows];
+#pragma GCC unroll 2
+      for (int row = 0; row < kRows; ++row) terms[row] = load<kLanes>(first + row * kWidth + lane);
+      accumulate(states[lane / kLanes], terms);
+    }
+  };
+  for (int64_t row = 0; row + 2 <= count; row += 2) add.template operator()<2>(data + row * kWidth);
+  if (count % 2 != 0) add.template operator()<1>(data + (count - 1) * kWidth);
+#pragma GCC unroll 24
+  for (int lane = 0; lane < kWidth; lane += kLanes) write_state(lanes, lane, states[lane / kLanes]);
+}
+
+// Sets one lane to what `count` consecutive elements add up to.
+template <class State, class T>
+REDUCE_INLINE void reduce_consecutive(Lanes<typename State::Word>& lanes, int lane, const T* data,
+                                      int64_t count) {
+  using Word = typename State::Word;
+  constexpr int kLanes = State::kLanes;
+  const auto left = static_cast<int>(count & (kLanes - 1));
+  State state{};
+  if (left != 0) {
+    state = State::of(load_first<kLanes>(data + count - left, left));
+    for (auto& part : state.part) part = first_lanes<Word, kLanes>(left) ? part : 0;
+  }
+  add_in_registers(state, VectorRows<T, kLanes>{data}, count / kLanes, Whole{});
+#pragma GCC unroll 2
+  for (int p = 0; p < State::kParts; ++p) lanes.part[p][lane] = across<State>(state.part[p]);
+}
+
+}  // namespace reduce::cpu::REDUCE_SET

@@ -1,0 +1,129 @@
+// The vector loops, as code for any processor sees them. This folder builds them for each
+// instruction set. A lane reduces one column of a block of rows, and many lanes side by side fill
+// the vectors.
+#pragma once
+
+#include "exact/estimate.h"
+#include "exact/extremes.h"
+#include "job/job.h"
+
+namespace reduce::cpu {
+
+enum class InstructionSet : uint8_t { kPortable, kAvx2, kAvx512 };
+
+// The state of this many lanes stays in the L1 cache.
+inline constexpr int kMaxLanes = 1024;
+// The 32-bit lanes of the widest vector.
+inline constexpr int kVectorLanes = 16;
+// Rows to look ahead when `order` makes the reads jump.
+inline constexpr int64_t kPrefetchRows = 32;
+
+// Loops store whole vectors, so there is room for one past the last lane.
+template <class Word>
+using LaneRow = Word[kMaxLanes + kVectorLanes];
+
+// A lane's state has up to three parts. The functions below read what each loop leaves there.
+template <class Word>
+struct Lanes {
+  alignas(64) LaneRow<Word> part[3];
+};
+
+inline Estimate estimate_in(const Lanes<double>& lanes, int lane) {
+  return {lanes.part[0][lane], lanes.part[1][lane], lanes.part[2][lane]};
+}
+
+// What try_add() left. Cutting a float64 that is not finite loses which one it was.
+template <class T>
+REDUCE_INLINE Estimate bare_sum(const Lanes<double>& lanes, int lane) {
+  const double tail = sizeof(T) == 8 ? lanes.part[1][lane] : 0;
+  return {lanes.part[0][lane], tail, is_finite(tail) ? 0 : HUGE_VAL};
+}
+
+// What add_roughly() left. Each addition erred by at most 2^-53 of the sum of sizes.
+inline Estimate rough_sum(const Lanes<double>& lanes, int lane, int64_t rows) {
+  return {lanes.part[0][lane], 0, lanes.part[1][lane] * static_cast<double>(rows) * 0x1p-53};
+}
+
+template <class Key>
+REDUCE_INLINE Extremes<Key> extremes_in(const Lanes<Key>& lanes, int lane) {
+  return {lanes.part[0][lane], lanes.part[1][lane]};
+}
+
+// Lane i takes data[row * stride + i] of each row.
+template <class T>
+struct Block {
+  const T* data;
+  int64_t rows;
+  int width;
+  int64_t stride;
+};
+
+// Some columns of the groups from `first` on. The run ends at `end`, when the lanes are full, or
+// before a group of over `most_rows`. Its results are adjacent: all columns, or one group.
+struct GroupRun {
+  int64_t first;
+  int64_t end;
+  int64_t most_rows;
+  int64_t first_column;
+  int columns;
+};
+
+struct RunOutcome {
+  int64_t end;
+  bool stored;
+};
+
+template <class T>
+struct TypedLoops {
+  // Bare float64 sums: a head, and for float64 terms a tail. False if any addition rounded.
+  bool (*try_add)(const Block<T>&, Lanes<double>&);
+  // Rounded sums, then the sums of sizes that bound their error. For narrow types only.
+  void (*add_roughly)(const Block<T>&, Lanes<double>&);
+  void (*estimate)(const Block<T>&, Lanes<double>&);
+  void (*find_extremes)(const Block<T>&, Lanes<BitsOf<T>>&);
+  // From rows to stored results.
+  RunOutcome (*try_reduce)(const Job&, const GroupRun&);
+};
+
+struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, TypedLoops<double> {
+  // Of consecutive integers. It wraps around.
+  uint64_t (*add_integers)(const void* data, Kind kind, int64_t count);
+
+  template <class T>
+  const TypedLoops<T>& of() const {
+    return *this;
+  }
+};
+
+namespace portable {
+extern const Loops kLoops;
+}
+namespace avx2 {
+extern const Loops kLoops;
+}
+namespace avx512 {
+extern const Loops kLoops;
+}
+
+inline const Loops& loops_for([[maybe_unused]] InstructionSet set) {
+#ifdef __x86_64__
+  if (set == InstructionSet::kAvx512) return avx512::kLoops;
+  if (set == InstructionSet::kAvx2) return avx2::kLoops;
+#endif
+  return portable::kLoops;
+}
+
+inline bool is_supported(InstructionSet set) {
+#ifdef __x86_64__
+  // Every processor with AVX2 and FMA has F16C too.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (set == InstructionSet::kAvx2) return has_avx2;
+  if (set == InstructionSet::kAvx512) {
+    return has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  }
+#endif
+  return set == InstructionSet::kPortable;
+}
+
+}  // namespace reduce::cpu

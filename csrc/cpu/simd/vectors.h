@@ -1,0 +1,150 @@
+// Loads and conversions: the only code that differs among instruction sets.
+#pragma once
+
+#include "cpu/simd/baseline.h"
+
+namespace reduce::cpu::REDUCE_SET {
+
+inline constexpr int kVectorBytes = REDUCE_VECTOR_BYTES;
+
+template <class Element, int kCount>
+struct VectorType {
+  typedef Element Type __attribute__((vector_size(kCount * sizeof(Element))));
+};
+
+template <class Element, int kCount>
+using Vector = typename VectorType<Element, kCount>::Type;
+
+inline constexpr int kDoubles = kVectorBytes / 8;
+using Doubles = Vector<double, kDoubles>;
+
+// Elements as they lie in memory.
+template <class T, int kCount>
+using Raw = Vector<std::conditional_t<sizeof(T) == 2, uint16_t, T>, kCount>;
+
+template <int kCount, class T>
+REDUCE_INLINE Raw<T, kCount> load(const T* data) {
+  Raw<T, kCount> raw;
+  memcpy(&raw, data, sizeof raw);
+  return raw;
+}
+
+template <class Word, class V>
+REDUCE_INLINE void store(Word* data, V vector) {
+  memcpy(data, &vector, sizeof vector);
+}
+
+// All bits are set in the lanes below `count`.
+template <class Word, int kCount>
+REDUCE_INLINE auto first_lanes(int count) {
+  using Signed = std::make_signed_t<BitsOf<Word>>;
+  static constexpr Signed kNumbers[kVectorLanes] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                                    8, 9, 10, 11, 12, 13, 14, 15};
+  return load<kCount>(kNumbers) < static_cast<Signed>(count);
+}
+
+// Touches only `count` elements, from 1 to kCount. The other lanes are zero.
+template <int kCount, class T>
+REDUCE_INLINE Raw<T, kCount> load_first(const T* data, int count) {
+  using Result = Raw<T, kCount>;
+#if REDUCE_VECTOR_BYTES == 64
+  const uint64_t bytes = ~uint64_t{0} >> (64 - count * sizeof(T));
+  if constexpr (sizeof(Result) == 64) return Result(_mm512_maskz_loadu_epi8(bytes, data));
+  if constexpr (sizeof(Result) == 32) return Result(_mm256_maskz_loadu_epi8(bytes, data));
+  if constexpr (sizeof(Result) == 16) return Result(_mm_maskz_loadu_epi8(bytes, data));
+#elif REDUCE_VECTOR_BYTES == 32
+  if constexpr (sizeof(T) > 2) {
+    const auto* words = reinterpret_cast<const int*>(data);
+    const auto mask = first_lanes<T, kCount>(count);
+    if constexpr (sizeof(Result) == 32) return Result(_mm256_maskload_epi32(words, __m256i(mask)));
+    if constexpr (sizeof(Result) == 16) return Result(_mm_maskload_epi32(words, __m128i(mask)));
+  }
+#endif
+  Result raw{};
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kCount; ++lane) {
+    if (lane == 0 || lane < count) raw[lane] = load<1>(data + lane)[0];
+  }
+  return raw;
+}
+
+// A count that fills the vector.
+struct Whole {};
+
+template <int kCount, class T>
+REDUCE_INLINE Raw<T, kCount> load_first(const T* data, Whole /*count*/) {
+  return load<kCount>(data);
+}
+
+// as_real() of each lane of a 16-bit type.
+#if REDUCE_VECTOR_BYTES >= 32
+template <class T, int kCount>
+REDUCE_INLINE Vector<float, kCount> halves_as_reals(Raw<T, kCount> raw) {
+  using Floats = Vector<float, kCount>;
+  constexpr bool kIsBrain = std::is_same_v<T, BFloat16>;
+  if constexpr (kCount == 4) {
+    const __m128i bits = _mm_cvtsi64_si128(std::bit_cast<int64_t>(raw));
+    return kIsBrain ? Floats(_mm_unpacklo_epi16(__m128i{}, bits)) : _mm_cvtph_ps(bits);
+  } else if constexpr (kCount == 8) {
+    const auto bits = __m128i(raw);
+    return kIsBrain ? Floats(_mm256_cvtepu16_epi32(bits) << 16) : _mm256_cvtph_ps(bits);
+  } else {
+    const auto bits = __m256i(raw);
+    return kIsBrain ? Floats(_mm512_maskz_cvtepu16_epi32(0xffff, bits) << 16)
+                    : _mm512_maskz_cvtph_ps(0xffff, bits);
+  }
+}
+#else
+template <class T, int kCount>
+REDUCE_INLINE Vector<float, kCount> halves_as_reals(Raw<T, kCount> raw) {
+  using Packed = std::conditional_t<kCount == 2, uint32_t, uint64_t>;
+  const auto halves = std::bit_cast<Raw<T, 4>>(uint64_t{std::bit_cast<Packed>(raw)});
+  Vector<float, 4> floats{};
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    floats = Vector<float, 4>(__builtin_convertvector(halves, Vector<uint32_t, 4>) << 16);
+  } else {
+#ifdef __aarch64__
+    floats = vcvt_f32_f16(float16x4_t(halves));
+#else
+    for (int lane = 0; lane < kCount; ++lane) floats[lane] = as_real(T{halves[lane]});
+#endif
+  }
+  return load<kCount>(reinterpret_cast<const float*>(&floats));
+}
+#endif
+
+template <class T, int kCount>
+REDUCE_INLINE Vector<RealOf<T>, kCount> as_reals(Raw<T, kCount> raw) {
+  if constexpr (sizeof(T) == 2) {
+    return halves_as_reals<T, kCount>(raw);
+  } else {
+    return raw;
+  }
+}
+
+REDUCE_INLINE Doubles sizes_of(Doubles values) {
+  return Doubles(Vector<int64_t, kDoubles>(values) & INT64_MAX);
+}
+
+// GCC converts a generic vector in pieces, so this names the instruction where it can.
+template <class T>
+REDUCE_INLINE Doubles to_doubles(Raw<T, kDoubles> raw) {
+  const auto values = as_reals<T, kDoubles>(raw);
+  if constexpr (sizeof(T) == 8) {
+    return values;
+  } else {
+#if REDUCE_VECTOR_BYTES == 64
+    return _mm512_maskz_cvtps_pd(0xff, values);
+#elif REDUCE_VECTOR_BYTES == 32
+    return _mm256_cvtps_pd(values);
+#elif defined(__x86_64__)
+    return _mm_cvtps_pd(__m128(_mm_cvtsi64_si128(std::bit_cast<int64_t>(values))));
+#elif defined(__aarch64__)
+    return vcvt_f64_f32(values);
+#else
+    return __builtin_convertvector(values, Doubles);
+#endif
+  }
+}
+
+}  // namespace reduce::cpu::REDUCE_SET

@@ -1,0 +1,136 @@
+// A team of lanes takes one unit of one short group from the loads to the result.
+#pragma once
+
+#include "cuda/accumulate/bins.cuh"
+#include "cuda/accumulate/bracket.cuh"
+#include "cuda/read/readers.cuh"
+
+namespace reduce::cuda {
+
+template <class Reader, Combine kHow>
+class Team {
+ public:
+  using Term = typename Reader::Term;
+  static constexpr int kSlots = Reader::kSlots;
+
+  // The exact rooms of more warps with float64 terms would not fit in shared memory.
+  static constexpr int kMaxThreads = sizeof(Term) == 4 ? kMaxTeam : kMaxTeam / 2;
+
+  // Leaves the team's totals with its first lane. Every lane of a warp must call it.
+  __device__ __forceinline__ void reduce(const Reader& reader, RowRange rows, int lanes) {
+    const int lane = thread_in_block() & (lanes - 1);
+#pragma unroll 1
+    for (Bundle<Reader::kRows, typename Reader::Row> bundle({rows.begin + lane, rows.end}, lanes);
+         bundle.has(0); bundle.advance()) {
+      add(reader.read(bundle));
+    }
+    merge_lanes(smaller(lanes, kWarp));
+    if (lanes > kWarp) merge_warps(lanes / kWarp);
+  }
+
+  __device__ __forceinline__ const auto& totals() const { return totals_.slot; }
+
+  // For a unit of one output. False if that is left open.
+  __device__ __forceinline__ bool try_store(const Job& job, Unit unit) const {
+    const Target target{unit.group, unit.number, count_.sum};
+    if constexpr (kHow != Combine::kExactSum) {
+      store_total(job, target, totals()[0]);
+      return true;
+    } else if constexpr (kSlots == 2) {
+      return reduce::try_store(job, target, totals()[0].estimate(), totals()[1].estimate());
+    } else {
+      return totals()[0].try_store(job, target);
+    }
+  }
+
+ private:
+  using Sum = std::conditional_t<sizeof(Term) == 4, Bracket, HeadAndBracket>;
+
+  __device__ __forceinline__ void add(const Loaded<Term, Reader::kRows, kSlots>& loaded) {
+    if constexpr (!Reader::kKeepsAll) count_.add(__popc(loaded.kept_rows));
+#pragma unroll
+    for (int i = 0; i < Reader::kRows; ++i) {
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) {
+        if constexpr (kHow == Combine::kExactSum) {
+          totals_.slot[slot].add(loaded.term[i][slot]);
+        } else if (loaded.keeps(i)) {
+          totals_.slot[slot].add(key_of(loaded.term[i][slot]));
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void merge_lanes(int lanes) {
+    if constexpr (Reader::kKeepsAll) return merge_in_warp(lanes, totals_);
+    merge_in_warp(lanes, totals_, count_);
+  }
+
+  __device__ __forceinline__ void merge_warps(int warps) {
+    __shared__ __align__(8) char storage[kMaxThreads / kWarp * sizeof(Team)];
+    const int warp = thread_in_block() / kWarp;
+    Team* found = reinterpret_cast<Team*>(storage) + warp;
+    if (lane_in_warp() == 0) *found = *this;
+    __syncthreads();
+    if ((warp & (warps - 1)) != 0) return;
+    *this = found[lane_in_warp() & (warps - 1)];
+    merge_lanes(warps);
+  }
+
+  struct Totals {
+    std::conditional_t<kHow == Combine::kExactSum, Sum, IntegerTotal<kHow, Term>> slot[kSlots];
+
+    __device__ __forceinline__ void merge(const Totals& other) {
+#pragma unroll
+      for (int k = 0; k < kSlots; ++k) slot[k].merge(other.slot[k]);
+    }
+  } totals_;
+  IntegerSum<int> count_;
+};
+
+// The shared memory in which a warp sums one output exactly.
+template <class Term>
+struct ExactRoom {
+  using Ops = BinOps<Combine::kExactSum, Term>;
+
+  int bins[2 * Ops::kWords];
+  int64_t work[kExactWorkSums * Ops::kMergedWords];
+};
+
+// For an output that its bracket left open: the whole warp reads the group again.
+template <class Term>
+__device__ __noinline__ void redo_exactly(const Job& job, int64_t group, int64_t output) {
+  using Ops = typename ExactRoom<Term>::Ops;
+  static_assert(kLoneShortRows <= Ops::kRoom, "a short group needs no carry");
+  auto& room = dynamic_shared<ExactRoom<Term>>()[threadIdx.x / kWarp];
+  const auto first_word = static_cast<int>(room.bins - dynamic_shared<int>());
+  const int sums = job.sums_per_output();
+  for (int k = lane_in_warp(); k < sums * Ops::kWords; k += kWarp) room.bins[k] = 0;
+  __syncwarp();
+  const RowRange rows = checked_rows(job, group);
+  IntegerSum<int> count;
+#pragma unroll 1
+  for (int64_t row = rows.begin + lane_in_warp(); row < rows.end; row += kWarp) {
+    if (!job.values.has_source(row) || !keeps_row(job, group, row)) continue;
+    count.add(1);
+    const double weight = job.weights ? job.weights.at(group, row) : 1;
+    const double term = with_formula(job.term, [&](auto formula) {
+      return term_of(formula.of(job, group, output),
+                     [&](int64_t column) { return job.values.at(group, row, column); });
+    });
+    Ops::add({first_word, 1}, static_cast<Term>(weighted(term, weight)));
+    if (sums == 2) Ops::add({first_word + Ops::kWords, 1}, static_cast<Term>(weight));
+  }
+  merge_in_warp(kWarp, count);
+  __syncwarp();
+  for (int k = lane_in_warp(); k < sums * Ops::kMergedWords; k += kWarp) {
+    const int* bin = room.bins + k / Ops::kMergedWords * Ops::kWords;
+    room.work[k] = Ops::merged_word(k % Ops::kMergedWords, [&](int word) { return bin[word]; });
+  }
+  __syncwarp();
+  if (lane_in_warp() == 0)
+    store_exact(job, {group, output, count.sum}, room.work, layout_for<Term>());
+  __syncwarp();
+}
+
+}  // namespace reduce::cuda

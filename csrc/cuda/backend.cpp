@@ -1,0 +1,47 @@
+// Follows the plan.
+#include "cuda/kernels/routes.h"
+
+namespace reduce::cuda {
+
+void CudaBackend::run(const Job& job) {
+  const Plan plan = plan_for(job, context_.device(), forced_route);
+  const unsigned routes =
+      1U << static_cast<int>(plan.route) | 1U << static_cast<int>(plan.long_route);
+  if ((routes & ~routes_taken) != 0) routes_taken |= routes;
+  if (plan.long_route == Route::kNone) return follow(plan.route, job);
+  reduce_by_blocks(context_, job, plan.long_route, [&] { follow(plan.route, job); });
+}
+
+void CudaBackend::follow(Route route, const Job& job) {
+  switch (route) {
+    case Route::kCheckLists:
+      return check_lists(context_, job);
+    case Route::kScatterBins:
+      return scatter_to_bins(context_, job);
+    case Route::kMarkRows:
+      return run(with_rows_marked(context_, job));
+    case Route::kScatterDigits: {
+      auto* ranges = context_.scratch<float>(2 * job.columns);
+      run({{{.groups = 1, .rows = job.rows}},
+           job,
+           {.combine = Combine::kExtremes, .minimum = ranges, .maximum = ranges + job.columns}});
+      context_.only_if = scatter_digits(context_, job, ranges);
+      follow(Route::kSort, job);
+      context_.only_if = {};
+      return;
+    }
+    case Route::kSort:
+      return run(sorted_by_group(context_, job));
+    case Route::kTeams:
+      return reduce_by_teams(context_, job);
+    case Route::kPlainTeams:
+    case Route::kQuadTeams:
+      return reduce_by_plain_teams(context_, job, route == Route::kQuadTeams);
+    case Route::kStrips:
+      return reduce_by_strips(context_, job);
+    default:
+      return;
+  }
+}
+
+}  // namespace reduce::cuda

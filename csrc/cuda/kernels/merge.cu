@@ -1,0 +1,150 @@
+// The grid stage: adds up what blocks found for each result, and rounds it.
+#include "cuda/accumulate/bracket.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/parts.h"
+
+namespace reduce::cuda {
+namespace {
+
+// Every other thread waits on this one, so the usual case takes the fewest steps.
+__device__ __forceinline__ bool try_store_narrow(const Job& job, Target target,
+                                                 const int64_t* words) {
+  constexpr ExactLayout kLayout = layout_for<float>();
+  if ((words[kLayout.limbs] | words[kLayout.limbs + 1] | words[kLayout.limbs + 2]) != 0)
+    return false;
+  Bracket sum;
+#pragma unroll
+  for (int k = 0; k < kLayout.limbs; ++k) {
+    const double weight = power_of_two(kLayout.weight(k));
+    sum.low = __fma_rd(__ll2double_rd(words[k]), weight, sum.low);
+    sum.high = __fma_ru(__ll2double_ru(words[k]), weight, sum.high);
+  }
+  return sum.try_store(job, target);
+}
+
+// `words` holds the output's merged bins, back to back.
+__device__ __forceinline__ void store_merged(const Job& job, Target target, int64_t* words,
+                                             bool narrow) {
+  const auto first = static_cast<uint64_t>(words[0]);
+  const auto second = static_cast<uint64_t>(words[1]);
+  if (job.combine == Combine::kIntegerSum)
+    return store_total(job, target, IntegerSum<uint64_t>{first});
+  if (job.combine != Combine::kExtremes) {
+    if (narrow && try_store_narrow(job, target, words)) return;
+    return store_exact(job, target, words, narrow ? layout_for<float>() : layout_for<double>());
+  }
+  if (!narrow) return store_total<uint64_t>(job, target, {first, second});
+  store_total<uint32_t>(job, target, {static_cast<uint32_t>(first), static_cast<uint32_t>(second)});
+}
+
+// The whole block merges `records` for one output. Threads lie across its words, then down the
+// records. All that can be worked out before the partial results exist is.
+template <bool kExtremes>
+__device__ __forceinline__ void merge_output(const Job& job, const Partials& partials,
+                                             int64_t group, int64_t output, RowRange records) {
+  constexpr int kLoads = 8;
+  __shared__ int64_t found[kMergeThreads];
+  __shared__ int64_t work[kExactWorkWords];
+  __shared__ int64_t count;
+  const int across = job.sums_per_output() * partials.width;
+  const auto size = static_cast<int>(records.size());
+  const int down = smaller(static_cast<int>(blockDim.x) / across, size);
+  const int word = thread_in_block() % across;
+  const int bin = word / partials.width;
+  const bool is_count = word + 1 == (bin + 1) * partials.width;
+  const bool by_maximum = kExtremes && !is_count;
+  const int first = thread_in_block() < across * down ? thread_in_block() / across : size;
+  const int64_t* source = partials.at(records.begin + first, output * job.sums_per_output()) + word;
+  const int64_t jump = down * partials.sums * partials.width;
+  wait_for_predecessor();
+
+  int64_t total = 0;
+#pragma unroll 1
+  for (int record = first; record < size; record += kLoads * down) {
+    int64_t loaded[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i, source += jump)
+      loaded[i] = record + i * down < size ? __ldcg(source) : 0;
+#pragma unroll
+    for (const int64_t value : loaded) total = merge_words(total, value, by_maximum);
+  }
+  found[thread_in_block()] = total;
+  __syncthreads();
+  if (thread_in_block() < across) {
+#pragma unroll 8
+    for (int i = 1; i < down; ++i) total = merge_words(total, found[i * across + word], by_maximum);
+    if (!is_count) work[word - bin] = total;
+    if (is_count && bin == 0) count = total;
+  }
+  __syncthreads();
+  if (thread_in_block() == 0) store_merged(job, {group, output, count}, work, partials.narrow);
+}
+
+// A block for each output of each group.
+template <bool kExtremes>
+__global__ void __launch_bounds__(kMergeThreads)
+    merge_by_group(const __grid_constant__ Job job, const __grid_constant__ Split split,
+                   Partials partials) {
+  const auto outputs = static_cast<unsigned>(job.outputs());
+  const int64_t group = blockIdx.x / outputs;
+  RowRange records{group * split.records_per_group(), (group + 1) * split.records_per_group()};
+  if (job.is_ragged()) {
+    const RowRange rows = job.rows_of(group);
+    if (!split.is_long(job, rows) || split.only_if.is_already_done()) return wait_for_predecessor();
+    records = split.records_of(rows);
+  }
+  merge_output<kExtremes>(job, partials, group, blockIdx.x % outputs, records);
+}
+
+// For many ragged groups. Most probes have no long one, so a block checks 32 at once.
+template <bool kExtremes>
+__global__ void __launch_bounds__(kMergeThreads)
+    merge_by_probe(const __grid_constant__ Job job, Split split, FastDivisor<int64_t> outputs,
+                   Partials partials) {
+  const int64_t items = split.probes.count * job.outputs();
+  wait_for_predecessor();
+  for (int64_t first = blockIdx.x; first < items; first += int64_t{gridDim.x} * kWarp) {
+    const int64_t own = outputs.quotient(first + int64_t{gridDim.x} * lane_in_warp());
+    const Probe here = own < split.probes.count ? split.probes.found[own] : Probe{};
+    for (unsigned starts = __ballot_sync(kWholeWarp, here.end_part != 0); starts != 0;) {
+      const int lane = pop_lane(starts);
+      const int64_t probe = __shfl_sync(kWholeWarp, own, lane);
+      const RowRange records{probe + __shfl_sync(kWholeWarp, here.first_part, lane),
+                             probe + __shfl_sync(kWholeWarp, here.end_part, lane)};
+      merge_output<kExtremes>(job, partials, __shfl_sync(kWholeWarp, here.group, lane),
+                              first + int64_t{gridDim.x} * lane - probe * outputs.value, records);
+    }
+  }
+}
+
+__global__ void finish_states(const __grid_constant__ Job job) {
+  __shared__ int64_t work[kFinishThreads][kExactWorkWords];
+  if (thread_in_grid() < job.columns) store_from_state(job, thread_in_grid(), work[threadIdx.x]);
+}
+
+}  // namespace
+
+void merge_partials(Context& context, const Job& job, const Split& split,
+                    const Partials& partials) {
+  const bool extremes = job.combine == Combine::kExtremes;
+  const int64_t across = job.sums_per_output() * partials.width;
+  const int64_t wanted = across * ceil_div(split.records_per_group(), kPartialsPerThread);
+  const int64_t most = job.is_ragged() ? kRaggedMergeThreads : kMergeThreads;
+  const auto threads =
+      static_cast<int>(ceil_div(std::clamp(wanted, across, larger(across, most)), kWarp) * kWarp);
+  const int64_t ragged_blocks = kRaggedMergeBlocksPerSm * context.multiprocessors();
+  if (job.is_ragged() && job.groups * job.outputs() > ragged_blocks) {
+    const int64_t blocks = smaller(split.probes.count * job.outputs(), ragged_blocks);
+    return launch(context, extremes ? merge_by_probe<true> : merge_by_probe<false>,
+                  {blocks, threads, 0, true}, job, split, FastDivisor<int64_t>(job.outputs()),
+                  partials);
+  }
+  launch(context, extremes ? merge_by_group<true> : merge_by_group<false>,
+         {job.groups * job.outputs(), threads, 0, true}, job, split, partials);
+}
+
+void CudaBackend::finish(const Job& job) {
+  launch(context_, finish_states, {ceil_div(job.columns, kFinishThreads), kFinishThreads}, job);
+}
+
+}  // namespace reduce::cuda

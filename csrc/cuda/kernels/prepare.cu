@@ -1,0 +1,66 @@
+// Kernels that reduce nothing: they check a job's lists, or mark its rows.
+#include <array>
+#include <atomic>
+
+#include "cuda/kernels/routes.h"
+#include "cuda/read/lists.cuh"
+
+namespace reduce::cuda {
+namespace {
+
+// 2^lanes_log2 lanes of a warp share each row.
+__global__ void mark_kept_rows(const __grid_constant__ Job job, int lanes_log2, uint8_t* marks) {
+  const int lanes = 1 << lanes_log2;
+  const int lane = lane_in_warp() & (lanes - 1);
+  const int64_t number = thread_in_grid() >> lanes_log2;
+  const bool present = number < job.row_lists() * job.rows;
+  const int64_t group = number < job.rows ? 0 : number / job.rows;
+  const int64_t row = number - group * job.rows;
+  // The kernel that reads the rows reports a bad length, or a bad entry of the gather.
+  const bool in_group = present && (job.is_ragged() || row < checked_rows<false>(job, group).end);
+  const bool kept =
+      in_group && job.values.has_source(row) && keeps_row(job, group, row, lane, lanes);
+  const unsigned dropped = __ballot_sync(kWholeWarp, !kept) >> lane_in_warp();
+  if (present && lane == 0) marks[number] = dropped << (kWarp - lanes) == 0 ? 1 : 0;
+}
+
+// For a job with no result, whose lists no other kernel reads.
+__global__ void check_all_lists(const __grid_constant__ Job job) {
+  if (job.is_ragged() && !job.holds({job.list[0], job.list[0]})) fail_on_rows(job);
+  for (int64_t group = thread_in_grid(); group < job.groups; group += threads_in_grid())
+    checked_rows(job, group);
+  if (job.values.gather.is_given) check_gather_outside(job, {0, 0});
+}
+
+}  // namespace
+
+Job with_rows_marked(Context& context, Job job) {
+  const int64_t rows = job.row_lists() * job.rows;
+  const int lanes_log2 =
+      bit_width(std::clamp<int64_t>(job.columns / kColumnsPerMarker, 1, kWarp)) - 1;
+  auto* marks = context.scratch<uint8_t>(rows);
+  launch(context, mark_kept_rows, one_thread_each(rows << lanes_log2), job, lanes_log2, marks);
+  job.mask = {marks, Kind::kBool, 1, job.is_ragged() ? 0 : job.rows};
+  job.skip_nonfinite = false;
+  return job;
+}
+
+void check_lists(Context& context, const Job& job) {
+  launch(context, check_all_lists, one_wave(context, 1 + job.groups + job.rows), job);
+}
+
+bool has_overlap_instructions(const Context& context) {
+  constexpr int kHopper = 90;
+  if (context.device().capability < kHopper) return false;
+  // Code for an older architecture may be running here, compiled from its PTX.
+  static std::array<std::atomic<int>, 256> compiled_for{};
+  std::atomic<int>& known = compiled_for.at(context.device().capability);
+  if (known == 0) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, mark_kept_rows));
+    known = attributes.ptxVersion;
+  }
+  return known >= kHopper;
+}
+
+}  // namespace reduce::cuda

@@ -1,0 +1,78 @@
+// Scatter to few groups: every block keeps all of them in shared memory.
+#include "cuda/accumulate/bins.cuh"
+#include "cuda/kernels/routes.h"
+#include "cuda/read/readers.cuh"
+
+namespace reduce::cuda {
+namespace {
+
+template <class T, Combine kHow>
+__global__ void __launch_bounds__(kScatterThreads, kScatterBlocksPerSm)
+    add_to_bins(const __grid_constant__ Job job, bool aligned_quads, int64_t part_rows,
+                Bins<kHow, RealOf<T>> bins, Partials partials) {
+  using Reader = ValueReader<T, 4>;
+  using Ops = BinOps<kHow, RealOf<T>>;
+  let_successor_start();
+  bins.clear();
+  const auto across = static_cast<int>(ceil_div(bins.sums, Reader::kSlots));
+  const int down = kScatterThreads / across;
+  const int unit = thread_in_block() % across;
+  const int first_sum = unit * Reader::kSlots;
+  const int64_t begin = blockIdx.x * part_rows;
+  const int64_t end =
+      thread_in_block() < across * down ? smaller(job.rows, begin + part_rows) : begin;
+  const Reader reader(job, {0, unit, aligned_quads});
+  // The block carries together, before the threads that share a replica could fill its words.
+  const int sharers = smaller(down, kScatterThreads / bins.replicas);
+  const int steps_per_carry = BinOps<Combine::kExactSum, float>::kRoom / (sharers * Reader::kRows);
+  Bundle<Reader::kRows> bundle({begin + thread_in_block() / across, end}, down);
+  for (int step = 1, row = 0; row < part_rows;
+       ++step, row += down * Reader::kRows, bundle.advance()) {
+    int64_t entry[Reader::kRows];
+    bundle.fetch(job.list, entry);
+    const auto loaded = reader.read(bundle);
+#pragma unroll
+    for (int i = 0; i < Reader::kRows; ++i) {
+      if (checked_group(entry[i], job.groups) < 0) continue;
+      const auto group = static_cast<int>(entry[i]);
+      if (unit == 0) bins.count(group, 1);
+#pragma unroll
+      for (int slot = 0; slot < Reader::kSlots; ++slot) {
+        if (first_sum + slot < bins.sums)
+          Ops::add(bins.bin(group, first_sum + slot), loaded.term[i][slot]);
+      }
+    }
+    if (step % steps_per_carry == 0) bins.carry_all();
+  }
+  bins.publish(bins.groups * bins.sums, [&](int bin, int word, int64_t total) {
+    partials.at(bin / bins.sums * gridDim.x + blockIdx.x, bin % bins.sums)[word] = total;
+  });
+}
+
+template <class T, Combine kHow>
+void run(Context& context, const Job& job) {
+  using BlockBins = Bins<kHow, RealOf<T>>;
+  const size_t room = context.device().bytes_for_scatter_block();
+  const int64_t blocks = std::clamp<int64_t>(job.rows * job.columns / kMinScatterElements, 1,
+                                             context.multiprocessors() * kScatterBlocksPerSm);
+  const int64_t part_rows = ceil_div(job.rows, blocks);
+  const auto bins =
+      BlockBins::fitting(static_cast<int>(job.groups), static_cast<int>(job.columns), room);
+
+  const auto kernel = add_to_bins<T, kHow>;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(room)));
+  const Partials partials = BlockBins::partials(context, job, job.groups * blocks);
+  launch(context, kernel, {blocks, kScatterThreads, bins.bytes()}, job, has_aligned_quads(job),
+         part_rows, bins, partials);
+  merge_partials(context, job, {part_rows, blocks}, partials);
+}
+
+}  // namespace
+
+void scatter_to_bins(Context& context, const Job& job) {
+  with_float_job(
+      job, [&]<class T>(T /*zero*/, auto how) { run<T, decltype(how)::value>(context, job); });
+}
+
+}  // namespace reduce::cuda

@@ -1,0 +1,148 @@
+// Plain narrow groups that are too long for one team, yet so short that latency is most of their
+// time. Teams bracket a strip of rows each, which spares the set-up and the merge of exact sums.
+#include "cuda/accumulate/team.cuh"
+#include "cuda/kernels/routes.h"
+
+namespace reduce::cuda {
+namespace {
+
+using ExactBins = Bins<Combine::kExactSum, float>;
+// For an item that is read again: its exact sum, and last the helpers that have added to it.
+constexpr int kRedoWords = ExactBins::kPublishedWords + 1;
+
+// An item is one column of one group.
+struct Strips {
+  Bracket* brackets;
+  unsigned long long* redo_words;
+  FastDivisor<int> columns;
+  int rows;   // in a strip
+  int count;  // for each item
+  PlainView view;
+
+  template <bool kReports>
+  __device__ __forceinline__ int rows_of(int item) const {
+    return static_cast<int>(checked_rows<kReports>(view, columns.quotient(item)).end);
+  }
+
+  template <class T>
+  __device__ __forceinline__ PlainReader<T, 1> reader_of(int item) const {
+    return {view, columns.quotient(item), columns.remainder(item)};
+  }
+};
+
+// blockIdx.x is the item and blockIdx.y the strip, so that blocks that share lines start together.
+template <class T, int kThreads>
+__global__ void __launch_bounds__(kThreads) bracket_strips(const __grid_constant__ Strips strips) {
+  let_successor_start();
+  const auto item = static_cast<int>(blockIdx.x);
+  const int begin = static_cast<int>(blockIdx.y) * strips.rows;
+  Team<PlainReader<T, 1>, Combine::kExactSum> team;
+  team.reduce(strips.reader_of<T>(item),
+              {begin, smaller(strips.rows_of<false>(item), begin + strips.rows)}, kThreads);
+  if (thread_in_block() == 0) strips.brackets[item * strips.count + blockIdx.y] = team.totals()[0];
+  if (blockIdx.y == 0 && thread_in_block() < kRedoWords)
+    strips.redo_words[item * kRedoWords + threadIdx.x] = 0;
+}
+
+// The gridDim.y helpers of an item read it again into an exact sum, and the last to finish rounds.
+template <class T>
+__device__ __noinline__ void redo_with_helpers(const Job& job, const Strips& strips,
+                                               ExactBins bins) {
+  static_assert(kMaxStripTraffic / kMaxHelpers / kWarp <= ExactBins::Ops::kRoom,
+                "a helper needs no carry");
+  const auto item = static_cast<int>(blockIdx.x);
+  const int rows = strips.rows_of<false>(item);
+  bins.clear();
+  const RowRange own{blockIdx.y * blockDim.x + threadIdx.x, rows};
+  for (Bundle<PlainReader<T, 1>::kRows, int> bundle(own, static_cast<int>(gridDim.y * blockDim.x));
+       bundle.has(0); bundle.advance()) {
+    const auto loaded = strips.reader_of<T>(item).read(bundle);
+#pragma unroll
+    for (const auto& row : loaded.term) ExactBins::Ops::add(bins.bin(0, 0), row[0]);
+  }
+  unsigned long long* words = strips.redo_words + item * kRedoWords;
+  bins.publish(1, [&](int /*bin*/, int word, int64_t total) { atomicAdd(words + word, total); });
+  __threadfence();
+  __syncthreads();
+  if (thread_in_block() != 0 || atomicAdd(words + kRedoWords - 1, 1) + 1 != gridDim.y) return;
+
+  __threadfence();
+  __shared__ int64_t work[kExactWorkSums * kRedoWords];
+#pragma unroll
+  for (int k = 0; k < kRedoWords; ++k) work[k] = static_cast<int64_t>(__ldcg(words + k));
+  store_exact(job, {strips.columns.quotient(item), strips.columns.remainder(item), rows}, work,
+              layout_for<float>());
+}
+
+// Every helper of an item merges its brackets, so all agree on whether it is open.
+template <class T>
+__global__ void __launch_bounds__(kStripThreads)
+    merge_strips(const __grid_constant__ Strips strips, ExactBins bins,
+                 const __grid_constant__ Job job) {
+  const auto item = static_cast<int>(blockIdx.x);
+  bool open = false;
+  if (thread_in_block() < kWarp) {
+    const Outputs& outputs = strips.view.outputs;
+    const int rows = strips.rows_of<true>(item);
+    const SmallCount divisor = outputs.small_divisor_for(rows);
+    const auto* brackets = reinterpret_cast<const double2*>(strips.brackets) + item * strips.count;
+    wait_for_predecessor();
+    double2 loaded[kMaxStrips / kWarp];
+#pragma unroll
+    for (int i = 0; i < kMaxStrips / kWarp; ++i) {
+      const int strip = lane_in_warp() + i * kWarp;
+      loaded[i] = strip < strips.count ? __ldcg(brackets + strip) : double2{};
+    }
+    Bracket sum;
+#pragma unroll
+    for (const double2 ends : loaded) sum.merge({ends.x, ends.y});
+    merge_in_warp(kWarp, sum);
+    const Rounded rounded = sum.try_round(divisor, kKindOf<T>);
+    open = !rounded.decided;
+    if (!open && thread_in_block() == 0 && blockIdx.y == 0)
+      store_as(kKindOf<T>, outputs.result, item, outputs.or_fill(rows, rounded.bits));
+  }
+  if (__syncthreads_or(open) != 0) redo_with_helpers<T>(job, strips, bins);
+}
+
+template <class T>
+void run(Context& context, const Job& job) {
+  const int64_t items = job.groups * job.columns;
+  const auto strips_for = [&](int threads) {
+    const int64_t blocks = context.multiprocessors() * kStripThreadsPerSm / threads;
+    return std::clamp<int64_t>(blocks / items, 1, kMaxStrips);
+  };
+  // Smaller blocks end sooner, while a thread has just one bundle to read.
+  constexpr int kRows = PlainReader<T, 1>::kRows;
+  constexpr int kFewer = kStripThreads / 2;
+  const int threads = job.rows <= strips_for(kFewer) * kFewer * kRows ? kFewer : kStripThreads;
+  const int64_t rows =
+      larger<int64_t>(threads * kRows, ceil_div(job.rows, strips_for(threads) * kWarp) * kWarp);
+  const int64_t count = ceil_div(job.rows, rows);
+  const int64_t helpers = smaller(ceil_div(job.rows, kRowsPerHelper), ceil_div(kMaxHelpers, items));
+
+  // One allocation, as each costs the host time.
+  const int64_t bracket_words = items * count * sizeof(Bracket) / sizeof(int64_t);
+  auto* words = context.scratch<unsigned long long>(bracket_words + items * kRedoWords);
+  const Strips strips{.brackets = reinterpret_cast<Bracket*>(words),
+                      .redo_words = words + bracket_words,
+                      .columns = FastDivisor<int>(static_cast<int>(job.columns)),
+                      .rows = static_cast<int>(rows),
+                      .count = static_cast<int>(count),
+                      .view = *plain_view(job)};
+  launch(context, threads == kFewer ? bracket_strips<T, kFewer> : bracket_strips<T, kStripThreads>,
+         {items, threads, 0, false, count}, strips);
+  const ExactBins bins{1, 1, kWarp};
+  launch(context, merge_strips<T>, {items, kStripThreads, bins.bytes(), true, helpers}, strips,
+         bins, job);
+}
+
+}  // namespace
+
+void reduce_by_strips(Context& context, const Job& job) {
+  with_float_type(job.values.kind, [&]<class T>(T /*zero*/) {
+    if constexpr (sizeof(T) < 8) run<T>(context, job);
+  });
+}
+
+}  // namespace reduce::cuda

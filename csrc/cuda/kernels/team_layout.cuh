@@ -1,0 +1,90 @@
+// How short groups are dealt out to teams, and how a warp helps the teams that need it.
+#pragma once
+
+#include "cuda/accumulate/team.cuh"
+#include "cuda/kernels/routes.h"
+
+namespace reduce::cuda {
+
+struct TeamLayout {
+  FastDivisor<int64_t> units;  // in a group
+  int lanes_log2;
+  int team_rows;  // a longer group is taken by the team's whole warp, unless it is a long one
+  int64_t long_rows;
+  OnlyIf only_if;
+
+  __device__ __forceinline__ Unit unit_of_thread(int64_t thread) const {
+    const int64_t item = thread >> lanes_log2;
+    const int64_t group = units.quotient(item);
+    return {group, item - group * units.value, false};
+  }
+};
+
+// The warp redoes what its teams left: `undone` has a bit for each output of the lane's unit,
+// which has `width` of them. Not inlined, as it is rare.
+template <class Reader, Combine kHow>
+__device__ __noinline__ void help_teams(const Job& job, const TeamLayout& layout, int width,
+                                        unsigned undone) {
+  for (unsigned waiting = __ballot_sync(kWholeWarp, undone != 0); waiting != 0;) {
+    const int lane = pop_lane(waiting);
+    const Unit own = layout.unit_of_thread(thread_in_grid() - lane_in_warp() + lane);
+    const RowRange rows = checked_rows(job, own.group);
+    for (unsigned outputs = __shfl_sync(kWholeWarp, undone, lane); outputs != 0;) {
+      const Unit unit{own.group, own.number * width + pop_lane(outputs), false};
+      Team<Reader, kHow> team;
+      team.reduce(Reader(job, unit), rows, kWarp);
+      const bool open = __any_sync(kWholeWarp, lane_in_warp() == 0 && !team.try_store(job, unit));
+      if constexpr (kHow == Combine::kExactSum) {
+        if (open) redo_exactly<typename Reader::Term>(job, unit.group, unit.number);
+      }
+    }
+  }
+}
+
+// Enough lanes to coalesce the loads, and more while the device has idle threads.
+template <class Reader>
+int lanes_log2_for(const Context& context, const Job& job, int64_t units, int64_t rows, int most) {
+  const bool channels_first = job.has_consecutive_rows();
+  const bool is_wide = units >= kWideUnits && !channels_first;
+  const int64_t busy_limit = is_wide ? kWideLanesPerSlot * Reader::kSlots : kWarp;
+  const int64_t rows_per_lane = channels_first ? Reader::kRows : kRowsPerLane;
+  const int64_t device_threads = context.multiprocessors() * kMaxTeam;
+  int log2 = 0;
+  for (int64_t lanes = 1; lanes < most; lanes *= 2, ++log2) {
+    const bool coalesces = lanes < busy_limit && rows >= 2 * lanes * rows_per_lane;
+    const bool fills =
+        job.groups * units * lanes * 2 <= device_threads && rows > lanes * Reader::kRows;
+    if (!coalesces && !fills) break;
+  }
+  return log2;
+}
+
+template <class Reader, Combine kHow>
+std::pair<TeamLayout, LaunchShape> lay_out_teams(const Context& context, const Job& job) {
+  const int64_t units = ceil_div(job.sums(), Reader::kSlots);
+  const int64_t typical = job.is_ragged() ? ceil_div(job.rows, job.groups) : job.rows;
+  const int most = job.is_ragged() ? 2 * kShortThreads : Team<Reader, kHow>::kMaxThreads;
+  TeamLayout layout{FastDivisor<int64_t>(units),
+                    lanes_log2_for<Reader>(context, job, units, typical, most), kLoneShortRows,
+                    INT64_MAX, context.only_if};
+  const int lanes = 1 << layout.lanes_log2;
+  if (job.is_ragged()) {
+    layout.long_rows = int64_t{1} << long_rows_log2(job);
+    const int64_t most_rows =
+        lanes < kWarp ? larger(kMaxRowsPerLane * lanes, 4 * typical) : INT64_MAX;
+    layout.team_rows = static_cast<int>(smaller(layout.long_rows - 1, most_rows));
+  }
+  // Small launches take small blocks, to reach more multiprocessors.
+  const int64_t all_threads = job.groups * units * lanes;
+  const bool small = all_threads < context.multiprocessors() * kShortThreads;
+  // A launch that will most likely find its work done takes large ones, which leave sooner.
+  const int usual = context.only_if.flag != nullptr ? kMaxTeam / 2 : kShortThreads;
+  const int threads = larger(lanes, small ? kWarp : usual);
+  LaunchShape shape{ceil_div(all_threads, threads), threads};
+  if constexpr (kHow == Combine::kExactSum) {
+    shape.shared_bytes = threads / kWarp * sizeof(ExactRoom<typename Reader::Term>);
+  }
+  return {layout, shape};
+}
+
+}  // namespace reduce::cuda

@@ -1,0 +1,102 @@
+// Each route has two conditions: it `can` give the right result, and it `pays`.
+#include "cuda/plan.h"
+
+namespace reduce::cuda {
+namespace {
+
+struct Planner {
+  const Job& job;
+  const DeviceInfo& device;
+  Route forced;
+
+  bool takes(Route route, bool can, bool pays = true) const {
+    return can && (forced == Route::kNone ? pays : forced == route);
+  }
+
+  bool fits_bins() const {
+    // A row's units fit a block, and a block's rows an int.
+    if (job.groups * job.columns > 4 * kScatterThreads ||
+        job.rows / (device.multiprocessors * kScatterBlocksPerSm) >= INT32_MAX / 2)
+      return false;
+    const size_t group_bytes = job.columns * bin_bytes(job.combine, job.has_narrow_terms()) + 8;
+    return kMinScatterReplicas * job.groups * group_bytes <= device.bytes_for_scatter_block();
+  }
+
+  Route for_index() const {
+    if (!job.has_results()) return Route::kSort;
+    if (takes(Route::kScatterBins, job.are_float_values() && fits_bins()))
+      return Route::kScatterBins;
+    const bool has_digits = is_plain(job) && job.has_narrow_terms() && job.result != nullptr &&
+                            job.columns < kMaxDigitFields && job.rows > 0;
+    const bool pays = job.rows >= larger(kMinDigitRows, kMinDigitGroupRows * job.groups);
+    return takes(Route::kScatterDigits, has_digits, pays) ? Route::kScatterDigits : Route::kSort;
+  }
+
+  // Only the reader of float values in place can see for itself which rows are finite.
+  bool marks_rows() const {
+    return job.skip_nonfinite &&
+           (!job.are_float_values() || job.values.gather ||
+            takes(Route::kMarkRows, true, job.columns > kMaxColumnsCheckedInPlace));
+  }
+
+  // For padded groups. Teams would read a state's rows twice.
+  bool is_short() const {
+    const bool lone = job.groups * job.outputs() <= device.multiprocessors / 4;
+    const bool many_small =
+        job.groups >= 2 * device.multiprocessors && job.rows <= kLoneShortRows / job.columns;
+    const bool can = job.rows <= kLoneShortRows;
+    const bool pays = job.states == nullptr && (lone || many_small || job.rows <= kShortRows);
+    return takes(Route::kTeams, can, pays) || takes(Route::kPlainTeams, can, pays) ||
+           takes(Route::kQuadTeams, can, pays);
+  }
+
+  Route for_teams() const {
+    if (!plain_view(job)) return Route::kTeams;
+    const auto results = reinterpret_cast<uintptr_t>(job.result) |
+                         reinterpret_cast<uintptr_t>(job.minimum) |
+                         reinterpret_cast<uintptr_t>(job.maximum);
+    const bool has_quads = job.has_narrow_terms() && has_aligned_quads(job) && results % 16 == 0;
+    // Four columns to a thread need fewer instructions, but take longer when the device is idle.
+    const bool pays = job.row_lists() * job.rows * job.columns >= kMinQuadElements;
+    if (takes(Route::kQuadTeams, has_quads, pays)) return Route::kQuadTeams;
+    return takes(Route::kPlainTeams, true) ? Route::kPlainTeams : Route::kTeams;
+  }
+
+  bool fits_strips() const {
+    const int64_t items = job.groups * job.columns;
+    return job.combine == Combine::kExactSum && job.has_narrow_terms() && plain_view(job) &&
+           job.rows > 0 && items <= kStripItemsPerSm * device.multiprocessors &&
+           items * job.rows <= kMaxStripTraffic / larger<int64_t>(job.values.row_stride, 2);
+  }
+
+  Route for_blocks() const {
+    const int64_t period = job.values.row_stride;
+    const bool adjacent = job.values.column_stride == 1 || job.columns == 1;
+    const bool small_gaps = period >= job.columns && period <= 2 * job.columns + 2;
+    const bool packed =
+        is_plain(job) && (period == 1 || (adjacent && small_gaps && period <= kTileSums));
+    const bool has_deep =
+        packed && job.values.kind == Kind::kFloat32 && job.combine == Combine::kExactSum;
+    const bool pays = !job.is_ragged() && job.rows >= ceil_div(kDeepElements, job.columns);
+    if (takes(Route::kDeepBlocks, has_deep, pays)) return Route::kDeepBlocks;
+    return takes(Route::kPackedBlocks, packed) ? Route::kPackedBlocks : Route::kBlocks;
+  }
+};
+
+}  // namespace
+
+Plan plan_for(const Job& job, const DeviceInfo& device, Route forced) {
+  const Planner planner{job, device, forced};
+  if (job.form == Form::kIndex) return {planner.for_index()};
+  if (!job.has_results()) return {job.list ? Route::kCheckLists : Route::kNone};
+  if (planner.marks_rows()) return {Route::kMarkRows};
+  if (job.is_ragged()) {
+    const bool may_have_long = job.rows >> long_rows_log2(job) != 0;
+    return {planner.for_teams(), may_have_long ? planner.for_blocks() : Route::kNone};
+  }
+  if (planner.is_short()) return {planner.for_teams()};
+  if (planner.takes(Route::kStrips, planner.fits_strips())) return {Route::kStrips};
+  return {Route::kNone, planner.for_blocks()};
+}
+
+}  // namespace reduce::cuda

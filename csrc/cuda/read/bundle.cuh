@@ -1,0 +1,90 @@
+// The rows that a thread reads at once.
+#pragma once
+
+#include "cuda/read/lists.cuh"
+
+namespace reduce::cuda {
+
+// Rows first, first + step, ... of a range that has fewer than 2^31.
+template <int kRows, class Row = int64_t>
+class Bundle {
+ public:
+  __device__ __forceinline__ Bundle(RowRange rows, int step)
+      : first_(static_cast<Row>(rows.begin)), step_(step), left_(static_cast<int>(rows.size())) {}
+
+  __device__ __forceinline__ bool has(int i) const { return i * step_ < left_; }
+
+  __device__ __forceinline__ void advance(int bundles = 1) {
+    first_ += bundles * kRows * step_;
+    left_ -= bundles * kRows * step_;
+  }
+
+  // Bit i is set if `holds(i)`.
+  template <class Holds>
+  static __device__ __forceinline__ unsigned where(const Holds& holds) {
+    unsigned bits = 0;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) bits |= holds(i) ? 1U << i : 0U;
+    return bits;
+  }
+
+  __device__ __forceinline__ unsigned present() const {
+    return has(kRows - 1) ? (1U << kRows) - 1 : where([&](int i) { return has(i); });
+  }
+
+  // Calls `load(i, start + row * stride)` for each row.
+  template <class T, class Load>
+  __device__ __forceinline__ void visit(const T* start, Row stride, const Load& load) const {
+    const char* pointer = reinterpret_cast<const char*>(start + first_ * stride);
+    const int64_t jump = int64_t{step_ * stride} * int64_t{sizeof(T)};
+#pragma unroll
+    for (int i = 0; i < kRows; ++i, pointer += jump) {
+      pin(pointer);
+      if (has(i)) load(i, reinterpret_cast<const T*>(pointer));
+    }
+  }
+
+  // The same through the operand's gather, if it has one.
+  template <class T, class Load>
+  __device__ __forceinline__ void gather(const Operand& operand, const T* start,
+                                         const Load& load) const {
+    if (!operand.gather) return visit(start, operand.row_stride, load);
+    int64_t row[kRows];
+    fetch(operand.gather.list, row);
+    bool valid = true;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) valid &= !has(i) || operand.gather.holds(row[i]);
+    if (!valid) return fail_on_order();
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      if (has(i)) load(i, start + row[i] * operand.row_stride);
+    }
+  }
+
+  // Entries of rows that are not present are -1.
+  __device__ __forceinline__ void fetch(IndexArray list, int64_t (&entry)[kRows]) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) entry[i] = -1;
+    const auto load = [&](int i, const auto* pointer) { entry[i] = *pointer; };
+    list.visit([&](const auto* entries) { visit(entries, 1, load); });
+  }
+
+  // Bit i is set if the job keeps row i. `mask` is the group's, and `finite()` gives such bits too.
+  template <class Finite>
+  __device__ __forceinline__ unsigned kept(const Grouping& grouping, const Bool* mask,
+                                           const Finite& finite) const {
+    const auto unmasked = [&] {
+      unsigned byte[kRows] = {};
+      visit(mask, grouping.mask.row_stride, [&](int i, const Bool* own) { byte[i] = own->byte; });
+      return where([&](int i) { return byte[i] != 0; });
+    };
+    return grouping.kept(grouping.mask ? ~0U : present(), unmasked, finite);
+  }
+
+ private:
+  Row first_;
+  int step_;
+  int left_;
+};
+
+}  // namespace reduce::cuda

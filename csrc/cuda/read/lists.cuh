@@ -1,0 +1,58 @@
+// A job's lists as the device reads them. Their entries come unchecked, so each read checks.
+#pragma once
+
+#include "cuda/launch.cuh"
+
+namespace reduce::cuda {
+
+// Not inlined: an assertion's arguments would crowd the loops around it.
+inline __device__ __noinline__ void fail_on_rows(const Groups& groups) {
+  assert(groups.is_ragged() && "torch_reduce: lengths must lie in 0..N");
+  assert(false && "torch_reduce: ptr must not decrease, and must lie in 0..rows");
+}
+
+inline __device__ __noinline__ void fail_on_order() {
+  assert(false && "torch_reduce: order must hold row numbers of x");
+}
+
+inline __device__ __noinline__ void fail_on_index() {
+  assert(false && "torch_reduce: index must be below num_groups (the third argument is not dim)");
+}
+
+// None for a bad range. A kernel that leaves the report to a later one needs no stack.
+template <bool kReports = true>
+__device__ __forceinline__ RowRange checked_rows(const Groups& groups, int64_t group) {
+  if (!groups.list) return {0, groups.rows};
+  const RowRange rows = groups.rows_of(group);
+  if (groups.holds(rows)) return rows;
+  if (kReports) fail_on_rows(groups);
+  return {0, 0};
+}
+
+// Negative for a row left out.
+__device__ __forceinline__ int64_t checked_group(int64_t entry, int64_t groups) {
+  if (entry < groups) return entry;
+  fail_on_index();
+  return -1;
+}
+
+// The whole grid checks the entries of the values' gather outside `skipped`.
+__device__ __forceinline__ void check_gather_outside(const Job& job, RowRange skipped) {
+  for (int64_t k = thread_in_grid(); k < job.rows - skipped.size(); k += threads_in_grid()) {
+    if (!job.values.has_source(k < skipped.begin ? k : k + skipped.size())) fail_on_order();
+  }
+}
+
+// For any job, slowly. It looks only at the columns `first`, `first + step`, ...
+__device__ __forceinline__ bool keeps_row(const Job& job, int64_t group, int64_t row, int first = 0,
+                                          int step = 1) {
+  const auto finite = [&] {
+    bool good = true;
+    for (int64_t column = first; column < job.columns; column += step)
+      good &= is_finite(job.values.at(group, row, column));
+    return good;
+  };
+  return job.kept(true, [&] { return job.mask_at(group, row); }, finite);
+}
+
+}  // namespace reduce::cuda

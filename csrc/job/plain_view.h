@@ -1,0 +1,49 @@
+// The door to the hand-tuned loops and kernels. They take what is named here and nothing else, so a
+// new kind of job goes to the general ones until someone opens it.
+#pragma once
+
+#include <optional>
+
+#include "job/job.h"
+
+namespace reduce {
+
+// The terms are the float values of every row ...
+inline bool takes_every_value(const Job& job) {
+  return job.are_float_values() && !job.drops_rows();
+}
+
+// ... and the rows lie one stride apart.
+inline bool is_plain(const Job& job) { return takes_every_value(job) && !job.values.gather; }
+
+// A plain job with simple outputs of the values' type, whose offsets fit an int. Kernels that are
+// bound by latency read only this: each further line of their arguments is a cache miss.
+struct PlainView : Groups {
+  const void* values;
+  int group_stride;
+  int row_stride;
+  int column_stride;
+  Outputs outputs;
+};
+
+inline std::optional<PlainView> plain_view(const Job& job) {
+  const Operand& values = job.values;
+  if (!is_plain(job) || !job.are_simple() || job.result_kind != values.kind ||
+      values.group_offsets != nullptr)
+    return std::nullopt;
+  // Leaves room to number the threads of a last block, and the rows of a last step.
+  constexpr int64_t kLimit = INT32_MAX - (1 << 20);
+  if (larger(larger(job.groups, job.rows), job.columns) > kLimit) return std::nullopt;
+  const int64_t reach = job.groups * values.group_stride + job.rows * values.row_stride +
+                        job.columns * values.column_stride;
+  if (reach > kLimit || job.row_lists() * job.rows + job.groups > kLimit / job.columns)
+    return std::nullopt;
+  return PlainView{job,
+                   values.data,
+                   static_cast<int>(values.group_stride),
+                   static_cast<int>(values.row_stride),
+                   static_cast<int>(values.column_stride),
+                   job};
+}
+
+}  // namespace reduce

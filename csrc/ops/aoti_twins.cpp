@@ -1,0 +1,57 @@
+// AOTInductor misreads an operator's ScalarType arguments and its keyword defaults, so its packages
+// call twins that have neither. A package passes exactly its twin's arguments, so these schemas are
+// released and never change. When an operator gains an argument, it also gains a further twin.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+namespace reduce::ops {
+namespace {
+
+// Operators gain arguments only at the end, with defaults that keep the earlier behaviour.
+class Twin : public c10::OperatorKernel {
+ public:
+  explicit Twin(const char* name) : name_(name) {}
+
+  void operator()(const c10::OperatorHandle& twin, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) {
+    const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name_, "");
+    const std::vector<c10::Argument>& arguments = op.schema().arguments();
+    for (size_t i = twin.schema().arguments().size(); i < arguments.size(); ++i)
+      stack->push_back(arguments[i].default_value().value());
+    op.callBoxed(stack);
+  }
+
+ private:
+  const char* name_;
+};
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(reduce, library) {
+  const auto twin_of = [&](const char* name, const char* schema) {
+    library.def(
+        schema,
+        torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,
+                        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Twin>(name))),
+        {at::Tag::flexible_layout, at::Tag::pt2_compliant_tag});
+  };
+  twin_of("reduce::sum", "_aoti_sum(Tensor x, int? dtype) -> Tensor");
+  twin_of("reduce::mean",
+          "_aoti_mean(Tensor points, Tensor? lengths, Tensor? mask, Tensor? weights, "
+          "bool skip_nonfinite, bool keepdim, Scalar? fill, int? dtype) -> Tensor");
+  twin_of("reduce::bounds",
+          "_aoti_bounds(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite, "
+          "bool keepdim, Scalar? fill) -> (Tensor min, Tensor max)");
+  twin_of("reduce::covariance",
+          "_aoti_covariance(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite, "
+          "int correction, int? dtype) -> (Tensor mean, Tensor cov)");
+  twin_of("reduce::segment",
+          "_aoti_segment(Tensor x, Tensor ptr, str reduce, Tensor? order, Scalar fill, int? dtype) "
+          "-> Tensor");
+  twin_of("reduce::scatter",
+          "_aoti_scatter(Tensor x, Tensor index, SymInt num_groups, str reduce, Scalar fill, "
+          "int? dtype) -> Tensor");
+  twin_of("reduce::finish", "_aoti_finish(Tensor state, str reduce, int dtype) -> Tensor");
+}
+
+}  // namespace reduce::ops

@@ -1,7 +1,0 @@
-#include "simd/baseline.h"
-
-#define REDUCE_SET portable
-#define REDUCE_VECTOR_BYTES 16
-#include "simd/entry_points.h"
-
-constinit const reduce::cpu::Loops reduce::cpu::portable::kLoops = all_loops();

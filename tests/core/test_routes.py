@@ -1,0 +1,153 @@
+"""The choice of CUDA route, which needs no GPU, and each route when it is forced."""
+
+import hostile
+import jobs
+import numpy as np
+import oracle
+import pytest
+import random_cases
+import torch
+from jobs import Job
+from oracle import assert_same_bits
+
+import torch_reduce as tr
+
+CARDS = {
+    name: {
+        "multiprocessors": count,
+        "shared_bytes_per_sm": kib << 10,
+        "reserved_bytes_per_block": own,
+    }
+    for name, count, kib, own in [
+        ("H100", 132, 228, 1024),
+        ("RTX 4090", 128, 100, 1024),
+        ("T4", 40, 64, 0),
+        ("Orin Nano", 8, 164, 1024),
+    ]
+}
+
+
+def cloud(*shape, dtype=torch.float32):
+    """Never read, so it takes no memory."""
+    return torch.empty(shape, dtype=dtype)
+
+
+def ragged(rows, columns, groups, **options):
+    return Job(cloud(rows, columns), "segments", groups, cloud(groups + 1).int(), **options)
+
+
+def indexed(rows, columns, groups, **options):
+    return Job(cloud(rows, columns), "index", groups, cloud(rows, dtype=torch.int32), **options)
+
+
+WEIGHTED = {"weights": cloud(1, 10**6), "divide_by": "weight"}
+MAXIMUM = {"combine": "extremes", "results": ("maximum",)}
+# A job's routes on every card, or on each in turn.
+PLANS = {
+    "small cloud": (Job(cloud(1, 1024, 3)), "plain teams"),
+    "lone cloud": (Job(cloud(1, 16_384, 3)), ["plain teams"] * 3 + ["strips"]),
+    "medium cloud": (Job(cloud(1, 16_385, 3)), "strips"),
+    "many medium clouds": (Job(cloud(32, 16_384, 3)), ["strips"] * 2 + ["packed blocks"] * 2),
+    "medium float64": (Job(cloud(1, 10**6, 3, dtype=torch.float64)), "packed blocks"),
+    "medium, other result type": (Job(cloud(1, 10**6, 3), dtype=torch.float64), "packed blocks"),
+    "medium maximum": (Job(cloud(1, 10**6, 3), **MAXIMUM), "packed blocks"),
+    "long cloud": (Job(cloud(1, 2**24 // 3, 3)), "packed blocks"),
+    "longer cloud": (Job(cloud(1, 2**24 // 3 + 1, 3)), "deep blocks"),
+    "large gaps": (Job(cloud(1, 10**7, 12)[..., :3]), "blocks"),
+    "weighted": (Job(cloud(1, 10**6, 3), **WEIGHTED), "blocks"),
+    "weighted and finite": (Job(cloud(1, 10**6, 3), skip_nonfinite=True, **WEIGHTED), "mark rows"),
+    "finite points": (Job(cloud(1, 100, 16), skip_nonfinite=True), "teams"),
+    "finite features": (Job(cloud(1, 100, 17), skip_nonfinite=True), "mark rows"),
+    "short states": (Job(cloud(1, 5, 3), results=("states",)), "packed blocks"),
+    "offsets past 32 bits": (Job(cloud(1, 1, 3).expand(2**19, 4096, 3)), "teams"),
+    "no columns": (Job(cloud(2, 5, 0), list=cloud(2).int()), "check lists"),
+    "few ragged rows": (ragged(1000, 3, 10), "plain teams"),
+    "ragged points": (ragged(10**6, 3, 1000), "plain teams, packed blocks"),
+    "ragged features": (ragged(10**5, 128, 1000), "quad teams, blocks"),
+    "ragged gather": (ragged(9, 3, 10, gather=cloud(10**5).int()), "teams, blocks"),
+    "few groups": (indexed(10**6, 3, 16), "scatter bins"),
+    "some groups": (
+        indexed(10**6, 3, 60),
+        ["scatter bins", *["scatter digits"] * 2, "scatter bins"],
+    ),
+    "many groups": (indexed(10**6, 3, 10**4), "scatter digits"),
+    "groups of one row": (indexed(10**6, 3, 10**6), "sort"),
+    "many maxima": (indexed(10**6, 3, 10**4, **MAXIMUM), "sort"),
+    "weighted groups": (indexed(10**6, 3, 16, weights=cloud(10**6)), "sort"),
+}
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_plans(name):
+    job, expected = PLANS[name]
+    actual = [", ".join(job.plan(card)) for card in CARDS.values()]
+    assert actual == (expected if isinstance(expected, list) else [expected] * len(CARDS))
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_every_route_is_chosen_somewhere_and_is_forced_only_where_it_can_be(card):
+    def chosen(job, forced=None):
+        return set(job.plan(CARDS[card], forced))
+
+    assert set().union(*(chosen(job) for job, _ in PLANS.values())) == set(jobs.ROUTES)
+    for route in ["teams", "plain teams", "quad teams", "strips", "blocks", "deep blocks"]:
+        assert chosen(Job(cloud(1, 100, 4)), route) == {route}
+        assert chosen(PLANS["weighted"][0], route) == {"blocks"}
+
+
+@pytest.mark.parametrize("route", jobs.ROUTES[1:])
+def test_random_cases_on_a_forced_route(route, cuda):
+    with jobs.routes(route) as taken:
+        for name in ("sum", "mean", "bounds", "segment", "scatter"):
+            for seed in range(40):
+                random_cases.check(name, seed, 5000, [cuda])
+    assert route in taken
+
+
+# Both sides of each vector, warp, team, tile and block size, and of each switch between routes.
+EDGES = [8, 32, 96, 128, 256, 384, 512, 1024, 1536, 2048, 4096, 6144, 12288, 16384, 32768, 65536]
+SIZES = sorted({0, 1, 2, 101, *(edge + step for edge in EDGES for step in (-1, 0, 1))})
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOATS)
+@pytest.mark.parametrize("result", [None, torch.float64])
+def test_sizes_around_every_boundary(dtype, result, device):
+    """Only results of the input's type take the tuned kernels, and float64 shows more bits."""
+    points = hostile.values(np.random.default_rng(0), "normal", (SIZES[-1], 3), dtype)
+    for size in SIZES:
+        x, flat = points[:size], points.flatten()[1 : 1 + size]
+        assert_same_bits(tr.mean(x.to(device), dtype=result), oracle.mean(x, dtype=result), size)
+        assert_same_bits(tr.sum(flat.to(device), result), oracle.flat_sum(flat, result), size)
+
+
+def halves(rows):
+    return torch.tensor([0, rows // 2, rows])
+
+
+# An operator, its arguments for a size, and the sizes from which it takes another route.
+SWITCHES = [
+    ("mean", lambda n: [torch.randn(n, 3)], [16_385, 2**24 // 9 + 1, 2**24 // 3 + 1]),
+    ("mean", lambda n: [torch.randn(n)], [2**23 + 1, 2**24]),
+    ("mean", lambda n: [torch.randn(n, 3), None, torch.rand(n) < 0.5], [16_385]),
+    ("mean", lambda n: [torch.randn(9, n), None, None, None, True], [17]),
+    ("mean", lambda n: [torch.randn(1, 5, n), torch.tensor([2])], [1]),
+    ("segment", lambda n: [torch.randn(n, 256), halves(n)], [2**12, 2**13]),
+    ("scatter", lambda n: [torch.randn(n, 3), torch.randint(999, (n,)), 999], [2**17]),
+    ("scatter", lambda n: [torch.randn(99, n), torch.randint(1, (99,)), 1], [1]),
+]
+
+
+def test_both_sides_of_each_switch_between_routes(device):
+    met = set()
+    for name, make, switches in SWITCHES:
+        for switch in switches:
+            sides = []
+            for arguments in [make(switch - 1), make(switch)]:
+                on_device = [a.to(device) if torch.is_tensor(a) else a for a in arguments]
+                with jobs.routes() as taken:
+                    actual = getattr(tr, name)(*on_device)
+                assert_same_bits(actual, getattr(oracle, name)(*arguments), (name, switch))
+                sides.append(taken)
+            assert device == "cpu" or sides[0] != sides[1], f"{name} does not switch at {switch}"
+            met |= sides[0] | sides[1]
+    assert met == (set(jobs.ROUTES) if device == "cuda" else set())

@@ -1,0 +1,74 @@
+import io
+import math
+
+import pytest
+import torch
+from model_table import ROWS, Model, bounds, cloud, index_of, mean, rows
+from torch.testing import assert_close
+
+import torch_reduce as tr
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+
+def export(module, x, opset=None):
+    program = torch.onnx.export(
+        module.eval(),
+        (x,),
+        dynamic_shapes=({1: torch.export.Dim.DYNAMIC},),
+        custom_translation_table=tr.onnx.translation_table(),
+        dynamo=True,
+        opset_version=opset,
+        verbose=False,
+    )
+    assert opset in (None, program.model.opset_imports[""])
+    assert {node.domain for node in program.model_proto.graph.node} == {""}
+    runtime = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    return lambda x: [torch.from_numpy(part) for part in runtime.run(None, {"x": x.numpy()})]
+
+
+@rows(onnx_refuses=None)
+def test_runs_at_another_size(row):
+    exported, x = export(row.module(), cloud("cpu")), cloud("cpu", 57)
+    assert_close(exported(x), [row.function(x)])
+    x[0, 2, 1], x[1, 1, 0], x[1, 30] = math.nan, math.nan, math.inf
+    assert_close(exported(x), [row.function(x)], equal_nan=True)
+
+
+@pytest.mark.parametrize("opset", [18, 20])
+def test_the_file_has_the_opset_asked_for(opset):
+    x = cloud("cpu")
+    assert_close(export(Model(bounds), x, opset)(x), [bounds(x)])
+
+
+def test_integers_and_empty_clouds():
+    def function(x):
+        whole, index = (x[0] * 9).int(), index_of(x)
+        none = torch.zeros(2, dtype=torch.int32)
+        return [
+            tr.sum(whole),
+            tr.mean(whole, dtype=torch.float32),
+            tr.scatter(whole, index, 4, "max", fill=-2),
+            tr.scatter(whole[:, 0], index, x.size(1), "sum"),
+            tr.mean(x, none, fill=3),
+            tr.bounds(x, none).min,
+            tr.covariance(x, none + 1).cov,
+        ]
+
+    x = cloud("cpu", 57)
+    assert_close(export(Model(function), cloud("cpu"))(x), function(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("row", [row for row in ROWS if row.onnx_refuses])
+def test_what_has_no_standard_form_is_refused_by_name(row):
+    with pytest.raises(
+        torch.onnx.OnnxExporterError, match=f"reduce::{row.onnx_refuses} has no form"
+    ):
+        export(row.module(), cloud("cpu"))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch leaves the name out")
+def test_the_torchscript_exporter_names_the_operator():
+    with pytest.raises(RuntimeError, match="reduce::mean"):
+        torch.onnx.export(Model(mean), (cloud("cpu"),), io.BytesIO(), dynamo=False)

@@ -1,0 +1,90 @@
+"""Jobs and routes themselves, below the operators. tests/native/hooks.cpp is the other side."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+import torch_reduce  # noqa: F401
+
+HOOKS = torch.ops.reduce_tests
+# Each in the order of its enum.
+FORMS = ["padded", "segments", "index"]
+TERMS = ["value", "outer"]
+COMBINES = ["exact sum", "extremes", "integer sum"]
+DIVISORS = ["one", "count", "weight", "positive weight"]
+ROUTES = [
+    *("check lists", "scatter bins", "mark rows", "sort", "scatter digits"),
+    *("teams", "plain teams", "quad teams", "strips", "blocks", "packed blocks", "deep blocks"),
+]
+
+
+def code_of(route):
+    return 0 if route is None else 1 + ROUTES.index(route)
+
+
+@dataclass
+class Job:
+    """`values` is [groups, N, C] for padded groups, and else [N, C]."""
+
+    values: Tensor
+    form: str = "padded"
+    groups: int | None = None
+    list: Tensor | None = None
+    mask: Tensor | None = None
+    skip_nonfinite: bool = False
+    gather: Tensor | None = None
+    term: str = "value"
+    centre: Tensor | None = None
+    weights: Tensor | None = None
+    combine: str = "exact sum"
+    divide_by: str = "one"
+    correction: int = 0
+    results: tuple[str, ...] = ("result",)
+    dtype: torch.dtype | None = None
+    fill: int = field(default=1, init=False)
+
+    def __post_init__(self):
+        self.groups = len(self.values) if self.groups is None else self.groups
+        self.dtype = self.dtype or self.values.dtype
+
+    def arguments(self, device):
+        shape = (self.groups, *[self.values.size(-1)] * (2 if self.term == "outer" else 1))
+        kinds = {"precise_result": (shape, torch.float64), "states": ((*shape, 72), torch.int64)}
+        arrays = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
+        for name in self.results:
+            own_shape, dtype = kinds.get(name, (shape, self.dtype))
+            arrays[name] = torch.full(own_shape, 77, dtype=dtype, device=device)
+        arrays["fill"] = torch.tensor(self.fill, dtype=self.dtype)
+        return arrays, {
+            "form": FORMS.index(self.form),
+            "groups": self.groups,
+            "skip_nonfinite": int(self.skip_nonfinite),
+            "term": TERMS.index(self.term),
+            "combine": COMBINES.index(self.combine),
+            "divide_by": DIVISORS.index(self.divide_by),
+            "correction": self.correction,
+        }
+
+    def run(self, device):
+        arrays, numbers = self.arguments(device)
+        HOOKS.run_job(arrays, numbers)
+        return [arrays[name] for name in self.results]
+
+    def plan(self, card, forced=None):
+        """The routes on a card of this description. No value is read."""
+        codes = HOOKS.plan_job(*self.arguments("cpu"), card, code_of(forced))
+        return [ROUTES[code - 1] for code in codes if code]
+
+
+@contextlib.contextmanager
+def routes(forced=None):
+    """Gives a set, which on leaving holds the routes that CUDA calls took meanwhile."""
+    taken = set()
+    HOOKS.swap_routes(code_of(forced))
+    try:
+        yield taken
+    finally:
+        bits = HOOKS.swap_routes(0)
+        taken.update(route for route in ROUTES if bits >> code_of(route) & 1)

@@ -1,0 +1,82 @@
+"""Takes every CUDA route on small inputs, for compute-sanitizer."""
+
+import hostile
+import jobs
+import numpy as np
+import oracle
+import random_cases
+import torch
+
+import torch_reduce as tr
+
+
+def agree(function, *inputs):
+    oracle.assert_same_bits(function(*(t.cuda() for t in inputs)), function(*inputs))
+
+
+def run_calls():
+    for name in random_cases.CASES:
+        for seed in range(8):
+            random_cases.check(name, seed, 30_000, ["cuda"])
+    rng = np.random.default_rng(0)
+    # Short, medium and long groups side by side: few of them, and many.
+    for sizes in ([0, 5, 9000, 300, 11_000], [*[2] * 400, 500, 0, 9000, 1500]):
+        ptr = torch.tensor([3, *sizes]).cumsum(0)
+        for kind, dtype in [
+            ("normal", torch.float16),
+            ("cancelling", torch.float32),
+            ("special", torch.float64),
+        ]:
+            x = hostile.values(rng, kind, (int(ptr[-1]) + 2, 3), dtype)
+            order = torch.randperm(len(x))
+            agree(lambda x: (tr.sum(x[1:]), tr.mean(x[1:]), *tr.bounds(x), *tr.covariance(x)), x)
+            agree(lambda x, keep: tr.mean(x, mask=keep, weights=x[:, 0]), x, order % 3 > 0)
+            agree(
+                lambda x, ptr, order: (tr.segment(x, ptr), tr.segment(x, ptr, "max", order)),
+                x,
+                ptr,
+                order,
+            )
+            agree(lambda x, index: tr.scatter(x, index, 5), x, order % 6 - 1)
+    for kind in ("normal", "wide"):
+        x = hostile.values(rng, kind, (2**17, 3), torch.float32)
+        agree(lambda x, index: tr.scatter(x, index, 999), x, torch.randint(-1, 999, (len(x),)))
+    agree(
+        lambda x: tr.mean(x, skip_nonfinite=True),
+        hostile.values(rng, "special", (300, 40), torch.float32),
+    )
+    for kind in ("normal", "cancelling"):
+        x = hostile.values(rng, kind, (2, 40_001, 3), torch.float32)
+        agree(lambda x, lengths: (tr.sum(x), tr.mean(x, lengths)), x, torch.tensor([0, 40_001]))
+    agree(tr.mean, torch.randn(64, 64, 256))
+    agree(tr.mean, torch.ones(2, 5, 0), torch.tensor([1, 5]))
+    agree(
+        lambda x: (tr.sum(x), tr.sum(x[:9])), hostile.values(rng, "normal", (30_000,), torch.bool)
+    )
+
+
+def main():
+    with jobs.routes() as met:
+        run_calls()
+    # Each route also on input far smaller than it is meant for.
+    rng = np.random.default_rng(1)
+    ptr, index = torch.tensor([1, 1, 9, 2999]), torch.randint(-1, 3, (3000,))
+    for route in jobs.ROUTES[1:]:
+        with jobs.routes(route) as taken:
+            for kind in ("normal", "cancelling"):
+                x = hostile.values(rng, kind, (3000, 4), torch.float32)
+                agree(lambda x: (tr.mean(x[1:]), tr.mean(x, skip_nonfinite=True)), x)
+                agree(lambda x, ptr, i: (tr.segment(x, ptr), tr.scatter(x, i, 3)), x, ptr, index)
+        assert route in taken, f"{route} was forced but not taken"
+        met |= taken
+    # What no operator asks for yet: a gather and weights under an index, and ragged states.
+    for form, entries in [("index", index), ("segments", ptr)]:
+        options = {"gather": torch.randperm(3000), "weights": x[:, 0], "results": ("states",)}
+        job = jobs.Job(x, form, 3, entries, **options)
+        oracle.assert_same_bits(job.run("cuda"), job.run("cpu"))
+    assert met == set(jobs.ROUTES), f"not taken: {set(jobs.ROUTES) - met}"
+    print("all results agree, on every route")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""Breaks the rounding and the proofs of exactness one at a time, and sees the quick tests fail.
+
+Works on a copy of the tree. Mutations of CUDA code run only where there is a GPU.
+"""
+
+import argparse
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from processes import ROOT, python
+
+QUICK = [
+    *(f"tests/core/test_{name}.py" for name in ("rounding", "float_mode", "vector_loops")),
+    *(f"tests/operators/test_{name}.py" for name in ("sum_and_mean", "groups")),
+    *(f"tests/core/test_{name}.py" for name in ("cpu", "differential", "routes", "jobs")),
+]
+# The file under csrc, a piece of it, and what replaces that piece.
+MUTATIONS = {
+    "ties away from even": ("exact/rounding.h", "(past_half || (kept & 1) != 0)", "true"),
+    "no sticky bit": ("exact/rounding.h", "past_half = sticky || ", "past_half = "),
+    "no round-to-odd": ("exact/estimate.h", "sum.low != 0 && (bits & 1) == 0", "false"),
+    "estimate forgets its error": ("exact/estimate.h", "error += fabs(second.low);", ""),
+    "no margin": ("exact/estimate.h", "margin = exact ? 0 :", "margin = true ? 0 :"),
+    "any count rounds twice": (
+        "exact/estimate.h",
+        "count < SmallCount::kLimit) {",
+        "count < INT32_MAX) {",
+    ),
+    "halves round twice": ("exact/rounding.h", "fabs(value), power", "1.0 * fabsf(value), power"),
+    "inexact flag ignored": ("cpu/float_mode.h", "leaves_flag_clear(output, work) &&", "work(),"),
+    "rough sums err once": ("cpu/simd/table.h", "static_cast<double>(rows) * ", ""),
+    "lanes forget their error": ("cpu/simd/lane_states.h", "error += sizes_of(second.low);", ""),
+    "inexact lanes fill exact sums": ("cpu/summing.h", "(sum.error == 0)", "(sum.error < 1e300)"),
+    "subnormals flushed": ("cpu/float_mode.h", "_mm_setcsr(kDefault);", "{}"),
+    "window drops its rests": (
+        "cuda/accumulate/window.cuh",
+        "    return true;\n  }\n\n  template <class OwnBins>",
+        "    return false;\n  }\n\n  template <class OwnBins>",
+    ),
+    "slices overflow": (
+        "cuda/accumulate/window.cuh",
+        "bundles_left_ = kBundleBudget;",
+        "bundles_left_ = 1 << 30;",
+    ),
+    "bins never carry": (
+        "cuda/accumulate/window.cuh",
+        "if (additions_ < own.carry_budget()) return;",
+        "return;",
+    ),
+    "bracket always decides": (
+        "cuda/accumulate/bracket.cuh",
+        "low == high || bits ==",
+        "true || bits ==",
+    ),
+    "open strips count as settled": ("cuda/kernels/strips.cu", "open = !rounded.decided;", ""),
+    "fixed point hides lost bits": (
+        "cuda/kernels/scatter_digits.cu",
+        "if (low != rint(low)) *table.failed = 1;",
+        "",
+    ),
+}
+
+
+def status_of_quick_tests(tree, on_cuda):
+    os.environ["TORCH_REDUCE_CUDA"] = str(int(on_cuda))
+    python("setup.py", "build_ext", "--inplace", cwd=tree)
+    selection = ["-m", "not slow and not huge", "-k", "cuda" if on_cuda else "not cuda"]
+    command = [sys.executable, "-m", "pytest", "-xq", *selection, *QUICK]
+    return subprocess.run(command, cwd=tree, capture_output=True).returncode
+
+
+@functools.cache
+def require_passing(tree, on_cuda):
+    assert status_of_quick_tests(tree, on_cuda) == 0, "the tests fail with no mutation"
+
+
+def is_caught(tree, file, old, new):
+    on_cuda = file.startswith("cuda/")
+    require_passing(tree, on_cuda)
+    path = tree / "csrc" / file
+    original = path.read_text()
+    assert original.count(old) == 1, f"{file} must hold this exactly once: {old}"
+    path.write_text(original.replace(old, new))
+    status = status_of_quick_tests(tree, on_cuda)
+    path.write_text(original)
+    return status == pytest.ExitCode.TESTS_FAILED
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a part of the file's path or the name")
+    only = parser.parse_args().only
+    missed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        tree = shutil.copytree(
+            ROOT, Path(folder, "tree"), ignore=shutil.ignore_patterns(".*", "build")
+        )
+        for name, mutation in MUTATIONS.items():
+            runs_here = torch.cuda.is_available() or not mutation[0].startswith("cuda/")
+            if runs_here and only in f"{mutation[0]} {name}":
+                caught = is_caught(tree, *mutation)
+                missed += not caught
+                print(f"{'caught' if caught else 'MISSED'}: {name}", flush=True)
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()
