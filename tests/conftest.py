@@ -29,7 +29,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture
+@pytest.fixture(params=["cuda"])  # The parameter lets `-k cuda` find these tests too.
 def cuda():
     if "cuda" not in DEVICES:
         pytest.skip("needs a CUDA device and a build with CUDA")

@@ -231,7 +231,7 @@ std::vector<cpu::InstructionSet> instruction_sets() {
 
 }  // namespace
 
-int main() {
+int main() try {
   std::feclearexcept(FE_ALL_EXCEPT);
   {
     const cpu::DefaultFloatMode mode;
@@ -254,4 +254,7 @@ int main() {
     check_voxels(backend);
   }
   std::printf("%lld checks passed\n", static_cast<long long>(checked));
+} catch (const std::exception& error) {
+  std::puts(error.what());
+  return 1;
 }
