@@ -67,5 +67,6 @@ clean:
 
 $(VENV)/ready: requirements-dev.txt
 	python3 -m venv $(VENV)
-	$(PYTHON) -m pip install --quiet "$(TORCH)" -r requirements-dev.txt
+	$(PYTHON) -m pip install --quiet uv
+	$(PYTHON) -m uv pip install --quiet "$(TORCH)" -r requirements-dev.txt
 	touch $@

@@ -92,21 +92,23 @@ REDUCE_INLINE int64_t for_each_kept_row(const Job& job, const Piece& piece, cons
 template <class T>
 int64_t write_values(const Job& job, const Piece& piece, T* __restrict buffer) {
   const int64_t stride = job.values.column_stride;
+  const int64_t first = piece.first_output * stride;
   return with_fixed_count(piece.outputs, [&](auto columns) {
-    const auto copy = [=, first = piece.first_output](int64_t place, int64_t /*row*/,
-                                                      const T* own) {
-      for (int c = 0; c < columns; ++c) buffer[place * columns + c] = own[(first + c) * stride];
+    const auto copy = [=](int64_t place, const T* own) {
+      for (int c = 0; c < columns; ++c) buffer[place * columns + c] = own[c * stride];
     };
-    if (job.drops_rows()) return for_each_kept_row<T>(job, piece, copy);
+    if (job.drops_rows())
+      return for_each_kept_row<T>(job, piece, [=](int64_t place, int64_t /*row*/, const T* own) {
+        copy(place, own + first);
+      });
     // Gathered rows lie anywhere, so this loop is kept short enough to have many reads in flight.
     job.values.gather.list.visit([&, rows = piece.rows, last = job.rows - 1](const auto* list) {
-      const T* values = values_of<T>(job, piece.group);
+      const T* values = values_of<T>(job, piece.group) + first;
       const int64_t row_stride = job.values.row_stride;
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         // Past the end of this group, these are the next one's rows.
-        __builtin_prefetch(values + list[smaller(row + kPrefetchRows, last)] * row_stride +
-                           piece.first_output * stride);
-        copy(row - rows.begin, row, values + list[row] * row_stride);
+        __builtin_prefetch(values + list[smaller(row + kPrefetchRows, last)] * row_stride);
+        copy(row - rows.begin, values + list[row] * row_stride);
       }
     });
     return piece.rows.size();
@@ -120,24 +122,22 @@ int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffe
   const int64_t stride = job.values.column_stride;
   const int width = totals_of(job, piece);
   const auto write = [&](auto outputs, const auto& formula_of) REDUCE_INLINE_LAMBDA {
-    return for_each_kept_row<T>(
-        job, piece, [&](int64_t place, int64_t row, const T* own) REDUCE_INLINE_LAMBDA {
-          double* __restrict terms = buffer + place * width;
-          const auto term = [&](int c) REDUCE_INLINE_LAMBDA {
-            return term_of(formula_of(c), [&](int64_t column) REDUCE_INLINE_LAMBDA {
-              return as_double(own[column * stride]);
-            });
-          };
-          if (!weights) {
-            for (int c = 0; c < outputs; ++c) terms[c] = term(c);
-            return;
-          }
-          // Operand::at() would find the group again for each row, which slows N×3 data by a fifth.
-          const double weight = load_double(
-              weights.data, weights.kind, first_weight + weights.gather[row] * weights.row_stride);
-          for (int c = 0; c < outputs; ++c) terms[c] = weighted(term(c), weight);
-          if (width > outputs) terms[outputs] = weight;
-        });
+    const auto term = [&](const T* own, int c) REDUCE_INLINE_LAMBDA {
+      const auto read = [&](int64_t column) { return as_double(own[column * stride]); };
+      return term_of(formula_of(c), read);
+    };
+    const auto bare = [&](int64_t place, int64_t /*row*/, const T* own) REDUCE_INLINE_LAMBDA {
+      for (int c = 0; c < outputs; ++c) buffer[place * outputs + c] = term(own, c);
+    };
+    const auto weighed = [&](int64_t place, int64_t row, const T* own) REDUCE_INLINE_LAMBDA {
+      // Operand::at() would find the group again for each row, which slows N×3 data by a fifth.
+      const int64_t offset = first_weight + weights.gather[row] * weights.row_stride;
+      const double weight = load_double(weights.data, weights.kind, offset);
+      for (int c = 0; c < outputs; ++c) buffer[place * width + c] = weighted(term(own, c), weight);
+      if (width > outputs) buffer[place * width + outputs] = weight;
+    };
+    return weights ? for_each_kept_row<T>(job, piece, weighed)
+                   : for_each_kept_row<T>(job, piece, bare);
   };
   const auto formula_of = [&, first = piece.first_output](int c) {
     return Formula::of(job, piece.group, first + c);
@@ -148,7 +148,8 @@ int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffe
   } else if (piece.first_output == 0 && piece.outputs == Formula::outputs(3)) {
     // For whole points, the compiler then knows each formula's columns and reads each just once.
     return [&]<int... kOutput>(std::integer_sequence<int, kOutput...> all) {
-      const Formula known[] = {Formula::of(job, piece.group, kOutput)...};
+      const Formula known[] = {
+          Formula::of(job, piece.group, std::integral_constant<int, kOutput>{})...};
       return write(std::integral_constant<int, all.size()>{},
                    [&](int c) REDUCE_INLINE_LAMBDA { return known[c]; });
     }(std::make_integer_sequence<int, Formula::outputs(3)>{});

@@ -68,7 +68,8 @@ struct OuterTerm {
     return columns * (columns + 1) / 2;
   }
 
-  static REDUCE_INLINE OuterTerm of(const Terms& terms, int64_t group, int64_t output) {
+  template <class Number>
+  static REDUCE_INLINE OuterTerm of(const Terms& terms, int64_t group, Number output) {
     const auto [first, second] = pair_of(output);
     const double* centre = terms.centre + group * terms.columns;
     return {{first, second}, {centre[first], centre[second]}};
@@ -90,6 +91,14 @@ struct OuterTerm {
     int first = 0;
     while (outputs(first + 1) <= output) ++first;
     return {first, static_cast<int>(output - outputs(first))};
+  }
+
+  // GCC does not fold that loop unless it must.
+  template <int kOutput>
+  static REDUCE_INLINE std::pair<int, int> pair_of(
+      std::integral_constant<int, kOutput> /*output*/) {
+    constexpr std::pair<int, int> kPair = pair_of(kOutput);
+    return kPair;
   }
 };
 
