@@ -17,10 +17,12 @@ DYNAMIC_N = ({1: torch.export.Dim.DYNAMIC},)
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler(monkeypatch):
+def _fresh_compiler():
     torch.compiler.reset()
-    if torch.__version__ < "2.9":  # From then on, fullgraph implies it.
-        monkeypatch.setattr(torch._dynamo.config, "capture_dynamic_output_shape_ops", True)
+    # From torch 2.9 on, fullgraph implies it.
+    needed = {"capture_dynamic_output_shape_ops": True} if torch.__version__ < "2.9" else {}
+    with torch._dynamo.config.patch(needed):
+        yield
 
 
 def assert_rows_agree(actual, x, rows=ROWS):
