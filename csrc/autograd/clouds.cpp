@@ -11,15 +11,9 @@
 namespace reduce::autograd {
 namespace {
 
-const auto& mean_operator() {
-  static const auto op = find_operator<decltype(ops::mean)>("reduce::mean");
-  return op;
-}
-
-const auto& bounds_operator() {
-  static const auto op = find_operator<decltype(ops::bounds)>("reduce::bounds");
-  return op;
-}
+constexpr Operator<ops::mean> kMean{"reduce::mean"};
+constexpr Operator<ops::bounds> kBounds{"reduce::bounds"};
+constexpr Operator<ops::covariance> kCovariance{"reduce::covariance"};
 
 // Which points count. All tensors here are [..., N, C], with 1 for a dimension that they lack.
 // Selecting, never multiplying by 0, keeps a NaN in a point left out from spreading.
@@ -30,9 +24,8 @@ struct Kept {
   Tensor count() const { return rows.sum(-2, /*keepdim=*/true); }
 
   Tensor mean(const Tensor& values, ScalarType type, const Tensor& weights = {}) const {
-    const OptionalTensor flat =
-        weights.defined() ? OptionalTensor(weights.squeeze(-1)) : std::nullopt;
-    return mean_operator().call(values, std::nullopt, rows.squeeze(-1), flat, false, true, 0, type);
+    const auto flat = weights.defined() ? OptionalTensor(weights.squeeze(-1)) : std::nullopt;
+    return kMean->call(values, std::nullopt, rows.squeeze(-1), flat, false, true, 0, type);
   }
 
   Tensor centred(const Tensor& values) const {
@@ -103,8 +96,6 @@ class MeanRule final : public CloudRule {
   MeanRule(const Tensor& points, bool skip_nonfinite, bool keepdim, ScalarType result)
       : CloudRule(points, skip_nonfinite, keepdim), result_(result) {}
 
-  std::string name() const override { return "ReduceMeanBackward"; }
-
   Tensors backward(const Tensors& saved, const Tensors& gradients) const override {
     return {as_points(share_of_mean(kept_of(saved, gradients[0].device()), gradients[0]))};
   }
@@ -121,8 +112,6 @@ class MeanRule final : public CloudRule {
 class WeightedMeanRule final : public CloudRule {
  public:
   using CloudRule::CloudRule;
-
-  std::string name() const override { return "ReduceWeightedMeanBackward"; }
 
   Tensors backward(const Tensors& saved, const Tensors& gradients) const override {
     const Weighting weighting = weighting_of(saved);
@@ -161,7 +150,7 @@ class WeightedMeanRule final : public CloudRule {
     const Kept chosen = kept_of(saved, saved[0].device());
     const Tensor given = chosen.only(saved[3].unsqueeze(-1)).to(at::kDouble);
     const Tensor largest = std::get<1>(
-        bounds_operator().call(given.detach().abs(), std::nullopt, std::nullopt, false, true, 1));
+        kBounds->call(given.detach().abs(), std::nullopt, std::nullopt, false, true, 1));
     const Tensor unit = largest.log2().floor().clamp(DBL_MIN_EXP, DBL_MAX_EXP - 2).exp2();
     const Tensor weights = given.div(unit);
     const Tensor total = chosen.mean(weights, at::kDouble).mul(chosen.count());
@@ -179,8 +168,6 @@ class WeightedMeanRule final : public CloudRule {
 class BoundsRule final : public CloudRule {
  public:
   using CloudRule::CloudRule;
-
-  std::string name() const override { return "ReduceBoundsBackward"; }
 
   Tensors backward(const Tensors& saved, const Tensors& gradients) const override {
     const std::array<Kept, 2> ties = ties_of(saved);
@@ -207,11 +194,9 @@ class BoundsRule final : public CloudRule {
     const Tensor points = as_cloud(saved[0]).detach();
     const Tensor rows = kept_of(saved, points.device()).rows;
     const auto [lowest, highest] =
-        bounds_operator().call(points, std::nullopt, rows.squeeze(-1), false, true, std::nullopt);
-    const auto tie_with = [&](const Tensor& end) {
-      return Kept{ties_with(points, end).logical_and(rows)};
-    };
-    return {tie_with(lowest), tie_with(highest)};
+        kBounds->call(points, std::nullopt, rows.squeeze(-1), false, true, std::nullopt);
+    return {Kept{kTies->call(points, lowest).logical_and(rows)},
+            Kept{kTies->call(points, highest).logical_and(rows)}};
   }
 };
 
@@ -221,8 +206,6 @@ class CovarianceRule final : public CloudRule {
  public:
   CovarianceRule(const Tensor& points, bool skip_nonfinite, int64_t correction)
       : CloudRule(points, skip_nonfinite, false), correction_(correction) {}
-
-  std::string name() const override { return "ReduceCovarianceBackward"; }
 
   Tensors backward(const Tensors& saved, const Tensors& gradients) const override {
     const Kept kept = kept_of(saved, saved[0].device());
@@ -251,29 +234,24 @@ class CovarianceRule final : public CloudRule {
   int64_t correction_;
 };
 
-Tensors saved_of(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask) {
-  return {points, tensor_or_undefined(lengths), tensor_or_undefined(mask)};
-}
-
 Tensor mean(c10::DispatchKeySet keys, const Tensor& points, const OptionalTensor& lengths,
             const OptionalTensor& mask, const OptionalTensor& weights, bool skip_nonfinite,
             bool keepdim, const OptionalScalar& fill, OptionalType dtype) {
-  Tensor result = run_below(mean_operator(), keys, points, lengths, mask, weights, skip_nonfinite,
-                            keepdim, fill, dtype);
-  if (!needs_derivative(points) && !(is_given(weights) && needs_derivative(*weights)))
-    return result;
+  Tensor result = kMean.below_autograd(keys, points, lengths, mask, weights, skip_nonfinite,
+                                       keepdim, fill, dtype);
+  if (!needs_derivative(points) && !needs_derivative(weights.value_or(Tensor()))) return result;
 
   const bool takes_all = !is_given(lengths) && !is_given(mask) && !skip_nonfinite;
   if (is_given(weights)) {
-    Tensors saved = saved_of(points, lengths, mask);
-    saved.push_back(*weights);
-    attach(std::make_shared<WeightedMeanRule>(points, skip_nonfinite, keepdim), {points, *weights},
-           saved, {result});
+    attach("ReduceWeightedMeanBackward",
+           std::make_shared<WeightedMeanRule>(points, skip_nonfinite, keepdim), {points, *weights},
+           {points, lengths, mask, weights}, {result});
   } else if (takes_all && !has_tangent(points) && result.scalar_type() == points.scalar_type()) {
-    attach_mean_backward(points, std::max<int64_t>(points.dim() - 2, 0), keepdim, result);
+    attach_mean_backward(points, row_dim(points), keepdim, result);
   } else {
-    attach(std::make_shared<MeanRule>(points, skip_nonfinite, keepdim, result.scalar_type()),
-           {points}, saved_of(skip_nonfinite ? points : Tensor(), lengths, mask), {result});
+    attach("ReduceMeanBackward",
+           std::make_shared<MeanRule>(points, skip_nonfinite, keepdim, result.scalar_type()),
+           {points}, {skip_nonfinite ? points : Tensor(), lengths, mask}, {result});
   }
   return result;
 }
@@ -282,10 +260,10 @@ TensorPair bounds(c10::DispatchKeySet keys, const Tensor& points, const Optional
                   const OptionalTensor& mask, bool skip_nonfinite, bool keepdim,
                   const OptionalScalar& fill) {
   TensorPair ends =
-      run_below(bounds_operator(), keys, points, lengths, mask, skip_nonfinite, keepdim, fill);
+      kBounds.below_autograd(keys, points, lengths, mask, skip_nonfinite, keepdim, fill);
   if (needs_derivative(points)) {
-    attach(std::make_shared<BoundsRule>(points, skip_nonfinite, keepdim), {points},
-           saved_of(points, lengths, mask), {std::get<0>(ends), std::get<1>(ends)});
+    attach("ReduceBoundsBackward", std::make_shared<BoundsRule>(points, skip_nonfinite, keepdim),
+           {points}, {points, lengths, mask}, {std::get<0>(ends), std::get<1>(ends)});
   }
   return ends;
 }
@@ -293,12 +271,12 @@ TensorPair bounds(c10::DispatchKeySet keys, const Tensor& points, const Optional
 TensorPair covariance(c10::DispatchKeySet keys, const Tensor& points, const OptionalTensor& lengths,
                       const OptionalTensor& mask, bool skip_nonfinite, int64_t correction,
                       OptionalType dtype) {
-  static const auto op = find_operator<decltype(ops::covariance)>("reduce::covariance");
   TensorPair moments =
-      run_below(op, keys, points, lengths, mask, skip_nonfinite, correction, dtype);
+      kCovariance.below_autograd(keys, points, lengths, mask, skip_nonfinite, correction, dtype);
   if (needs_derivative(points)) {
-    attach(std::make_shared<CovarianceRule>(points, skip_nonfinite, correction), {points},
-           saved_of(points, lengths, mask), {std::get<0>(moments), std::get<1>(moments)});
+    attach("ReduceCovarianceBackward",
+           std::make_shared<CovarianceRule>(points, skip_nonfinite, correction), {points},
+           {points, lengths, mask}, {std::get<0>(moments), std::get<1>(moments)});
   }
   return moments;
 }

@@ -10,15 +10,8 @@
 namespace reduce::autograd {
 namespace {
 
-const auto& segment_operator() {
-  static const auto op = find_operator<decltype(ops::segment)>("reduce::segment");
-  return op;
-}
-
-const auto& scatter_operator() {
-  static const auto op = find_operator<decltype(ops::scatter)>("reduce::scatter");
-  return op;
-}
+constexpr Operator<ops::segment> kSegment{"reduce::segment"};
+constexpr Operator<ops::scatter> kScatter{"reduce::scatter"};
 
 // Members are the rows of x, or of x[order]. The saved tensors are x (for min and max), ptr or
 // index, and order.
@@ -33,10 +26,6 @@ class GroupRule final : public Rule {
         working_(working_type(input_, result.scalar_type())) {}
 
   static bool picks_values(std::string_view reduce) { return reduce == "min" || reduce == "max"; }
-
-  std::string name() const override {
-    return by_offsets_ ? "ReduceSegmentBackward" : "ReduceScatterBackward";
-  }
 
   Tensors backward(const Tensors& saved, const Tensors& gradients) const override {
     const Tensor places = places_of(saved);
@@ -54,7 +43,7 @@ class GroupRule final : public Rule {
       members = spread(gradient, places);
     }
     if (!saved[2].defined()) return {members};
-    return {scatter_operator().call(members, saved[2], rows_, "sum", 0, input_)};
+    return {kScatter->call(members, saved[2], rows_, "sum", 0, input_)};
   }
 
   Tensors jvp(const Tensors& saved, const Tensors& tangents) const override {
@@ -71,9 +60,8 @@ class GroupRule final : public Rule {
 
   Tensor combine(const Tensors& saved, const Tensor& members, std::string_view reduce,
                  OptionalType type) const {
-    if (by_offsets_)
-      return segment_operator().call(members, saved[1], reduce, std::nullopt, 0, type);
-    return scatter_operator().call(members, saved[1], groups_, reduce, 0, type);
+    if (by_offsets_) return kSegment->call(members, saved[1], reduce, std::nullopt, 0, type);
+    return kScatter->call(members, saved[1], groups_, reduce, 0, type);
   }
 
   // At least 1, so that it can divide.
@@ -101,8 +89,7 @@ class GroupRule final : public Rule {
   // The values that equal their group's result. A member of no group gets a zero gradient anyway.
   Tensor ties_of(const Tensors& saved, const Tensor& places) const {
     const Tensor members = members_of(saved, saved[0].detach());
-    const Tensor picked = spread(combine(saved, members, reduce_, std::nullopt), places);
-    return ties_with(members, picked);
+    return kTies->call(members, spread(combine(saved, members, reduce_, std::nullopt), places));
   }
 
   bool by_offsets_;
@@ -113,28 +100,28 @@ class GroupRule final : public Rule {
   ScalarType working_;
 };
 
-void attach_groups(bool by_offsets, const Tensor& x, const Tensor& list, const Tensor& order,
-                   std::string_view reduce, const Tensor& result) {
-  if (!needs_derivative(x)) return;
-  attach(std::make_shared<GroupRule>(by_offsets, x, reduce, result), {x},
+Tensor with_derivatives(const Tensor& result, bool by_offsets, const Tensor& x, const Tensor& list,
+                        const OptionalTensor& order, std::string_view reduce) {
+  if (!needs_derivative(x)) return result;
+  attach(by_offsets ? "ReduceSegmentBackward" : "ReduceScatterBackward",
+         std::make_shared<GroupRule>(by_offsets, x, reduce, result), {x},
          {GroupRule::picks_values(reduce) ? x : Tensor(), list, order}, {result});
+  return result;
 }
 
 Tensor segment(c10::DispatchKeySet keys, const Tensor& x, const Tensor& ptr,
                std::string_view reduce, const OptionalTensor& order, const at::Scalar& fill,
                OptionalType dtype) {
-  Tensor result = run_below(segment_operator(), keys, x, ptr, reduce, order, fill, dtype);
-  attach_groups(true, x, ptr, tensor_or_undefined(order), reduce, result);
-  return result;
+  const Tensor result = kSegment.below_autograd(keys, x, ptr, reduce, order, fill, dtype);
+  return with_derivatives(result, /*by_offsets=*/true, x, ptr, order, reduce);
 }
 
 // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes the signature.
 Tensor scatter(c10::DispatchKeySet keys, const Tensor& x, const Tensor& index,
                c10::SymInt num_groups, std::string_view reduce, const at::Scalar& fill,
                OptionalType dtype) {
-  Tensor result = run_below(scatter_operator(), keys, x, index, num_groups, reduce, fill, dtype);
-  attach_groups(false, x, index, Tensor(), reduce, result);
-  return result;
+  const Tensor result = kScatter.below_autograd(keys, x, index, num_groups, reduce, fill, dtype);
+  return with_derivatives(result, /*by_offsets=*/false, x, index, std::nullopt, reduce);
 }
 // NOLINTEND(performance-unnecessary-value-param)
 

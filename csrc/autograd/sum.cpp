@@ -6,16 +6,13 @@
 namespace reduce::autograd {
 namespace {
 
-const auto& sum_operator() {
-  static const auto op = find_operator<decltype(ops::sum)>("reduce::sum");
-  return op;
-}
+constexpr Operator<ops::sum> kSum{"reduce::sum"};
 
 Tensor sum(c10::DispatchKeySet keys, const Tensor& x, OptionalType dtype) {
-  Tensor result = run_below(sum_operator(), keys, x, dtype);
+  Tensor result = kSum.below_autograd(keys, x, dtype);
   if (needs_backward(x)) attach_sum_backward(x, result);
   if (has_tangent(x)) {
-    result._set_fw_grad(sum_operator().call(x._fw_grad(0), result.scalar_type()), 0,
+    result._set_fw_grad(kSum->call(x._fw_grad(0), result.scalar_type()), 0,
                         /*is_inplace_op=*/false);
   }
   return result;
@@ -24,7 +21,7 @@ Tensor sum(c10::DispatchKeySet keys, const Tensor& x, OptionalType dtype) {
 Tensor sum_under_autocast(const Tensor& x, OptionalType dtype) {
   const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::AutocastCUDA);
   const bool is_half = x.scalar_type() == at::kHalf || x.scalar_type() == at::kBFloat16;
-  return sum_operator().call(x, is_half && !dtype ? at::kFloat : dtype);
+  return kSum->call(x, is_half && !dtype ? at::kFloat : dtype);
 }
 
 }  // namespace

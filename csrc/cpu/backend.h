@@ -9,8 +9,8 @@ namespace reduce::cpu {
 // Trusts the values of lengths, offsets, order and index: its caller checks them.
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(int64_t threads, Threads::Launch launch, InstructionSet set)
-      : threads_{threads, launch, FloatMode::current()}, loops_(loops_for(set)) {}
+  CpuBackend(int64_t threads, Threads::Launch launch, const Loops& loops)
+      : threads_{threads, launch, FloatMode::current()}, loops_(loops) {}
 
   void finish(const Job& job) override;
   Survey survey(const VoxelGrid& grid) override;

@@ -13,40 +13,35 @@ namespace reduce::cpu {
 
 // A thread's rounding, its treatment of subnormals, and its exception masks and flags. The default
 // rounds to nearest and keeps subnormals.
-class FloatMode {
- public:
 #ifdef __x86_64__
-  static FloatMode current() {
-    FloatMode mode;
-    mode.register_ = _mm_getcsr();
-    return mode;
-  }
+struct FloatMode {
+  static constexpr uint32_t kDefault = 0x1f80;
+  uint32_t control = kDefault;
+
+  static FloatMode current() { return {_mm_getcsr()}; }
 
   // Writing the register is slow, so these two look first.
   void restore() const {
-    if (_mm_getcsr() != register_) _mm_setcsr(register_);
+    if (_mm_getcsr() != control) _mm_setcsr(control);
   }
   void leave_for_default() const {
-    if ((register_ & ~_MM_EXCEPT_MASK) != kDefault) _mm_setcsr(kDefault);
+    if ((control & ~_MM_EXCEPT_MASK) != kDefault) _mm_setcsr(kDefault);
   }
-
- private:
-  static constexpr uint32_t kDefault = 0x1f80;
-  uint32_t register_ = kDefault;
+};
 #else
+struct FloatMode {
+  std::fenv_t environment{};
+
   static FloatMode current() {
     FloatMode mode;
-    std::fegetenv(&mode.environment_);
+    std::fegetenv(&mode.environment);
     return mode;
   }
 
-  void restore() const { std::fesetenv(&environment_); }
+  void restore() const { std::fesetenv(&environment); }
   void leave_for_default() const { std::fesetenv(FE_DFL_ENV); }
-
- private:
-  std::fenv_t environment_{};
-#endif
 };
+#endif
 
 // Sets this thread's mode while it lives, then gives back the earlier mode and flags.
 class ScopedFloatMode {

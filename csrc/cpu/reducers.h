@@ -1,8 +1,8 @@
 // Takes a piece that holds all rows of its group to its stored results.
 #pragma once
 
+#include <memory>
 #include <mutex>
-#include <new>
 #include <vector>
 
 #include "cpu/reading.h"
@@ -32,16 +32,9 @@ int64_t add_shared(const Threads& threads, const Loops& loops, const Job& job, c
 
 // Totals for one piece. Only those in use are cleared, since most pieces have a few.
 template <class Total>
-class Totals {
- public:
-  explicit Totals(int count) {
-    for (int i = 0; i < count; ++i) new (data() + i) Total();
-  }
-
-  Total* data() { return reinterpret_cast<Total*>(storage_); }
-
- private:
-  alignas(Total) char storage_[(kTileColumns + 1) * sizeof(Total)];
+union Totals {
+  explicit Totals(int count) { std::uninitialized_value_construct_n(data, count); }
+  Total data[kTileColumns + 1];
 };
 
 inline void sum_exactly(const Threads& threads, const Loops& loops, const Job& job,
@@ -61,7 +54,7 @@ inline void sum_exactly(const Threads& threads, const Loops& loops, const Job& j
 inline void sum_by_estimates(const Threads& threads, const Loops& loops, const Job& job,
                              const Piece& piece) {
   Totals<Estimate> totals(totals_of(job, piece));
-  Estimate* sums = totals.data();
+  Estimate* sums = totals.data;
   const int64_t count = add_shared(threads, loops, job, piece, sums);
   int first_open = piece.outputs;
   int end_open = 0;
@@ -83,19 +76,20 @@ template <class Total>
 void reduce_in_one_pass(const Threads& threads, const Loops& loops, const Job& job,
                         const Piece& piece) {
   Totals<Total> totals(piece.outputs);
-  const int64_t count = add_shared(threads, loops, job, piece, totals.data());
+  const int64_t count = add_shared(threads, loops, job, piece, totals.data);
   for (int c = 0; c < piece.outputs; ++c)
-    store_total(job, {piece.group, piece.first_output + c, count}, totals.data()[c]);
+    store_total(job, {piece.group, piece.first_output + c, count}, totals.data[c]);
 }
 
-using Reducer = void (*)(const Threads&, const Loops&, const Job&, const Piece&);
-
-inline Reducer reducer_for(const Job& job) {
-  if (job.combine == Combine::kExactSum)
-    return job.states != nullptr ? sum_exactly : sum_by_estimates;
-  if (job.combine == Combine::kIntegerSum) return reduce_in_one_pass<IntegerSum<uint64_t>>;
-  return job.has_narrow_terms() ? reduce_in_one_pass<Extremes<uint32_t>>
-                                : reduce_in_one_pass<Extremes<uint64_t>>;
+inline void reduce_piece(const Threads& threads, const Loops& loops, const Job& job,
+                         const Piece& piece) {
+  if (job.states != nullptr) return sum_exactly(threads, loops, job, piece);
+  if (job.combine == Combine::kExactSum) return sum_by_estimates(threads, loops, job, piece);
+  if (job.combine == Combine::kIntegerSum)
+    return reduce_in_one_pass<IntegerSum<uint64_t>>(threads, loops, job, piece);
+  if (job.has_narrow_terms())
+    return reduce_in_one_pass<Extremes<uint32_t>>(threads, loops, job, piece);
+  reduce_in_one_pass<Extremes<uint64_t>>(threads, loops, job, piece);
 }
 
 }  // namespace reduce::cpu

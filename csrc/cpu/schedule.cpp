@@ -21,17 +21,13 @@ int64_t cost_before(const Job& job, int64_t group) {
   return smaller(rows, INT64_MAX / 4) + group * kRowsPerResult;
 }
 
+// A binary search, in a job with at least one group.
 int64_t first_group_past(const Job& job, int64_t cost) {
-  int64_t low = 0;
-  for (int64_t high = job.groups; low < high;) {
-    const int64_t middle = (low + high) / 2;
-    if (cost_before(job, middle) < cost) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
+  int64_t first = 0;
+  for (int64_t step = int64_t{1} << (bit_width(job.groups) - 1); step > 0; step /= 2) {
+    if (first + step <= job.groups && cost_before(job, first + step - 1) < cost) first += step;
   }
-  return low;
+  return first;
 }
 
 // The longest group that a run takes, or -1. Longer ones are likelier to round, and as blocks
@@ -41,49 +37,39 @@ int64_t short_rows(const Job& job) {
   return job.has_consecutive_rows() ? kShortConsecutiveRows : kBlockRows;
 }
 
-// Takes short groups in runs, and what those leave one by one.
-class Task {
- public:
-  Task(const Job& job, const Loops& loops) : job_(job), loops_(loops) {}
+void reduce_group(const Job& job, const Threads& threads, const Loops& loops, int64_t group,
+                  int64_t first, int64_t outputs) {
+  for (int64_t done = 0; done < outputs; done += kTileColumns) {
+    const auto tile = static_cast<int>(smaller<int64_t>(kTileColumns, outputs - done));
+    reduce_piece(threads, loops, job, {group, job.rows_of(group), first + done, tile});
+  }
+}
 
-  // Groups of over `most_rows` go to `defer`.
-  template <class Defer>
-  void reduce(GroupRun rest, const Defer& defer) const {
-    const int64_t most_short = smaller(short_rows(job_), rest.most_rows);
-    while (rest.first < rest.end) {
-      const int64_t rows = job_.rows_of(rest.first).size();
-      if (rows > rest.most_rows) {
-        defer(rest.first++);
-        continue;
-      }
-      const RunOutcome run =
-          rows <= most_short ? try_run(rest, most_short) : RunOutcome{rest.first + 1, false};
-      for (int64_t group = rest.first; !run.stored && group < run.end; ++group)
-        reduce_group(group, rest.first_column, rest.columns, Threads{});
-      rest.first = run.end;
+RunOutcome try_run(const Job& job, const Loops& loops, GroupRun run, int64_t most_short) {
+  run.most_rows = most_short;
+  if (run.columns < job.columns) run.end = run.first + 1;
+  return with_float_type(job.values.kind,
+                         [&]<class T>(T /*zero*/) { return loops.of<T>().try_reduce(job, run); });
+}
+
+// Takes short groups in runs, and what those leave one by one. Those of over `most_rows` go to
+// `defer`.
+template <class Defer>
+void reduce_groups(const Job& job, const Loops& loops, GroupRun rest, const Defer& defer) {
+  const int64_t most_short = smaller(short_rows(job), rest.most_rows);
+  while (rest.first < rest.end) {
+    const int64_t rows = job.rows_of(rest.first).size();
+    if (rows > rest.most_rows) {
+      defer(rest.first++);
+      continue;
     }
+    const RunOutcome run = rows <= most_short ? try_run(job, loops, rest, most_short)
+                                              : RunOutcome{rest.first + 1, false};
+    for (int64_t group = rest.first; !run.stored && group < run.end; ++group)
+      reduce_group(job, Threads{}, loops, group, rest.first_column, rest.columns);
+    rest.first = run.end;
   }
-
-  void reduce_group(int64_t group, int64_t first, int64_t outputs, const Threads& threads) const {
-    for (int64_t done = 0; done < outputs; done += kTileColumns) {
-      const auto tile = static_cast<int>(smaller<int64_t>(kTileColumns, outputs - done));
-      reducer_(threads, loops_, job_, {group, job_.rows_of(group), first + done, tile});
-    }
-  }
-
- private:
-  RunOutcome try_run(GroupRun run, int64_t most_short) const {
-    run.most_rows = most_short;
-    if (run.columns < job_.columns) run.end = run.first + 1;
-    return with_float_type(job_.values.kind, [&]<class T>(T /*zero*/) {
-      return loops_.of<T>().try_reduce(job_, run);
-    });
-  }
-
-  const Job& job_;
-  const Loops& loops_;
-  Reducer reducer_ = reducer_for(job_);
-};
+}
 
 void reduce_long_group(const Job& job, const Threads& threads, const Loops& loops, int64_t group) {
   const int64_t outputs = job.outputs();
@@ -92,19 +78,19 @@ void reduce_long_group(const Job& job, const Threads& threads, const Loops& loop
       tiles >= threads.count * kTasksPerThread || outputs % (threads.count * kTileColumns) == 0;
   if (!tiles_share_well) {
     const DefaultFloatMode mode;  // This thread merges and rounds.
-    return Task(job, loops).reduce_group(group, 0, outputs, threads);
+    return reduce_group(job, threads, loops, group, 0, outputs);
   }
   threads.run(tiles, [&](int64_t tile) {
     const int64_t first = tile * kTileColumns;
     const auto columns = static_cast<int>(smaller<int64_t>(kTileColumns, outputs - first));
-    Task(job, loops).reduce({group, group + 1, job.rows, first, columns}, [](int64_t) {});
+    reduce_groups(job, loops, {group, group + 1, job.rows, first, columns}, [](int64_t) {});
   });
 }
 
 void schedule(const Job& job, const Threads& pool, const Loops& loops) {
   const int64_t outputs = job.outputs();
   const int64_t cost = cost_before(job, job.groups);
-  const Threads threads = pool.at_most(pool.useful_for(cost, outputs));
+  const Threads threads{pool.useful_for(cost, outputs), pool.launch, pool.callers_mode};
   if (job.groups == 1 && threads.count > 1) return reduce_long_group(job, threads, loops, 0);
 
   // With one task each, threads read the same rows in every call, and so find them in their caches.
@@ -115,12 +101,12 @@ void schedule(const Job& job, const Threads& pool, const Loops& loops) {
   std::mutex listing;
   std::vector<int64_t> long_groups;
   threads.run(tasks, [&](int64_t number) {
-    Task task(job, loops);
     const int64_t first = first_group_past(job, number * share);
     const int64_t end = first_group_past(job, (number + 1) * share);
     for (int64_t output = 0; output < outputs; output += kMaxLanes) {
       const auto columns = static_cast<int>(smaller<int64_t>(kMaxLanes, outputs - output));
-      task.reduce({first, end, 2 * share - kRowsPerResult, output, columns}, [&](int64_t group) {
+      const GroupRun run{first, end, 2 * share - kRowsPerResult, output, columns};
+      reduce_groups(job, loops, run, [&](int64_t group) {
         const std::lock_guard<std::mutex> lock(listing);
         if (output == 0) long_groups.push_back(group);
       });

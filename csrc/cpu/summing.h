@@ -52,48 +52,36 @@ __attribute__((noinline)) void add_one_by_one(const Matrix<T>& matrix, Total* to
   }
 }
 
-// Adds the blocks of one matrix, each in the cheapest way that its total can use.
+// Adds a block in the cheapest way that its totals can use. True if its bare sums proved exact.
 template <class Total, class T>
-class BlockAdder {
- public:
-  BlockAdder(const Loops& loops, int columns, Total* totals)
-      : loops_(loops.of<T>()), columns_(columns), totals_(totals) {}
-
-  void add(const Block<T>& block) {
-    if constexpr (kIsSum<Total>) {
-      add_sums(block);
-    } else {
-      Lanes<BitsOf<T>> lanes;
-      loops_.find_extremes(block, lanes);
-      fold(block, [&](int lane, Total& total) { total.merge(extremes_in(lanes, lane)); });
+bool add_block(const TypedLoops<T>& loops, const Block<T>& block, int columns, Total* totals,
+               bool roughly) {
+  Lanes<std::conditional_t<kIsSum<Total>, double, BitsOf<T>>> lanes;
+  // Lane i belongs to column i % columns.
+  const auto fold = [&](const auto& fold_lane) REDUCE_INLINE_LAMBDA {
+    for (int first = 0; first < block.width; first += columns) {
+      for (int c = 0; c < columns; ++c) fold_lane(first + c, totals[c]);
     }
-  }
-
- private:
-  // Lane i belongs to column i % columns_.
-  template <class Fold>
-  REDUCE_INLINE void fold(const Block<T>& block, const Fold& fold_lane) const {
-    for (int first = 0; first < block.width; first += columns_) {
-      for (int c = 0; c < columns_; ++c) fold_lane(first + c, totals_[c]);
-    }
-  }
-
-  void add_sums(const Block<T>& block) {
-    Lanes<double> lanes;
+  };
+  if constexpr (!kIsSum<Total>) {
+    loops.find_extremes(block, lanes);
+    fold([&](int lane, Total& total) { total.merge(extremes_in(lanes, lane)); });
+    return true;
+  } else {
     if constexpr (std::is_same_v<Total, Estimate> && sizeof(T) < 8) {
-      if (rounded_in_a_row_ == kBlocksBeforeRough) {
-        loops_.add_roughly(block, lanes);
-        return fold(block, [&](int lane, Estimate& total) {
-          total.merge(rough_sum(lanes, lane, block.rows));
-        });
+      if (roughly) {
+        loops.add_roughly(block, lanes);
+        fold([&](int lane, Estimate& total) { total.merge(rough_sum(lanes, lane, block.rows)); });
+        return false;
       }
     }
-    const bool exact = loops_.try_add(block, lanes);
-    rounded_in_a_row_ = exact ? 0 : rounded_in_a_row_ + 1;
-    if (exact && sizeof(T) < 8)
-      return fold(block, [&](int lane, Total& total) { total.add(lanes.part[0][lane]); });
-    if (!exact) loops_.estimate(block, lanes);
-    fold(block, [&](int lane, Total& total) {
+    const bool exact = loops.try_add(block, lanes);
+    if (exact && sizeof(T) < 8) {
+      fold([&](int lane, Total& total) { total.add(lanes.part[0][lane]); });
+      return true;
+    }
+    if (!exact) loops.estimate(block, lanes);
+    fold([&](int lane, Total& total) {
       const Estimate sum = exact ? bare_sum<T>(lanes, lane) : estimate_in(lanes, lane);
       if constexpr (std::is_same_v<Total, Estimate>) {
         total.merge(sum);
@@ -104,13 +92,9 @@ class BlockAdder {
         add_one_by_one(Matrix<T>{block.data + lane, block.rows, 1, block.stride, 1}, &total);
       }
     });
+    return exact;
   }
-
-  const TypedLoops<T>& loops_;
-  int columns_;
-  Total* totals_;
-  int64_t rounded_in_a_row_ = 0;
-};
+}
 
 // How many rows to lay side by side, so that lanes fill whole vectors and each gets many terms.
 template <class T>
@@ -129,10 +113,13 @@ __attribute__((noinline)) void add_adjacent_columns(const Loops& loops, const Ma
   const int span = span_for(matrix);
   const int64_t spans = matrix.rows / span;
   const int64_t stride = span * matrix.row_stride;
-  BlockAdder<Total, T> adder(loops, matrix.columns, totals);
+  int64_t rounded_in_a_row = 0;
   for (int64_t first = 0; first < spans; first += kBlockRows) {
-    adder.add({matrix.data + first * stride, smaller(kBlockRows, spans - first),
-               span * matrix.columns, stride});
+    const Block<T> block{matrix.data + first * stride, smaller(kBlockRows, spans - first),
+                         span * matrix.columns, stride};
+    const bool roughly = rounded_in_a_row >= kBlocksBeforeRough;
+    const bool exact = add_block(loops.of<T>(), block, matrix.columns, totals, roughly);
+    rounded_in_a_row = exact ? 0 : rounded_in_a_row + 1;
   }
   if (spans * span < matrix.rows)
     add_adjacent_columns(loops, matrix.rows_from(spans * span, span), totals);

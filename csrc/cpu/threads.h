@@ -22,8 +22,6 @@ struct Threads {
   // If a launch starts the pool's threads, they must inherit this mode and not ours.
   FloatMode callers_mode;
 
-  Threads at_most(int64_t workers) const { return {workers, launch, callers_mode}; }
-
   int64_t useful_for(int64_t rows, int64_t columns = 1) const {
     int64_t elements = 0;
     if (__builtin_mul_overflow(rows, columns, &elements)) return count;
@@ -39,12 +37,9 @@ struct Threads {
       const DefaultFloatMode mode;
       for (int64_t number = first; number < tasks; number = next++) task(number);
     };
-    if (workers > 1) {
-      const ScopedFloatMode mode(callers_mode);
-      launch(workers, work);
-    } else if (workers == 1) {
-      work(0);
-    }
+    if (workers <= 1) return work(0);
+    const ScopedFloatMode mode(callers_mode);
+    launch(workers, work);
   }
 
   // Calls `task(part, begin, end)` on `parts` even parts of [0, size).

@@ -22,56 +22,40 @@ __attribute__((flatten)) void with_fixed_shape(const VoxelGrid& grid, const Loop
 }
 
 template <class Key, class Row>
-class RowSorter {
- public:
-  RowSorter(const Threads& threads, int64_t size)
-      : threads_(threads),
-        size_(size),
-        keys_(scratch_array<Key>(size)),
-        rows_(scratch_array<Row>(size)),
-        spare_keys_(scratch_array<Key>(size)),
-        spare_rows_(scratch_array<Row>(size)) {
-    std::iota(rows_.get(), rows_.get() + size, Row{0});
-  }
-
-  // Stable, so earlier sorts break the ties.
-  SortedRows<Key, Row> sort_by(const VoxelGrid& grid, const KeyWord& word) {
-    threads_.split(size_, threads_.useful_for(size_),
-                   [&](int64_t /*part*/, int64_t begin, int64_t end) {
-                     with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
-                       const KeyWord own = word;
-                       for (int64_t place = begin; place < end; ++place)
-                         keys_[place] = static_cast<Key>(own.key(fixed, rows_[place]));
-                     });
-                   });
-    const int64_t digit_bits = ceil_div(word.key_bits(), ceil_div(word.key_bits(), kMaxDigitBits));
-    const int64_t buckets = int64_t{1} << digit_bits;
-    for (int64_t shift = 0; shift < word.key_bits(); shift += digit_bits) {
-      counting_sort<Row>(
-          threads_, size_, buckets,
-          [&](int64_t item) { return static_cast<int64_t>(keys_[item] >> shift) & (buckets - 1); },
-          [&](Row place) {
-            __builtin_prefetch(&spare_keys_[place]);
-            __builtin_prefetch(&spare_rows_[place]);
-          },
-          [&](int64_t item, Row place) {
-            spare_keys_[place] = keys_[item];
-            spare_rows_[place] = rows_[item];
-          });
-      keys_.swap(spare_keys_);
-      rows_.swap(spare_rows_);
-    }
-    return {keys_.get(), rows_.get(), word};
-  }
-
- private:
-  Threads threads_;
-  int64_t size_;
-  std::unique_ptr<Key[]> keys_;
-  std::unique_ptr<Row[]> rows_;
-  std::unique_ptr<Key[]> spare_keys_;
-  std::unique_ptr<Row[]> spare_rows_;
+struct KeyedRows {
+  int64_t size;
+  std::unique_ptr<Key[]> keys = scratch_array<Key>(size);
+  std::unique_ptr<Row[]> rows = scratch_array<Row>(size);
 };
+
+// Stable, so earlier sorts break the ties.
+template <class Key, class Row>
+void sort_by(const Threads& threads, const VoxelGrid& grid, const KeyWord& word,
+             KeyedRows<Key, Row>& list, KeyedRows<Key, Row>& spare) {
+  const int64_t parts = threads.useful_for(list.size);
+  threads.split(list.size, parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
+    with_fixed_shape(grid, [&, own = word](const VoxelGrid& fixed) {
+      for (int64_t place = begin; place < end; ++place)
+        list.keys[place] = static_cast<Key>(own.key(fixed, list.rows[place]));
+    });
+  });
+  const int64_t digit_bits = ceil_div(word.key_bits(), ceil_div(word.key_bits(), kMaxDigitBits));
+  const int64_t buckets = int64_t{1} << digit_bits;
+  for (int64_t shift = 0; shift < word.key_bits(); shift += digit_bits) {
+    counting_sort<Row>(
+        threads, list.size, buckets,
+        [&](int64_t i) { return static_cast<int64_t>(list.keys[i] >> shift) & (buckets - 1); },
+        [&](Row place) {
+          __builtin_prefetch(&spare.keys[place]);
+          __builtin_prefetch(&spare.rows[place]);
+        },
+        [&](int64_t item, Row place) {
+          spare.keys[place] = list.keys[item];
+          spare.rows[place] = list.rows[item];
+        });
+    std::swap(list, spare);
+  }
+}
 
 template <class Key, class Row>
 void write_voxels(const Threads& threads, const VoxelGrid& grid, const SortedRows<Key, Row>& sorted,
@@ -80,9 +64,8 @@ void write_voxels(const Threads& threads, const VoxelGrid& grid, const SortedRow
   std::vector<int64_t> started_before(parts + 1);
   threads.split(grid.rows, parts, [&](int64_t part, int64_t begin, int64_t end) {
     int64_t started = 0;
-    for (int64_t place = begin; place < std::min(end, kept); ++place) {
+    for (int64_t place = begin; place < std::min(end, kept); ++place)
       started += sorted.starts_voxel(grid, place) ? 1 : 0;
-    }
     started_before[part + 1] = started;
   });
   std::partial_sum(started_before.begin(), started_before.end(), started_before.begin());
@@ -106,15 +89,15 @@ void write_voxels(const Threads& threads, const VoxelGrid& grid, const SortedRow
 Survey CpuBackend::survey(const VoxelGrid& grid) {
   Survey survey;
   std::mutex merging;
-  threads_.split(grid.rows, threads_.useful_for(grid.rows),
-                 [&](int64_t /*part*/, int64_t begin, int64_t end) {
-                   Survey own;
-                   with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
-                     for (int64_t row = begin; row < end; ++row) own.add(fixed, row);
-                   });
-                   const std::lock_guard<std::mutex> lock(merging);
-                   survey.merge(own);
-                 });
+  const int64_t parts = threads_.useful_for(grid.rows);
+  threads_.split(grid.rows, parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
+    Survey own;
+    with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
+      for (int64_t row = begin; row < end; ++row) own.add(fixed, row);
+    });
+    const std::lock_guard<std::mutex> lock(merging);
+    survey.merge(own);
+  });
   const DefaultFloatMode mode;
   survey.read_origin(grid);
   return survey;
@@ -123,11 +106,12 @@ Survey CpuBackend::survey(const VoxelGrid& grid) {
 void CpuBackend::voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
                           const VoxelAllocator& allocate) {
   with_sort_types(grid, words, [&]<class Key, class Row>(Key /*zero*/, Row /*zero*/) {
-    RowSorter<Key, Row> sorter(threads_, grid.rows);
-    SortedRows<Key, Row> sorted{};
-    for (auto word = words.rbegin(); word != words.rend(); ++word) {
-      sorted = sorter.sort_by(grid, *word);
-    }
+    KeyedRows<Key, Row> list{grid.rows};
+    KeyedRows<Key, Row> spare{grid.rows};
+    std::iota(list.rows.get(), list.rows.get() + grid.rows, Row{0});
+    for (auto word = words.rbegin(); word != words.rend(); ++word)
+      sort_by(threads_, grid, *word, list, spare);
+    const SortedRows<Key, Row> sorted{list.keys.get(), list.rows.get(), words.front()};
     write_voxels(threads_, grid, sorted, kept, allocate);
   });
 }

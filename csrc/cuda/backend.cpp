@@ -1,5 +1,5 @@
 // Follows the plan.
-#include "cuda/kernels/routes.h"
+#include "cuda/backend.h"
 
 namespace reduce::cuda {
 

@@ -9,8 +9,7 @@ namespace reduce::cuda {
 // Why no merged word overflows. When a block publishes, each of its kLongThreads threads has made
 // under 2^10 additions to a bin since it last carried, each of under 2^16 to a digit. A limb is two
 // digits, the upper one times 2^16, so over all replicas it is under 2^9 * 2^10 * 2^32 = 2^51. This
-// many such limbs add up in an int64. A scatter's limbs are twice that, but it has far fewer
-// blocks.
+// many such limbs add up in an int64. A scatter's limbs are twice that, in far fewer blocks.
 inline constexpr int64_t kMaxParts = 4096;
 static_assert(kLongThreads <= 1 << 9 && kMaxParts <= int64_t{1} << (63 - 51));
 

@@ -110,8 +110,7 @@ REDUCE_OUTLINE Rounded try_round_quotient(Estimate dividend, Estimate divisor, K
 // Rounds sum / count to a narrow type by way of float64. Rounding twice errs only if the float64
 // quotient lands on a tie t of that type while the true one is beside it. But t has at most 25 bits
 // and a count under kLimit at most 28, so t * count is a float64. A sum that differs from it does
-// so by at least 2^-53 of it, and so its quotient is over half a unit from t and does not round to
-// it.
+// so by at least 2^-53 of it, so its quotient is over half a unit from t and does not round to t.
 class SmallCount {
  public:
   static constexpr int64_t kLimit = int64_t{1} << 28;

@@ -34,9 +34,6 @@ void with_sort_types(const VoxelGrid& grid, const std::vector<KeyWord>& words,
 // One object serves one operator call, and owns its scratch memory.
 class Backend {
  public:
-  Backend() = default;
-  Backend(const Backend&) = delete;
-  Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
   void reduce(const Job& job) {

@@ -8,32 +8,28 @@ namespace reduce::ops {
 namespace {
 
 // Operators gain arguments only at the end, with defaults that keep the earlier behaviour.
-class Twin : public c10::OperatorKernel {
- public:
-  explicit Twin(const char* name) : name_(name) {}
+struct Twin : c10::OperatorKernel {
+  explicit Twin(const char* name) : name(name) {}
+  const char* name;
 
   void operator()(const c10::OperatorHandle& twin, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) {
-    const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name_, "");
+    const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
     const std::vector<c10::Argument>& arguments = op.schema().arguments();
     for (size_t i = twin.schema().arguments().size(); i < arguments.size(); ++i)
       stack->push_back(arguments[i].default_value().value());
     op.callBoxed(stack);
   }
-
- private:
-  const char* name_;
 };
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(reduce, library) {
   const auto twin_of = [&](const char* name, const char* schema) {
-    library.def(
-        schema,
-        torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,
-                        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Twin>(name))),
-        {at::Tag::flexible_layout, at::Tag::pt2_compliant_tag});
+    auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Twin>(name));
+    library.def(schema,
+                torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, std::move(kernel)),
+                {at::Tag::flexible_layout, at::Tag::pt2_compliant_tag});
   };
   twin_of("reduce::sum", "_aoti_sum(Tensor x, int? dtype) -> Tensor");
   twin_of("reduce::mean",

@@ -30,13 +30,6 @@ inline Outputs outputs_for(std::string_view reduce, const Tensor& result, uint64
   return outputs;
 }
 
-inline Outputs state_outputs(const Tensor& states) {
-  return {.states = states.mutable_data_ptr<int64_t>()};
-}
-
-// A view that no kernel can read is copied in pieces, which need not be smaller than this.
-inline constexpr int64_t kMinCopyBytes = int64_t{2} << 20;
-
 class Call {
  public:
   explicit Call(c10::Device device) : device_(device) {}
@@ -45,23 +38,23 @@ class Call {
 
   // `points` is [batch..., N, C], or [N] for one column.
   void read_values(const Tensor& points) {
-    const int64_t row_dim = std::max<int64_t>(points.dim() - 2, 0);
-    job.groups = c10::multiply_integers(points.sizes().slice(0, row_dim));
-    job.rows = points.size(row_dim);
+    job.groups = c10::multiply_integers(points.sizes().slice(0, row_dim(points)));
+    job.rows = points.size(row_dim(points));
     job.columns = points.dim() == 1 ? 1 : points.size(-1);
     // The stride of a dimension of size 1 is arbitrary, and must not choose the kernel.
-    job.values = {row_array(points, row_dim), job.columns > 1 ? points.stride(-1) : 1};
+    job.values = {row_array(points, row_dim(points)), job.columns > 1 ? points.stride(-1) : 1};
     if (job.rows <= 1) job.values.row_stride = job.columns * job.values.column_stride;
   }
 
-  RowArray row_array(const Tensor& tensor, int64_t row_dim) {
-    RowArray array{tensor.const_data_ptr(), *kind_of(tensor.scalar_type()), tensor.stride(row_dim)};
+  RowArray row_array(const Tensor& tensor, int64_t batch_dims) {
+    RowArray array{tensor.const_data_ptr(), *kind_of(tensor.scalar_type()),
+                   tensor.stride(batch_dims)};
     int64_t groups = 1;
-    for (int64_t d = row_dim - 1; d >= 0; --d) {
+    for (int64_t d = batch_dims - 1; d >= 0; --d) {
       if (tensor.size(d) == 1) continue;
       if (groups == 1) array.group_stride = tensor.stride(d);
       if (tensor.stride(d) != groups * array.group_stride) {
-        array.group_offsets = group_offsets(tensor, row_dim);
+        array.group_offsets = group_offsets(tensor, batch_dims);
         break;
       }
       groups *= tensor.size(d);
@@ -69,7 +62,7 @@ class Call {
     return array;
   }
 
-  const Tensor& contiguous(const Tensor& tensor) { return keep(tensor.contiguous()); }
+  const Tensor& keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
 
   void reduce(const Outputs& outputs) {
     static_cast<Outputs&>(job) = outputs;
@@ -77,14 +70,11 @@ class Call {
   }
 
  private:
-  const Tensor& keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
-
   const int64_t* group_offsets(const Tensor& tensor, int64_t batch_dims) {
     const auto options = tensor.options().dtype(at::kLong);
     Tensor offsets = at::zeros({}, options);
-    for (int64_t d = 0; d < batch_dims; ++d) {
+    for (int64_t d = 0; d < batch_dims; ++d)
       offsets = offsets.unsqueeze(-1).add(at::arange(tensor.size(d), options), tensor.stride(d));
-    }
     return keep(offsets.contiguous()).const_data_ptr<int64_t>();
   }
 

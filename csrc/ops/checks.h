@@ -1,6 +1,9 @@
 // Argument checks. They use symbolic sizes, so they also run on fake tensors and add no guards.
 #pragma once
 
+#include <ATen/core/Formatting.h>
+
+#include "cpu/float_mode.h"
 #include "job/job.h"
 #include "ops/operators.h"
 
@@ -10,10 +13,29 @@ inline bool holds(const c10::SymBool& condition) {
   return condition.expect_true(__FILE__, __LINE__);
 }
 
-// As Python spells it: torch.float32.
-std::string name_of(ScalarType type);
+// Prints as Python spells it: torch.float32.
+struct TypeName {
+  ScalarType type;
+};
+
+inline std::ostream& operator<<(std::ostream& stream, TypeName name) {
+  // TorchScript passes any integer as a type.
+  const auto number = static_cast<int>(name.type);
+  if (number < 0 || name.type >= ScalarType::Undefined) return stream << number;
+  return stream << "torch." << c10::getDtypeNames(name.type).first;
+}
+
 // Empty for a type that no kernel reads.
-std::optional<Kind> kind_of(ScalarType type);
+inline std::optional<Kind> kind_of(ScalarType type) {
+  // In the order of Kind.
+  constexpr std::array kTypes{at::kHalf, at::kBFloat16, at::kFloat,  at::kDouble, at::kBool,
+                              at::kByte, at::kChar,     at::kUInt16, at::kShort,  at::kUInt32,
+                              at::kInt,  at::kUInt64,   at::kLong};
+  const size_t number = std::find(kTypes.begin(), kTypes.end(), type) - kTypes.begin();
+  return number < kTypes.size() ? std::optional(static_cast<Kind>(number)) : std::nullopt;
+}
+
+inline bool is_float_type(ScalarType type) { return kind_of(type) && is_float(*kind_of(type)); }
 
 // `list` is contiguous, and int32 or int64.
 inline IndexArray index_array(const Tensor& list) {
@@ -31,26 +53,125 @@ class Checks {
     TORCH_CHECK(condition, "reduce::", op_, ": ", parts...);
   }
 
-  void input_rank(int64_t least, const char* shape) const;
-  void same_device(const char* name, const Tensor& tensor) const;
-  void floats(const char* name, const Tensor& tensor) const;
-  void indices(const char* name, const Tensor& tensor) const;
-  void index_list(const char* name, const Tensor& tensor) const;
-  void one_for_each_row(const char* name, const Tensor& tensor) const;
-  void shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected) const;
-  void broadcasts(const char* name, const Tensor& tensor, c10::SymIntArrayRef target) const;
+  void input_rank(int64_t least, const char* shape) const {
+    require(input_.dim() >= least, input_name_, " must have shape ", shape, ", but has shape ",
+            input_.sym_sizes());
+  }
+
+  void same_device(const char* name, const Tensor& tensor) const {
+    require(tensor.device() == input_.device(), name, " must be on the device of ", input_name_,
+            ", ", input_.device(), ", but is on ", tensor.device());
+  }
+
+  void floats(const char* name, const Tensor& tensor) const {
+    require(is_float_type(tensor.scalar_type()), name, " must be ", kFloatTypes, ", but is ",
+            TypeName{tensor.scalar_type()});
+  }
+
+  void indices(const char* name, const Tensor& tensor) const {
+    require(tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong, name,
+            " must be int32 or int64, but is ", TypeName{tensor.scalar_type()});
+    same_device(name, tensor);
+  }
+
+  void index_list(const char* name, const Tensor& tensor) const {
+    indices(name, tensor);
+    require(tensor.dim() == 1, name, " must be 1-D, but has shape ", tensor.sym_sizes());
+  }
+
+  void one_for_each_row(const char* name, const Tensor& tensor) const {
+    indices(name, tensor);
+    shape(name, tensor, input_.sym_sizes().slice(0, 1));
+  }
+
+  void shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected) const {
+    const c10::SymIntArrayRef sizes = tensor.sym_sizes();
+    bool equal = sizes.size() == expected.size();
+    for (size_t d = 0; equal && d < sizes.size(); ++d) equal = holds(sizes[d].sym_eq(expected[d]));
+    require(equal, name, " must have shape ", expected, " to match ", input_name_,
+            ", but has shape ", sizes);
+  }
+
+  void broadcasts(const char* name, const Tensor& tensor, c10::SymIntArrayRef target) const {
+    same_device(name, tensor);
+    const c10::SymIntArrayRef sizes = tensor.sym_sizes();
+    bool fits = sizes.size() <= target.size();
+    for (size_t d = 0; fits && d < sizes.size(); ++d) {
+      fits = TORCH_GUARD_OR_FALSE(sizes[d].sym_eq(1)) ||
+             holds(sizes[d].sym_eq(target[target.size() - sizes.size() + d]));
+    }
+    require(fits, name, " must broadcast to ", target, ", one entry for each point, but has shape ",
+            sizes);
+  }
 
   // Checks `reduce`, the input's type and `dtype`. `advice` ends the message for a bad `dtype`.
   ScalarType result_type(std::string_view reduce, OptionalType dtype,
-                         const char* advice = "") const;
+                         const char* advice = "") const {
+    require(reduce == "sum" || reduce == "mean" || reduce == "min" || reduce == "max",
+            R"(reduce must be "sum", "mean", "min" or "max", but is ")", reduce, "\"");
+    const ScalarType input = input_.scalar_type();
+    require(kind_of(input).has_value(), input_name_, " must be ", kFloatTypes,
+            ", an integer type or bool, but is ", TypeName{input});
+    const bool integer_sum = !is_float_type(input) && reduce == "sum";
+    if (dtype) {
+      require(is_float_type(*dtype) || (integer_sum && *dtype == at::kLong), "dtype must be ",
+              integer_sum ? "int64, " : "", kFloatTypes, ", but is ", TypeName{*dtype}, advice);
+      return *dtype;
+    }
+    require(is_float_type(input) || reduce != "mean", input_name_, " is ", TypeName{input},
+            "; for its mean, pass dtype as ", kFloatTypes);
+    return integer_sum ? at::kLong : input;
+  }
+
   // The bits of `fill` in the result type. It is NaN if there is none.
-  uint64_t fill_bits(const OptionalScalar& fill, ScalarType type) const;
+  uint64_t fill_bits(const OptionalScalar& fill, ScalarType type) const {
+    const Kind kind = *kind_of(type);
+    if (!fill) return format_of(kind).nan();
+    require(!fill->isComplex(), "fill must be a real number, but is ", *fill);
+    if (fill->isSymbolic()) return 0;  // Only tracing passes one, and it runs no kernel.
+    const cpu::DefaultFloatMode mode;
+    const bool is_whole = !fill->isFloatingPoint();
+    bool negative = fill->toDouble() < 0;
+    uint64_t magnitude = 0;
+    if (is_whole) magnitude = negative ? magnitude_of(fill->toLong()) : fill->toUInt64();
+    if (is_float(kind)) {
+      const Format format = format_of(kind);
+      if (!is_whole) return round_to(fill->toDouble(), kind);
+      return format.sign(negative) | round_magnitude(magnitude, 0, false, format);
+    }
+    bool fits = true;
+    if (!is_whole) {
+      const double size = std::fabs(std::nearbyint(fill->toDouble()));
+      fits = size < 0x1p64;
+      magnitude = fits ? static_cast<uint64_t>(size) : 0;
+      negative = negative && magnitude != 0;
+    }
+    const bool is_signed = type != at::kBool && c10::isSignedType(type);
+    const uint64_t most =
+        type == at::kBool ? 1 : UINT64_MAX >> (64 - 8 * size_of(kind) + (is_signed ? 1 : 0));
+    fits = fits && (negative ? is_signed && magnitude <= most + 1 : magnitude <= most);
+    require(fits, "fill must fit the result type, ", TypeName{type}, ", but is ", *fill);
+    return negative ? 0 - magnitude : magnitude;
+  }
 
   // Each entry of a contiguous list lies in [least, most]. CUDA's kernels check their own lists.
   void entries(const char* name, const Tensor& tensor, int64_t least, int64_t most,
-               const char* limit) const;
+               const char* limit) const {
+    if (!tensor.is_cpu()) return;
+    const IndexArray list = index_array(tensor);
+    const int64_t count = tensor.numel();
+    const int64_t i = list.visit([&](const auto* entry) {
+      const auto is_outside = [=](int64_t value) { return value < least || value > most; };
+      return std::find_if(entry, entry + count, is_outside) - entry;
+    });
+    if (i == count) return;
+    require(false, name, "[", i, "] is ", list[i], ", but must ",
+            least == INT64_MIN ? "be at most " : "lie in 0..", most, " (", limit, ")");
+  }
 
  private:
+  static constexpr const char* kFloatTypes = "float16, bfloat16, float32 or float64";
+
   const char* op_;
   const char* input_name_;
   const Tensor& input_;

@@ -5,16 +5,12 @@
 namespace reduce::ops {
 namespace {
 
-// The points and the ways to choose among them, checked.
-class Clouds {
+// The points and the ways to choose among them, checked. Meta tensors get no job.
+class Clouds : public Call {
  public:
   Clouds(const Checks& checks, const Tensor& points, const OptionalTensor& lengths,
          const OptionalTensor& mask, bool skip_nonfinite)
-      : checks_(checks),
-        points_(points),
-        lengths_(lengths),
-        mask_(mask),
-        skip_nonfinite_(skip_nonfinite) {
+      : Call(points.device()), points_(points), row_dim_(row_dim(points)) {
     checks.input_rank(1, "[..., N, C] or [N]");
     if (is_given(lengths)) {
       checks.indices("lengths", *lengths);
@@ -22,12 +18,22 @@ class Clouds {
     }
     if (is_given(mask)) {
       checks.require(mask->scalar_type() == at::kBool, "mask must be bool, but is ",
-                     name_of(mask->scalar_type()));
+                     TypeName{mask->scalar_type()});
       checks.broadcasts("mask", *mask, rows_shape());
     }
+    if (points.is_meta()) return;
+    read_values(points);
+    if (is_given(lengths)) {
+      const Tensor& list = keep(lengths->contiguous());
+      job.list = index_array(list);
+      checks.entries("lengths", list, 0, job.rows, "the points in a cloud");
+    }
+    if (is_given(mask)) job.mask = for_each_row(*mask);
+    job.skip_nonfinite = skip_nonfinite && is_float(job.values.kind);
   }
 
-  c10::SymIntArrayRef rows_shape() const { return points_.sym_sizes().slice(0, row_dim() + 1); }
+  c10::SymIntArrayRef batch_shape() const { return points_.sym_sizes().slice(0, row_dim_); }
+  c10::SymIntArrayRef rows_shape() const { return points_.sym_sizes().slice(0, row_dim_ + 1); }
 
   Sizes result_shape(bool keepdim) const {
     Sizes shape(batch_shape().begin(), batch_shape().end());
@@ -36,33 +42,13 @@ class Clouds {
     return shape;
   }
 
-  RowArray for_each_row(Call& call, const Tensor& tensor) const {
-    return call.row_array(tensor.expand_symint(rows_shape()), row_dim());
-  }
-
-  Call call() const {
-    Call call(points_.device());
-    call.read_values(points_);
-    Job& job = call.job;
-    if (is_given(lengths_)) {
-      const Tensor& lengths = call.contiguous(*lengths_);
-      job.list = index_array(lengths);
-      checks_.entries("lengths", lengths, 0, job.rows, "the points in a cloud");
-    }
-    if (is_given(mask_)) job.mask = for_each_row(call, *mask_);
-    job.skip_nonfinite = skip_nonfinite_ && is_float(job.values.kind);
-    return call;
+  RowArray for_each_row(const Tensor& tensor) {
+    return row_array(tensor.expand_symint(rows_shape()), row_dim_);
   }
 
  private:
-  int64_t row_dim() const { return std::max<int64_t>(points_.dim() - 2, 0); }
-  c10::SymIntArrayRef batch_shape() const { return points_.sym_sizes().slice(0, row_dim()); }
-
-  const Checks& checks_;
   const Tensor& points_;
-  const OptionalTensor& lengths_;
-  const OptionalTensor& mask_;
-  bool skip_nonfinite_;
+  int64_t row_dim_;
 };
 
 }  // namespace
@@ -72,7 +58,7 @@ Tensor mean(const Tensor& points, const OptionalTensor& lengths, const OptionalT
             const OptionalScalar& fill, OptionalType dtype) {
   const Checks checks("mean", "points", points);
   const ScalarType type = checks.result_type("mean", dtype);
-  const Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
+  Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
   if (is_given(weights)) {
     checks.floats("weights", *weights);
     checks.broadcasts("weights", *weights, clouds.rows_shape());
@@ -81,11 +67,10 @@ Tensor mean(const Tensor& points, const OptionalTensor& lengths, const OptionalT
   Tensor result = new_result(points, clouds.result_shape(keepdim), type);
   if (points.is_meta()) return result;
 
-  Call call = clouds.call();
   Outputs outputs = outputs_for("mean", result, fill_bits);
-  if (is_given(weights)) call.job.weights = {clouds.for_each_row(call, *weights)};
-  if (call.job.weights) outputs.divide_by = DivideBy::kWeight;
-  call.reduce(outputs);
+  if (is_given(weights)) clouds.job.weights = {clouds.for_each_row(*weights)};
+  if (clouds.job.weights) outputs.divide_by = DivideBy::kWeight;
+  clouds.reduce(outputs);
   return result;
 }
 
@@ -93,7 +78,7 @@ TensorPair bounds(const Tensor& points, const OptionalTensor& lengths, const Opt
                   bool skip_nonfinite, bool keepdim, const OptionalScalar& fill) {
   const Checks checks("bounds", "points", points);
   checks.floats("points", points);
-  const Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
+  Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
   const uint64_t fill_bits = checks.fill_bits(fill, points.scalar_type());
   const Sizes shape = clouds.result_shape(keepdim);
   Tensor minimum = new_result(points, shape, points.scalar_type());
@@ -102,7 +87,7 @@ TensorPair bounds(const Tensor& points, const OptionalTensor& lengths, const Opt
 
   Outputs outputs = outputs_for("min", minimum, fill_bits);
   outputs.maximum = maximum.mutable_data_ptr();
-  clouds.call().reduce(outputs);
+  clouds.reduce(outputs);
   return {minimum, maximum};
 }
 
@@ -118,7 +103,7 @@ TensorPair covariance(const Tensor& points, const OptionalTensor& lengths,
   checks.require(correction > -(int64_t{1} << 62), "correction must be above -2^62, but is ",
                  correction);
   const ScalarType type = checks.result_type("mean", dtype);
-  const Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
+  Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
   Sizes shape = clouds.result_shape(false);
   Tensor means = new_result(points, shape, type);
   shape.push_back(columns);
@@ -126,16 +111,15 @@ TensorPair covariance(const Tensor& points, const OptionalTensor& lengths,
   if (points.is_meta()) return {means, matrices};
 
   const Tensor centres = new_result(points, means.sym_sizes(), at::kDouble);
-  Call call = clouds.call();
   Outputs outputs = outputs_for("mean", means, checks.fill_bits(std::nullopt, type));
   outputs.precise_result = centres.mutable_data_ptr<double>();
-  call.reduce(outputs);
+  clouds.reduce(outputs);
 
-  call.job.term = TermKind::kOuter;
-  call.job.centre = std::exchange(outputs.precise_result, nullptr);
+  clouds.job.term = TermKind::kOuter;
+  clouds.job.centre = std::exchange(outputs.precise_result, nullptr);
   outputs.result = matrices.mutable_data_ptr();
   outputs.correction = correction;
-  call.reduce(outputs);
+  clouds.reduce(outputs);
   return {means, matrices};
 }
 
@@ -143,18 +127,18 @@ Tensor partial(const Tensor& points, const OptionalTensor& lengths, const Option
                bool skip_nonfinite) {
   const Checks checks("partial", "points", points);
   checks.floats("points", points);
-  const Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
+  Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
   Sizes shape = clouds.result_shape(false);
   shape.emplace_back(kStateWords);
   Tensor state = new_result(points, shape, at::kLong);
-  if (!points.is_meta()) clouds.call().reduce(state_outputs(state));
+  if (!points.is_meta()) clouds.reduce({.states = state.mutable_data_ptr<int64_t>()});
   return state;
 }
 
 Tensor finish(const Tensor& state, std::string_view reduce, ScalarType dtype) {
   const Checks checks("finish", "state", state);
-  checks.require(state.scalar_type() == at::kLong,
-                 "state must be int64, as partial gives it, but is ", name_of(state.scalar_type()));
+  checks.require(state.dtype() == at::kLong, "state must be int64, as partial gives it, but is ",
+                 TypeName{state.scalar_type()});
   checks.require(state.dim() >= 1 && holds(state.sym_size(-1).sym_eq(kStateWords)),
                  "state must have shape [..., ", kStateWords, "], but has shape ",
                  state.sym_sizes());

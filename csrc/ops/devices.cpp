@@ -10,17 +10,8 @@ namespace reduce::ops {
 namespace {
 
 // torch has already matched ATEN_CPU_CAPABILITY against its own build, but not against this CPU.
-cpu::InstructionSet choose_instruction_set() {
-  const std::string wanted = at::get_cpu_capability();
-  if (wanted == "AVX512" && cpu::is_supported(cpu::InstructionSet::kAvx512))
-    return cpu::InstructionSet::kAvx512;
-  if (wanted.starts_with("AVX") && cpu::is_supported(cpu::InstructionSet::kAvx2))
-    return cpu::InstructionSet::kAvx2;
-  return cpu::InstructionSet::kPortable;
-}
-
-cpu::InstructionSet chosen_instruction_set() {
-  static const cpu::InstructionSet chosen = choose_instruction_set();
+const cpu::Loops& chosen_loops() {
+  static const cpu::Loops& chosen = cpu::widest_loops(at::get_cpu_capability());
   return chosen;
 }
 
@@ -33,27 +24,22 @@ void launch_workers(int64_t workers, const std::function<void(int64_t)>& work) {
 }  // namespace
 
 void run_on(c10::Device device, BackendTask task) {
-  if (device.is_cpu()) {
-    cpu::CpuBackend backend(at::get_num_threads(), launch_workers, chosen_instruction_set());
-    return task(backend);
-  }
-#ifdef REDUCE_WITH_CUDA
-  run_on_cuda(device, task);
-#else
+  if (!device.is_cpu()) return run_on_cuda(device, task);
+  cpu::CpuBackend backend(at::get_num_threads(), launch_workers, chosen_loops());
+  task(backend);
+}
+
+#ifndef REDUCE_WITH_CUDA
+void run_on_cuda(c10::Device device, BackendTask /*task*/) {
   TORCH_CHECK(
       false, "torch_reduce was built without CUDA, but got a tensor on ", device,
       ". `python -m torch_reduce` says why. Install the CUDA toolkit that matches torch, if "
       "that is missing, then install torch_reduce again.");
-#endif
 }
 
-#ifndef REDUCE_WITH_CUDA
 bool is_capturing(c10::Device /*device*/) { return false; }
 #endif
 
-std::string instruction_set() {
-  if (chosen_instruction_set() == cpu::InstructionSet::kAvx512) return "avx512";
-  return chosen_instruction_set() == cpu::InstructionSet::kAvx2 ? "avx2" : "portable";
-}
+std::string instruction_set() { return chosen_loops().name; }
 
 }  // namespace reduce::ops

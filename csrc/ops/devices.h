@@ -11,11 +11,9 @@ using BackendTask = c10::function_ref<void(Backend&)>;
 
 // Runs `task` on torch's thread pool, or on the current stream of a CUDA device.
 void run_on(c10::Device device, BackendTask task);
+void run_on_cuda(c10::Device device, BackendTask task);
 
 // Whether the device's current stream is recording a CUDA graph, so that nothing may wait for it.
 bool is_capturing(c10::Device device);
-
-// Only in a build with CUDA.
-void run_on_cuda(c10::Device device, BackendTask task);
 
 }  // namespace reduce::ops

@@ -1,5 +1,4 @@
-// The operators on groups of rows: segment and scatter.
-#include "ops/call.h"
+// The operators on groups of rows: segment and scatter, and the ties that their derivatives need.
 #include "ops/matrices.h"
 
 namespace reduce::ops {
@@ -94,6 +93,17 @@ Tensor scatter(const Tensor& x, const Tensor& index, c10::SymInt num_groups,
                  "num_groups - 1; the third argument is not dim");
   grouped.reduce_into(result, {result.size(0), x.size(0), index_array(list), Form::kIndex});
   return result;
+}
+
+// Bits are compared, since a thread that flushes subnormals takes them all for zero. It is an
+// operator because vmap has no rule for a view of the bits.
+Tensor ties(const Tensor& values, const Tensor& end) {
+  const int64_t size = values.element_size();
+  const ScalarType integer = size == 2 ? at::kShort : size == 4 ? at::kInt : at::kLong;
+  const Tensor bits = values.view(integer);
+  const Tensor end_bits = end.view(integer);
+  const Tensor both_zero = bits.bitwise_or(end_bits).bitwise_left_shift_(1).eq(0);
+  return bits.eq(end_bits).logical_or_(both_zero).logical_or_(values.isnan()).contiguous();
 }
 
 }  // namespace reduce::ops

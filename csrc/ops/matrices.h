@@ -13,8 +13,19 @@ namespace reduce::ops {
 // Fills contiguous `groups` from `rows`, which is [N, C] or [N].
 using MatrixReduction = c10::function_ref<void(const Tensor& rows, const Tensor& groups)>;
 
+// A view that no kernel can read is copied in pieces, which need not be smaller than this.
+inline constexpr int64_t kMinCopyBytes = int64_t{2} << 20;
 // Each piece costs a pass over the index, so large inputs get few.
 inline constexpr int64_t kCopiedPieces = 16;
+
+// The dimensions of `x`, with those from `first` on in the order of memory.
+inline c10::DimVector dims_by_stride(const Tensor& x, int64_t first) {
+  c10::DimVector dims(x.dim());
+  std::iota(dims.begin(), dims.end(), 0);
+  std::stable_sort(dims.begin() + first, dims.end(),
+                   [&](int64_t a, int64_t b) { return x.stride(a) > x.stride(b); });
+  return dims;
+}
 
 inline bool flattens_in_place(const Tensor& x) {
   const c10::DimVector matrix{x.size(0), c10::multiply_integers(x.sizes().slice(1))};
@@ -43,10 +54,7 @@ inline void for_each_matrix(const Tensor& x, const Tensor& result, MatrixReducti
   if (x.dim() <= 2) return reduce(x, result);
   if (flattens_in_place(x)) return reduce(x.flatten(1), result);
   // In the order of memory, the dimensions of a channels-last row do flatten.
-  c10::DimVector dims(x.dim());
-  std::iota(dims.begin(), dims.end(), 0);
-  std::stable_sort(dims.begin() + 1, dims.end(),
-                   [&](int64_t a, int64_t b) { return x.stride(a) > x.stride(b); });
+  const c10::DimVector dims = dims_by_stride(x, 1);
   const int64_t copy_bytes = std::max(kMinCopyBytes, x.numel() / kCopiedPieces * x.element_size());
   reduce_in_pieces(x.permute(dims), result.permute(dims), copy_bytes, reduce);
 }

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <tuple>
 
-namespace reduce::ops {
+namespace reduce {
 
 using at::ScalarType;
 using at::Tensor;
@@ -15,6 +15,13 @@ using OptionalTensor = std::optional<Tensor>;
 using OptionalScalar = std::optional<at::Scalar>;
 using OptionalType = std::optional<ScalarType>;
 using TensorPair = std::tuple<Tensor, Tensor>;
+
+// Of [batch..., N, C] or [N].
+inline int64_t row_dim(const Tensor& points) { return std::max<int64_t>(points.dim() - 2, 0); }
+
+inline bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
+
+namespace ops {
 
 Tensor sum(const Tensor& x, OptionalType dtype);
 
@@ -40,6 +47,10 @@ Tensor segment(const Tensor& x, const Tensor& ptr, std::string_view reduce,
 Tensor scatter(const Tensor& x, const Tensor& index, c10::SymInt num_groups,
                std::string_view reduce, const at::Scalar& fill, OptionalType dtype);
 
+// Where `values` equal their minimum or maximum `end`, of the same rank. A NaN is both, and the
+// zeros tie.
+Tensor ties(const Tensor& values, const Tensor& end);
+
 std::tuple<Tensor, Tensor, Tensor, Tensor> voxelize(const Tensor& points, at::ArrayRef<double> size,
                                                     const OptionalTensor& batch,
                                                     const OptionalTensor& origin);
@@ -51,6 +62,5 @@ void check_voxelize(const Tensor& points, at::ArrayRef<double> size, const Optio
 // The name of the CPU instruction set in use.
 std::string instruction_set();
 
-inline bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
-
-}  // namespace reduce::ops
+}  // namespace ops
+}  // namespace reduce

@@ -1,8 +1,9 @@
 // The flat sum: one column if the elements lie one stride apart, else the sum of columns' states.
-#include <algorithm>
+#include <ATen/CollapseDims.h>
+#include <ATen/core/functional.h>
 
 #include "job/results.h"
-#include "ops/call.h"
+#include "ops/matrices.h"
 
 namespace reduce::ops {
 namespace {
@@ -10,25 +11,13 @@ namespace {
 // The states of this many columns take 2 MiB.
 constexpr int64_t kMaxColumns = 4096;
 
-// The same elements in as few dimensions as their strides allow, largest stride first.
+// The same elements in as few dimensions as their strides allow, largest stride first. Not for 0-d.
 Tensor coalesced(const Tensor& x) {
-  c10::SmallVector<std::pair<int64_t, int64_t>, 6> dims;
-  for (int64_t d = 0; d < x.dim(); ++d) {
-    if (x.size(d) != 1) dims.emplace_back(x.stride(d), x.size(d));
-  }
-  std::sort(dims.begin(), dims.end(), std::greater<>());
-  c10::DimVector sizes;
-  c10::DimVector strides;
-  for (const auto& [stride, size] : dims) {
-    if (!sizes.empty() && strides.back() == stride * size) {
-      sizes.back() *= size;
-      strides.back() = stride;
-    } else {
-      sizes.push_back(size);
-      strides.push_back(stride);
-    }
-  }
-  return x.as_strided(sizes, strides);
+  const c10::DimVector order = dims_by_stride(x, 0);
+  auto sizes = c10::fmap(order, [&](int64_t d) { return x.size(d); });
+  auto strides = c10::fmap(order, [&](int64_t d) { return x.stride(d); });
+  const size_t dims = at::collapse_dims(sizes.data(), strides.data(), x.dim()).second;
+  return x.as_strided({sizes.data(), dims}, {strides.data(), dims});
 }
 
 // What adds up exactly with `+`: a state, or an integer sum as a state of one word.
@@ -46,7 +35,8 @@ Tensor addable_sum(const Tensor& x, bool wraps) {
   Call call(x.device());
   call.read_values(columns);
   const Tensor states = new_result(x, {call.job.columns, wraps ? 1 : kStateWords}, at::kLong);
-  call.reduce(wraps ? outputs_for("sum", states, 0) : state_outputs(states));
+  call.reduce(wraps ? outputs_for("sum", states, 0)
+                    : Outputs{.states = states.mutable_data_ptr<int64_t>()});
   return states.sum(0);
 }
 

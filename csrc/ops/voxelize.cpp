@@ -1,68 +1,42 @@
 // voxelize: checks, the range of cells, and how they pack into sort keys.
-#include "cpu/float_mode.h"
 #include "ops/call.h"
 
 namespace reduce::ops {
 namespace {
 
-struct CellRange {
-  int64_t lowest;
-  int64_t highest;
-};
-
-std::vector<CellRange> cell_ranges(const Checks& checks, const VoxelGrid& grid,
-                                   const Survey& survey) {
-  // The devices find each point's cell in this mode, and those must lie in the ranges.
+// Of the kept points, in one column of the cells.
+std::pair<int64_t, int64_t> lowest_and_highest(const Checks& checks, const VoxelGrid& grid,
+                                               const Survey& survey, int column) {
+  const int axis = column - grid.first_axis_column();
+  if (axis < 0) return {survey.batch.lowest(), survey.batch.highest};
+  // The devices find each point's cell in this mode, and those must lie in the range.
   const cpu::DefaultFloatMode mode;
-  std::vector<CellRange> ranges;
-  if (grid.has_batch) {
-    ranges.push_back(
-        {static_cast<int64_t>(survey.batch.lowest()), static_cast<int64_t>(survey.batch.highest)});
-  }
-  for (int axis = 0; axis < grid.dimensions; ++axis) {
-    const auto cell_at = [&](uint64_t key) {
-      const auto position = value_of_key<double>(key);
-      const double cell = grid.cell_of(position, survey.origin[axis], axis);
-      checks.require(std::fabs(cell) < kCellLimit,
-                     "cell numbers must stay under 2^62 in size, but ", "points has ", position,
-                     " on axis ", axis, ", which at size ", grid.size[axis], " is cell ", cell,
-                     "; use a larger size or a nearer origin");
-      return static_cast<int64_t>(cell);
-    };
-    ranges.push_back({cell_at(survey.axis[axis].lowest()), cell_at(survey.axis[axis].highest)});
-  }
-  return ranges;
+  const auto cell_at = [&](uint64_t key) {
+    const auto position = value_of_key<double>(key);
+    const double cell = grid.cell_of(position, survey.origin[axis], axis);
+    checks.require(std::fabs(cell) < kCellLimit,
+                   "cell numbers must stay under 2^62 in size, but points has ", position,
+                   " on axis ", axis, ", which at size ", grid.size[axis], " is cell ", cell,
+                   "; use a larger size or a nearer origin");
+    return static_cast<int64_t>(cell);
+  };
+  return {cell_at(survey.axis[axis].lowest()), cell_at(survey.axis[axis].highest)};
 }
 
-std::vector<KeyWord> key_words(const std::vector<CellRange>& ranges, bool drops_rows) {
+std::vector<KeyWord> key_words(const Checks& checks, const VoxelGrid& grid, const Survey& survey) {
   std::vector<KeyWord> words;
-  for (int column = 0; column < static_cast<int>(ranges.size()); ++column) {
-    const int64_t extent = ranges[column].highest - ranges[column].lowest;
-    const int bits = extent == 0 ? 0 : bit_width(extent);
+  for (int column = 0; column < grid.columns(); ++column) {
+    const auto [lowest, highest] = lowest_and_highest(checks, grid, survey, column);
+    const int bits = lowest == highest ? 0 : bit_width(highest - lowest);
     if (words.empty() || words.back().cell_bits + bits > 63)
-      words.push_back({column, column, 0, drops_rows});
+      words.push_back({column, column, 0, static_cast<int64_t>(survey.kept) < grid.rows});
     KeyWord& word = words.back();
     word.end_column = column + 1;
     word.cell_bits += bits;
     word.bits[column] = bits;
-    word.lowest[column] = ranges[column].lowest;
+    word.lowest[column] = lowest;
   }
   return words;
-}
-
-VoxelGrid grid_of(Call& call, const Tensor& points, at::ArrayRef<double> size,
-                  const OptionalTensor& batch, const OptionalTensor& origin) {
-  VoxelGrid grid;
-  grid.points = call.row_array(points, 0);
-  grid.rows = points.size(0);
-  grid.column_stride = points.stride(1);
-  grid.dimensions = static_cast<int>(points.size(1));
-  grid.has_batch = is_given(batch);
-  if (grid.has_batch) grid.batch = index_array(call.contiguous(*batch));
-  if (is_given(origin)) grid.origin = call.row_array(*origin, 0);
-  for (int axis = 0; axis < grid.dimensions; ++axis)
-    grid.size[axis] = size[size.size() == 1 ? 0 : axis];
-  return grid;
 }
 
 }  // namespace
@@ -97,7 +71,14 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> voxelize(const Tensor& points, at::Ar
   check_voxelize(points, size, batch, origin);
   const Checks checks("voxelize", "points", points);
   Call call(points.device());
-  const VoxelGrid grid = grid_of(call, points, size, batch, origin);
+  VoxelGrid grid{.points = call.row_array(points, 0),
+                 .rows = points.size(0),
+                 .column_stride = points.stride(1),
+                 .dimensions = static_cast<int>(points.size(1)),
+                 .has_batch = is_given(batch)};
+  if (grid.has_batch) grid.batch = index_array(call.keep(batch->contiguous()));
+  if (is_given(origin)) grid.origin = call.row_array(*origin, 0);
+  for (int axis = 0; axis < grid.dimensions; ++axis) grid.size[axis] = size[axis % size.size()];
   const auto options = points.options().dtype(at::kLong);
   Tensor cells;
   Tensor inverse = at::empty({grid.rows}, options);
@@ -115,11 +96,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> voxelize(const Tensor& points, at::Ar
       return Voxels{cells.mutable_data_ptr<int64_t>(), inverse.mutable_data_ptr<int64_t>(),
                     order.mutable_data_ptr<int64_t>(), offsets.mutable_data_ptr<int64_t>()};
     };
-    if (kept > 0) {
-      backend.voxelize(grid, key_words(cell_ranges(checks, grid, survey), kept < grid.rows), kept,
-                       allocate);
-      return;
-    }
+    if (kept > 0) return backend.voxelize(grid, key_words(checks, grid, survey), kept, allocate);
     allocate(0);
     inverse.fill_(-1);
     offsets.zero_();

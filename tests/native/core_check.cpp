@@ -222,13 +222,6 @@ void check_voxels(Backend& backend) {
   }
 }
 
-std::vector<cpu::InstructionSet> instruction_sets() {
-  using enum cpu::InstructionSet;
-  std::vector<cpu::InstructionSet> sets{kPortable, kAvx2, kAvx512};
-  std::erase_if(sets, std::not_fn(cpu::is_supported));
-  return sets;
-}
-
 }  // namespace
 
 int main() try {
@@ -239,9 +232,9 @@ int main() try {
     third = third / 3;
   }
   require(std::fetestexcept(FE_INEXACT) == 0, "flags after a call");
-  const std::vector<cpu::InstructionSet> sets = instruction_sets();
+  const char* sets[] = {"DEFAULT", "AVX2", "AVX512"};
   for (int round = 0; round < 90; ++round) {
-    cpu::CpuBackend backend(1 + below(4), launch, sets[round % sets.size()]);
+    cpu::CpuBackend backend(1 + below(4), launch, cpu::widest_loops(sets[round % 3]));
     const Sample<float> narrow;
     const Sample<double> wide;
     check_means(backend, narrow);

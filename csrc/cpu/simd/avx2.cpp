@@ -7,5 +7,5 @@ REDUCE_BEGIN_TARGET("avx2,fma,f16c")
 #include "cpu/simd/entry_points.h"
 REDUCE_END_TARGET
 
-constinit const reduce::cpu::Loops reduce::cpu::avx2::kLoops = all_loops();
+constinit const reduce::cpu::Loops reduce::cpu::kAvx2Loops = avx2::all_loops("avx2");
 #endif

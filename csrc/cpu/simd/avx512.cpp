@@ -7,5 +7,5 @@ REDUCE_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512vl,avx512bw,avx512dq")
 #include "cpu/simd/entry_points.h"
 REDUCE_END_TARGET
 
-constinit const reduce::cpu::Loops reduce::cpu::avx512::kLoops = all_loops();
+constinit const reduce::cpu::Loops reduce::cpu::kAvx512Loops = avx512::all_loops("avx512");
 #endif

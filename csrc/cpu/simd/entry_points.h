@@ -59,9 +59,9 @@ consteval TypedLoops<T> loops_of() {
   return loops;
 }
 
-consteval Loops all_loops() {
-  return {loops_of<Float16>(), loops_of<BFloat16>(), loops_of<float>(), loops_of<double>(),
-          add_integers};
+consteval Loops all_loops(const char* name) {
+  return {loops_of<Float16>(), loops_of<BFloat16>(), loops_of<float>(),
+          loops_of<double>(),  add_integers,         name};
 }
 
 }  // namespace reduce::cpu::REDUCE_SET

@@ -4,4 +4,4 @@
 #define REDUCE_VECTOR_BYTES 16
 #include "cpu/simd/entry_points.h"
 
-constinit const reduce::cpu::Loops reduce::cpu::portable::kLoops = all_loops();
+constinit const reduce::cpu::Loops reduce::cpu::kPortableLoops = portable::all_loops("portable");

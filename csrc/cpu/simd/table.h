@@ -3,13 +3,13 @@
 // the vectors.
 #pragma once
 
+#include <string_view>
+
 #include "exact/estimate.h"
 #include "exact/extremes.h"
 #include "job/job.h"
 
 namespace reduce::cpu {
-
-enum class InstructionSet : uint8_t { kPortable, kAvx2, kAvx512 };
 
 // The state of this many lanes stays in the L1 cache.
 inline constexpr int kMaxLanes = 1024;
@@ -88,6 +88,7 @@ struct TypedLoops {
 struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, TypedLoops<double> {
   // Of consecutive integers. It wraps around.
   uint64_t (*add_integers)(const void* data, Kind kind, int64_t count);
+  const char* name;
 
   template <class T>
   const TypedLoops<T>& of() const {
@@ -95,35 +96,19 @@ struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, Typ
   }
 };
 
-namespace portable {
-extern const Loops kLoops;
-}
-namespace avx2 {
-extern const Loops kLoops;
-}
-namespace avx512 {
-extern const Loops kLoops;
-}
+extern const Loops kPortableLoops, kAvx2Loops, kAvx512Loops;
 
-inline const Loops& loops_for([[maybe_unused]] InstructionSet set) {
-#ifdef __x86_64__
-  if (set == InstructionSet::kAvx512) return avx512::kLoops;
-  if (set == InstructionSet::kAvx2) return avx2::kLoops;
-#endif
-  return portable::kLoops;
-}
-
-inline bool is_supported(InstructionSet set) {
+// The widest that this processor can run, up to `limit`: "AVX512", "AVX2" or anything else.
+inline const Loops& widest_loops([[maybe_unused]] std::string_view limit) {
 #ifdef __x86_64__
   // Every processor with AVX2 and FMA has F16C too.
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (set == InstructionSet::kAvx2) return has_avx2;
-  if (set == InstructionSet::kAvx512) {
-    return has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
-  }
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  if (avx2 && avx512 && limit == "AVX512") return kAvx512Loops;
+  if (avx2 && limit.starts_with("AVX")) return kAvx2Loops;
 #endif
-  return set == InstructionSet::kPortable;
+  return kPortableLoops;
 }
 
 }  // namespace reduce::cpu

@@ -14,8 +14,7 @@ inline __device__ __noinline__ bool try_store_estimate(const Job& job, Target ta
 // For narrow terms. Each addition rounds `low` down and `high` up, so low <= the exact sum <= high
 // in any order, and neither can overflow. They part only when an addition rounds, which takes a
 // term 2^29 times smaller than the sum so far. A NaN or an infinity makes both ends the result that
-// it should be. If the ends give different results, the caller reads the rows again into an exact
-// sum.
+// it should be. If the ends round apart, the caller reads the rows again into an exact sum.
 struct Bracket {
   double low = 0;
   double high = 0;

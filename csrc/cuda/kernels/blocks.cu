@@ -2,7 +2,6 @@
 #include <cuda/std/array>
 
 #include "cuda/accumulate/window.cuh"
-#include "cuda/kernels/routes.h"
 #include "cuda/read/walkers.cuh"
 
 namespace reduce::cuda {
@@ -57,7 +56,6 @@ __device__ __forceinline__ RowRange probes_of_block(const Split& split) {
 
 __device__ __noinline__ void find_long_groups(const Job& job, const Split& split) {
   const RowRange own = probes_of_block(split);
-
   const bool idle = split.only_if.is_already_done();
   for (int64_t probe = own.begin + thread_in_block(); probe < own.end; probe += blockDim.x) {
     split.probes.found[probe] = idle ? Probe{} : look_at(job, split, probe);

@@ -2,7 +2,6 @@
 #include <array>
 #include <atomic>
 
-#include "cuda/kernels/routes.h"
 #include "cuda/read/lists.cuh"
 
 namespace reduce::cuda {

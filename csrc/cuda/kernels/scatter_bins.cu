@@ -1,6 +1,5 @@
 // Scatter to few groups: every block keeps all of them in shared memory.
 #include "cuda/accumulate/bins.cuh"
-#include "cuda/kernels/routes.h"
 #include "cuda/read/readers.cuh"
 
 namespace reduce::cuda {

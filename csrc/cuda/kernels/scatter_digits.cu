@@ -2,7 +2,6 @@
 // digits on a grid under its column's largest one. A flag is raised if any value has bits below
 // that grid, or is not finite; the caller then sorts the rows instead.
 #include "cuda/accumulate/bracket.cuh"
-#include "cuda/kernels/routes.h"
 #include "cuda/read/bundle.cuh"
 
 namespace reduce::cuda {

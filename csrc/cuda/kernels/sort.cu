@@ -1,6 +1,6 @@
 // Rows grouped by index. Where no one-pass kernel serves, rows are sorted by counting, in whatever
 // order the atomics land, and then reduced as segments.
-#include "cuda/kernels/routes.h"
+#include "cuda/backend.h"
 #include "cuda/kernels/running_sum.cuh"
 #include "cuda/read/lists.cuh"
 

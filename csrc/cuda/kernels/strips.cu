@@ -1,7 +1,6 @@
 // Plain narrow groups that are too long for one team, yet so short that latency is most of their
 // time. Teams bracket a strip of rows each, which spares the set-up and the merge of exact sums.
 #include "cuda/accumulate/team.cuh"
-#include "cuda/kernels/routes.h"
 
 namespace reduce::cuda {
 namespace {

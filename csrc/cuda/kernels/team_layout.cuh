@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/accumulate/team.cuh"
-#include "cuda/kernels/routes.h"
 
 namespace reduce::cuda {
 

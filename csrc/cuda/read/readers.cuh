@@ -163,8 +163,7 @@ class Columns {
     for (int k = 0; k < kCount; ++k) apart_[k] = (column[k] - column[0]) * operand.column_stride;
   }
 
-  // Each calls `take(i, k, value)` with column k of each row i, or with a zero where there is no
-  // row.
+  // Each calls `take(i, k, value)` with column k of each row i, or with 0 for a missing row.
   template <class Take>
   __device__ __forceinline__ void read_doubles(const Bundle<kRows>& bundle,
                                                const Take& take) const {
