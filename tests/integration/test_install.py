@@ -42,7 +42,9 @@ def environment_with_torch(prefix):
     python("-m", "venv", "--without-pip", prefix)
     (packages,) = prefix.glob("lib/*/site-packages")
     for entry in Path(torch.__file__).parents[1].iterdir():
-        (packages / entry.name).symlink_to(entry)
+        # uv does not count a package whose record is a link.
+        borrow = shutil.copytree if entry.suffix == ".dist-info" else os.symlink
+        borrow(entry, packages / entry.name)
     return prefix / "bin" / "python"
 
 
