@@ -195,8 +195,10 @@ class BoundsRule final : public CloudRule {
     const Tensor rows = kept_of(saved, points.device()).rows;
     const auto [lowest, highest] =
         kBounds->call(points, std::nullopt, rows.squeeze(-1), false, true, std::nullopt);
-    return {Kept{kTies->call(points, lowest).logical_and(rows)},
-            Kept{kTies->call(points, highest).logical_and(rows)}};
+    const auto tie_with = [&](const Tensor& end) {
+      return Kept{kTies->call(points, end).logical_and(rows)};
+    };
+    return {tie_with(lowest), tie_with(highest)};
   }
 };
 

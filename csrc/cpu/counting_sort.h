@@ -51,8 +51,10 @@ std::vector<Place> counting_sort(const Threads& threads, int64_t items, int64_t 
   std::vector<Place> starts(buckets + 1);
   Place place = 0;
   for (int64_t bucket = 0; bucket < buckets; ++bucket) {
-    for (int64_t part = 0; part < parts; ++part)
-      place += std::exchange(next[part * pitch + bucket], place);
+    for (int64_t part = 0; part < parts; ++part) {
+      const Place count = std::exchange(next[part * pitch + bucket], place);
+      place += count;
+    }
     starts[bucket + 1] = place;
   }
   for_each_item(prefetch, move);

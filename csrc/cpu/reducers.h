@@ -81,15 +81,14 @@ void reduce_in_one_pass(const Threads& threads, const Loops& loops, const Job& j
     store_total(job, {piece.group, piece.first_output + c, count}, totals.data[c]);
 }
 
-inline void reduce_piece(const Threads& threads, const Loops& loops, const Job& job,
-                         const Piece& piece) {
-  if (job.states != nullptr) return sum_exactly(threads, loops, job, piece);
-  if (job.combine == Combine::kExactSum) return sum_by_estimates(threads, loops, job, piece);
-  if (job.combine == Combine::kIntegerSum)
-    return reduce_in_one_pass<IntegerSum<uint64_t>>(threads, loops, job, piece);
-  if (job.has_narrow_terms())
-    return reduce_in_one_pass<Extremes<uint32_t>>(threads, loops, job, piece);
-  reduce_in_one_pass<Extremes<uint64_t>>(threads, loops, job, piece);
+using Reducer = void (*)(const Threads&, const Loops&, const Job&, const Piece&);
+
+inline Reducer reducer_for(const Job& job) {
+  if (job.combine == Combine::kExactSum)
+    return job.states != nullptr ? sum_exactly : sum_by_estimates;
+  if (job.combine == Combine::kIntegerSum) return reduce_in_one_pass<IntegerSum<uint64_t>>;
+  return job.has_narrow_terms() ? reduce_in_one_pass<Extremes<uint32_t>>
+                                : reduce_in_one_pass<Extremes<uint64_t>>;
 }
 
 }  // namespace reduce::cpu

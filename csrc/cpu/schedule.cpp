@@ -21,13 +21,17 @@ int64_t cost_before(const Job& job, int64_t group) {
   return smaller(rows, INT64_MAX / 4) + group * kRowsPerResult;
 }
 
-// A binary search, in a job with at least one group.
 int64_t first_group_past(const Job& job, int64_t cost) {
-  int64_t first = 0;
-  for (int64_t step = int64_t{1} << (bit_width(job.groups) - 1); step > 0; step /= 2) {
-    if (first + step <= job.groups && cost_before(job, first + step - 1) < cost) first += step;
+  int64_t low = 0;
+  for (int64_t high = job.groups; low < high;) {
+    const int64_t middle = (low + high) / 2;
+    if (cost_before(job, middle) < cost) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
   }
-  return first;
+  return low;
 }
 
 // The longest group that a run takes, or -1. Longer ones are likelier to round, and as blocks
@@ -41,7 +45,7 @@ void reduce_group(const Job& job, const Threads& threads, const Loops& loops, in
                   int64_t first, int64_t outputs) {
   for (int64_t done = 0; done < outputs; done += kTileColumns) {
     const auto tile = static_cast<int>(smaller<int64_t>(kTileColumns, outputs - done));
-    reduce_piece(threads, loops, job, {group, job.rows_of(group), first + done, tile});
+    reducer_for(job)(threads, loops, job, {group, job.rows_of(group), first + done, tile});
   }
 }
 

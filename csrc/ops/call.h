@@ -30,6 +30,10 @@ inline Outputs outputs_for(std::string_view reduce, const Tensor& result, uint64
   return outputs;
 }
 
+inline Outputs state_outputs(const Tensor& states) {
+  return {.states = states.mutable_data_ptr<int64_t>()};
+}
+
 class Call {
  public:
   explicit Call(c10::Device device) : device_(device) {}
@@ -38,11 +42,12 @@ class Call {
 
   // `points` is [batch..., N, C], or [N] for one column.
   void read_values(const Tensor& points) {
-    job.groups = c10::multiply_integers(points.sizes().slice(0, row_dim(points)));
-    job.rows = points.size(row_dim(points));
+    const int64_t batch_dims = row_dim(points);
+    job.groups = c10::multiply_integers(points.sizes().slice(0, batch_dims));
+    job.rows = points.size(batch_dims);
     job.columns = points.dim() == 1 ? 1 : points.size(-1);
     // The stride of a dimension of size 1 is arbitrary, and must not choose the kernel.
-    job.values = {row_array(points, row_dim(points)), job.columns > 1 ? points.stride(-1) : 1};
+    job.values = {row_array(points, batch_dims), job.columns > 1 ? points.stride(-1) : 1};
     if (job.rows <= 1) job.values.row_stride = job.columns * job.values.column_stride;
   }
 

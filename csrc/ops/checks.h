@@ -35,7 +35,10 @@ inline std::optional<Kind> kind_of(ScalarType type) {
   return number < kTypes.size() ? std::optional(static_cast<Kind>(number)) : std::nullopt;
 }
 
-inline bool is_float_type(ScalarType type) { return kind_of(type) && is_float(*kind_of(type)); }
+inline bool is_float_type(ScalarType type) {
+  const std::optional<Kind> kind = kind_of(type);
+  return kind && is_float(*kind);
+}
 
 // `list` is contiguous, and int32 or int64.
 inline IndexArray index_array(const Tensor& list) {

@@ -131,7 +131,7 @@ Tensor partial(const Tensor& points, const OptionalTensor& lengths, const Option
   Sizes shape = clouds.result_shape(false);
   shape.emplace_back(kStateWords);
   Tensor state = new_result(points, shape, at::kLong);
-  if (!points.is_meta()) clouds.reduce({.states = state.mutable_data_ptr<int64_t>()});
+  if (!points.is_meta()) clouds.reduce(state_outputs(state));
   return state;
 }
 

@@ -35,8 +35,7 @@ Tensor addable_sum(const Tensor& x, bool wraps) {
   Call call(x.device());
   call.read_values(columns);
   const Tensor states = new_result(x, {call.job.columns, wraps ? 1 : kStateWords}, at::kLong);
-  call.reduce(wraps ? outputs_for("sum", states, 0)
-                    : Outputs{.states = states.mutable_data_ptr<int64_t>()});
+  call.reduce(wraps ? outputs_for("sum", states, 0) : state_outputs(states));
   return states.sum(0);
 }
 
