@@ -63,7 +63,8 @@ void launch(Context& context, void (*kernel)(Parameters...), LaunchShape shape,
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = context.stream();
   config.attrs = &overlap;
-  config.numAttrs = shape.overlaps && may_overlap(context) ? 1 : 0;
+  config.numAttrs =
+      shape.overlaps && context.owns_its_memory() && has_overlap_instructions(context) ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
   context.note_launch();
 }

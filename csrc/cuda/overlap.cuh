@@ -30,10 +30,6 @@ namespace reduce::cuda {
 // Whether the code that runs on the current device was compiled with the wait in it.
 bool has_overlap_instructions(const Context& context);
 
-inline bool may_overlap(const Context& context) {
-  return context.owns_its_memory() && has_overlap_instructions(context);
-}
-
 __device__ __forceinline__ void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();

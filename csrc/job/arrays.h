@@ -93,7 +93,7 @@ struct Operand : RowArray {
 
   REDUCE_INLINE bool has_source(int64_t row) const { return !gather || gather.holds(gather[row]); }
 
-  REDUCE_INLINE double at(int64_t group, int64_t row, int64_t column = 0) const {
+  REDUCE_INLINE double at(int64_t group, int64_t row, int64_t column) const {
     return load_double(data, kind, offset_of(group, gather[row]) + column * column_stride);
   }
 };

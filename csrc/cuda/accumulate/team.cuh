@@ -98,38 +98,33 @@ struct ExactRoom {
 };
 
 // For an output that its bracket left open: the whole warp reads the group again.
-template <class Term>
-__device__ __noinline__ void redo_exactly(const Job& job, int64_t group, int64_t output) {
+template <class Reader>
+__device__ __noinline__ void redo_exactly(const Job& job, Unit unit, RowRange rows) {
+  using Term = typename Reader::Term;
   using Ops = typename ExactRoom<Term>::Ops;
   static_assert(kLoneShortRows <= Ops::kRoom, "a short group needs no carry");
   auto& room = dynamic_shared<ExactRoom<Term>>()[threadIdx.x / kWarp];
   const auto first_word = static_cast<int>(room.bins - dynamic_shared<int>());
-  const int sums = job.sums_per_output();
-  for (int k = lane_in_warp(); k < sums * Ops::kWords; k += kWarp) room.bins[k] = 0;
+  for (int k = lane_in_warp(); k < Reader::kSlots * Ops::kWords; k += kWarp) room.bins[k] = 0;
   __syncwarp();
-  const RowRange rows = checked_rows(job, group);
+  const Reader reader(job, unit);
   IntegerSum<int> count;
 #pragma unroll 1
   for (int64_t row = rows.begin + lane_in_warp(); row < rows.end; row += kWarp) {
-    if (!job.values.has_source(row) || !keeps_row(job, group, row)) continue;
-    count.add(1);
-    const double weight = job.weights ? job.weights.at(group, row) : 1;
-    const double term = with_formula(job.term, [&](auto formula) {
-      return term_of(formula.of(job, group, output),
-                     [&](int64_t column) { return job.values.at(group, row, column); });
-    });
-    Ops::add({first_word, 1}, static_cast<Term>(weighted(term, weight)));
-    if (sums == 2) Ops::add({first_word + Ops::kWords, 1}, static_cast<Term>(weight));
+    const auto loaded = reader.read({{row, row + 1}, 1});
+    count.add(loaded.keeps(0) ? 1 : 0);
+    for (int slot = 0; slot < Reader::kSlots; ++slot)
+      Ops::add({first_word + slot * Ops::kWords, 1}, loaded.term[0][slot]);
   }
   merge_in_warp(kWarp, count);
   __syncwarp();
-  for (int k = lane_in_warp(); k < sums * Ops::kMergedWords; k += kWarp) {
+  for (int k = lane_in_warp(); k < Reader::kSlots * Ops::kMergedWords; k += kWarp) {
     const int* bin = room.bins + k / Ops::kMergedWords * Ops::kWords;
     room.work[k] = Ops::merged_word(k % Ops::kMergedWords, [&](int word) { return bin[word]; });
   }
   __syncwarp();
   if (lane_in_warp() == 0)
-    store_exact(job, {group, output, count.sum}, room.work, layout_for<Term>());
+    store_exact(job, {unit.group, unit.number, count.sum}, room.work, layout_for<Term>());
   __syncwarp();
 }
 

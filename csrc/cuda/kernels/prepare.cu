@@ -17,8 +17,14 @@ __global__ void mark_kept_rows(const __grid_constant__ Job job, int lanes_log2, 
   const int64_t row = number - group * job.rows;
   // The kernel that reads the rows reports a bad length, or a bad entry of the gather.
   const bool in_group = present && (job.is_ragged() || row < checked_rows<false>(job, group).end);
-  const bool kept =
-      in_group && job.values.has_source(row) && keeps_row(job, group, row, lane, lanes);
+  const auto finite = [&] {
+    bool good = true;
+    for (int64_t column = lane; column < job.columns; column += lanes)
+      good &= is_finite(job.values.at(group, row, column));
+    return good;
+  };
+  const bool kept = in_group && job.values.has_source(row) &&
+                    job.kept(true, [&] { return job.mask_at(group, row); }, finite);
   const unsigned dropped = __ballot_sync(kWholeWarp, !kept) >> lane_in_warp();
   if (present && lane == 0) marks[number] = dropped << (kWarp - lanes) == 0 ? 1 : 0;
 }

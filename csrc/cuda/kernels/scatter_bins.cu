@@ -48,30 +48,25 @@ __global__ void __launch_bounds__(kScatterThreads, kScatterBlocksPerSm)
   });
 }
 
-template <class T, Combine kHow>
-void run(Context& context, const Job& job) {
-  using BlockBins = Bins<kHow, RealOf<T>>;
+}  // namespace
+
+void scatter_to_bins(Context& context, const Job& job) {
   const size_t room = context.device().bytes_for_scatter_block();
   const int64_t blocks = std::clamp<int64_t>(job.rows * job.columns / kMinScatterElements, 1,
                                              context.multiprocessors() * kScatterBlocksPerSm);
   const int64_t part_rows = ceil_div(job.rows, blocks);
-  const auto bins =
-      BlockBins::fitting(static_cast<int>(job.groups), static_cast<int>(job.columns), room);
-
-  const auto kernel = add_to_bins<T, kHow>;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             static_cast<int>(room)));
-  const Partials partials = BlockBins::partials(context, job, job.groups * blocks);
-  launch(context, kernel, {blocks, kScatterThreads, bins.bytes()}, job, has_aligned_quads(job),
-         part_rows, bins, partials);
-  merge_partials(context, job, {part_rows, blocks}, partials);
-}
-
-}  // namespace
-
-void scatter_to_bins(Context& context, const Job& job) {
-  with_float_job(
-      job, [&]<class T>(T /*zero*/, auto how) { run<T, decltype(how)::value>(context, job); });
+  with_float_job(job, [&]<class T>(T /*zero*/, auto how) {
+    using BlockBins = Bins<decltype(how)::value, RealOf<T>>;
+    const auto bins =
+        BlockBins::fitting(static_cast<int>(job.groups), static_cast<int>(job.columns), room);
+    const auto kernel = add_to_bins<T, decltype(how)::value>;
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(room)));
+    const Partials partials = BlockBins::partials(context, job, job.groups * blocks);
+    launch(context, kernel, {blocks, kScatterThreads, bins.bytes()}, job, has_aligned_quads(job),
+           part_rows, bins, partials);
+    merge_partials(context, job, {part_rows, blocks}, partials);
+  });
 }
 
 }  // namespace reduce::cuda

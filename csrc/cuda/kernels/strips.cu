@@ -104,15 +104,16 @@ __global__ void __launch_bounds__(kStripThreads)
   if (__syncthreads_or(open) != 0) redo_with_helpers<T>(job, strips, bins);
 }
 
-template <class T>
-void run(Context& context, const Job& job) {
+}  // namespace
+
+void reduce_by_strips(Context& context, const Job& job) {
   const int64_t items = job.groups * job.columns;
   const auto strips_for = [&](int threads) {
     const int64_t blocks = context.multiprocessors() * kStripThreadsPerSm / threads;
     return std::clamp<int64_t>(blocks / items, 1, kMaxStrips);
   };
   // Smaller blocks end sooner, while a thread has just one bundle to read.
-  constexpr int kRows = PlainReader<T, 1>::kRows;
+  constexpr int kRows = PlainReader<float, 1>::kRows;
   constexpr int kFewer = kStripThreads / 2;
   const int threads = job.rows <= strips_for(kFewer) * kFewer * kRows ? kFewer : kStripThreads;
   const int64_t rows =
@@ -129,18 +130,15 @@ void run(Context& context, const Job& job) {
                       .rows = static_cast<int>(rows),
                       .count = static_cast<int>(count),
                       .view = *plain_view(job)};
-  launch(context, threads == kFewer ? bracket_strips<T, kFewer> : bracket_strips<T, kStripThreads>,
-         {items, threads, 0, false, count}, strips);
   const ExactBins bins{1, 1, kWarp};
-  launch(context, merge_strips<T>, {items, kStripThreads, bins.bytes(), true, helpers}, strips,
-         bins, job);
-}
-
-}  // namespace
-
-void reduce_by_strips(Context& context, const Job& job) {
   with_float_type(job.values.kind, [&]<class T>(T /*zero*/) {
-    if constexpr (sizeof(T) < 8) run<T>(context, job);
+    if constexpr (sizeof(T) < 8) {
+      launch(context,
+             threads == kFewer ? bracket_strips<T, kFewer> : bracket_strips<T, kStripThreads>,
+             {items, threads, 0, false, count}, strips);
+      launch(context, merge_strips<T>, {items, kStripThreads, bins.bytes(), true, helpers}, strips,
+             bins, job);
+    }
   });
 }
 

@@ -34,7 +34,7 @@ __device__ __noinline__ void help_teams(const Job& job, const TeamLayout& layout
       team.reduce(Reader(job, unit), rows, kWarp);
       const bool open = __any_sync(kWholeWarp, lane_in_warp() == 0 && !team.try_store(job, unit));
       if constexpr (kHow == Combine::kExactSum) {
-        if (open) redo_exactly<typename Reader::Term>(job, unit.group, unit.number);
+        if (open) redo_exactly<Reader>(job, unit, rows);
       }
     }
   }

@@ -43,16 +43,4 @@ __device__ __forceinline__ void check_gather_outside(const Job& job, RowRange sk
   }
 }
 
-// For any job, slowly. It looks only at the columns `first`, `first + step`, ...
-__device__ __forceinline__ bool keeps_row(const Job& job, int64_t group, int64_t row, int first = 0,
-                                          int step = 1) {
-  const auto finite = [&] {
-    bool good = true;
-    for (int64_t column = first; column < job.columns; column += step)
-      good &= is_finite(job.values.at(group, row, column));
-    return good;
-  };
-  return job.kept(true, [&] { return job.mask_at(group, row); }, finite);
-}
-
 }  // namespace reduce::cuda
