@@ -177,6 +177,30 @@ def test_the_whole_product(grouping, sizes, columns, device):
             assert_same_bits(actual, expected, f"{route}: {describe(job)}")
 
 
+@pytest.mark.parametrize(("term", "expected"), [("value", 7.0), ("outer", 49.0)])
+@pytest.mark.parametrize("gathers", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_weights_that_cancel_past_any_bracket(term, expected, gathers, dtype, device):
+    values = torch.tensor([5, 5, math.nan, 7, 5, 5], dtype=dtype)[:, None]
+    weights = torch.tensor([2.0**100, 1, math.nan, 2.0**-100, -(2.0**100), -1], dtype=dtype)
+    job = jobs.Job(values, "segments", 1, torch.tensor([0, 6]), ~weights.isnan(), term=term)
+    job.weights, job.divide_by = weights, "weight"
+    if gathers:
+        job.values, job.gather = values.flip(0), torch.arange(6).flip(0)
+    if term == "outer":
+        job.centre = torch.zeros(1, 1, dtype=torch.float64)
+    assert_same_bits(job.run(device)[0].squeeze(), torch.tensor(expected, dtype=dtype))
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_finite_rows_that_cancel_past_any_bracket(columns, dtype, device):
+    column = torch.tensor([2.0**100, 1, math.nan, 5 * 2.0**-100, -(2.0**100), -1], dtype=dtype)
+    job = jobs.Job(column[None, :, None].repeat(1, 1, columns), skip_nonfinite=True)
+    job.divide_by = "count"
+    assert_same_bits(job.run(device)[0], torch.full((1, columns), 2.0**-100, dtype=dtype))
+
+
 def describe(job):
     return {k: v.dtype if torch.is_tensor(v) else v for k, v in vars(job).items() if v is not None}
 
