@@ -55,7 +55,7 @@ Job sorted_by_group(Context& context, const Job& job) {
     Row* sources = job.values.gather ? context.scratch<Row>(job.rows) : order;
     const LaunchShape shape = one_wave(context, job.rows);
     launch(context, rank_rows<Row>, shape, job, context.only_if, offsets + 1, ranks);
-    running_sum(context, offsets, offsets, job.groups + 1);
+    running_sum(context, offsets, job.groups + 1);
     launch(context, place_rows<Row>, shape, job, context.only_if, offsets, ranks, order, sources);
     return job.sorted(offsets, job.rows, order, sources);
   });

@@ -51,15 +51,14 @@ __global__ void make_keys(const __grid_constant__ VoxelGrid grid,
   keys[place] = static_cast<Key>(word.key(grid, first_sort ? place : rows[place]));
 }
 
+// Marking inside the scan, through an iterator, adds about 6 µs to 120k points on an H100.
 template <class Key, class Row>
-struct VoxelStarts {
-  VoxelGrid grid;
-  SortedRows<Key, Row> sorted;
-
-  REDUCE_INLINE Row operator[](int64_t place) const {
-    return sorted.starts_voxel(grid, place) ? 1 : 0;
-  }
-};
+__global__ void mark_starts(const __grid_constant__ VoxelGrid grid,
+                            const __grid_constant__ SortedRows<Key, Row> sorted, int64_t kept,
+                            Row* starts) {
+  const int64_t place = thread_in_grid();
+  if (place < kept) starts[place] = sorted.starts_voxel(grid, place) ? 1 : 0;
+}
 
 // `started` counts the voxels that start at or before each kept place.
 template <class Key, class Row>
@@ -109,7 +108,8 @@ void sort_and_write(Context& context, const VoxelGrid& grid, const std::vector<K
   }
   const SortedRows<Key, Row> sorted{keys.Current(), rows.Current(), words.front()};
   Row* started = rows.Alternate();
-  running_sum(context, VoxelStarts<Key, Row>{grid, sorted}, started, kept);
+  launch(context, mark_starts<Key, Row>, shape, grid, sorted, kept, started);
+  running_sum(context, started, kept);
   const Voxels voxels = allocate(read_back(context, started + kept - 1));
   launch(context, write_voxels<Key, Row>, shape, grid, sorted, kept, started, voxels);
 
