@@ -6,13 +6,29 @@ import os
 import platform
 import re
 import subprocess
+import sys
+import traceback
 from pathlib import Path
 
 import torch
 
-from benchmarks import report
-from benchmarks.cases import cpu_cases, cuda_cases
+from benchmarks import cases, models, report, training_cases
 from benchmarks.measure import Record, judge, measure
+from benchmarks.measure_training import measure_model, measure_training
+
+# Each source of cases, and how they are measured.
+SUITES = {
+    "cuda": [
+        (cases.cuda_cases, measure),
+        (training_cases.cuda_cases, measure_training),
+        (models.cases, measure_model),
+    ],
+    "cpu": [
+        (cases.cpu_cases, measure),
+        (training_cases.cpu_forward_cases, measure),
+        (training_cases.cpu_cases, measure_training),
+    ],
+}
 
 
 def hardware(device: str) -> str:
@@ -32,16 +48,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for case names")
     parser.add_argument("--device", choices=present, help="default: each one present")
-    parser.add_argument("--skip-peer", action="append", default=[], help="such as: compile")
+    parser.add_argument("--skip-peer", action="append", default=[], help="such as: compile, all")
     parser.add_argument("--commit", help="for a copy of the tree without its history")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
 
     cores = len(os.sched_getaffinity(0))
     chosen = [
-        (device, case)
+        (device, case, method)
         for device in ([options.device] if options.device else present)
-        for case in (cuda_cases() if device == "cuda" else cpu_cases())
+        for suite, method in SUITES[device]
+        for case in suite()
         if re.search(options.only, case.name) and (case.threads or 1) <= cores
     ]
     if not chosen:
@@ -49,9 +66,14 @@ def main() -> None:
     revision = options.commit or commit()
     records: list[Record] = []
     options.out.mkdir(parents=True, exist_ok=True)
-    for number, (device, case) in enumerate(chosen, 1):
+    for number, (device, case, method) in enumerate(chosen, 1):
         torch.set_num_threads(case.threads or cores)
-        record = measure(case, device, options.skip_peer)
+        try:
+            record = method(case, device, options.skip_peer)
+        except Exception:
+            # One wrong result, or a lack of memory, should not cost the rest of a long run.
+            print(f"{device} {case.name} failed:\n{traceback.format_exc()}", flush=True)
+            continue
         record["targets"] = judge(case, record, records)
         record |= {"hardware": hardware(device), "torch": torch.__version__, "commit": revision}
         records.append(record)
@@ -62,6 +84,8 @@ def main() -> None:
             torch.cuda.empty_cache()
     report.write(records, options.out)
     print(f"Times are in microseconds. Results are in {options.out}.")
+    if len(records) < len(chosen):
+        sys.exit(f"{len(chosen) - len(records)} of {len(chosen)} cases failed.")
 
 
 if __name__ == "__main__":

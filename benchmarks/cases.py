@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import torch_reduce
-from benchmarks import peers
+from benchmarks import distributions, peers
 from benchmarks.timing import Inputs
 
 ops = torch.ops.reduce
@@ -31,6 +31,16 @@ class Case:
     threads: int | None = None
     waits: bool = False
     read_inputs: int | None = None  # how many of the inputs we read, if not all
+    fast_enough: float = 0  # a time that meets the targets whatever the ratio
+
+    def peers_without(self, skipped: list[str]) -> dict[str, Function]:
+        return {name: f for name, f in self.peers.items() if not {name, "all"} & set(skipped)}
+
+
+def on(threads: int, case: Case) -> Case:
+    case.name += f", {threads} thread" + "s" * (threads > 1)
+    case.threads = threads
+    return case
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Callable[[], Inputs]:
@@ -55,7 +65,7 @@ def ragged(rows: int, columns: int, groups: int, first: int = 0) -> Inputs:
     index = torch.randint(groups, (rows,))
     index[:first] = 0
     index = index.sort().values
-    return [torch.randn(rows, columns), torch.searchsorted(index, torch.arange(groups + 1)), index]
+    return [torch.randn(rows, columns), distributions.offsets(index, groups), index]
 
 
 def torch_mean(x: Tensor) -> Tensor:
@@ -86,7 +96,7 @@ def segment_case(
         "segment_reduce (wall)": lambda x, ptr, _: torch.segment_reduce(x, reduce, offsets=ptr)
     }
     if reduce == "mean" and peers.is_installed("torch_geometric"):
-        others["PyG (wall)"] = lambda x, _, index: peers.pyg_mean(x, index, groups)
+        others["PyG (wall)"] = lambda x, _, index: peers.pyg_scatter(x, index, groups)
     if reduce == "mean" and groups <= 16:
         others["loop of mean (wall)"] = peers.mean_of_each_slice()
     name = f"segment {reduce} {short(rows)}x{columns}, {short(groups)} groups"
@@ -111,9 +121,24 @@ def scatter_case(
         "index_add_ (wall)": lambda x, i: peers.index_add_mean(x, i, groups)
     }
     if peers.is_installed("torch_geometric"):
-        others["PyG (wall)"] = lambda x, index: peers.pyg_mean(x, index, groups)
+        others["PyG (wall)"] = lambda x, index: peers.pyg_scatter(x, index, groups)
     name = f"scatter mean {short(rows)}x3, {short(groups)} groups, {order}"
     return Case(name, make, lambda x, index: ops.scatter(x, index, groups), others, [target])
+
+
+def skewed_scatter_case(rows: int, columns: int, groups: int) -> Case:
+    others: dict[str, Function] = {
+        "index_add_ (wall)": lambda x, index: peers.index_add_sum(x, index, groups)
+    }
+    if peers.is_installed("torch_geometric"):
+        others["PyG (wall)"] = lambda x, index: peers.pyg_scatter(x, index, groups, "sum")
+    return Case(
+        f"scatter sum {short(rows)}x{columns}, {short(groups)} groups, half in one",
+        lambda: [torch.randn(rows, columns), distributions.half_in_one(rows, groups)],
+        lambda x, index: ops.scatter(x, index, groups, "sum"),
+        others,
+        [(2, "limit")],
+    )
 
 
 def voxel_case(rows: int, size: float) -> Case:
@@ -211,6 +236,7 @@ def cuda_cases() -> Iterator[Case]:
         yield scatter_case(10 * M, 16, (2, "limit"), order)
     for groups in (10 * K, M):
         yield scatter_case(10 * M, groups, (1.25, "PyG (wall)"))
+    yield skewed_scatter_case(2 * M, 128, 100 * K)
     yield Case(
         "bounds 10Mx3",
         normal(10 * M, 3),
@@ -230,11 +256,6 @@ def cuda_cases() -> Iterator[Case]:
 
 
 def cpu_cases() -> Iterator[Case]:
-    def on(threads: int, case: Case) -> Case:
-        case.name += f", {threads} thread" + "s" * (threads > 1)
-        case.threads = threads
-        return case
-
     yield on(1, mean_case((1024, 3), (0.7, "torch"), cuda=False))
     yield on(2, mean_case((M, 3), (0.25, "torch"), cuda=False))
     for threads in (2, 16):

@@ -59,16 +59,60 @@ def is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def pyg_mean(x: Tensor, index: Tensor, groups: int) -> Tensor:
+def pyg_scatter(x: Tensor, index: Tensor, groups: int, reduce: str = "mean") -> Tensor:
     from torch_geometric.utils import scatter
 
-    return scatter(x, index, dim=0, dim_size=groups, reduce="mean")
+    return scatter(x, index, dim=0, dim_size=groups, reduce=reduce)
+
+
+def pyg_softmax(x: Tensor, index: Tensor, groups: int) -> Tensor:
+    from torch_geometric.utils import softmax
+
+    return softmax(x, index, num_nodes=groups)
+
+
+def index_add_sum(x: Tensor, index: Tensor, groups: int) -> Tensor:
+    return x.new_zeros(groups, *x.shape[1:]).index_add_(0, index, x)
 
 
 def index_add_mean(x: Tensor, index: Tensor, groups: int) -> Tensor:
-    sums = x.new_zeros(groups, x.size(1)).index_add_(0, index, x)
-    counts = x.new_zeros(groups).index_add_(0, index, x.new_ones(()).expand(len(x)))
-    return sums / counts.clamp_min(1).unsqueeze(1)
+    counts = index_add_sum(x.new_ones(()).expand(len(x)), index, groups)
+    return index_add_sum(x, index, groups) / counts.clamp_min(1).unsqueeze(1)
+
+
+def scatter_reduce_max(x: Tensor, index: Tensor, groups: int) -> Tensor:
+    """Empty groups give -inf. A start of 0 would share in the gradient of a maximum of 0."""
+    start = x.new_full((groups, x.size(1)), -torch.inf)
+    return start.scatter_reduce_(0, index[:, None].expand_as(x), x, "amax")
+
+
+def first_max(x: Tensor, index: Tensor, groups: int) -> Tensor:
+    """Of tied rows, only the lowest gets the gradient."""
+    is_max = x == scatter_reduce_max(x.detach(), index, groups)[index]
+    rows = torch.where(is_max, torch.arange(len(x), device=x.device)[:, None], len(x))
+    first = rows.new_full((groups, x.size(1)), len(x))
+    first.scatter_reduce_(0, index[:, None].expand_as(x), rows, "amin")
+    return torch.where(first < len(x), x.gather(0, first.clamp_max(len(x) - 1)), 0)
+
+
+def weighted_mean(x: Tensor, weights: Tensor) -> Tensor:
+    return (x * weights[..., None]).sum(-2) / weights.sum(-1, keepdim=True)
+
+
+def covariance(x: Tensor) -> Tensor:
+    centred = x - x.mean(-2, keepdim=True)
+    return centred.mT @ centred / (x.size(-2) - 1)
+
+
+def embedding_bag(x: Tensor, ptr: Tensor, source: Tensor, weights: Tensor | None) -> Tensor:
+    return torch.nn.functional.embedding_bag(
+        source, x, ptr, mode="sum", per_sample_weights=weights, include_last_offset=True
+    )
+
+
+def csr_product(x: Tensor, ptr: Tensor, source: Tensor, weights: Tensor) -> Tensor:
+    shape = len(ptr) - 1, len(x)
+    return torch.sparse_csr_tensor(ptr, source, weights, shape, check_invariants=False) @ x
 
 
 def mean_of_each_slice() -> Callable[..., Tensor]:

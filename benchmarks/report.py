@@ -1,14 +1,16 @@
 """Tables and charts from the records of a run."""
 
+import itertools
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from benchmarks.measure import Record
 
-HEADER = "| Case | Ours | Limit | Peers | Ratio (target) |\n|---|--:|--:|---|---|"
+ALIGNED_RIGHT = {"Ours", "Limit"}
 UNITS = {"": 1, "k": 10**3, "M": 10**6}
 
 
@@ -16,7 +18,14 @@ def figure_of(time: float) -> str:
     return f"{time:,.0f}" if time >= 100 else f"{time:.1f}" if time >= 3 else f"{time:.2f}"
 
 
-def table_row(record: Record) -> str:
+def memory_cell(record: Record) -> str:
+    """Ours, and that of the fastest peer."""
+    names = ["ours", *sorted(record["peers"], key=record["peers"].get)[:1]]
+    return ", ".join(f"{name} {figure_of(record['memory'][name] / 1e6)}" for name in names)
+
+
+def cells_of(record: Record) -> dict[str, str]:
+    """By column. Each kind of case has the columns that apply to it."""
     ours = figure_of(record["ours"])
     if record["ours_wall"]:
         ours += f" (wall {figure_of(record['ours_wall'])})"
@@ -28,8 +37,31 @@ def table_row(record: Record) -> str:
         for v in record["targets"]
         if v["ratio"]
     )
-    cells = [record["case"], ours, figure_of(record["limit"]), others, verdicts]
-    return f"| {' | '.join(cells)} |".replace(label, "")
+    cells = {"Case": record["case"], "Ours": ours}
+    if record["limit"]:
+        cells["Limit"] = figure_of(record["limit"])
+    cells |= {"Peers": others, "Ratio (target)": verdicts}
+    if "memory" in record:
+        cells["Peak memory, MB"] = memory_cell(record)
+    if "same_weights" in record:
+        cells["Same weights on each run"] = ", ".join(
+            f"{name} {'yes' if same else 'no'}" for name, same in record["same_weights"].items()
+        )
+    return {column: cell.replace(label, "") for column, cell in cells.items()}
+
+
+def line_of(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def table_row(record: Record) -> str:
+    return line_of(cells_of(record).values())
+
+
+def header_of(record: Record) -> str:
+    columns = cells_of(record)
+    rules = "|".join("--:" if column in ALIGNED_RIGHT else "---" for column in columns)
+    return f"{line_of(columns)}\n|{rules}|"
 
 
 def speed_chart(records: list[Record], path: Path) -> None:
@@ -71,6 +103,8 @@ def write(records: list[Record], folder: Path) -> None:
     for device in dict.fromkeys(record["device"] for record in records):
         own = [record for record in records if record["device"] == device]
         title = "{hardware}, torch {torch}, commit {commit}. Times in µs.".format(**own[0])
-        tables.append("\n".join([title, "", HEADER, *map(table_row, own), ""]))
+        tables.append(f"{title}\n")
+        for header, alike in itertools.groupby(own, header_of):
+            tables.append("\n".join([header, *map(table_row, alike), ""]))
         speed_chart(own, folder / f"speed_{device}.png")
     (folder / "results.md").write_text("\n".join(tables))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from benchmarks import peers
 from benchmarks.cases import Function, ops, ragged
+from benchmarks.peers import weighted_mean
 from benchmarks.timing import Inputs, cold_copies, device_time, wall_time
 
 CLIFF = 1.25
@@ -29,10 +30,6 @@ DATA: dict[str, Callable[[Tensor], Tensor]] = {
     "sparse": lambda x: x * (x > 2),
     "NaN rows": lambda x: torch.where(x[:, :1] > 1, torch.nan, x),
 }
-
-
-def weighted_mean(x: Tensor, weights: Tensor) -> Tensor:
-    return (x * weights[..., None]).sum(-2) / weights.sum(-1, keepdim=True)
 
 
 def points(most: int) -> Iterator[Point]:

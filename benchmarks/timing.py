@@ -1,10 +1,10 @@
-"""Microseconds for one call."""
+"""Microseconds and bytes for one call."""
 
 import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,10 @@ def cold_copies(inputs: Inputs, most: int | None = None) -> list[Inputs]:
         return [inputs]
     cache = torch.cuda.get_device_properties(inputs[0].device).L2_cache_size
     count = math.ceil(L2_MULTIPLE * cache / size_in_bytes(inputs))
-    return [inputs] + [[t.clone() for t in inputs] for _ in range(min(count, most or count) - 1)]
+    return [inputs] + [
+        [t.detach().clone().requires_grad_(t.requires_grad) for t in inputs]
+        for _ in range(min(count, most or count) - 1)
+    ]
 
 
 def device_time(function: Callable[..., Any], copies: list[Inputs]) -> float:
@@ -49,17 +52,38 @@ def device_time(function: Callable[..., Any], copies: list[Inputs]) -> float:
     return statistics.median(times) * 1e3 / len(calls)
 
 
-def wall_time(function: Callable[..., Any], copies: list[Inputs], seconds: float = 0.3) -> float:
-    """The median over batches of calls, each batch ending when the device is idle."""
+def wall_times(
+    functions: Mapping[str, Callable[..., Any]], copies: list[Inputs], seconds: float = 0.3
+) -> dict[str, float]:
+    """The median over batches of calls, each batch ending when the device is idle.
 
-    def batch(calls: int) -> float:
+    The functions take turns, so that a drift in the machine's speed affects them alike.
+    """
+    inputs = itertools.cycle(copies)
+
+    def batch(name: str, calls: int) -> float:
+        function = functions[name]
         start = time.perf_counter()
-        for call in range(calls):
-            function(*copies[call % len(copies)])
+        for _ in range(calls):
+            function(*next(inputs))
         if copies[0][0].is_cuda:
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / calls
 
-    batch(1)
-    calls = max(1, int(seconds / REPLAYS / batch(2)))
-    return statistics.median(batch(calls) for _ in range(REPLAYS)) * 1e6
+    for name in functions:
+        batch(name, 1)
+    calls = {name: max(1, int(seconds / REPLAYS / batch(name, 2))) for name in functions}
+    rounds = [{name: batch(name, calls[name]) for name in functions} for _ in range(REPLAYS)]
+    return {name: statistics.median(times[name] for times in rounds) * 1e6 for name in functions}
+
+
+def wall_time(function: Callable[..., Any], copies: list[Inputs], seconds: float = 0.3) -> float:
+    return wall_times({"": function}, copies, seconds)[""]
+
+
+def peak_memory(function: Callable[..., Any], inputs: Inputs) -> int:
+    """The most that a call holds on the GPU at once, with its results and without its inputs."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    function(*inputs)
+    return torch.cuda.max_memory_allocated() - before
