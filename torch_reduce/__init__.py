@@ -1,8 +1,19 @@
 """Fast, correctly rounded reductions for PyTorch. Importing registers `torch.ops.reduce`."""
 
-from torch_reduce import _aoti, _transforms, distributed, onnx  # noqa: F401
+from torch_reduce import _aoti, _vmap, _voxel_shapes, distributed, onnx  # noqa: F401
 from torch_reduce._library import library_path
 from torch_reduce.accumulator import Accumulator
+from torch_reduce.groups import (
+    Extreme,
+    Groups,
+    gather,
+    group,
+    group_max,
+    group_min,
+    group_softmax,
+    scatter,
+    segment,
+)
 from torch_reduce.ops import (
     Bounds,
     Covariance,
@@ -12,8 +23,6 @@ from torch_reduce.ops import (
     finish,
     mean,
     partial,
-    scatter,
-    segment,
     sum,
     voxelize,
 )
@@ -32,6 +41,8 @@ __all__ = [
     "Bounds",
     "Covariance",
     "Downsampled",
+    "Extreme",
+    "Groups",
     "Normalized",
     "Voxels",
     "bounds",
@@ -39,6 +50,11 @@ __all__ = [
     "covariance",
     "distributed",
     "finish",
+    "gather",
+    "group",
+    "group_max",
+    "group_min",
+    "group_softmax",
     "library_path",
     "mean",
     "normalize",

@@ -18,8 +18,11 @@ _TWINS = {
     "mean": "_aoti_mean",
     "bounds": "_aoti_bounds",
     "covariance": "_aoti_covariance",
-    "segment": "_aoti_segment",
-    "scatter": "_aoti_scatter",
+    "gather": "_aoti_gather",
+    "segment": "_aoti_segment_2",
+    "scatter": "_aoti_scatter_2",
+    "group_min": "_aoti_group_min",
+    "group_max": "_aoti_group_max",
     "finish": "_aoti_finish",
 }
 # The values of c10::ScalarType.

@@ -64,6 +64,13 @@ def check_clouds(points: Any, lengths: Any, mask: Any, weights: Any = None) -> N
     check_optional_tensor("weights", weights)
 
 
+def check_groups(x: Any, index: Any, ptr: Any, order: Any = None) -> None:
+    check_tensor("x", x)
+    check_optional_tensor("index", index)
+    check_optional_tensor("ptr", ptr)
+    check_optional_tensor("order", order)
+
+
 def check_sum(x: Any, dtype: Any) -> None:
     check_tensor("x", x)
     # The operator would read some integers as the codes of types.

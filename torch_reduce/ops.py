@@ -1,4 +1,4 @@
-"""The operators as typed functions. They all compile with TorchScript, so none has a `*`."""
+"""The operators on whole clouds. They all compile with TorchScript, so none has a `*`."""
 
 from typing import NamedTuple
 
@@ -14,6 +14,10 @@ from torch_reduce._arguments import (
     check_tensor,
     plain_grid,
 )
+
+# Released programs and pickles find these two here.
+from torch_reduce.groups import scatter as scatter
+from torch_reduce.groups import segment as segment
 
 
 class Bounds(NamedTuple):
@@ -112,59 +116,6 @@ def covariance(
         points, lengths, mask, skip_nonfinite=skip_nonfinite, correction=correction, dtype=dtype
     )
     return Covariance(centroid, matrix)
-
-
-def segment(
-    x: Tensor,
-    ptr: Tensor,
-    reduce: str = "mean",
-    order: Tensor | None = None,
-    fill: float | int = 0,
-    dtype: torch.dtype | None = None,
-) -> Tensor:
-    """Reduces rows `ptr[g]:ptr[g + 1]` for each group g: `[N, ...]` to `[G, ...]`.
-
-    Args:
-        x: the rows.
-        ptr: G + 1 offsets that do not decrease.
-        reduce: "sum", "mean", "min" or "max".
-        order: row numbers; the result is that of `x[order]`, without the copy.
-        fill: the result of a group with no row.
-        dtype: the result's type.
-    """
-    if not torch.jit.is_scripting():
-        check_tensor("x", x)
-        check_tensor("ptr", ptr)
-        check_optional_tensor("order", order)
-    return torch.ops.reduce.segment(x, ptr, reduce, order, fill=fill, dtype=dtype)
-
-
-def _count_groups(index: Tensor) -> int:
-    # torch has no maximum for some types, and the operator refuses all others by name.
-    if index.numel() == 0 or (index.dtype != torch.int32 and index.dtype != torch.int64):
-        return 0
-    return int((index.max().long() + 1).clamp_min(0))
-
-
-def scatter(
-    x: Tensor,
-    index: Tensor,
-    num_groups: int | None = None,
-    reduce: str = "mean",
-    fill: float | int = 0,
-    dtype: torch.dtype | None = None,
-) -> Tensor:
-    """Reduces the rows that share an entry of `index`; a negative entry leaves its row out.
-
-    Without `num_groups` it is the largest entry plus one, which waits for the device. Other
-    arguments are as in `segment`.
-    """
-    if not torch.jit.is_scripting():
-        check_tensor("x", x)
-        check_tensor("index", index)
-    if num_groups is None:
-        num_groups = _count_groups(index)
-    return torch.ops.reduce.scatter(x, index, num_groups, reduce, fill=fill, dtype=dtype)
 
 
 def voxelize(

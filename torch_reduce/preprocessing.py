@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_reduce._arguments import Origin, Size, check_clouds, check_optional_tensor, check_tensor
-from torch_reduce.ops import bounds, mean, segment, voxelize
+from torch_reduce.groups import segment
+from torch_reduce.ops import bounds, mean, voxelize
 
 
 class Normalized(NamedTuple):

@@ -1,0 +1,23 @@
+"""What the ONNX rules build their graphs from (opset 18)."""
+
+from typing import Any
+
+from onnxscript import ir, opset18
+
+op: Any = opset18  # Its annotations describe eager tensors, not a graph's values.
+Value = Any  # a node's output while the graph is built
+DOUBLE, INT64 = ir.DataType.DOUBLE, ir.DataType.INT64
+
+
+def constant(value: Any, dtype: ir.DataType = DOUBLE) -> Value:
+    return op.Constant(value=ir.tensor(value, dtype=dtype))
+
+
+def result_type(x: Value, dtype: int | None, adds: bool = False) -> ir.DataType:
+    if dtype is not None and dtype >= 0:
+        return ir.DataType(dtype)
+    return INT64 if adds and not x.dtype.is_floating_point() else x.dtype
+
+
+def working_type(result: ir.DataType) -> ir.DataType:
+    return DOUBLE if result.is_floating_point() else INT64

@@ -1,0 +1,170 @@
+"""The vmap rules. Each serves the whole batch in one call, and finds its arguments by name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_reduce._joining import (
+    CLOUDS,
+    INDEX,
+    PTR,
+    joined_index,
+    joined_order,
+    joined_ptr,
+    own_rows,
+)
+
+Arguments = dict[str, Any]
+Batched = tuple[list[Tensor], int]  # the results, and the dimension that holds their batch
+_LISTS = ("list", "index", "ptr", "order")
+
+
+def _run(name: str, arguments: Arguments) -> list[Tensor]:
+    results = getattr(torch.ops.reduce, name).default(**arguments)
+    return [results] if isinstance(results, Tensor) else list(results)
+
+
+class _Call:
+    """A call under vmap, with every argument by name."""
+
+    def __init__(self, name: str, size: int, given: Arguments, dims: dict[str, int]) -> None:
+        self.name, self.size, self.given, self.dims = name, size, given, dims
+        # One sample without data gives the usual errors, and the shapes of the results.
+        sample = {
+            key: torch.empty(value.shape[1:], dtype=value.dtype, device="meta")
+            for key, value in self.batch_at(0).items()
+            if isinstance(value, Tensor)
+        }
+        self.shapes = [result.shape for result in _run(name, given | sample)]
+
+    def batch_at(self, place: int, but: tuple[str, ...] = ()) -> Arguments:
+        """The arguments, with a batch dimension at `place` in each tensor. All are views."""
+        moved = dict(self.given)
+        for key, value in self.given.items():
+            if isinstance(value, Tensor) and key not in but:
+                dim = self.dims.get(key)
+                batch = value.expand(self.size, *value.shape) if dim is None else value
+                moved[key] = batch.movedim(dim or 0, place)
+        if "shape" in moved:
+            moved["shape"] = [*moved["shape"][:place], self.size, *moved["shape"][place:]]
+        return moved
+
+    def unflattened(self, results: list[Tensor]) -> list[Tensor]:
+        pairs = zip(results, self.shapes, strict=True)
+        return [result.reshape((self.size, *shape)) for result, shape in pairs]
+
+
+def _clouds(call: _Call) -> Batched:
+    """The batch is one more leading dimension."""
+    arguments = call.batch_at(0)
+    if "points" in arguments:
+        if arguments["points"].dim() == 2:
+            arguments["points"] = arguments["points"].unsqueeze(-1)
+        # Masks and weights broadcast from the right, so their batch needs lining up.
+        rank = arguments["points"].dim() - 1
+        for key in ("mask", "weights"):
+            while arguments.get(key) is not None and arguments[key].dim() < rank:
+                arguments[key] = arguments[key].unsqueeze(1)
+    return call.unflattened(_run(call.name, arguments)), 0
+
+
+def _joined_groups(call: _Call) -> Batched:
+    """The samples' rows and groups follow one another in one index."""
+    batch = call.batch_at(0)
+    rows = batch["num_rows"] if "num_rows" in batch else batch["x"].size(1)
+    order = batch.get("order")
+    ptr = batch["list"] if batch.get("form") == PTR else batch.get("ptr")
+    if ptr is None:
+        groups = batch["shares"].size(1) if "shares" in batch else batch["num_groups"]
+        index = joined_index(batch["list" if "list" in batch else "index"], groups)
+    else:
+        groups = ptr.size(1) - 1
+        index = joined_ptr(ptr, rows if order is None else order.size(1))
+    joined = {
+        "form": INDEX,
+        "list": index,
+        "index": index,
+        "ptr": None,
+        "order": None if order is None else joined_order(order, rows),
+        "num_groups": call.size * groups,
+        "num_rows": call.size * rows,
+    }
+    for key, value in batch.items():
+        if key == "shape":
+            joined[key] = [value[0] * value[1], *value[2:]]
+        elif key not in joined:
+            joined[key] = value.flatten(0, 1) if isinstance(value, Tensor) else value
+    name = "scatter" if call.name == "segment" else call.name
+    results = call.unflattened(_run(name, {key: joined[key] for key in _names(name)}))
+    if name in ("group_min", "group_max") or batch.get("first"):
+        results[-1] = own_rows(results[-1], rows)
+    return results, 0
+
+
+def _groups(call: _Call) -> Batched:
+    if call.given.get("form") == CLOUDS:
+        return _clouds(call)
+    # Samples that share their lists are just more columns, but ties pack a row's columns together.
+    has_ties = call.name == "_extremes" or call.given.get("ties") is not None
+    if has_ties or any(key in call.dims for key in _LISTS):
+        return _joined_groups(call)
+    return _run(call.name, call.batch_at(1, but=_LISTS)), 1
+
+
+def _gather(call: _Call) -> Batched:
+    if "x" not in call.dims:
+        return _run("gather", call.batch_at(0, but=("x",))), 0
+    if "index" not in call.dims:
+        return _run("gather", call.batch_at(1, but=("index",))), call.given["index"].dim()
+    batch = call.batch_at(0)
+    x, index = batch["x"].flatten(0, 1), joined_index(batch["index"], batch["x"].size(1))
+    return call.unflattened(_run("gather", batch | {"x": x, "index": index})), 0
+
+
+def _group(call: _Call) -> Batched:
+    index, groups = call.batch_at(0)["index"].long(), call.given["num_groups"]
+    # Each sample's rows of no group form one more group. An entry past the end stays past it.
+    index = torch.where(index < 0, groups, torch.where(index < groups, index, groups + 1))
+    order, ptr = torch.ops.reduce.group(joined_index(index, groups + 1), call.size * (groups + 1))
+    return [own_rows(result, index.size(1)) for result in call.unflattened([order, ptr[:-1]])], 0
+
+
+def _sum(call: _Call) -> Batched:
+    rows = call.batch_at(0)["x"].unsqueeze(-1).flatten(1)
+    ptr = torch.arange(call.size + 1, device=rows.device) * rows.size(1)
+    return [torch.ops.reduce.segment(rows.flatten(), ptr, "sum", dtype=call.given["dtype"])], 0
+
+
+def _names(operator: str) -> list[str]:
+    return [each.name for each in getattr(torch.ops.reduce, operator).default._schema.arguments]
+
+
+def _register(rule: Callable[[_Call], Batched], name: str) -> None:
+    schema = getattr(torch.ops.reduce, name).default._schema
+    defaults = {argument.name: argument.default_value for argument in schema.arguments}
+
+    def by_name(info: Any, dims: tuple[Any, ...], *values: Any, **options: Any) -> tuple[Any, int]:
+        # The dispatcher leaves off the last arguments where they have their defaults.
+        given = defaults | dict(zip(defaults, values, strict=False)) | options
+        batched = {k: dim for k, dim in zip(defaults, dims, strict=False) if isinstance(dim, int)}
+        results, dim = rule(_Call(name, info.batch_size, given, batched))
+        return (results[0] if len(results) == 1 else tuple(results)), dim
+
+    torch.library.register_vmap(f"reduce::{name}", by_name)
+
+
+for _name in (
+    *("mean", "bounds", "covariance", "partial", "finish"),
+    *("_kept", "_precise_mean", "_quotient", "_spread_both", "_ties", "_transform"),
+):
+    _register(_clouds, _name)
+for _name in (
+    *("segment", "scatter", "group_min", "group_max", "group_softmax"),
+    *("_collect", "_dots", "_extremes", "_precise_group_mean", "_softmax_slope", "_spread"),
+):
+    _register(_groups, _name)
+_register(_gather, "gather")
+_register(_group, "group")
+_register(_sum, "sum")

@@ -1,0 +1,169 @@
+"""The operators on groups of rows. They all compile with TorchScript, so none has a `*`."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_reduce._arguments import check_groups, check_optional_tensor, check_tensor
+
+
+class Groups(NamedTuple):
+    order: Tensor
+    ptr: Tensor
+
+
+class Extreme(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def _count_groups(index: Tensor) -> int:
+    # torch has no maximum for some types, and the operator refuses all others by name.
+    if index.numel() == 0 or (index.dtype != torch.int32 and index.dtype != torch.int64):
+        return 0
+    return int((index.max().long() + 1).clamp_min(0))
+
+
+def _groups_of(index: Tensor | None, num_groups: int | None) -> int | None:
+    if num_groups is None and index is not None:
+        num_groups = _count_groups(index)
+    return num_groups
+
+
+def gather(x: Tensor, index: Tensor, fill: float | int = 0) -> Tensor:
+    """`x[index]` along the first dimension, for an `index` of any shape.
+
+    A negative entry gives `fill`. The gradient of `x` is an exact sum, rounded once.
+    """
+    if not torch.jit.is_scripting():
+        check_tensor("x", x)
+        check_tensor("index", index)
+    return torch.ops.reduce.gather(x, index, fill)
+
+
+def group(index: Tensor, num_groups: int | None = None) -> Groups:
+    """Sorts the rows by `index` once, for many calls to `segment`. Arguments are as in `scatter`.
+
+    Returns:
+        order: all N row numbers, by group and then by row number. Rows with a negative entry
+            come last, past `ptr[-1]`.
+        ptr: G + 1 offsets into `order`.
+    """
+    if not torch.jit.is_scripting():
+        check_tensor("index", index)
+    if num_groups is None:
+        num_groups = _count_groups(index)
+    order, ptr = torch.ops.reduce.group(index, num_groups)
+    return Groups(order, ptr)
+
+
+def segment(
+    x: Tensor,
+    ptr: Tensor,
+    reduce: str = "mean",
+    order: Tensor | None = None,
+    fill: float | int = 0,
+    dtype: torch.dtype | None = None,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """Reduces rows `ptr[g]:ptr[g + 1]` for each group g: `[N, ...]` to `[G, ...]`.
+
+    Args:
+        x: the rows.
+        ptr: G + 1 offsets that do not decrease.
+        reduce: "sum", "mean", "min" or "max".
+        order: M row numbers; the result is that of `x[order]`, without the copy.
+        fill: the result of a group with no row, and of a mean whose weights add up to zero.
+        dtype: the result's type.
+        weights: for a sum or mean. It has the shape of the rows that are reduced, `x` or
+            `x[order]`, but any dimension after the first may be 1 or left off the end.
+    """
+    if not torch.jit.is_scripting():
+        check_tensor("x", x)
+        check_tensor("ptr", ptr)
+        check_optional_tensor("order", order)
+        check_optional_tensor("weights", weights)
+    return torch.ops.reduce.segment(x, ptr, reduce, order, fill, dtype, weights)
+
+
+def scatter(
+    x: Tensor,
+    index: Tensor,
+    num_groups: int | None = None,
+    reduce: str = "mean",
+    fill: float | int = 0,
+    dtype: torch.dtype | None = None,
+    order: Tensor | None = None,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """Reduces the rows that share an entry of `index`; a negative entry leaves its row out.
+
+    `index` has an entry for each row of `x`, or of `x[order]`, so one round of message passing
+    is `scatter(x, target, n, "sum", order=source, weights=w)`. Without `num_groups` it is the
+    largest entry plus one, which waits for the device. Other arguments are as in `segment`.
+    """
+    if not torch.jit.is_scripting():
+        check_tensor("x", x)
+        check_tensor("index", index)
+        check_optional_tensor("order", order)
+        check_optional_tensor("weights", weights)
+    if num_groups is None:
+        num_groups = _count_groups(index)
+    return torch.ops.reduce.scatter(x, index, num_groups, reduce, fill, dtype, order, weights)
+
+
+def group_min(
+    x: Tensor,
+    index: Tensor | None = None,
+    num_groups: int | None = None,
+    ptr: Tensor | None = None,
+    order: Tensor | None = None,
+    fill: float | int = 0,
+) -> Extreme:
+    """Each group's minimum in each column, and the row that holds it.
+
+    It takes either `index` and `num_groups`, as `scatter` does, or `ptr`, as `segment` does.
+
+    Returns:
+        values: `[G, ...]`, with `fill` for an empty group.
+        indices: the lowest row of `x` that holds each value, even with `order`, or -1 for an
+            empty group. That row alone gets the gradient.
+    """
+    if not torch.jit.is_scripting():
+        check_groups(x, index, ptr, order)
+    num_groups = _groups_of(index, num_groups)
+    values, indices = torch.ops.reduce.group_min(x, index, num_groups, ptr, order, fill)
+    return Extreme(values, indices)
+
+
+def group_max(
+    x: Tensor,
+    index: Tensor | None = None,
+    num_groups: int | None = None,
+    ptr: Tensor | None = None,
+    order: Tensor | None = None,
+    fill: float | int = 0,
+) -> Extreme:
+    """Each group's maximum in each column, and the row that holds it, as in `group_min`."""
+    if not torch.jit.is_scripting():
+        check_groups(x, index, ptr, order)
+    num_groups = _groups_of(index, num_groups)
+    values, indices = torch.ops.reduce.group_max(x, index, num_groups, ptr, order, fill)
+    return Extreme(values, indices)
+
+
+def group_softmax(
+    x: Tensor,
+    index: Tensor | None = None,
+    num_groups: int | None = None,
+    ptr: Tensor | None = None,
+) -> Tensor:
+    """The softmax over each group's rows, in each column. Rows of no group give 0.
+
+    The result has the shape and type of `x`. Its bits are the same on every device and in any
+    order of the rows, but it is not correctly rounded. Arguments are as in `group_min`.
+    """
+    if not torch.jit.is_scripting():
+        check_groups(x, index, ptr)
+    return torch.ops.reduce.group_softmax(x, index, _groups_of(index, num_groups), ptr)
