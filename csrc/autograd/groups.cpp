@@ -1,135 +1,151 @@
-// The derivatives of segment and scatter.
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/searchsorted.h>
-#include <ATen/ops/where.h>
+// The derivatives of the operators on groups. Where a derivative needs more than the result, the
+// operator hands the call to a private one that finds both.
 #include <torch/library.h>
 
-#include "autograd/rule.h"
+#include "autograd/weighted_mean.h"
 
 namespace reduce::autograd {
 namespace {
 
 constexpr Operator<ops::segment> kSegment{"reduce::segment"};
 constexpr Operator<ops::scatter> kScatter{"reduce::scatter"};
+constexpr Operator<ops::gather> kGather{"reduce::gather"};
+constexpr Operator<ops::group_min> kGroupMin{"reduce::group_min"};
+constexpr Operator<ops::group_max> kGroupMax{"reduce::group_max"};
 
-// Members are the rows of x, or of x[order]. The saved tensors are x (for min and max), ptr or
-// index, and order.
-class GroupRule final : public Rule {
- public:
-  GroupRule(bool by_offsets, const Tensor& x, std::string_view reduce, const Tensor& result)
-      : by_offsets_(by_offsets),
-        reduce_(reduce),
-        rows_(x.sym_size(0)),
-        groups_(result.sym_size(0)),
-        input_(x.scalar_type()),
-        working_(working_type(input_, result.scalar_type())) {}
+WeightedMean weighted_groups(const Saved& saved, const Tensor& groups) {
+  return {Linear::from(saved, groups.sym_sizes()), saved.shapes[0], saved.tensors[Linear::kTensors],
+          saved.tensors[Linear::kTensors + 1]};
+}
 
-  static bool picks_values(std::string_view reduce) { return reduce == "min" || reduce == "max"; }
+// Its inputs are the rows and the weights. For the sake of those it saves the rows and the mean.
+constexpr Rule kWeightedGroupsRule{
+    "ReduceWeightedGroupsBackward",
+    [](const Saved& saved, const Tensors& gradients) {
+      const Tensor gradient = both_gradients(gradients);
+      return weighted_groups(saved, gradient)
+          .backward(gradient, type_if_wanted(saved, 0), type_if_wanted(saved, 1));
+    },
+    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) {
+      return weighted_groups(saved, outputs[0]).jvp(tangents[0], tangents[1], outputs);
+    }};
 
-  Tensors backward(const Tensors& saved, const Tensors& gradients) const override {
-    const Tensor places = places_of(saved);
-    Tensor gradient = gradients[0].to(working_);
-    Tensor members;
-    if (picks_values(reduce_)) {
-      const Tensor ties = ties_of(saved, places);
-      members = at::where(ties, spread(gradient.div(count(saved, ties)), places), 0);
-    } else {
-      if (reduce_ == "mean") {
-        std::vector<c10::SymInt> shape(gradient.dim(), 1);
-        shape[0] = places.sym_size(0);
-        gradient = gradient.div(count(saved, places.new_ones({}).expand_symint(shape)));
-      }
-      members = spread(gradient, places);
-    }
-    if (!saved[2].defined()) return {members};
-    return {kScatter->call(members, saved[2], rows_, "sum", 0, input_)};
-  }
+// It saves the index.
+constexpr Rule kGatherRule{
+    "ReduceGatherBackward",
+    [](const Saved& saved, const Tensors& gradients) -> Tensors {
+      const Tensor index = saved.tensors[0].flatten();
+      std::vector<c10::SymInt> shape = saved.shapes[0];
+      const Linear linear{
+          ops::by_index(index, std::exchange(shape[0], index.sym_size(0)), std::nullopt)};
+      return {linear.collect(gradients[0].reshape_symint(shape), saved.types[0])};
+    },
+    [](const Saved& saved, const Tensors& tangents, const Tensors& /*outputs*/) -> Tensors {
+      return {kGather->call(tangents[0], saved.tensors[0], 0)};
+    }};
 
-  Tensors jvp(const Tensors& saved, const Tensors& tangents) const override {
-    const Tensor members = members_of(saved, tangents[0]);
-    if (!picks_values(reduce_)) return {combine(saved, members, reduce_, working_)};
-    const Tensor ties = ties_of(saved, places_of(saved));
-    return {combine(saved, at::where(ties, members, 0), "sum", working_).div(count(saved, ties))};
-  }
+TensorTriple find_with_ties(const Tensor& x, const ops::Lists& lists, std::string_view reduce,
+                            const at::Scalar& fill, OptionalType dtype, bool first) {
+  return kExtremes->call(x, lists.form, lists.list, lists.order, lists.num_groups, reduce, fill,
+                         dtype, first);
+}
 
- private:
-  static Tensor members_of(const Tensors& saved, const Tensor& x) {
-    return saved[2].defined() ? x.index_select(0, saved[2]) : x;
-  }
-
-  Tensor combine(const Tensors& saved, const Tensor& members, std::string_view reduce,
-                 OptionalType type) const {
-    if (by_offsets_) return kSegment->call(members, saved[1], reduce, std::nullopt, 0, type);
-    return kScatter->call(members, saved[1], groups_, reduce, 0, type);
-  }
-
-  // At least 1, so that it can divide.
-  Tensor count(const Tensors& saved, const Tensor& flags) const {
-    return combine(saved, flags, "sum", std::nullopt).clamp_min(1);
-  }
-
-  // Each member's group plus 1. A member of no group has 0, or the number of groups plus 1.
-  Tensor places_of(const Tensors& saved) const {
-    const Tensor list = saved[1].to(at::kLong);
-    if (!by_offsets_) return list.clamp_min(-1).add(1);
-    const c10::SymInt members = saved[2].defined() ? saved[2].sym_size(0) : rows_;
-    return at::searchsorted(list.contiguous(), at::arange(members, list.options()),
-                            /*out_int32=*/false, /*right=*/true);
-  }
-
-  // Gives each member its group's row, or zeros.
-  static Tensor spread(const Tensor& groups, const Tensor& places) {
-    std::vector<c10::SymInt> shape = groups.sym_sizes().vec();
-    shape[0] = 1;
-    const Tensor zeros = groups.new_zeros_symint(shape);
-    return at::cat({zeros, groups, zeros}).index_select(0, places);
-  }
-
-  // The values that equal their group's result. A member of no group gets a zero gradient anyway.
-  Tensor ties_of(const Tensors& saved, const Tensor& places) const {
-    const Tensor members = members_of(saved, saved[0].detach());
-    return kTies->call(members, spread(combine(saved, members, reduce_, std::nullopt), places));
-  }
-
-  bool by_offsets_;
-  std::string reduce_;
-  c10::SymInt rows_;
-  c10::SymInt groups_;
-  ScalarType input_;
-  ScalarType working_;
-};
-
-Tensor with_derivatives(const Tensor& result, bool by_offsets, const Tensor& x, const Tensor& list,
-                        const OptionalTensor& order, std::string_view reduce) {
-  if (!needs_derivative(x)) return result;
-  attach(by_offsets ? "ReduceSegmentBackward" : "ReduceScatterBackward",
-         std::make_shared<GroupRule>(by_offsets, x, reduce, result), {x},
-         {GroupRule::picks_values(reduce) ? x : Tensor(), list, order}, {result});
+// `run()` is the operator itself.
+template <class Run>
+Tensor reduce_groups(const Tensor& x, const ops::Lists& lists, std::string_view reduce,
+                     const at::Scalar& fill, OptionalType dtype, const OptionalTensor& weights,
+                     const Run& run) {
+  if (!needs_derivative(x) && !needs_derivative(weights)) return run();
+  if (is_end(reduce) && !is_given(weights))
+    return std::get<0>(find_with_ties(x, lists, reduce, fill, dtype, /*first=*/false));
+  const bool is_mean = reduce == "mean";
+  if (is_mean && needs_derivative(weights))
+    return std::get<0>(kPreciseGroupMean->call(x, lists.form, lists.list, lists.order,
+                                               lists.num_groups, *weights, fill, dtype));
+  Tensor result = run();
+  const bool by_weight = is_mean && is_given(weights);
+  Linear{lists, weights, {}, {}, is_mean && !by_weight}.attach_with(
+      by_weight ? kWeightedGroupsRule : kCollectRule, {x, weights}, {result},
+      for_sake_of(weights, x));
   return result;
 }
 
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes the signatures.
+
 Tensor segment(c10::DispatchKeySet keys, const Tensor& x, const Tensor& ptr,
                std::string_view reduce, const OptionalTensor& order, const at::Scalar& fill,
-               OptionalType dtype) {
-  const Tensor result = kSegment.below_autograd(keys, x, ptr, reduce, order, fill, dtype);
-  return with_derivatives(result, /*by_offsets=*/true, x, ptr, order, reduce);
+               OptionalType dtype, const OptionalTensor& weights) {
+  return reduce_groups(x, ops::by_ptr(ptr, order), reduce, fill, dtype, weights, [&] {
+    return kSegment.below_autograd(keys, x, ptr, reduce, order, fill, dtype, weights);
+  });
 }
 
-// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes the signature.
 Tensor scatter(c10::DispatchKeySet keys, const Tensor& x, const Tensor& index,
                c10::SymInt num_groups, std::string_view reduce, const at::Scalar& fill,
-               OptionalType dtype) {
-  const Tensor result = kScatter.below_autograd(keys, x, index, num_groups, reduce, fill, dtype);
-  return with_derivatives(result, /*by_offsets=*/false, x, index, std::nullopt, reduce);
+               OptionalType dtype, const OptionalTensor& order, const OptionalTensor& weights) {
+  return reduce_groups(x, ops::by_index(index, num_groups, order), reduce, fill, dtype, weights,
+                       [&] {
+                         return kScatter.below_autograd(keys, x, index, num_groups, reduce, fill,
+                                                        dtype, order, weights);
+                       });
 }
+
+TensorPair precise_group_mean(c10::DispatchKeySet keys, const Tensor& x, int64_t form,
+                              const OptionalTensor& list, const OptionalTensor& order,
+                              c10::SymInt num_groups, const Tensor& weights, const at::Scalar& fill,
+                              OptionalType dtype) {
+  const auto [mean, precise] = kPreciseGroupMean.below_autograd(keys, x, form, list, order,
+                                                                num_groups, weights, fill, dtype);
+  Linear{{form, list, order}, weights}.attach_with(kWeightedGroupsRule, {x, weights},
+                                                   {mean, precise}, x, precise);
+  return {mean, precise};
+}
+
+TensorTriple extremes(c10::DispatchKeySet keys, const Tensor& x, int64_t form,
+                      const OptionalTensor& list, const OptionalTensor& order,
+                      c10::SymInt num_groups, std::string_view reduce, const at::Scalar& fill,
+                      OptionalType dtype, bool first) {
+  const auto [values, ties, counts] =
+      kExtremes.below_autograd(keys, x, form, list, order, num_groups, reduce, fill, dtype, first);
+  Linear{{form, list, order}, {}, ties, first ? OptionalTensor() : counts}.attach_with(
+      kCollectRule, {x, std::nullopt}, {values});
+  return {values, ties, counts};
+}
+
+template <bool kIsMaximum>
+TensorPair pick(c10::DispatchKeySet keys, const Tensor& x, const OptionalTensor& index,
+                OptionalSize num_groups, const OptionalTensor& ptr, const OptionalTensor& order,
+                const at::Scalar& fill) {
+  if (!needs_derivative(x)) {
+    return kIsMaximum ? kGroupMax.below_autograd(keys, x, index, num_groups, ptr, order, fill)
+                      : kGroupMin.below_autograd(keys, x, index, num_groups, ptr, order, fill);
+  }
+  const ops::Lists lists = ops::by_index_or_ptr(kIsMaximum ? "group_max" : "group_min", x, index,
+                                                num_groups, ptr, order);
+  const auto [values, ties, indices] =
+      find_with_ties(x, lists, kIsMaximum ? "max" : "min", fill, std::nullopt, /*first=*/true);
+  return {values, indices};
+}
+
 // NOLINTEND(performance-unnecessary-value-param)
+
+Tensor gather(c10::DispatchKeySet keys, const Tensor& x, const Tensor& index,
+              const at::Scalar& fill) {
+  Tensor result = kGather.below_autograd(keys, x, index, fill);
+  attach(kGatherRule, {x}, {result}, {index});
+  return result;
+}
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(reduce, Autograd, library) {
   library.impl("segment", TORCH_FN(segment));
   library.impl("scatter", TORCH_FN(scatter));
+  library.impl("gather", TORCH_FN(gather));
+  library.impl("group_min", TORCH_FN(pick<false>));
+  library.impl("group_max", TORCH_FN(pick<true>));
+  library.impl("_extremes", TORCH_FN(extremes));
+  library.impl("_precise_group_mean", TORCH_FN(precise_group_mean));
 }
 
 }  // namespace reduce::autograd

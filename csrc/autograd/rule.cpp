@@ -1,7 +1,7 @@
 #include "autograd/rule.h"
 
 #include <torch/csrc/autograd/functions/utils.h>
-#include <torch/csrc/autograd/generated/Functions.h>
+#include <torch/csrc/dynamo/compiled_autograd.h>
 #include <torch/version.h>
 
 #include <algorithm>
@@ -10,6 +10,7 @@ namespace reduce::autograd {
 namespace {
 
 namespace engine = torch::autograd;
+namespace compiler = torch::dynamo::autograd;
 
 template <class NodeType, class... Arguments>
 auto make_node(const Arguments&... arguments) {
@@ -20,79 +21,141 @@ auto make_node(const Arguments&... arguments) {
 #endif
 }
 
+bool is_among(const Tensor& tensor, const Tensors& outputs) {
+  return std::any_of(outputs.begin(), outputs.end(),
+                     [&](const Tensor& output) { return output.is_same(tensor); });
+}
+
+Tensors run_backward(const Rule& rule, const Saved& saved, const Tensors& gradients) {
+  const bool has_any =
+      std::any_of(gradients.begin(), gradients.end(), std::mem_fn(&Tensor::defined));
+  Tensors results = has_any ? rule.backward(saved, gradients) : Tensors();
+  results.resize(saved.types.size());
+  return results;
+}
+
 class RuleNode final : public engine::Node {
  public:
-  RuleNode(const char* name, std::shared_ptr<const Rule> rule, at::ArrayRef<OptionalTensor> saved)
-      : name_(name), rule_(std::move(rule)) {
-    for (const OptionalTensor& tensor : saved) saved_.emplace_back(tensor, /*is_output=*/false);
+  RuleNode(const Rule& rule, Saved call) : rule_(rule), call_(std::move(call)) {}
+
+  // Once the outputs have this node, and their tangents.
+  void save(at::ArrayRef<OptionalTensor> tensors, const Tensors& outputs) {
+    for (const OptionalTensor& tensor : tensors) {
+      are_outputs_.push_back(tensor && is_among(*tensor, outputs));
+      variables_.emplace_back(tensor, are_outputs_.back());
+    }
   }
 
-  std::string name() const override { return name_; }
+  std::string name() const override { return rule_.name; }
 
   void release_variables() override {
     const std::lock_guard<std::mutex> lock(mutex_);
-    for (engine::SavedVariable& variable : saved_) variable.reset_data();
+    for (engine::SavedVariable& variable : variables_) variable.reset_data();
   }
 
-  // The engine sums each result down to its input's shape, and casts it to the input's type.
   Tensors apply(Tensors&& gradients) override {
     const std::lock_guard<std::mutex> lock(mutex_);
-    if (!std::any_of(gradients.begin(), gradients.end(), std::mem_fn(&Tensor::defined)))
-      return Tensors(num_outputs());
-    Tensors saved;
-    for (const engine::SavedVariable& variable : saved_) saved.push_back(variable.unpack());
-    return rule_->backward(saved, gradients);
+    return run_backward(rule_, unpacked(), gradients);
+  }
+
+  void compiled_args(compiler::CompiledNodeArgs& arguments) const override {
+    arguments.collect(name());
+    for (size_t i = 0; i < variables_.size(); ++i)
+      arguments.collect(variables_[i], are_outputs_[i]);
+    arguments.collect(call_.options);
+    arguments.collect(call_.shapes);
+    arguments.collect(call_.types);
+  }
+
+  // The graph gets a call of the rule, with what varies between runs as its arguments. The rest is
+  // in the cache's key, and so can be bound.
+  Tensors apply_with_saved(const Tensors& gradients, compiler::SwapSavedVariables& swap) override {
+    swap.before(variables_);
+    swap.before(call_.shapes);
+    Saved fixed = unpacked();
+    compiler::PackedArgs varying;
+    for (const Tensor& tensor : fixed.tensors) varying.pack(tensor);
+    for (const auto& shape : fixed.shapes) varying.pack(shape);
+    std::vector<at::TypePtr> types(fixed.tensors.size(), at::TensorType::get());
+    types.resize(varying.vec().size(), at::ListType::ofSymInts());
+    fixed.tensors = Tensors(fixed.tensors.size());
+    fixed.shapes.assign(fixed.shapes.size(), {});
+    const auto run = [&rule = rule_, fixed](const Tensors& given,
+                                            const std::vector<c10::IValue>& values) {
+      Saved saved = fixed;
+      compiler::PackedArgs packed(values);
+      for (Tensor& tensor : saved.tensors) tensor = packed.unpack<Tensor>();
+      for (auto& shape : saved.shapes) shape = packed.unpack<std::vector<c10::SymInt>>();
+      return run_backward(rule, saved, given);
+    };
+    const auto& python = compiler::getPyCompilerInterface();
+    const std::string function =
+        python->bind_function(swap.get_py_compiler(), name(), run, types,
+                              /*is_custom_function=*/true, /*is_traceable=*/true);
+    using Metadata = std::vector<std::optional<engine::InputMetadata>>;
+    Tensors results = python->call_function(
+        swap.get_py_compiler(), "apply_functional", function, gradients, varying.vec(),
+        compiler::IValuePacker<Metadata>::pack(compiler::get_input_metadata(next_edges())));
+    swap.after(variables_);
+    swap.after(call_.shapes);
+    return results;
   }
 
  private:
-  const char* name_;
-  std::shared_ptr<const Rule> rule_;
-  std::vector<engine::SavedVariable> saved_;
+  Saved unpacked() {
+    Saved saved = call_;
+    for (const engine::SavedVariable& variable : variables_)
+      saved.tensors.push_back(variable.unpack(getptr()));
+    for (size_t i = 0; i < num_outputs(); ++i)
+      saved.wanted.push_back(task_should_compute_output(i));
+    return saved;
+  }
+
+  const Rule& rule_;
+  Saved call_;  // without its tensors
+  std::vector<engine::SavedVariable> variables_;
+  std::vector<bool> are_outputs_;
 };
 
-}  // namespace
-
-void attach(const char* name, const std::shared_ptr<const Rule>& rule, const Tensors& inputs,
-            at::ArrayRef<OptionalTensor> saved, const Tensors& outputs) {
-  if (std::any_of(inputs.begin(), inputs.end(), needs_backward)) {
-    const auto node = make_node<RuleNode>(name, rule, saved);
-    node->set_next_edges(engine::collect_next_edges(inputs));
-    engine::set_history(outputs, node);
-  }
-  if (!std::any_of(inputs.begin(), inputs.end(), has_tangent)) return;
-  Tensors primals;
-  for (const OptionalTensor& given : saved) {
-    const Tensor tensor = given.value_or(Tensor());
-    primals.push_back(has_tangent(tensor) ? tensor._fw_primal(0) : tensor);
+void set_tangents(const Rule& rule, Saved saved, const Tensors& inputs, const Tensors& outputs,
+                  at::ArrayRef<OptionalTensor> tensors) {
+  for (const OptionalTensor& optional : tensors) {
+    const Tensor tensor = optional.value_or(Tensor());
+    saved.tensors.push_back(has_tangent(tensor) ? tensor._fw_primal(0) : tensor);
   }
   Tensors tangents;
   for (const Tensor& input : inputs)
     tangents.push_back(has_tangent(input) ? input._fw_grad(0) : Tensor());
-  const Tensors results = rule->jvp(primals, tangents);
+  const Tensors results = rule.jvp(saved, tangents, outputs);
   for (size_t i = 0; i < outputs.size(); ++i)
-    outputs[i]._set_fw_grad(results[i].to(outputs[i].scalar_type()), 0, /*is_inplace_op=*/false);
+    outputs[i]._set_fw_grad(results[i], 0, /*is_inplace_op=*/false);
 }
 
-void attach_sum_backward(const Tensor& input, const Tensor& output) {
-  const auto sum = make_node<engine::generated::SumBackward0>();
-  sum->set_next_edges(engine::collect_next_edges(input));
-  sum->self_sym_sizes = input.sym_sizes().vec();
-  engine::set_history(output, sum);
-}
+}  // namespace
 
-void attach_mean_backward(const Tensor& input, int64_t dim, bool keepdim, const Tensor& output) {
-  const auto sum = make_node<engine::generated::SumBackward1>();
-  sum->set_next_edges(engine::collect_next_edges(input));
-  sum->dim = at::OptionalIntArrayRef(at::IntArrayRef(dim));
-  sum->keepdim = keepdim;
-  sum->self_sym_sizes = input.sym_sizes().vec();
-  sum->add_input_metadata(output);
-
-  const auto division = make_node<engine::generated::DivBackward1>();
-  division->set_next_edges({engine::Edge(sum, 0)});
-  division->other = input.sym_size(dim);
-  division->self_scalar_type = output.scalar_type();
-  engine::set_history(output, division);
+void attach(const Rule& rule, at::ArrayRef<OptionalTensor> inputs, const Tensors& outputs,
+            at::ArrayRef<OptionalTensor> tensors, at::IntArrayRef options,
+            c10::SymIntArrayRef sizes) {
+  if (std::none_of(inputs.begin(), inputs.end(),
+                   [](const auto& input) { return needs_derivative(input); }))
+    return;
+  Saved saved{.options = options.vec()};
+  Tensors given;
+  for (const OptionalTensor& input : inputs) {
+    given.push_back(input.value_or(Tensor()));
+    saved.shapes.push_back(is_given(input) ? input->sym_sizes().vec() : std::vector<c10::SymInt>());
+    saved.types.push_back(is_given(input) ? input->scalar_type() : at::kFloat);
+  }
+  if (!sizes.empty()) saved.shapes.push_back(sizes.vec());
+  const bool has_backward = std::any_of(given.begin(), given.end(), needs_backward);
+  const auto node = has_backward ? make_node<RuleNode>(rule, saved) : nullptr;
+  if (has_backward) {
+    node->set_next_edges(engine::collect_next_edges(given));
+    engine::set_history(outputs, node);
+  }
+  if (std::any_of(given.begin(), given.end(), has_tangent))
+    set_tangents(rule, std::move(saved), given, outputs, tensors);
+  if (has_backward) node->save(tensors, outputs);
 }
 
 }  // namespace reduce::autograd

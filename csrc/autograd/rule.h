@@ -1,11 +1,10 @@
 // Joins an operator's derivatives to autograd the way torch's own operators do, which is the one
-// way that serves backward mode, forward mode and torch.func alike.
+// way that serves backward mode, forward mode, torch.func and compiled autograd alike.
 #pragma once
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <memory>
 #include <vector>
 
 #include "ops/operators.h"
@@ -14,12 +13,27 @@ namespace reduce::autograd {
 
 using Tensors = std::vector<Tensor>;
 
+// All that a rule knows of a call. Hooks, checkpointing, the check for in-place changes and the
+// cache of compiled autograd see just this, so a rule has no state of its own.
+struct Saved {
+  Tensors tensors;
+  std::vector<int64_t> options;
+  // For each input.
+  std::vector<std::vector<c10::SymInt>> shapes;
+  std::vector<ScalarType> types;
+  std::vector<bool> wanted;  // in backward mode
+
+  OptionalTensor given(size_t place) const {
+    return tensors[place].defined() ? OptionalTensor(tensors[place]) : std::nullopt;
+  }
+};
+
 // Both directions are written with differentiable operators, so they nest. An undefined tensor
 // stands for zeros; at least one of `gradients` or `tangents` is defined.
 struct Rule {
-  virtual ~Rule() = default;
-  virtual Tensors backward(const Tensors& saved, const Tensors& gradients) const = 0;
-  virtual Tensors jvp(const Tensors& saved, const Tensors& tangents) const = 0;
+  const char* name;
+  Tensors (*backward)(const Saved& saved, const Tensors& gradients);
+  Tensors (*jvp)(const Saved& saved, const Tensors& tangents, const Tensors& outputs);
 };
 
 inline bool has_tangent(const Tensor& tensor) {
@@ -34,26 +48,26 @@ inline bool needs_derivative(const Tensor& tensor) {
   return needs_backward(tensor) || has_tangent(tensor);
 }
 
+inline bool needs_derivative(const OptionalTensor& tensor) {
+  return tensor && needs_derivative(*tensor);
+}
+
+// Saves `tensor` only for the derivative of `other`.
+inline OptionalTensor for_sake_of(const OptionalTensor& other, const OptionalTensor& tensor) {
+  return needs_derivative(other) ? tensor : std::nullopt;
+}
+
 // Either may be undefined.
 inline Tensor plus(const Tensor& a, const Tensor& b) {
   if (!a.defined()) return b;
   return b.defined() ? a.add(b) : a;
 }
 
-// Gradients are divided in float32 or wider.
-inline ScalarType working_type(ScalarType input, ScalarType result) {
-  return input == at::kDouble || result == at::kDouble ? at::kDouble : at::kFloat;
-}
-
-// The tensors that a rule needs go in `saved`, never in the rule itself: hooks, checkpointing
-// and the check for in-place changes see only those.
-void attach(const char* name, const std::shared_ptr<const Rule>& rule, const Tensors& inputs,
-            at::ArrayRef<OptionalTensor> saved, const Tensors& outputs);
-
-// The backward of torch's own flat sum, and of its sum over `dim` divided by that size. Compiled
-// autograd knows these nodes, and their gradient is an expanded view.
-void attach_sum_backward(const Tensor& input, const Tensor& output);
-void attach_mean_backward(const Tensor& input, int64_t dim, bool keepdim, const Tensor& output);
+// Does nothing unless one of `inputs` needs a derivative. `tensors` may hold outputs. `sizes`,
+// which may be symbolic, follow the inputs' shapes.
+void attach(const Rule& rule, at::ArrayRef<OptionalTensor> inputs, const Tensors& outputs,
+            at::ArrayRef<OptionalTensor> tensors, at::IntArrayRef options = {},
+            c10::SymIntArrayRef sizes = {});
 
 // The one operator that `kKernel` serves, to be called through the dispatcher.
 template <auto& kKernel>
@@ -72,7 +86,5 @@ struct Operator {
     return (*this)->redispatch(keys & c10::after_autograd_keyset, arguments...);
   }
 };
-
-inline constexpr Operator<ops::ties> kTies{"reduce::_ties"};
 
 }  // namespace reduce::autograd

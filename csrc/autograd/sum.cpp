@@ -1,20 +1,27 @@
 // The flat sum under autograd and autocast.
 #include <torch/library.h>
 
-#include "autograd/rule.h"
+#include "autograd/linear.h"
 
 namespace reduce::autograd {
 namespace {
 
 constexpr Operator<ops::sum> kSum{"reduce::sum"};
 
+constexpr Rule kSumRule{
+    "ReduceSumBackward",
+    [](const Saved& saved, const Tensors& gradients) -> Tensors {
+      const bool is_own = gradients[0].scalar_type() == saved.types[0];
+      return {(is_own ? gradients[0] : rounded(gradients[0], saved.types[0]))
+                  .expand_symint(saved.shapes[0])};
+    },
+    [](const Saved& /*saved*/, const Tensors& tangents, const Tensors& outputs) -> Tensors {
+      return {kSum->call(tangents[0], outputs[0].scalar_type())};
+    }};
+
 Tensor sum(c10::DispatchKeySet keys, const Tensor& x, OptionalType dtype) {
   Tensor result = kSum.below_autograd(keys, x, dtype);
-  if (needs_backward(x)) attach_sum_backward(x, result);
-  if (has_tangent(x)) {
-    result._set_fw_grad(kSum->call(x._fw_grad(0), result.scalar_type()), 0,
-                        /*is_inplace_op=*/false);
-  }
+  if (needs_derivative(x)) attach(kSumRule, {x}, {result}, {});
   return result;
 }
 

@@ -13,12 +13,17 @@ class CpuBackend final : public Backend {
       : threads_{threads, launch, FloatMode::current()}, loops_(loops) {}
 
   void finish(const Job& job) override;
+  void map(const Members& members, const RowMap& map) override;
+  void dots(const Members& members, const Dots& dots) override;
+  void group(const Groups& index, int64_t* order, int64_t* offsets) override;
+  void count(const Groups& index, int64_t* sizes) override;
   Survey survey(const VoxelGrid& grid) override;
   void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
                 const VoxelAllocator& allocate) override;
 
  private:
   void run(const Job& job) override;
+  void mark_ties(const Job& job) override;
 
   Threads threads_;
   const Loops& loops_;

@@ -18,7 +18,8 @@ struct Piece {
   int outputs;  // at most kTileColumns
 };
 
-// Each output has a total. Weights that divide have one more, which comes last.
+// Each output has a total. Weights that divide have one more, which comes last, so such a piece
+// lies within one head.
 REDUCE_INLINE int totals_of(const Job& job, const Piece& piece) {
   return piece.outputs + job.sums_per_output() - 1;
 }
@@ -86,7 +87,7 @@ REDUCE_INLINE int64_t for_each_kept_row(const Job& job, const Piece& piece, cons
   return kept;
 }
 
-// The two writers fill a buffer with a row of totals_of() terms for each row that the job keeps,
+// The writers fill a buffer with a row of totals_of() terms for each row that the job keeps,
 // and return those rows.
 
 template <class T>
@@ -118,7 +119,8 @@ int64_t write_values(const Job& job, const Piece& piece, T* __restrict buffer) {
 template <class T, class Formula>
 int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffer) {
   const Operand weights = job.weights;
-  const int64_t first_weight = weights.start_of(piece.group);
+  const int64_t first_weight = weights.start_of(piece.group) +
+                               job.weights.head_of(piece.first_output) * weights.column_stride;
   const int64_t stride = job.values.column_stride;
   const int width = totals_of(job, piece);
   const auto write = [&](auto outputs, const auto& formula_of) REDUCE_INLINE_LAMBDA {
@@ -133,7 +135,7 @@ int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffe
       // Operand::at() would find the group again for each row, which slows N×3 data by a fifth.
       const int64_t offset = first_weight + weights.gather[row] * weights.row_stride;
       const double weight = load_double(weights.data, weights.kind, offset);
-      for (int c = 0; c < outputs; ++c) buffer[place * width + c] = weighted(term(own, c), weight);
+      for (int c = 0; c < outputs; ++c) buffer[place * width + c] = weight * term(own, c);
       if (width > outputs) buffer[place * width + outputs] = weight;
     };
     return weights ? for_each_kept_row<T>(job, piece, weighed)
@@ -157,6 +159,22 @@ int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffe
   Formula formulas[kTileColumns];
   for (int c = 0; c < piece.outputs; ++c) formulas[c] = formula_of(c);
   return write(piece.outputs, [&](int c) { return formulas[c]; });
+}
+
+// For weights that change within a piece, and so do not divide.
+template <class T>
+int64_t write_heads(const Job& job, const Piece& piece, double* __restrict buffer) {
+  int64_t head[kTileColumns];
+  for (int c = 0; c < piece.outputs; ++c) head[c] = job.weights.head_of(piece.first_output + c);
+  return for_each_kept_row<T>(job, piece, [&](int64_t place, int64_t row, const T* own) {
+    double weight = 0;
+    for (int c = 0; c < piece.outputs; ++c) {
+      const int64_t column = piece.first_output + c;
+      if (c == 0 || head[c] != head[c - 1]) weight = job.weights.at(piece.group, row, head[c]);
+      buffer[place * piece.outputs + c] =
+          weighted(job, as_double(own[column * job.values.column_stride]), weight, column);
+    }
+  });
 }
 
 template <class Term, class Total>
@@ -215,6 +233,8 @@ int64_t add_piece(const Loops& loops, const Job& job, const Piece& piece, Total*
       if constexpr (!kIsInteger<T>) {
         if (job.are_float_values()) return add_float_values<T>(loops, job, piece, totals);
       }
+      if (job.weights.has_heads() && !job.divides_by_weight())
+        return add_buffered<double>(loops, job, piece, totals, write_heads<T>);
       const auto write =
           with_formula(job.term, [](auto formula) { return &write_terms<T, decltype(formula)>; });
       return add_buffered<double>(loops, job, piece, totals, write);

@@ -1,4 +1,6 @@
 // Shares a job among threads by rows: short groups whole, long ones in parts.
+#include <span>
+
 #include "cpu/backend.h"
 #include "cpu/group.h"
 #include "cpu/reducers.h"
@@ -43,9 +45,12 @@ int64_t short_rows(const Job& job) {
 
 void reduce_group(const Job& job, const Threads& threads, const Loops& loops, int64_t group,
                   int64_t first, int64_t outputs) {
-  for (int64_t done = 0; done < outputs; done += kTileColumns) {
-    const auto tile = static_cast<int>(smaller<int64_t>(kTileColumns, outputs - done));
-    reducer_for(job)(threads, loops, job, {group, job.rows_of(group), first + done, tile});
+  for (int64_t done = 0, tile = 0; done < outputs; done += tile) {
+    tile = smaller<int64_t>(kTileColumns, outputs - done);
+    if (job.divides_by_weight() && job.weights.has_heads())
+      tile = smaller(tile, job.weights.span - (first + done) % job.weights.span);
+    reducer_for(job)(threads, loops, job,
+                     {group, job.rows_of(group), first + done, static_cast<int>(tile)});
   }
 }
 
@@ -123,8 +128,32 @@ void schedule(const Job& job, const Threads& pool, const Loops& loops) {
 
 void CpuBackend::run(const Job& job) {
   if (!job.has_results()) return;
-  if (job.form != Form::kIndex) return schedule(job, threads_, loops_);
-  with_segments(threads_, job, [&](const Job& segments) { schedule(segments, threads_, loops_); });
+  const auto reduce = [&](const Job& ranges) {
+    schedule(ranges, threads_, loops_);
+    if (ranges.ties) mark_ties(ranges);
+  };
+  if (job.form != Form::kIndex) return reduce(job);
+  with_segments(threads_, job, reduce);
+}
+
+void CpuBackend::group(const Groups& index, int64_t* order, int64_t* offsets) {
+  index.list.visit([&, last = index.groups](const auto* groups) {
+    const std::vector<int64_t> starts = counting_sort<int64_t>(
+        threads_, index.rows, last + 1,
+        [=](int64_t row) { return groups[row] < 0 ? last : groups[row]; },
+        [=](int64_t place) { __builtin_prefetch(order + place); },
+        [=](int64_t row, int64_t place) { order[place] = row; });
+    std::copy_n(starts.begin(), last + 1, offsets);
+  });
+}
+
+void CpuBackend::count(const Groups& index, int64_t* sizes) {
+  std::fill_n(sizes, index.groups, 0);
+  index.list.visit([&](const auto* groups) {
+    for (const auto group : std::span(groups, index.rows)) {
+      if (group >= 0) ++sizes[group];
+    }
+  });
 }
 
 void CpuBackend::finish(const Job& job) {

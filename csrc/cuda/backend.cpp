@@ -8,9 +8,21 @@ void CudaBackend::run(const Job& job) {
   const unsigned routes =
       1U << static_cast<int>(plan.route) | 1U << static_cast<int>(plan.long_route);
   if ((routes & ~routes_taken) != 0) routes_taken |= routes;
-  if (plan.long_route == Route::kNone) return follow(plan.route, job);
-  reduce_by_blocks(context_, job, plan.long_route, [&] { follow(plan.route, job); });
+  int64_t marked_rows = -1;
+  const auto launch_short = [&] {
+    if (plan.route != Route::kEndTeams) return follow(plan.route, job);
+    marked_rows = reduce_by_end_teams(context_, job);
+  };
+  if (plan.long_route == Route::kNone) {
+    launch_short();
+  } else {
+    reduce_by_blocks(context_, job, plan.long_route, std::ref(launch_short));
+  }
+  // A sort has handed the ties on to its segments.
+  if (job.ties && plan.route != Route::kSort) mark_other_ties(context_, job, marked_rows);
 }
+
+void CudaBackend::mark_ties(const Job& job) { mark_other_ties(context_, job, -1); }
 
 void CudaBackend::follow(Route route, const Job& job) {
   switch (route) {
@@ -37,6 +49,8 @@ void CudaBackend::follow(Route route, const Job& job) {
     case Route::kPlainTeams:
     case Route::kQuadTeams:
       return reduce_by_plain_teams(context_, job, route == Route::kQuadTeams);
+    case Route::kListedTeams:
+      return reduce_by_listed_teams(context_, job);
     case Route::kStrips:
       return reduce_by_strips(context_, job);
     default:

@@ -70,12 +70,17 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(Context context) : context_(std::move(context)) {}
 
   void finish(const Job& job) override;
+  void map(const Members& members, const RowMap& map) override;
+  void dots(const Members& members, const Dots& dots) override;
+  void group(const Groups& index, int64_t* order, int64_t* offsets) override;
+  void count(const Groups& index, int64_t* sizes) override;
   Survey survey(const VoxelGrid& grid) override;
   void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
                 const VoxelAllocator& allocate) override;
 
  private:
   void run(const Job& job) override;
+  void mark_ties(const Job& job) override;
   void follow(Route route, const Job& job);
 
   Context context_;
@@ -91,9 +96,15 @@ void scatter_to_bins(Context& context, const Job& job);
 // `ranges` has each column's minimum, then each one's maximum.
 OnlyIf scatter_digits(Context& context, const Job& job, const float* ranges);
 
-// Of a ragged job, these two leave out the long groups.
+// Of a ragged job, these leave out the long groups.
 void reduce_by_teams(Context& context, const Job& job);
 void reduce_by_plain_teams(Context& context, const Job& job, bool by_quads);
+void reduce_by_listed_teams(Context& context, const Job& job);
+// Also marks the ties of groups with up to the rows that it returns, and clears the others' counts.
+int64_t reduce_by_end_teams(Context& context, const Job& job);
+// Of the groups with over `marked_rows` rows. If that is -1, it clears the counts first.
+void mark_other_ties(Context& context, const Job& job, int64_t marked_rows);
+
 void reduce_by_strips(Context& context, const Job& job);
 // A ragged job's long groups overlap its short ones, so `launch_short` is called between taking the
 // scratch and the first launch.

@@ -69,10 +69,14 @@ void launch(Context& context, void (*kernel)(Parameters...), LaunchShape shape,
   context.note_launch();
 }
 
+inline void clear(const Context& context, void* memory, size_t bytes) {
+  if (bytes > 0) check(cudaMemsetAsync(memory, 0, bytes, context.stream()));
+}
+
 template <class T>
 T* cleared_scratch(Context& context, int64_t count) {
   T* memory = context.scratch<T>(count);
-  check(cudaMemsetAsync(memory, 0, count * sizeof(T), context.stream()));
+  clear(context, memory, count * sizeof(T));
   return memory;
 }
 
@@ -97,6 +101,13 @@ __device__ __forceinline__ T* dynamic_shared() {
   return reinterpret_cast<T*>(shared_memory);
 }
 
+// For int32 or int64, and returns the earlier value.
+template <class Integer>
+__device__ __forceinline__ Integer atomic_add(Integer* total, Integer amount) {
+  using Word = std::conditional_t<sizeof(Integer) == 4, unsigned, unsigned long long>;
+  return static_cast<Integer>(atomicAdd(reinterpret_cast<Word*>(total), static_cast<Word>(amount)));
+}
+
 // Keeps a pointer in registers. The compiler would rather work it out anew for each load, in five
 // to ten instructions.
 template <class T>
@@ -108,12 +119,6 @@ __device__ __forceinline__ void pin(const T*& pointer) {
 __device__ __forceinline__ void prefetch(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
-
-// Loaded with one instruction if its size is a power of two.
-template <class T, int kCount>
-struct alignas(kCount == 3 ? sizeof(T) : smaller<size_t>(sizeof(T) * kCount, 16)) Vector {
-  T element[kCount];
-};
 
 // Division as one multiplication, for numbers whose product with the divisor is under half the
 // range of `Integer`.

@@ -50,12 +50,47 @@ struct Planner {
            takes(Route::kQuadTeams, can, pays);
   }
 
+  bool has_aligned_results() const {
+    const auto results =
+        reinterpret_cast<uintptr_t>(job.result) | reinterpret_cast<uintptr_t>(job.minimum) |
+        reinterpret_cast<uintptr_t>(job.maximum) | reinterpret_cast<uintptr_t>(job.ties.counts);
+    return results % 16 == 0;
+  }
+
+  // Segments of narrow values in aligned packs, whose rows and threads an int numbers.
+  bool fits_listed(int pack) const {
+    constexpr int64_t kLimit = INT32_MAX - (1 << 20);
+    return job.is_ragged() && !job.drops_rows() && job.term == TermKind::kValue &&
+           job.are_simple() && job.values.kind < Kind::kFloat64 &&
+           job.result_kind < Kind::kFloat64 && has_aligned_packs(job.values, job.columns, pack) &&
+           has_aligned_results() && larger(job.source_rows(), job.values.row_stride) <= kLimit &&
+           job.rows <= kLimit && job.groups + job.rows / kRowsPerLane <= kLimit / job.columns;
+  }
+
+  // None, ties, one for each quad, or quads like the values'.
+  bool has_listed_weights() const {
+    const Factor& weights = job.weights;
+    if (!weights || job.weights_are_ties) return true;
+    if (!weights.has_heads() || weights.span % 4 == 0)
+      return weights.kind == Kind::kFloat32 || weights.kind == job.values.kind;
+    return weights.span == 1 && weights.kind == job.values.kind &&
+           has_aligned_packs(weights, job.columns, 4);
+  }
+
   Route for_teams() const {
-    if (!plain_view(job)) return Route::kTeams;
-    const auto results = reinterpret_cast<uintptr_t>(job.result) |
-                         reinterpret_cast<uintptr_t>(job.minimum) |
-                         reinterpret_cast<uintptr_t>(job.maximum);
-    const bool has_quads = job.has_narrow_terms() && has_aligned_quads(job) && results % 16 == 0;
+    const bool is_plain_view = plain_view(job).has_value();
+    const bool has_one_end = (job.minimum != nullptr) != (job.maximum != nullptr) &&
+                             job.result_kind == job.values.kind &&
+                             job.ties.count_kind == Kind::kInt32;
+    if (takes(Route::kEndTeams, has_one_end && fits_listed(kTiesPerByte),
+              !is_plain_view || job.ties))
+      return Route::kEndTeams;
+    const bool has_listed_sums = job.combine == Combine::kExactSum && has_listed_weights();
+    if (takes(Route::kListedTeams, has_listed_sums && fits_listed(4), !is_plain_view))
+      return Route::kListedTeams;
+    if (!is_plain_view) return Route::kTeams;
+    const bool has_quads =
+        job.has_narrow_terms() && has_aligned_quads(job) && has_aligned_results();
     // Four columns to a thread need fewer instructions, but take longer when the device is idle.
     const bool pays = job.row_lists() * job.rows * job.columns >= kMinQuadElements;
     if (takes(Route::kQuadTeams, has_quads, pays)) return Route::kQuadTeams;

@@ -33,6 +33,8 @@ enum class Route : uint8_t {
   kTeams,
   kPlainTeams,
   kQuadTeams,
+  kListedTeams,
+  kEndTeams,
   kStrips,
   kBlocks,
   kPackedBlocks,
@@ -57,13 +59,16 @@ inline int long_rows_log2(const Groups& groups) {
   return bit_width(std::clamp(3 * typical, kMinLongRows, 2 * kShortRows) - 1);
 }
 
-// Whether every row starts on a whole vector of four.
+// Whether every row is whole, aligned packs of `count`, a power of two.
+inline bool has_aligned_packs(const Operand& array, int64_t columns, int count) {
+  const size_t alignment = smaller(count * size_of(array.kind), 16);
+  return array.column_stride == 1 && array.group_offsets == nullptr &&
+         (columns | array.row_stride | array.group_stride) % count == 0 &&
+         reinterpret_cast<uintptr_t>(array.data) % alignment == 0;
+}
+
 inline bool has_aligned_quads(const Terms& terms) {
-  const Operand& values = terms.values;
-  const size_t alignment = smaller(4 * size_of(values.kind), 16);
-  return values.column_stride == 1 && values.group_offsets == nullptr &&
-         (terms.columns | values.row_stride | values.group_stride) % 4 == 0 &&
-         reinterpret_cast<uintptr_t>(values.data) % alignment == 0;
+  return has_aligned_packs(terms.values, terms.columns, 4);
 }
 
 // The shared memory of one copy of one bin.

@@ -117,6 +117,22 @@ inline constexpr int64_t kMinDigitGroupRows = 4;
 inline constexpr int64_t kDigitGroups = 1 << 16;
 inline constexpr int kMaxTableCopies = 64;
 
+// Counts of this many groups are kept in shared memory, where their atomics do not queue.
+inline constexpr int64_t kSharedCounts = 4096;
+
+// Maps.
+
+inline constexpr int kMapThreads = 256;
+// Threads across a row. With more, some widths would leave over a fifth of a block idle.
+inline constexpr int64_t kMapUnits = 64;
+// A thread's rows, if that still fills the device. They outweigh the block's search for their
+// groups.
+inline constexpr int64_t kMapSteps = 16;
+// The most rows of a block, whose groups it keeps in shared memory.
+inline constexpr int64_t kMapRows = 1024;
+// The counts of ties that a block keeps in shared memory: all of a scatter to bins.
+inline constexpr int kSharedTieCounts = 4 * kScatterThreads;
+
 // Voxels.
 
 // Scattered writes are several times faster while their target fits this share of the L2 cache,

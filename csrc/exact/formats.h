@@ -185,6 +185,17 @@ REDUCE_INLINE auto with_integer_type(Kind kind, Function&& function) {
   return function(int64_t{});
 }
 
+// The same with the unsigned integer of any kind's size.
+REDUCE_CALLS_EITHER_SIDE
+template <class Function>
+REDUCE_INLINE auto with_word_type(Kind kind, Function&& function) {
+  const int size = size_of(kind);
+  if (size == 4) return function(uint32_t{});
+  if (size == 8) return function(uint64_t{});
+  if (size == 2) return function(uint16_t{});
+  return function(uint8_t{});
+}
+
 template <class Function>
 auto with_element_type(Kind kind, Function&& function) {
   return is_float(kind) ? with_float_type(kind, function) : with_integer_type(kind, function);

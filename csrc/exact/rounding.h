@@ -61,6 +61,17 @@ REDUCE_INLINE uint64_t round_to(double value, Kind kind) {
 #endif
 }
 
+// The same, which spares a GPU the way through float64.
+REDUCE_INLINE uint64_t round_to(float value, Kind kind) {
+  if (value != value) return format_of(kind).nan();
+  if (kind == Kind::kFloat32) return std::bit_cast<uint32_t>(value);
+#ifdef __CUDA_ARCH__
+  if (kind == Kind::kFloat16) return __half_as_ushort(__float2half_rn(value));
+  if (kind == Kind::kBFloat16) return __bfloat16_as_ushort(__float2bfloat16_rn(value));
+#endif
+  return round_to(static_cast<double>(value), kind);
+}
+
 // The sign and size of a number whose limbs were replaced by its left-aligned magnitude.
 struct Aligned {
   bool zero;

@@ -98,17 +98,22 @@ struct Operand : RowArray {
   }
 };
 
-REDUCE_INLINE void store_as(Kind kind, void* data, int64_t position, uint64_t bits) {
-  const int size = size_of(kind);
-  if (size == 4) {
-    static_cast<uint32_t*>(data)[position] = static_cast<uint32_t>(bits);
-  } else if (size == 8) {
-    static_cast<uint64_t*>(data)[position] = bits;
-  } else if (size == 2) {
-    static_cast<uint16_t*>(data)[position] = static_cast<uint16_t>(bits);
-  } else {
-    static_cast<uint8_t*>(data)[position] = static_cast<uint8_t>(bits);
+// An operand whose every column serves `span` adjacent columns of another: a head.
+struct Factor : Operand {
+  int64_t span = 1;
+
+  REDUCE_INLINE bool has_heads() const { return column_stride != 0; }
+
+  REDUCE_INLINE int64_t head_of(int64_t column) const {
+    if (!has_heads()) return 0;
+    return span == 1 ? column : column / span;
   }
+};
+
+REDUCE_INLINE void store_as(Kind kind, void* data, int64_t position, uint64_t bits) {
+  with_word_type(kind, [=]<class Word>(Word /*zero*/) REDUCE_INLINE_LAMBDA {
+    static_cast<Word*>(data)[position] = static_cast<Word>(bits);
+  });
 }
 
 }  // namespace reduce

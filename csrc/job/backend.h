@@ -8,6 +8,8 @@
 
 #include "job/job.h"
 #include "job/voxel_grid.h"
+#include "maps/dots.h"
+#include "maps/row_map.h"
 
 namespace reduce {
 
@@ -23,12 +25,15 @@ auto with_row_number_type(int64_t rows, const Function& function) {
 // Calls `function` with zeros of a key type and a row number type. Sorts move half the bytes
 // where 32 bits do.
 template <class Function>
+void with_sort_types(int64_t rows, int key_bits, const Function& function) {
+  if (rows < INT32_MAX && key_bits <= 32) return function(uint32_t{}, int32_t{});
+  with_row_number_type(rows, [&](auto row) { function(uint64_t{}, row); });
+}
+
+template <class Function>
 void with_sort_types(const VoxelGrid& grid, const std::vector<KeyWord>& words,
                      const Function& function) {
-  if (grid.rows < INT32_MAX && words.size() == 1 && words[0].key_bits() <= 32) {
-    return function(uint32_t{}, int32_t{});
-  }
-  with_row_number_type(grid.rows, [&](auto row) { function(uint64_t{}, row); });
+  with_sort_types(grid.rows, words.size() == 1 ? words[0].key_bits() : 64, function);
 }
 
 // One object serves one operator call, and owns its scratch memory.
@@ -36,13 +41,19 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  void reduce(const Job& job) {
-    if (const char* why = why_refused(job))
-      throw std::logic_error(std::string("torch_reduce: job refused: ") + why);
-    run(job);
-  }
+  void reduce(const Job& job) { run(accepted(job)); }
+  // Only the ties of a padded job, whose end is there already.
+  void find_ties(const Job& job) { mark_ties(accepted(job)); }
 
   virtual void finish(const Job& job) = 0;
+
+  virtual void map(const Members& members, const RowMap& map) = 0;
+  virtual void dots(const Members& members, const Dots& dots) = 0;
+
+  // These two take an index. `order` gets all rows, by group and then by number, with those of no
+  // group last, and `offsets` where each group starts, then the end.
+  virtual void group(const Groups& index, int64_t* order, int64_t* offsets) = 0;
+  virtual void count(const Groups& index, int64_t* sizes) = 0;
 
   virtual Survey survey(const VoxelGrid& grid) = 0;
   // `words` runs from the highest to the lowest, and `kept` is positive.
@@ -50,7 +61,14 @@ class Backend {
                         const VoxelAllocator& allocate) = 0;
 
  private:
+  static const Job& accepted(const Job& job) {
+    if (const char* why = why_refused(job))
+      throw std::logic_error(std::string("torch_reduce: job refused: ") + why);
+    return job;
+  }
+
   virtual void run(const Job& job) = 0;
+  virtual void mark_ties(const Job& job) = 0;
 };
 
 }  // namespace reduce

@@ -9,6 +9,8 @@ namespace reduce {
 
 // Any grouping, terms and outputs go together, except those that why_refused() names.
 struct Job : Grouping, Terms, Outputs {
+  Ties ties;  // with the minimum or the maximum, if they are wanted
+
   REDUCE_INLINE bool has_results() const { return groups > 0 && columns > 0; }
 
   // For each group.
@@ -25,6 +27,12 @@ struct Job : Grouping, Terms, Outputs {
     return segments;
   }
 
+  // A row's number before sorted(), by which its weights and ties go.
+  REDUCE_INLINE int64_t unsorted(int64_t row) const { return weights.gather[row]; }
+
+  // The one that `ties` are found with, as [groups, columns].
+  REDUCE_INLINE void* only_end() const { return minimum != nullptr ? minimum : maximum; }
+
   int64_t source_rows() const { return values.gather ? values.gather.source_rows : rows; }
 };
 
@@ -39,6 +47,12 @@ inline const char* why_refused(const Job& job) {
   }
   if (job.mask && job.mask.kind != Kind::kBool) return "the mask is not bool";
   if (job.weights.gather) return "only the values have a gather";
+  if (job.weights.has_heads() && job.term != TermKind::kValue) return "only values have heads";
+  if (job.weights_are_ties && job.divides_by_weight()) return "ties have no total weight";
+  if (job.ties &&
+      (!job.are_float_values() || job.result_kind != job.values.kind || job.skip_nonfinite ||
+       (job.mask && job.is_ragged()) || (job.minimum != nullptr) == (job.maximum != nullptr)))
+    return "ties need one end of float values in their own type, and rows that Members can keep";
   if (job.divides_by_weight() && !job.weights) return "there are no weights to divide by";
   if (job.correction <= -(int64_t{1} << 62) ||
       (job.divides_by_weight() && magnitude_of(job.correction) >> 53 != 0))

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "job/arrays.h"
+#include "job/ties.h"
 
 namespace reduce {
 
@@ -13,8 +14,10 @@ struct Terms {
   Operand values;
   int64_t columns = 0;
   TermKind term = TermKind::kValue;
+  // The weights are the bytes of Ties::bits, and choose among the terms.
+  bool weights_are_ties = false;
   const double* centre = nullptr;  // [groups, columns], for a formula that subtracts one
-  Operand weights;                 // one for each row
+  Factor weights;                  // for each row, or each of its heads
 
   // For each group.
   REDUCE_INLINE int64_t outputs() const;
@@ -122,7 +125,11 @@ REDUCE_INLINE double term_of(const Formula& formula, const Read& read) {
   return formula(input);
 }
 
-// Exact if both have at most 26 bits, as float32 values do. Else it rounds, the same everywhere.
-REDUCE_INLINE double weighted(double term, double weight) { return weight * term; }
+// A product is exact if both have at most 26 bits, as float32 values do. Else it rounds, the same
+// everywhere. Ties select, since a product with 0 would keep a NaN.
+REDUCE_INLINE double weighted(const Terms& terms, double term, double weight, int64_t column) {
+  if (!terms.weights_are_ties) return weight * term;
+  return has_tie(static_cast<unsigned>(weight), column % kTiesPerByte) ? term : 0;
+}
 
 }  // namespace reduce

@@ -48,6 +48,19 @@ TORCH_LIBRARY_FRAGMENT(reduce, library) {
           "_aoti_scatter(Tensor x, Tensor index, SymInt num_groups, str reduce, Scalar fill, "
           "int? dtype) -> Tensor");
   twin_of("reduce::finish", "_aoti_finish(Tensor state, str reduce, int dtype) -> Tensor");
+  twin_of("reduce::segment",
+          "_aoti_segment_2(Tensor x, Tensor ptr, str reduce, Tensor? order, Scalar fill, "
+          "int? dtype, Tensor? weights) -> Tensor");
+  twin_of("reduce::scatter",
+          "_aoti_scatter_2(Tensor x, Tensor index, SymInt num_groups, str reduce, Scalar fill, "
+          "int? dtype, Tensor? order, Tensor? weights) -> Tensor");
+  twin_of("reduce::gather", "_aoti_gather(Tensor x, Tensor index, Scalar fill) -> Tensor");
+  twin_of("reduce::group_min",
+          "_aoti_group_min(Tensor x, Tensor? index, SymInt? num_groups, Tensor? ptr, "
+          "Tensor? order, Scalar fill) -> (Tensor values, Tensor indices)");
+  twin_of("reduce::group_max",
+          "_aoti_group_max(Tensor x, Tensor? index, SymInt? num_groups, Tensor? ptr, "
+          "Tensor? order, Scalar fill) -> (Tensor values, Tensor indices)");
 }
 
 }  // namespace reduce::ops

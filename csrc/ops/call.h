@@ -10,8 +10,6 @@
 
 namespace reduce::ops {
 
-using Sizes = c10::SmallVector<c10::SymInt, 6>;
-
 inline Tensor new_result(const Tensor& like, c10::SymIntArrayRef shape, ScalarType type) {
   return at::empty_symint(shape, like.options().dtype(type));
 }
@@ -67,11 +65,16 @@ class Call {
     return array;
   }
 
+  // The reference holds until the next call.
   const Tensor& keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
 
   void reduce(const Outputs& outputs) {
     static_cast<Outputs&>(job) = outputs;
     run_on(device_, [&](Backend& backend) { backend.reduce(job); });
+  }
+
+  void map(const Members& members, const RowMap& map) const {
+    run_on(device_, [&](Backend& backend) { backend.map(members, map); });
   }
 
  private:

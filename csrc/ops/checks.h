@@ -5,6 +5,7 @@
 
 #include "cpu/float_mode.h"
 #include "job/job.h"
+#include "ops/devices.h"
 #include "ops/operators.h"
 
 namespace reduce::ops {
@@ -51,6 +52,8 @@ class Checks {
   Checks(const char* op, const char* input_name, const Tensor& input)
       : op_(op), input_name_(input_name), input_(input) {}
 
+  const Tensor& input() const { return input_; }
+
   template <class... Parts>
   void require(bool condition, const Parts&... parts) const {
     TORCH_CHECK(condition, "reduce::", op_, ": ", parts...);
@@ -71,6 +74,25 @@ class Checks {
             TypeName{tensor.scalar_type()});
   }
 
+  void real(const char* name, const Tensor& tensor) const {
+    require(kind_of(tensor.scalar_type()).has_value(), name, " must be ", kFloatTypes,
+            ", an integer type or bool, but is ", TypeName{tensor.scalar_type()});
+    same_device(name, tensor);
+  }
+
+  void typed(const char* name, const Tensor& tensor, ScalarType type,
+             c10::SymIntArrayRef sizes) const {
+    require(tensor.scalar_type() == type, name, " must be ", TypeName{type}, ", but is ",
+            TypeName{tensor.scalar_type()});
+    same_device(name, tensor);
+    shape(name, tensor, sizes);
+  }
+
+  void group_count(const c10::SymInt& num_groups) const {
+    require(holds(num_groups.sym_ge(0)), "num_groups must not be negative, but is ", num_groups,
+            " (the third argument is not dim)");
+  }
+
   void indices(const char* name, const Tensor& tensor) const {
     require(tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong, name,
             " must be int32 or int64, but is ", TypeName{tensor.scalar_type()});
@@ -87,12 +109,13 @@ class Checks {
     shape(name, tensor, input_.sym_sizes().slice(0, 1));
   }
 
-  void shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected) const {
+  void shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected,
+             const char* other = nullptr) const {
     const c10::SymIntArrayRef sizes = tensor.sym_sizes();
     bool equal = sizes.size() == expected.size();
     for (size_t d = 0; equal && d < sizes.size(); ++d) equal = holds(sizes[d].sym_eq(expected[d]));
-    require(equal, name, " must have shape ", expected, " to match ", input_name_,
-            ", but has shape ", sizes);
+    require(equal, name, " must have shape ", expected, " to match ",
+            other != nullptr ? other : input_name_, ", but has shape ", sizes);
   }
 
   void broadcasts(const char* name, const Tensor& tensor, c10::SymIntArrayRef target) const {
@@ -113,8 +136,7 @@ class Checks {
     require(reduce == "sum" || reduce == "mean" || reduce == "min" || reduce == "max",
             R"(reduce must be "sum", "mean", "min" or "max", but is ")", reduce, "\"");
     const ScalarType input = input_.scalar_type();
-    require(kind_of(input).has_value(), input_name_, " must be ", kFloatTypes,
-            ", an integer type or bool, but is ", TypeName{input});
+    real(input_name_, input_);
     const bool integer_sum = !is_float_type(input) && reduce == "sum";
     if (dtype) {
       require(is_float_type(*dtype) || (integer_sum && *dtype == at::kLong), "dtype must be ",
@@ -170,6 +192,24 @@ class Checks {
     if (i == count) return;
     require(false, name, "[", i, "] is ", list[i], ", but must ",
             least == INT64_MIN ? "be at most " : "lie in 0..", most, " (", limit, ")");
+  }
+
+  // No groups is nearly always `dim=0` by habit. That is worth a wait, since an assertion on the
+  // device would leave CUDA unusable for the rest of the process.
+  void group_entries(const Tensor& index, int64_t groups) const {
+    const bool waits = groups == 0 && index.is_cuda() && !is_capturing(index.device());
+    entries("index", waits ? index.cpu() : index, INT64_MIN, groups - 1,
+            "num_groups - 1; the third argument is not dim");
+  }
+
+  void rising(const Tensor& ptr) const {
+    if (!ptr.is_cpu()) return;
+    index_array(ptr).visit([&](const auto* offsets) {
+      const int64_t fall = std::is_sorted_until(offsets, offsets + ptr.numel()) - offsets;
+      if (fall == ptr.numel()) return;
+      require(false, "ptr must not decrease, but ptr[", fall - 1, "] is ", offsets[fall - 1],
+              " and ptr[", fall, "] is ", offsets[fall]);
+    });
   }
 
  private:

@@ -1,6 +1,7 @@
 // The operators on [..., N, C] clouds: mean, bounds, covariance, partial and finish.
 #include "job/results.h"
 #include "ops/call.h"
+#include "ops/private_operators.h"
 
 namespace reduce::ops {
 namespace {
@@ -51,11 +52,10 @@ class Clouds : public Call {
   int64_t row_dim_;
 };
 
-}  // namespace
-
-Tensor mean(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
-            const OptionalTensor& weights, bool skip_nonfinite, bool keepdim,
-            const OptionalScalar& fill, OptionalType dtype) {
+// Makes `precise` too, unless it is null.
+Tensor find_mean(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
+                 const OptionalTensor& weights, bool skip_nonfinite, bool keepdim,
+                 const OptionalScalar& fill, OptionalType dtype, Tensor* precise) {
   const Checks checks("mean", "points", points);
   const ScalarType type = checks.result_type("mean", dtype);
   Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
@@ -65,12 +65,47 @@ Tensor mean(const Tensor& points, const OptionalTensor& lengths, const OptionalT
   }
   const uint64_t fill_bits = checks.fill_bits(fill, type);
   Tensor result = new_result(points, clouds.result_shape(keepdim), type);
+  if (precise != nullptr) *precise = new_result(points, result.sym_sizes(), at::kDouble);
   if (points.is_meta()) return result;
 
   Outputs outputs = outputs_for("mean", result, fill_bits);
-  if (is_given(weights)) clouds.job.weights = {clouds.for_each_row(*weights)};
+  if (precise != nullptr) outputs.precise_result = precise->mutable_data_ptr<double>();
+  if (is_given(weights)) clouds.job.weights = {{clouds.for_each_row(*weights)}};
   if (clouds.job.weights) outputs.divide_by = DivideBy::kWeight;
   clouds.reduce(outputs);
+  return result;
+}
+
+}  // namespace
+
+Tensor mean(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
+            const OptionalTensor& weights, bool skip_nonfinite, bool keepdim,
+            const OptionalScalar& fill, OptionalType dtype) {
+  return find_mean(points, lengths, mask, weights, skip_nonfinite, keepdim, fill, dtype, nullptr);
+}
+
+TensorPair precise_mean(const Tensor& points, const OptionalTensor& lengths,
+                        const OptionalTensor& mask, const Tensor& weights, bool skip_nonfinite,
+                        bool keepdim, const OptionalScalar& fill, OptionalType dtype) {
+  Tensor precise;
+  Tensor result =
+      find_mean(points, lengths, mask, weights, skip_nonfinite, keepdim, fill, dtype, &precise);
+  return {result, precise};
+}
+
+Tensor kept(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
+            bool skip_nonfinite) {
+  const Checks checks("_kept", "points", points);
+  checks.real("points", points);
+  Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
+  Tensor result = new_result(points, clouds.rows_shape(), at::kBool);
+  if (points.is_meta()) return result;
+
+  const Job& job = clouds.job;
+  clouds.map({job, {}, 1, 1}, MarkKept{{},
+                                       {{job.values}},
+                                       job.skip_nonfinite ? job.columns : 0,
+                                       static_cast<uint8_t*>(result.mutable_data_ptr())});
   return result;
 }
 

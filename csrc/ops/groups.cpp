@@ -1,109 +1,141 @@
-// The operators on groups of rows: segment and scatter, and the ties that their derivatives need.
-#include "ops/matrices.h"
+// Sums, means, minima and maxima of groups of rows, and the two ways to list them.
+#include "ops/grouped.h"
 
 namespace reduce::ops {
 namespace {
 
-// What the two share: the checks of x and of the options, the result, and the job's terms.
-class Grouped {
- public:
-  Grouped(const Checks& checks, const Tensor& x, std::string_view reduce, const at::Scalar& fill,
-          OptionalType dtype)
-      : x_(x),
-        reduce_(reduce),
-        type_(checks.result_type(reduce, dtype)),
-        fill_(checks.fill_bits(fill, type_)) {
-    checks.input_rank(1, "[N, ...]");
+const char* public_name(const Lists& lists) {
+  return lists.is(Form::kIndex) ? "scatter" : "segment";
+}
+
+// The second result is there if `is_precise`.
+TensorPair reduce_groups(const Tensor& x, const Lists& lists, std::string_view reduce,
+                         const at::Scalar& fill, OptionalType dtype, const OptionalTensor& weights,
+                         bool is_precise = false) {
+  const Checks checks(public_name(lists), "x", x);
+  const ScalarType type = checks.result_type(reduce, dtype);
+  const uint64_t fill_bits = checks.fill_bits(fill, type);
+  Grouped grouped(checks, lists, x.sym_sizes());
+  if (is_given(weights)) {
+    checks.require(!is_end(reduce), R"(weights go with "sum" and "mean", but reduce is ")", reduce,
+                   "\"");
+    checks.require(is_float_type(type), "x is ", TypeName{x.scalar_type()},
+                   "; with weights, pass a float type as dtype");
+    grouped.check_weights(*weights);
   }
-
-  Tensor new_groups(const c10::SymInt& groups) const {
-    Sizes shape(x_.sym_sizes().begin(), x_.sym_sizes().end());
-    shape[0] = groups;
-    return new_result(x_, shape, type_);
+  Tensor result = new_result(x, grouped.groups_shape(), type);
+  Tensor precise = is_precise ? new_result(x, grouped.groups_shape(), at::kDouble) : Tensor();
+  if (!x.is_meta()) {
+    grouped.reduce_rows(x, {.reduce = reduce,
+                            .result = result,
+                            .fill = fill_bits,
+                            .weights = weights.value_or(Tensor()),
+                            .precise = precise});
   }
-
-  void reduce_into(const Tensor& result, const Groups& groups, const Gather& gather = {}) const {
-    for_each_matrix(x_, result, [&](const Tensor& rows, const Tensor& own_result) {
-      Call call(x_.device());
-      call.read_values(rows);
-      static_cast<Groups&>(call.job) = groups;
-      call.job.values.gather = gather;
-      call.reduce(outputs_for(reduce_, own_result, fill_));
-    });
-  }
-
- private:
-  const Tensor& x_;
-  std::string_view reduce_;
-  ScalarType type_;
-  uint64_t fill_;
-};
-
-void check_rising(const Checks& checks, const Tensor& ptr) {
-  if (!ptr.is_cpu()) return;
-  index_array(ptr).visit([&](const auto* offsets) {
-    const int64_t fall = std::is_sorted_until(offsets, offsets + ptr.numel()) - offsets;
-    if (fall == ptr.numel()) return;
-    checks.require(false, "ptr must not decrease, but ptr[", fall - 1, "] is ", offsets[fall - 1],
-                   " and ptr[", fall, "] is ", offsets[fall]);
-  });
+  return {std::move(result), std::move(precise)};
 }
 
 }  // namespace
 
-Tensor segment(const Tensor& x, const Tensor& ptr, std::string_view reduce,
-               const OptionalTensor& order, const at::Scalar& fill, OptionalType dtype) {
-  const Checks checks("segment", "x", x);
-  const Grouped grouped(checks, x, reduce, fill, dtype);
-  checks.index_list("ptr", ptr);
-  checks.require(holds(ptr.sym_size(0).sym_ge(1)), "ptr must have G + 1 entries, but has none");
-  if (is_given(order)) checks.index_list("order", *order);
-  Tensor result = grouped.new_groups(ptr.sym_size(0) - 1);
-  if (x.is_meta()) return result;
+Lists by_index_or_ptr(const char* op, const Tensor& x, const OptionalTensor& index,
+                      const OptionalSize& num_groups, const OptionalTensor& ptr,
+                      const OptionalTensor& order) {
+  const Checks checks(op, "x", x);
+  checks.require(is_given(index) != is_given(ptr), "pass exactly one of index and ptr");
+  if (is_given(index)) {
+    checks.require(num_groups.has_value(), "index needs num_groups");
+    return by_index(*index, *num_groups, order);
+  }
+  checks.require(!num_groups || holds(num_groups->sym_eq(ptr->sym_numel() - 1)),
+                 "num_groups must be one less than the entries of ptr, ", ptr->sym_numel(),
+                 ", or be left out");
+  return by_ptr(*ptr, order);
+}
 
-  const Tensor offsets = ptr.contiguous();
-  const Tensor members = is_given(order) ? order->contiguous() : Tensor();
-  const int64_t rows = (is_given(order) ? members : x).size(0);
-  if (is_given(order)) checks.entries("order", members, 0, x.size(0) - 1, "the last row of x");
-  checks.entries("ptr", offsets, 0, rows,
-                 is_given(order) ? "the length of order" : "the rows of x");
-  check_rising(checks, offsets);
-  grouped.reduce_into(
-      result, {result.size(0), rows, index_array(offsets), Form::kSegments},
-      is_given(order) ? Gather{index_array(members), x.size(0), rows > 0} : Gather{});
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes the signatures.
+
+Tensor segment(const Tensor& x, const Tensor& ptr, std::string_view reduce,
+               const OptionalTensor& order, const at::Scalar& fill, OptionalType dtype,
+               const OptionalTensor& weights) {
+  return std::get<0>(reduce_groups(x, by_ptr(ptr, order), reduce, fill, dtype, weights));
+}
+
+Tensor scatter(const Tensor& x, const Tensor& index, c10::SymInt num_groups,
+               std::string_view reduce, const at::Scalar& fill, OptionalType dtype,
+               const OptionalTensor& order, const OptionalTensor& weights) {
+  return std::get<0>(
+      reduce_groups(x, by_index(index, num_groups, order), reduce, fill, dtype, weights));
+}
+
+TensorPair precise_group_mean(const Tensor& x, int64_t form, const OptionalTensor& list,
+                              const OptionalTensor& order, c10::SymInt num_groups,
+                              const Tensor& weights, const at::Scalar& fill, OptionalType dtype) {
+  return reduce_groups(x, {form, list, order, num_groups}, "mean", fill, dtype, weights,
+                       /*is_precise=*/true);
+}
+
+Tensor collect(const Tensor& x, int64_t form, const OptionalTensor& list,
+               const OptionalTensor& order, c10::SymInt num_groups, const OptionalTensor& weights,
+               const OptionalTensor& ties, bool mean, ScalarType dtype) {
+  const Checks checks("_collect", "x", x);
+  checks.result_type("mean", dtype);
+  Grouped grouped(checks, {form, list, order, num_groups}, x.sym_sizes());
+  checks.require(is_given(weights) + is_given(ties) + mean <= 1,
+                 "weights, ties and mean exclude each other");
+  if (is_given(weights)) grouped.check_weights(*weights);
+  if (is_given(ties)) grouped.check_ties(*ties);
+  Tensor result = new_result(x, grouped.groups_shape(), dtype);
+  if (x.is_meta()) return result;
+  grouped.reduce_rows(x, {.reduce = mean ? "mean" : "sum",
+                          .result = result,
+                          .weights = weights.value_or(Tensor()),
+                          .chosen = ties.value_or(Tensor())});
   return result;
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature.
-Tensor scatter(const Tensor& x, const Tensor& index, c10::SymInt num_groups,
-               std::string_view reduce, const at::Scalar& fill, OptionalType dtype) {
-  const Checks checks("scatter", "x", x);
-  const Grouped grouped(checks, x, reduce, fill, dtype);
-  checks.one_for_each_row("index", index);
-  checks.require(holds(num_groups.sym_ge(0)), "num_groups must not be negative, but is ",
-                 num_groups, " (the third argument is not dim)");
-  Tensor result = grouped.new_groups(num_groups);
+TensorPair group(const Tensor& index, c10::SymInt num_groups) {
+  const Checks checks("group", "index", index);
+  checks.index_list("index", index);
+  checks.group_count(num_groups);
+  checks.require(holds(num_groups.sym_lt(INT64_MAX)), "num_groups must be below 2^63 - 1");
+  Tensor order = new_result(index, index.sym_sizes(), at::kLong);
+  Tensor ptr = new_result(index, {num_groups + 1}, at::kLong);
+  if (index.is_meta()) return {order, ptr};
+
+  const Tensor list = index.contiguous();
+  const Groups groups{ptr.size(0) - 1, list.size(0), index_array(list), Form::kIndex};
+  checks.group_entries(list, groups.groups);
+  run_on(index.device(), [&](Backend& backend) {
+    backend.group(groups, order.mutable_data_ptr<int64_t>(), ptr.mutable_data_ptr<int64_t>());
+  });
+  return {order, ptr};
+}
+
+// NOLINTEND(performance-unnecessary-value-param)
+
+Tensor gather(const Tensor& x, const Tensor& index, const at::Scalar& fill) {
+  const Checks checks("gather", "x", x);
+  checks.real("x", x);
+  checks.input_rank(1, "[N, ...]");
+  checks.indices("index", index);
+  const uint64_t fill_bits = checks.fill_bits(fill, x.scalar_type());
+  Sizes shape(index.sym_sizes().begin(), index.sym_sizes().end());
+  shape.append(x.sym_sizes().begin() + 1, x.sym_sizes().end());
+  Tensor result = new_result(x, shape, x.scalar_type());
   if (x.is_meta()) return result;
 
   const Tensor list = index.contiguous();
-  // No groups is nearly always `dim=0` by habit. That is worth a wait, since an assertion on the
-  // device would leave CUDA unusable for the rest of the process.
-  const bool checks_on_host = result.size(0) == 0 && x.is_cuda() && !is_capturing(x.device());
-  checks.entries("index", checks_on_host ? list.cpu() : list, INT64_MIN, result.size(0) - 1,
-                 "num_groups - 1; the third argument is not dim");
-  grouped.reduce_into(result, {result.size(0), x.size(0), index_array(list), Form::kIndex});
+  checks.entries("index", list, INT64_MIN, x.size(0) - 1, "the last row of x");
+  Call call(x.device());
+  const Tensor matrix = x.dim() > 2 ? x.flatten(1) : x;
+  call.read_values(matrix);
+  const int64_t columns = call.job.columns;
+  const Members members{
+      {{x.size(0), list.numel(), index_array(list), Form::kIndex}}, {}, columns, columns, true};
+  with_word_type(call.job.values.kind, [&]<class Word>(Word /*zero*/) {
+    call.map(members, CopyRows<Word>{{{call.job.values}}, destination(result, columns), fill_bits});
+  });
   return result;
-}
-
-// Bits are compared, since a thread that flushes subnormals takes them all for zero. It is an
-// operator because vmap has no rule for a view of the bits.
-Tensor ties(const Tensor& values, const Tensor& end) {
-  const int64_t size = values.element_size();
-  const ScalarType integer = size == 2 ? at::kShort : size == 4 ? at::kInt : at::kLong;
-  const Tensor bits = values.view(integer);
-  const Tensor end_bits = end.view(integer);
-  const Tensor both_zero = bits.bitwise_or(end_bits).bitwise_left_shift_(1).eq(0);
-  return bits.eq(end_bits).logical_or_(both_zero).logical_or_(values.isnan()).contiguous();
 }
 
 }  // namespace reduce::ops

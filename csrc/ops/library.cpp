@@ -1,7 +1,7 @@
 // The schemas, which are public and stay, and the kernels behind them.
 #include <torch/library.h>
 
-#include "ops/operators.h"
+#include "ops/private_operators.h"
 
 namespace reduce::ops {
 
@@ -31,16 +31,26 @@ TORCH_LIBRARY(reduce, library) {
          "bool skip_nonfinite=False, int correction=1, ScalarType? dtype=None) "
          "-> (Tensor mean, Tensor cov)");
   define(TORCH_FN(segment),
-         "segment(Tensor x, Tensor ptr, str reduce=\"mean\", Tensor? order=None, *, Scalar fill=0, "
-         "ScalarType? dtype=None) -> Tensor");
+         "segment(Tensor x, Tensor ptr, str reduce=\"mean\", Tensor? order=None, Scalar fill=0, "
+         "ScalarType? dtype=None, Tensor? weights=None) -> Tensor");
   define(TORCH_FN(scatter),
-         "scatter(Tensor x, Tensor index, SymInt num_groups, str reduce=\"mean\", *, "
-         "Scalar fill=0, ScalarType? dtype=None) -> Tensor");
+         "scatter(Tensor x, Tensor index, SymInt num_groups, str reduce=\"mean\", Scalar fill=0, "
+         "ScalarType? dtype=None, Tensor? order=None, Tensor? weights=None) -> Tensor");
+  define(TORCH_FN(gather), "gather(Tensor x, Tensor index, Scalar fill=0) -> Tensor");
+  define(TORCH_FN(group), "group(Tensor index, SymInt num_groups) -> (Tensor order, Tensor ptr)");
+  define(TORCH_FN(group_min),
+         "group_min(Tensor x, Tensor? index=None, SymInt? num_groups=None, Tensor? ptr=None, "
+         "Tensor? order=None, Scalar fill=0) -> (Tensor values, Tensor indices)");
+  define(TORCH_FN(group_max),
+         "group_max(Tensor x, Tensor? index=None, SymInt? num_groups=None, Tensor? ptr=None, "
+         "Tensor? order=None, Scalar fill=0) -> (Tensor values, Tensor indices)");
+  define(TORCH_FN(group_softmax),
+         "group_softmax(Tensor x, Tensor? index=None, SymInt? num_groups=None, Tensor? ptr=None) "
+         "-> Tensor");
   define(TORCH_FN(partial),
          "partial(Tensor points, Tensor? lengths=None, Tensor? mask=None, *, "
          "bool skip_nonfinite=False) -> Tensor");
   define(TORCH_FN(finish), "finish(Tensor state, str reduce, ScalarType dtype) -> Tensor");
-  define(TORCH_FN(ties), "_ties(Tensor values, Tensor end) -> Tensor");
   define(TORCH_FN(voxelize),
          "voxelize(Tensor points, float[] size, Tensor? batch=None, Tensor? origin=None) "
          "-> (Tensor cells, Tensor inverse, Tensor order, Tensor ptr)",
@@ -49,8 +59,45 @@ TORCH_LIBRARY(reduce, library) {
   library.impl("_check_voxelize", at::kMeta, TORCH_FN(check_voxelize));
   library.def("_instruction_set() -> str", TORCH_FN(instruction_set));
 
+  // Those of private_operators.h, which may change.
+  define(TORCH_FN(collect),
+         "_collect(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, "
+         "Tensor? weights, Tensor? ties, bool mean, ScalarType dtype) -> Tensor");
+  define(TORCH_FN(spread),
+         "_spread(Tensor shares, int form, Tensor? list, Tensor? order, SymInt num_rows, "
+         "Tensor? weights, Tensor? ties, Tensor? counts, bool mean, ScalarType dtype) -> Tensor");
+  define(TORCH_FN(spread_both),
+         "_spread_both(Tensor lowest, Tensor highest, Tensor? mask, Tensor lowest_ties, "
+         "Tensor highest_ties, ScalarType dtype) -> Tensor");
+  define(TORCH_FN(dots),
+         "_dots(Tensor shares, Tensor x, int form, Tensor? list, Tensor? order, Tensor? centre, "
+         "SymInt[] shape, ScalarType dtype) -> Tensor");
+  define(TORCH_FN(quotient),
+         "_quotient(Tensor x, Tensor? divisors, SymInt count, ScalarType dtype) -> Tensor");
+  define(
+      TORCH_FN(extremes),
+      "_extremes(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, str reduce, "
+      "Scalar fill, ScalarType? dtype, bool first) -> (Tensor values, Tensor ties, Tensor counts)");
+  define(TORCH_FN(ties),
+         "_ties(Tensor points, Tensor? mask, Tensor end) -> (Tensor ties, Tensor counts)");
+  define(TORCH_FN(kept),
+         "_kept(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) -> Tensor");
+  define(TORCH_FN(precise_mean),
+         "_precise_mean(Tensor points, Tensor? lengths, Tensor? mask, Tensor weights, "
+         "bool skip_nonfinite, bool keepdim, Scalar? fill, ScalarType? dtype) "
+         "-> (Tensor mean, Tensor precise)");
+  define(TORCH_FN(precise_group_mean),
+         "_precise_group_mean(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, "
+         "Tensor weights, Scalar fill, ScalarType? dtype) -> (Tensor mean, Tensor precise)");
+  define(TORCH_FN(transform),
+         "_transform(Tensor points, Tensor? mask, Tensor centre, Tensor matrix, Tensor? shift, "
+         "ScalarType dtype) -> Tensor");
+  define(TORCH_FN(softmax_slope),
+         "_softmax_slope(Tensor x, Tensor softmax, int form, Tensor? list, SymInt num_groups) -> "
+         "Tensor");
+
   // These have integers or bools on one side, so there is nothing to differentiate.
-  for (const char* name : {"partial", "finish", "voxelize", "_ties"})
+  for (const char* name : {"partial", "finish", "voxelize", "group", "_ties", "_kept"})
     library.impl(name, c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
 }
 

@@ -14,12 +14,24 @@ using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using OptionalScalar = std::optional<at::Scalar>;
 using OptionalType = std::optional<ScalarType>;
+using OptionalSize = std::optional<c10::SymInt>;
 using TensorPair = std::tuple<Tensor, Tensor>;
+using TensorTriple = std::tuple<Tensor, Tensor, Tensor>;
+using Sizes = c10::SmallVector<c10::SymInt, 6>;
 
 // Of [batch..., N, C] or [N].
 inline int64_t row_dim(const Tensor& points) { return std::max<int64_t>(points.dim() - 2, 0); }
 
 inline bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
+
+// Derivatives work in float32, or in float64 if any of these types needs it.
+inline ScalarType working_type(std::same_as<ScalarType> auto... types) {
+  const bool is_narrow =
+      ((types == at::kFloat || types == at::kHalf || types == at::kBFloat16) && ...);
+  return is_narrow ? at::kFloat : at::kDouble;
+}
+
+inline bool is_end(std::string_view reduce) { return reduce == "min" || reduce == "max"; }
 
 namespace ops {
 
@@ -42,14 +54,27 @@ Tensor partial(const Tensor& points, const OptionalTensor& lengths, const Option
 Tensor finish(const Tensor& state, std::string_view reduce, ScalarType dtype);
 
 Tensor segment(const Tensor& x, const Tensor& ptr, std::string_view reduce,
-               const OptionalTensor& order, const at::Scalar& fill, OptionalType dtype);
+               const OptionalTensor& order, const at::Scalar& fill, OptionalType dtype,
+               const OptionalTensor& weights);
 
 Tensor scatter(const Tensor& x, const Tensor& index, c10::SymInt num_groups,
-               std::string_view reduce, const at::Scalar& fill, OptionalType dtype);
+               std::string_view reduce, const at::Scalar& fill, OptionalType dtype,
+               const OptionalTensor& order, const OptionalTensor& weights);
 
-// Where `values` equal their minimum or maximum `end`, of the same rank. A NaN is both, and the
-// zeros tie.
-Tensor ties(const Tensor& values, const Tensor& end);
+Tensor gather(const Tensor& x, const Tensor& index, const at::Scalar& fill);
+
+TensorPair group(const Tensor& index, c10::SymInt num_groups);
+
+TensorPair group_min(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,
+                     const OptionalTensor& ptr, const OptionalTensor& order,
+                     const at::Scalar& fill);
+
+TensorPair group_max(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,
+                     const OptionalTensor& ptr, const OptionalTensor& order,
+                     const at::Scalar& fill);
+
+Tensor group_softmax(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,
+                     const OptionalTensor& ptr);
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> voxelize(const Tensor& points, at::ArrayRef<double> size,
                                                     const OptionalTensor& batch,

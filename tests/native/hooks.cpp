@@ -38,7 +38,7 @@ Call call_of(const Arrays& arrays, const Numbers& numbers) {
   job.term = static_cast<TermKind>(numbers.at("term"));
   job.centre = static_cast<const double*>(data("centre"));
   if (arrays.contains("weights"))
-    job.weights = {call.row_array(arrays.at("weights"), values.dim() - 2)};
+    job.weights = {{call.row_array(arrays.at("weights"), values.dim() - 2)}};
 
   static_cast<Outputs&>(job) = {.combine = static_cast<Combine>(numbers.at("combine")),
                                 .divide_by = static_cast<DivideBy>(numbers.at("divide_by")),

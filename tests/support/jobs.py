@@ -16,7 +16,8 @@ COMBINES = ["exact sum", "extremes", "integer sum"]
 DIVISORS = ["one", "count", "weight", "positive weight"]
 ROUTES = [
     *("check lists", "scatter bins", "mark rows", "sort", "scatter digits"),
-    *("teams", "plain teams", "quad teams", "strips", "blocks", "packed blocks", "deep blocks"),
+    *("teams", "plain teams", "quad teams", "listed teams", "end teams"),
+    *("strips", "blocks", "packed blocks", "deep blocks"),
 ]
 
 

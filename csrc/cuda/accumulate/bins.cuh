@@ -222,7 +222,7 @@ struct Bins {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
         const auto four =
-            reinterpret_cast<const Vector<Word, 4>*>(copies)[(i + threadIdx.x) % kVectors];
+            reinterpret_cast<const Pack<Word, 4>*>(copies)[(i + threadIdx.x) % kVectors];
 #pragma unroll
         for (const Word copy : four.element) add(copy);
       }

@@ -88,6 +88,45 @@ class Team {
   IntegerSum<int> count_;
 };
 
+template <class T, int kSlots>
+__device__ __forceinline__ void store_unit(void* results, int item,
+                                           const uint64_t (&bits)[kSlots]) {
+  using Bits = StoredBitsOf<T>;
+  Pack<Bits, kSlots> unit;
+#pragma unroll
+  for (int slot = 0; slot < kSlots; ++slot) unit.element[slot] = static_cast<Bits>(bits[slot]);
+  if (results != nullptr) static_cast<Pack<Bits, kSlots>*>(results)[item] = unit;
+}
+
+// Returns a bit for each output that is left open.
+template <class T, int kSlots, class Total>
+__device__ __forceinline__ unsigned store_totals(const Outputs& outputs, int item, int count,
+                                                 const Total (&totals)[kSlots]) {
+  uint64_t bits[kSlots];
+  unsigned open = 0;
+  if constexpr (std::is_same_v<Total, Extremes<BitsOf<T>>>) {
+    uint64_t highest[kSlots];
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const Ends ends = float_ends(totals[slot], kKindOf<T>);
+      bits[slot] = outputs.or_fill(count, ends.lowest);
+      highest[slot] = outputs.or_fill(count, ends.highest);
+    }
+    store_unit<T>(outputs.minimum, item, bits);
+    store_unit<T>(outputs.maximum, item, highest);
+  } else {
+    const SmallCount divisor = outputs.small_divisor_for(count);
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const Rounded rounded = totals[slot].try_round(divisor, kKindOf<T>);
+      bits[slot] = outputs.or_fill(count, rounded.bits);
+      open |= rounded.decided ? 0U : 1U << slot;
+    }
+    store_unit<T>(outputs.result, item, bits);
+  }
+  return open;
+}
+
 // The shared memory in which a warp sums one output exactly.
 template <class Term>
 struct ExactRoom {

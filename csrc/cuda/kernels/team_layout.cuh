@@ -40,6 +40,36 @@ __device__ __noinline__ void help_teams(const Job& job, const TeamLayout& layout
   }
 }
 
+// What a team of a kernel with 32-bit row numbers takes.
+struct TeamWork {
+  int item;  // the unit's number among those of all groups
+  int group;
+  int unit;
+  int begin;
+  int count;    // no rows unless it fits
+  bool fits;    // or else the warp helps, or blocks do it
+  bool stores;  // or has the warp do so
+
+  __device__ __forceinline__ TeamWork(const TeamLayout& layout, const Groups& groups)
+      : item(static_cast<int>((blockIdx.x * blockDim.x + threadIdx.x) >> layout.lanes_log2)),
+        group(static_cast<int>(layout.units.quotient(static_cast<unsigned>(item)))),
+        unit(item - group * static_cast<int>(layout.units.value)),
+        begin(0),
+        count(static_cast<int>(groups.rows)),
+        fits(group < static_cast<int>(groups.groups)),
+        stores(fits) {
+    if (stores && groups.list) {
+      const RowRange rows = groups.rows_of(group);
+      begin = static_cast<int>(rows.begin);
+      count = static_cast<int>(rows.size());
+      // help_teams() reports a bad range.
+      fits = groups.holds(rows) && count <= layout.team_rows;
+      stores = !groups.holds(rows) || count < layout.long_rows;
+    }
+    if (!fits) begin = count = 0;
+  }
+};
+
 // Enough lanes to coalesce the loads, and more while the device has idle threads.
 template <class Reader>
 int lanes_log2_for(const Context& context, const Job& job, int64_t units, int64_t rows, int most) {
@@ -59,18 +89,21 @@ int lanes_log2_for(const Context& context, const Job& job, int64_t units, int64_
 }
 
 template <class Reader, Combine kHow>
-std::pair<TeamLayout, LaunchShape> lay_out_teams(const Context& context, const Job& job) {
+std::pair<TeamLayout, LaunchShape> lay_out_teams(const Context& context, const Job& job,
+                                                 int most_ragged_lanes = 2 * kShortThreads) {
   const int64_t units = ceil_div(job.sums(), Reader::kSlots);
   const int64_t typical = job.is_ragged() ? ceil_div(job.rows, job.groups) : job.rows;
-  const int most = job.is_ragged() ? 2 * kShortThreads : Team<Reader, kHow>::kMaxThreads;
+  const int most = job.is_ragged() ? most_ragged_lanes : Team<Reader, kHow>::kMaxThreads;
   TeamLayout layout{FastDivisor<int64_t>(units),
                     lanes_log2_for<Reader>(context, job, units, typical, most), kLoneShortRows,
                     INT64_MAX, context.only_if};
   const int lanes = 1 << layout.lanes_log2;
   if (job.is_ragged()) {
     layout.long_rows = int64_t{1} << long_rows_log2(job);
-    const int64_t most_rows =
-        lanes < kWarp ? larger(kMaxRowsPerLane * lanes, 4 * typical) : INT64_MAX;
+    // A helping warp reads a bundle of one column at a time, which must beat the team's own pace.
+    const bool helps =
+        lanes < kWarp && job.sums() * lanes * Reader::kRows < kWarp * PlainReader<float, 1>::kRows;
+    const int64_t most_rows = helps ? larger(kMaxRowsPerLane * lanes, 4 * typical) : INT64_MAX;
     layout.team_rows = static_cast<int>(smaller(layout.long_rows - 1, most_rows));
   }
   // Small launches take small blocks, to reach more multiprocessors.

@@ -1,6 +1,5 @@
 // Sorts rows by voxel with CUB, and marks where each voxel starts.
-#include <cub/device/device_radix_sort.cuh>
-
+#include "cuda/kernels/radix_sort.cuh"
 #include "cuda/kernels/running_sum.cuh"
 
 namespace reduce::cuda {
@@ -100,11 +99,7 @@ void sort_and_write(Context& context, const VoxelGrid& grid, const std::vector<K
   for (auto word = words.rbegin(); word != words.rend(); ++word) {
     launch(context, make_keys<Key, Row>, shape, grid, *word, word == words.rbegin(), keys.Current(),
            rows.Current());
-    run_cub(context, [&](void* scratch, size_t& bytes) {
-      return cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, rows,
-                                             static_cast<Row>(grid.rows), 0, word->key_bits(),
-                                             context.stream());
-    });
+    sort_stably(context, keys, rows, grid.rows, word->key_bits());
   }
   const SortedRows<Key, Row> sorted{keys.Current(), rows.Current(), words.front()};
   Row* started = rows.Alternate();

@@ -19,6 +19,10 @@ inline __device__ __noinline__ void fail_on_index() {
   assert(false && "torch_reduce: index must be below num_groups (the third argument is not dim)");
 }
 
+inline __device__ __noinline__ void fail_on_row_index() {
+  assert(false && "torch_reduce: index must be below the number of rows of x");
+}
+
 // None for a bad range. A kernel that leaves the report to a later one needs no stack.
 template <bool kReports = true>
 __device__ __forceinline__ RowRange checked_rows(const Groups& groups, int64_t group) {
@@ -41,6 +45,34 @@ __device__ __forceinline__ void check_gather_outside(const Job& job, RowRange sk
   for (int64_t k = thread_in_grid(); k < job.rows - skipped.size(); k += threads_in_grid()) {
     if (!job.values.has_source(k < skipped.begin ? k : k + skipped.size())) fail_on_order();
   }
+}
+
+// Teams check the entries of the gather that they read, and this checks the others.
+inline __device__ __noinline__ void check_unread_gather(const Job& job) {
+  const RowRange used{job.list[0], job.list[job.groups]};
+  if (!job.holds(used)) return fail_on_rows(job);
+  check_gather_outside(job, used);
+}
+
+// The last group that starts at or before `row`. The loads of each round go out together.
+__device__ __forceinline__ int64_t group_at(const Groups& segments, int64_t row) {
+  constexpr int kWaysLog2 = 3;
+  int64_t group = 0;
+  for (int shift = (bit_width(segments.groups) - 1) / kWaysLog2 * kWaysLog2; shift >= 0;
+       shift -= kWaysLog2) {
+    const auto passed = [&](const auto* offsets) {
+      int64_t ways = 0;
+#pragma unroll
+      for (int64_t way = 1; way < 1 << kWaysLog2; ++way) {
+        const int64_t candidate = group + (way << shift);
+        ways +=
+            (offsets[smaller(candidate, segments.groups)] <= row) & (candidate < segments.groups);
+      }
+      return ways;
+    };
+    group += segments.list.visit(passed) << shift;
+  }
+  return group;
 }
 
 }  // namespace reduce::cuda

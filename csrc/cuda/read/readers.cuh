@@ -25,7 +25,7 @@ struct Loaded {
 };
 
 template <int kRows, class T, int kSlots>
-__device__ __forceinline__ auto as_loaded(const Vector<T, kSlots>* raw, unsigned kept_rows) {
+__device__ __forceinline__ auto as_loaded(const Pack<T, kSlots>* raw, unsigned kept_rows) {
   Loaded<RealOf<T>, kRows, kSlots> loaded;
   loaded.kept_rows = kept_rows;
 #pragma unroll
@@ -67,14 +67,14 @@ class ValueReader {
         mask_(start_in<Bool>(job.mask, unit.group)) {}
 
   __device__ __forceinline__ auto read(const Bundle<kRows>& bundle) const {
-    Vector<T, kSlots> raw[kRows] = {};
+    Pack<T, kSlots> raw[kRows] = {};
     // Asked for first, so that it travels beside the values and not after them.
     if (kSlots > 1 && job_.mask)
       bundle.visit(mask_, job_.mask.row_stride, [](int, const Bool* keep) { prefetch(keep); });
     const bool is_triple = kSlots == 3 && job_.columns == 3 && job_.values.column_stride == 1;
     if (kSlots == 1 || is_triple || unit_.aligned_quads) {
       bundle.gather(job_.values, start_, [&](int i, const T* row) {
-        raw[i] = *reinterpret_cast<const Vector<T, kSlots>*>(row);
+        raw[i] = *reinterpret_cast<const Pack<T, kSlots>*>(row);
       });
     } else {
       const int64_t width = job_.columns - unit_.number * kSlots;
@@ -138,9 +138,9 @@ struct PlainReader {
         row_stride(view.row_stride) {}
 
   __device__ __forceinline__ auto read(const Bundle<kRows, Row>& bundle) const {
-    Vector<T, kSlots> raw[kRows] = {};
+    Pack<T, kSlots> raw[kRows] = {};
     bundle.visit(start, row_stride, [&](int i, const T* row) {
-      raw[i] = *reinterpret_cast<const Vector<T, kSlots>*>(row);
+      raw[i] = *reinterpret_cast<const Pack<T, kSlots>*>(row);
     });
     return as_loaded<kRows>(raw, bundle.present());
   }
@@ -230,7 +230,7 @@ class TermReader {
       : job_(job),
         formula_(Formula::of(job, unit.group, unit.number)),
         values_(job.values, unit.group, formula_.column),
-        weights_(job.weights, unit.group, {0}),
+        weights_(job.weights, unit.group, {job.weights.head_of(unit.number)}),
         mask_(start_in<Bool>(job.mask, unit.group)) {}
 
   __device__ __forceinline__ auto read(const Bundle<kRows>& bundle) const {
@@ -251,7 +251,7 @@ class TermReader {
         values_.read_doubles(bundle, take);
       if (kSums == 2 || (!kBareFloat32 && job_.weights)) {
         weights_.read_doubles(bundle, [&](int i, int /*k*/, double weight) {
-          loaded.term[i][0] = weighted(loaded.term[i][0], weight);
+          loaded.term[i][0] = weighted(job_, loaded.term[i][0], weight, formula_.column[0]);
           if constexpr (kSums == 2) loaded.term[i][1] = weight;
         });
       }

@@ -166,17 +166,17 @@ class PackedWalker {
   static constexpr int kLineVectors = kLineBytes / sizeof(uint4);
 
   struct Step {
-    Vector<T, kSlots> raw[kLoads];
+    Pack<T, kSlots> raw[kLoads];
     unsigned read;
   };
 
   // Nothing is read twice, so the L1 cache need not keep it.
-  static __device__ __forceinline__ Vector<T, kSlots> load(const uint4* vector) {
+  static __device__ __forceinline__ Pack<T, kSlots> load(const uint4* vector) {
     uint4 words;
     asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
                  : "l"(vector));
-    return std::bit_cast<Vector<T, kSlots>>(words);
+    return std::bit_cast<Pack<T, kSlots>>(words);
   }
 
   // `pointer` is at vector `at` of `whole`, and may lie outside them.
@@ -193,7 +193,7 @@ class PackedWalker {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const bool inside = static_cast<unsigned>(at + i * apart) < static_cast<unsigned>(whole);
-      step.raw[i] = inside ? load(pointer + i * apart) : Vector<T, kSlots>{};
+      step.raw[i] = inside ? load(pointer + i * apart) : Pack<T, kSlots>{};
       step.read &= inside ? ~0U : ~(1U << i);
     }
     return step;

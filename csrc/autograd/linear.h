@@ -1,0 +1,121 @@
+// A grouped sum is linear in its rows, and in its weights. So it has three faces, and each one's
+// derivatives are the other two: collect(), spread() and dots().
+#pragma once
+
+#include "autograd/rule.h"
+#include "ops/private_operators.h"
+
+namespace reduce::autograd {
+
+inline constexpr Operator<ops::collect> kCollect{"reduce::_collect"};
+inline constexpr Operator<ops::spread> kSpread{"reduce::_spread"};
+inline constexpr Operator<ops::dots> kDots{"reduce::_dots"};
+inline constexpr Operator<ops::quotient> kQuotient{"reduce::_quotient"};
+inline constexpr Operator<ops::extremes> kExtremes{"reduce::_extremes"};
+inline constexpr Operator<ops::precise_group_mean> kPreciseGroupMean{"reduce::_precise_group_mean"};
+
+inline Tensor divided(const Tensor& x, const Tensor& divisors, ScalarType type) {
+  return kQuotient->call(x, divisors, 1, type);
+}
+
+// Ends a formula of torch's operators, whose casts may round twice and whose NaNs differ by device.
+inline Tensor rounded(const Tensor& x, ScalarType type) {
+  return kQuotient->call(x, std::nullopt, 1, type);
+}
+
+struct Linear {
+  ops::Lists lists;
+  OptionalTensor weights;
+  OptionalTensor ties;
+  OptionalTensor counts;
+  bool mean = false;
+
+  // A rule's first kTensors saved tensors, and its first two options, are these fields.
+  static constexpr size_t kTensors = 5;
+
+  static Linear from(const Saved& saved, c10::SymIntArrayRef groups_shape) {
+    return {{saved.options[0], saved.given(0), saved.given(1), groups_shape[0]},
+            saved.given(2),
+            saved.given(3),
+            saved.given(4),
+            saved.options[1] != 0};
+  }
+
+  void attach_with(const Rule& rule, at::ArrayRef<OptionalTensor> inputs, const Tensors& outputs,
+                   const OptionalTensor& first = {}, const OptionalTensor& second = {},
+                   const OptionalTensor& third = {}) const {
+    attach(rule, inputs, outputs,
+           {lists.list, lists.order, weights, ties, counts, first, second, third},
+           {lists.form, mean ? 1 : 0});
+  }
+
+  bool is_clouds() const { return lists.is(Form::kPadded); }
+
+  c10::SymInt rows_in(c10::SymIntArrayRef shape) const {
+    return shape[is_clouds() ? shape.size() - 2 : 0];
+  }
+
+  Linear weighted_by(const Tensor& others) const { return {lists, others}; }
+
+  // For tensors that go by member.
+  Linear of_members() const { return {{lists.form, lists.list, std::nullopt, lists.num_groups}}; }
+
+  Tensor collect(const Tensor& x, ScalarType type) const {
+    const auto sum = [&](ScalarType own) {
+      return kCollect->call(x, lists.form, lists.list, lists.order, lists.num_groups, weights, ties,
+                            mean, own);
+    };
+    return counts ? divided(sum(working_type(x.scalar_type(), type)), *counts, type) : sum(type);
+  }
+
+  Tensor spread(const Tensor& shares, c10::SymIntArrayRef shape, ScalarType type) const {
+    return kSpread->call(shares, lists.form, lists.list, lists.order, rows_in(shape), weights, ties,
+                         counts, mean, type);
+  }
+
+  Tensor dots(const Tensor& shares, const Tensor& x, c10::SymIntArrayRef shape, ScalarType type,
+              const OptionalTensor& centre = {}) const {
+    return kDots->call(shares, x, lists.form, lists.list, lists.order, centre, shape, type);
+  }
+
+  // Each group's total weight, of the rank of its rows, which have this one.
+  Tensor total_of(const Tensor& some_weights, int64_t rank) const {
+    return of_members().collect(with_rank(some_weights, rank), at::kDouble);
+  }
+
+  static Tensor with_rank(Tensor some_weights, int64_t rank) {
+    while (some_weights.dim() < rank) some_weights = some_weights.unsqueeze(-1);
+    return some_weights;
+  }
+};
+
+// torch adds up a broadcast's gradient in an order of its own, so these two are a grouped sum with
+// one member. `factors` and `shape` have the rank of the others.
+inline Linear one_member(const Tensor& like) {
+  return {ops::by_index(like.new_zeros({1}, at::kInt), 1, std::nullopt)};
+}
+
+inline Tensor times(const Tensor& x, const Tensor& factors) {
+  return one_member(x)
+      .weighted_by(factors.unsqueeze(0))
+      .spread(x.unsqueeze(0), {1}, working_type(x.scalar_type(), factors.scalar_type()))
+      .squeeze(0);
+}
+
+inline Tensor summed_products(const Tensor& a, const Tensor& b, std::vector<c10::SymInt> shape,
+                              ScalarType type) {
+  shape.insert(shape.begin(), 1);
+  return one_member(a).dots(a.unsqueeze(0), b.unsqueeze(0), shape, type).squeeze(0);
+}
+
+// The JVP of a function that is linear in each of two inputs. `along(input, type)` is one part.
+template <class Along>
+Tensor add_parts(bool has_first, bool has_second, ScalarType type, const Along& along) {
+  if (!has_first || !has_second) return along(has_first ? 0 : 1, type);
+  return rounded(along(0, working_type(type)).add(along(1, working_type(type))), type);
+}
+
+// Its inputs are the rows and the weights, and it saves the rows for the sake of the weights.
+extern const Rule kCollectRule;
+
+}  // namespace reduce::autograd

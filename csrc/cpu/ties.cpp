@@ -1,0 +1,90 @@
+// Marks and counts the values that tie with their group's end.
+#include <mutex>
+
+#include "cpu/backend.h"
+#include "cpu/members.h"
+
+namespace reduce::cpu {
+namespace {
+
+// `counts` are the row's group's.
+template <class T, class Count>
+REDUCE_INLINE void mark_row(const T* values, int64_t stride, const T* ends, int64_t columns,
+                            uint8_t* __restrict bits, Count* __restrict counts) {
+  const auto mark = [&](int64_t first, auto width, auto own_stride) REDUCE_INLINE_LAMBDA {
+    unsigned byte = 0;
+#pragma GCC unroll 1  // Left a loop, it is vectorised.
+    for (int i = 0; i < width; ++i) {
+      static constexpr unsigned kBit[kTiesPerByte] = {1, 2, 4, 8, 16, 32, 64, 128};
+      const int tie = is_tie(as_real(values[(first + i) * own_stride]), as_real(ends[first + i]));
+      counts[first + i] += tie;
+      byte |= kBit[i] & -tie;
+    }
+    bits[first / kTiesPerByte] = static_cast<uint8_t>(byte);
+  };
+  int64_t first = 0;
+  for (; stride == 1 && first + kTiesPerByte <= columns; first += kTiesPerByte)
+    mark(first, kTiesPerByte, 1);
+  for (; first < columns; first += kTiesPerByte)
+    mark(first, smaller<int64_t>(kTiesPerByte, columns - first), stride);
+}
+
+// Other threads may count in the first and last groups of these members too, so a thread keeps
+// those counts apart, and adds them under the lock.
+template <class T, class Count>
+void mark_members(const Job job, const Members members, RowRange numbers, std::mutex& adding) {
+  if (numbers.size() == 0) return;
+  const int64_t columns = job.columns;
+  const auto group_of = [&](int64_t number) {
+    return job.is_ragged() ? group_at(job, number) : number / job.rows;
+  };
+  const int64_t shared[2] = {group_of(numbers.begin), group_of(numbers.end - 1)};
+  std::vector<Count> apart(2 * columns);
+  auto* counts = static_cast<Count*>(job.ties.counts);
+  const auto* values = static_cast<const T*>(job.values.data);
+  const int64_t last_row = job.is_ragged() ? job.list[job.groups] - 1 : 0;
+  for_each_member(members, numbers, [&](const Member& member) REDUCE_INLINE_LAMBDA {
+    if (!member.is_kept()) return;
+    const int64_t group = member.group;
+    if (members.gather) {
+      const T* later =
+          values + members.gather[smaller(member.row + 8, last_row)] * job.values.row_stride;
+      for (int64_t c = 0; c < smaller<int64_t>(columns, 128); c += 64 / sizeof(T))
+        __builtin_prefetch(later + c * job.values.column_stride);
+    }
+    Count* own = group == shared[0]   ? apart.data()
+                 : group == shared[1] ? apart.data() + columns
+                                      : counts + group * columns;
+    mark_row(values + job.values.offset_of(group, member.source), job.values.column_stride,
+             static_cast<const T*>(job.only_end()) + group * columns, columns,
+             job.ties.bits + job.unsorted(member.number) * tie_bytes(columns), own);
+  });
+  const std::lock_guard<std::mutex> lock(adding);
+  for (int end = 0; end < 2; ++end) {
+    if (shared[end] < 0 || shared[end] == job.groups) continue;
+    for (int64_t c = 0; c < columns; ++c)
+      counts[shared[end] * columns + c] += apart[end * columns + c];
+  }
+}
+
+}  // namespace
+
+void CpuBackend::mark_ties(const Job& job) {
+  if (!job.has_results()) return;
+  const int64_t bytes = job.groups * job.columns * size_of(job.ties.count_kind);
+  threads_.split(bytes, threads_.useful_for(job.groups, job.columns),
+                 [&](int64_t /*part*/, int64_t begin, int64_t end) {
+                   std::memset(static_cast<char*>(job.ties.counts) + begin, 0, end - begin);
+                 });
+  const Members members{job, job.values.gather, job.columns};
+  std::mutex adding;
+  split_members(threads_, members, [&](RowRange numbers) {
+    with_float_type(job.values.kind, [&]<class T>(T /*zero*/) {
+      const bool is_int32 = job.ties.count_kind == Kind::kInt32;
+      (is_int32 ? mark_members<T, int32_t> : mark_members<T, int64_t>)(job, members, numbers,
+                                                                       adding);
+    });
+  });
+}
+
+}  // namespace reduce::cpu

@@ -1,0 +1,108 @@
+// The minimum or the maximum of short segments, and its ties while the rows are still in the cache.
+// A thread takes the columns of one byte of ties.
+#include "cuda/read/listed_rows.cuh"
+
+namespace reduce::cuda {
+namespace {
+
+template <class T>
+using Octets = ListedRows<T, kTiesPerByte, 8 / sizeof(T)>;
+
+// A maximum that keeps a NaN and puts -0 below +0, as that of the keys does. From architecture 8.0
+// on it is one instruction.
+struct Highest {
+  float slot[kTiesPerByte];
+
+  static __device__ __forceinline__ float of(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a != a || b != b ? NAN : fmaxf(a, b);
+#endif
+  }
+
+  __device__ __forceinline__ void merge(const Highest& other) {
+#pragma unroll
+    for (int k = 0; k < kTiesPerByte; ++k) slot[k] = of(slot[k], other.slot[k]);
+  }
+};
+
+struct TieCounts : Pack<int, kTiesPerByte> {
+  __device__ __forceinline__ void merge(const TieCounts& other) {
+#pragma unroll
+    for (int k = 0; k < kTiesPerByte; ++k) element[k] += other[k];
+  }
+};
+
+template <class T>
+__global__ void __maxnreg__(kTeamRegisters)
+    find_end_of_octets(const __grid_constant__ TeamLayout layout, const __grid_constant__ Job job) {
+  constexpr int kRows = Octets<T>::kRows;
+  let_successor_start();
+  if (job.values.gather.is_given) check_unread_gather(job);
+  const int lanes = 1 << layout.lanes_log2;
+  const bool leads = (thread_in_block() & (lanes - 1)) == 0;
+  const TeamWork work(layout, job);
+  const Octets<T> octets(job, work, lanes);
+  const float sign = job.maximum != nullptr ? 1 : -1;
+  Highest end;
+  for (float& value : end.slot) value = -INFINITY;
+  octets.for_each_bundle([&](const auto& packs, const auto& rows) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      if (rows[i] < 0) break;
+#pragma unroll
+      for (int k = 0; k < kTiesPerByte; ++k)
+        end.slot[k] = Highest::of(end.slot[k], sign * as_real(packs[i][k]));
+    }
+  });
+  merge_in_warp(lanes, end);
+  for (float& value : end.slot) value *= sign;
+  if (work.fits && leads) {
+    uint64_t bits[kTiesPerByte];
+#pragma unroll
+    for (int k = 0; k < kTiesPerByte; ++k)
+      bits[k] = job.or_fill(work.count, round_to(end.slot[k], kKindOf<T>));
+    store_unit<T>(job.only_end(), work.item, bits);
+  }
+
+  if (job.ties) {
+    TieCounts counts{};
+    octets.for_each_bundle([&](const auto& packs, const auto& rows) {
+      const auto numbers = Octets<T>::entries(job.weights.gather, rows);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        if (rows[i] < 0) break;
+        unsigned bits = 0;
+#pragma unroll
+        for (int k = 0; k < kTiesPerByte; ++k) {
+          if (!is_tie(as_real(packs[i][k]), end.slot[k])) continue;
+          bits |= 1U << k;
+          ++counts.element[k];
+        }
+        job.ties.bits[numbers[i] * layout.units.value + work.unit] = static_cast<uint8_t>(bits);
+      }
+    });
+    merge_in_warp(lanes, counts);
+    if (work.group < job.groups && leads)
+      counts.store(static_cast<int*>(job.ties.counts) + work.item * kTiesPerByte);
+  }
+  const unsigned undone = work.stores && leads && !work.fits ? 0xff : 0;
+  if (__any_sync(kWholeWarp, undone != 0))
+    help_teams<ValueReader<T, 1>, Combine::kExtremes>(job, layout, kTiesPerByte, undone);
+}
+
+}  // namespace
+
+int64_t reduce_by_end_teams(Context& context, const Job& job) {
+  const auto run = [&]<class T>(T /*zero*/) {
+    const auto [layout, shape] = lay_out_teams<Octets<T>, Combine::kExtremes>(context, job, kWarp);
+    launch(context, find_end_of_octets<T>, shape, layout, job);
+    return layout.team_rows;
+  };
+  if (job.values.kind == Kind::kFloat32) return run(float{});
+  return job.values.kind == Kind::kFloat16 ? run(Float16{}) : run(BFloat16{});
+}
+
+}  // namespace reduce::cuda

@@ -1,0 +1,53 @@
+// Runs maps and dot products over the members of a grouping.
+#include "cuda/read/member_tiles.cuh"
+
+namespace reduce::cuda {
+namespace {
+
+template <class Map, int kCount>
+__global__ void __launch_bounds__(kMapThreads)
+    map_members(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Map map) {
+  tiles.find_groups();
+  tiles.for_each([&](const Member& member, int64_t unit, bool is_present) {
+    if (is_present) map.template apply<kCount>(member, unit * kCount);
+  });
+}
+
+template <class Work>
+__global__ void __launch_bounds__(kMapThreads)
+    add_products(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Dots dots,
+                 int lanes_log2) {
+  tiles.find_groups();
+  const int lanes = 1 << lanes_log2;
+  tiles.for_each([&](const Member& member, int64_t unit, bool is_present) {
+    const int64_t head = unit >> lanes_log2;
+    const int lane = static_cast<int>(unit) & (lanes - 1);
+    Work total = member.is_kept() ? dots.lane_total<Work>(member, head, lane) : 0;
+    for (int apart = 1; apart < lanes; apart *= 2)
+      total += __shfl_xor_sync(kWholeWarp, total, apart);
+    if (is_present && lane == 0) dots.result.store(member.number, head, Pack<Work, 1>{total});
+  });
+}
+
+}  // namespace
+
+// Results are fresh tensors, so with whole quads in a row, each is aligned.
+void CudaBackend::map(const Members& members, const RowMap& map) {
+  const bool by_quads = members.span % 4 == 0;
+  const auto tiles = MemberTiles::of(context_, members, members.columns / (by_quads ? 4 : 1));
+  std::visit(
+      [&]<class Map>(const Map& own) {
+        launch(context_, by_quads ? map_members<Map, 4> : map_members<Map, 1>, tiles.shape(), tiles,
+               own);
+      },
+      map);
+}
+
+void CudaBackend::dots(const Members& members, const Dots& dots) {
+  const int lanes = dots.lanes();
+  const auto tiles = MemberTiles::of(context_, members, dots.result.columns * lanes, lanes);
+  launch(context_, dots.in_float64 ? add_products<double> : add_products<float>, tiles.shape(),
+         tiles, dots, bit_width(lanes) - 1);
+}
+
+}  // namespace reduce::cuda

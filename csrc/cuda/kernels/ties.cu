@@ -1,0 +1,96 @@
+// Marks and counts the values that tie with their group's end, in groups of any length. A thread
+// takes the columns of one byte of ties.
+#include "cuda/read/member_tiles.cuh"
+
+namespace reduce::cuda {
+namespace {
+
+__device__ __forceinline__ void add_count(const Ties& ties, int64_t place, int count) {
+  if (ties.count_kind == Kind::kInt32) {
+    atomic_add(static_cast<int32_t*>(ties.counts) + place, count);
+  } else {
+    atomic_add(static_cast<int64_t*>(ties.counts) + place, int64_t{count});
+  }
+}
+
+// A bit for each of `width` columns.
+template <class T>
+__device__ __forceinline__ unsigned ties_among(const T* values, int64_t stride, const T* ends,
+                                               int width) {
+  using Byte = Pack<T, kTiesPerByte>;
+  unsigned bits = 0;
+  if (width < kTiesPerByte) {
+    for (int i = 0; i < width; ++i)
+      bits |= is_tie(as_real(values[i * stride]), as_real(ends[i])) ? 1U << i : 0U;
+    return bits;
+  }
+  const Byte own = Byte::load(values, stride);
+  const Byte end = Byte::load(ends, 1);
+#pragma unroll
+  for (int i = 0; i < kTiesPerByte; ++i)
+    bits |= is_tie(as_real(own[i]), as_real(end[i])) ? 1U << i : 0U;
+  return bits;
+}
+
+// Where all of a long group ties, as after a ReLU, atomics would queue on its counts. So a block
+// counts its lowest groups in shared memory, and those are the only ones if groups are long.
+template <class T>
+__global__ void __launch_bounds__(kMapThreads)
+    mark_and_count(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Job job) {
+  __shared__ int counts[kSharedTieCounts];
+  if (!tiles.find_groups()) return;
+  const int64_t first_column = tiles.first_unit() * kTiesPerByte;
+  const auto width = static_cast<int>(
+      smaller<int64_t>(tiles.across.value * kTiesPerByte, job.columns - first_column));
+  const int near_groups = kSharedTieCounts / width;
+  int64_t lowest = 0;
+  if (job.form == Form::kPadded) lowest = tiles.first_number() / job.rows;
+  if (job.is_ragged()) {
+    lowest = dynamic_shared<int64_t>()[0];
+    if (lowest < 0) lowest = group_at(job, tiles.first_number());
+  }
+  for (int k = thread_in_block(); k < kSharedTieCounts; k += kMapThreads) counts[k] = 0;
+  __syncthreads();
+
+  tiles.for_each([&](const Member& member, int64_t unit, bool /*is_present*/) {
+    if (!member.is_kept()) return;
+    const int64_t column = unit * kTiesPerByte;
+    const int64_t place = member.group * job.columns + column;
+    const T* values =
+        static_cast<const T*>(job.values.data) + job.values.offset_of(member.group, member.source);
+    unsigned bits =
+        ties_among(values + column * job.values.column_stride, job.values.column_stride,
+                   static_cast<const T*>(job.only_end()) + place,
+                   static_cast<int>(smaller<int64_t>(kTiesPerByte, job.columns - column)));
+    job.ties.bits[job.unsorted(member.number) * tiles.units + unit] = static_cast<uint8_t>(bits);
+    const auto near = static_cast<uint64_t>(member.group - lowest);
+    while (bits != 0) {
+      const int i = pop_lane(bits);
+      if (near < near_groups) {
+        atomicAdd(counts + near * width + (column - first_column) + i, 1);
+      } else {
+        add_count(job.ties, place + i, 1);
+      }
+    }
+  });
+  __syncthreads();
+  for (int k = thread_in_block(); k < kSharedTieCounts; k += kMapThreads) {
+    if (counts[k] != 0)
+      add_count(job.ties, (lowest + k / width) * job.columns + first_column + k % width, counts[k]);
+  }
+}
+
+}  // namespace
+
+void mark_other_ties(Context& context, const Job& job, int64_t marked_rows) {
+  if (!job.has_results() || job.rows <= marked_rows) return;
+  if (marked_rows < 0)
+    clear(context, job.ties.counts, job.groups * job.columns * size_of(job.ties.count_kind));
+  auto tiles = MemberTiles::of(context, {job, job.values.gather}, tie_bytes(job.columns));
+  tiles.skipped_rows = marked_rows;
+  with_float_type(job.values.kind, [&]<class T>(T /*zero*/) {
+    launch(context, mark_and_count<T>, tiles.shape(), tiles, job);
+  });
+}
+
+}  // namespace reduce::cuda

@@ -1,0 +1,122 @@
+// Maps that move or compare bits, and do no arithmetic on values.
+#pragma once
+
+#include "job/ties.h"
+#include "maps/packs.h"
+
+namespace reduce {
+
+// Gives each member its group's row as it is, or `fill`.
+template <class Word>
+struct CopyRows {
+  OfGroups rows;
+  Destination result;
+  uint64_t fill = 0;
+
+  template <int kCount>
+  REDUCE_INLINE void apply(const Member& member, int64_t first) const {
+    using Words = Pack<Word, kCount>;
+    const Word* source = static_cast<const Word*>(rows.data);
+    const Words words = member.is_kept()
+                            ? Words::load(source + rows.row_of(member) + first * rows.column_stride,
+                                          rows.column_stride)
+                            : Words::all(static_cast<Word>(fill));
+    words.store(static_cast<Word*>(result.data) + member.number * result.columns + first);
+  }
+};
+
+// The rest of the maps take one column at a time.
+template <class Map>
+struct ByColumn {
+  template <int kCount>
+  REDUCE_INLINE void apply(const Member& member, int64_t first) const {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int i = 0; i < kCount; ++i) static_cast<const Map&>(*this).take(member, first + i);
+  }
+};
+
+// Turns lengths and skip_nonfinite into a mask. It runs on one column.
+struct MarkKept : ByColumn<MarkKept> {
+  OfRows values;  // if they must be finite
+  int64_t columns = 0;
+  uint8_t* kept = nullptr;
+
+  REDUCE_INLINE void take(const Member& member, int64_t /*column*/) const {
+    bool keeps = member.is_kept();
+    for (int64_t c = 0; keeps && c < columns; ++c)
+      keeps = is_finite(Tile<double, 1>{member, c}.load(values)[0]);
+    kept[member.number] = keeps ? 1 : 0;
+  }
+};
+
+// The lists of the transposed job, in which members go from their groups to their source rows. It
+// runs on one column.
+struct Transpose : ByColumn<Transpose> {
+  Kind kind = Kind::kInt64;
+  void* index = nullptr;
+  void* gather = nullptr;
+
+  REDUCE_INLINE void take(const Member& member, int64_t /*column*/) const {
+    store_as(kind, index, member.number, member.is_kept() ? member.source : -1);
+    store_as(kind, gather, member.number, member.is_kept() ? member.group : 0);
+  }
+};
+
+// A winner is the least of source << shift | number over the members that hold their group's end,
+// so the lowest row wins, and just one of the members that read it. No winner is all ones.
+struct Winners {
+  static constexpr uint64_t kNone = ~uint64_t{0};
+
+  uint64_t* keys = nullptr;  // [groups, columns]
+  int64_t columns = 0;
+  int shift = 0;
+};
+
+struct FindWinners : ByColumn<FindWinners> {
+  OfRows values;
+  const void* ends = nullptr;  // as the winners lie, and of the values' type
+  Winners winners;
+
+  REDUCE_INLINE void take(const Member& member, int64_t column) const {
+    if (!member.is_kept()) return;
+    const int64_t place = member.group * winners.columns + column;
+    const uint64_t bits =
+        bits_at(values.data, values.row_of(member) + column * values.column_stride);
+    if (bits != bits_at(ends, place)) return;
+    atomic_min(winners.keys + place,
+               static_cast<uint64_t>(member.source << winners.shift | member.number));
+  }
+
+ private:
+  // With every NaN as the one that is stored.
+  REDUCE_INLINE uint64_t bits_at(const void* data, int64_t offset) const {
+    const Kind kind = values.kind;
+    if (kind == Kind::kBool) return load_as<Bool>(data, offset);
+    const uint64_t bits =
+        with_word_type(kind, [=]<class Word>(Word) REDUCE_INLINE_LAMBDA -> uint64_t {
+          return load_as<Word>(data, offset);
+        });
+    const Format format = format_of(kind);
+    return is_float(kind) && (bits & ~format.sign(true)) > format.infinity() ? format.nan() : bits;
+  }
+};
+
+// Runs on the groups as rows. It leaves each winner's source in place of its key, and sets its bit
+// in ties that were clear.
+struct MarkWinners : ByColumn<MarkWinners> {
+  Winners winners;
+  uint8_t* ties = nullptr;  // aligned to four bytes, and padded to them
+
+  REDUCE_INLINE void take(const Member& group, int64_t column) const {
+    uint64_t& key = winners.keys[group.number * winners.columns + column];
+    if (key == Winners::kNone) return;
+    const uint64_t number = key & ((uint64_t{1} << winners.shift) - 1);
+    const uint64_t bit = number * tie_bytes(winners.columns) * kTiesPerByte + column;
+    if (ties != nullptr) atomic_or(reinterpret_cast<uint32_t*>(ties) + bit / 32, 1U << bit % 32);
+    key >>= winners.shift;
+  }
+};
+
+}  // namespace reduce

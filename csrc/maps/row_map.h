@@ -1,0 +1,19 @@
+// Every map that a device can run. It calls apply<kCount>(member, first) once for each tile of each
+// member, in any order and from any thread.
+#pragma once
+
+#include <variant>
+
+#include "maps/formulas.h"
+#include "maps/indexing.h"
+
+namespace reduce {
+
+using RowMap =
+    std::variant<Store<Spread, float>, Store<Spread, double>, Store<SpreadBoth, float>,
+                 Store<SpreadBoth, double>, Store<Products, float>, Store<Products, double>,
+                 Store<SoftmaxStep, float>, Store<SoftmaxStep, double>, Store<Transform, double>,
+                 CopyRows<uint8_t>, CopyRows<uint16_t>, CopyRows<uint32_t>, CopyRows<uint64_t>,
+                 MarkKept, Transpose, FindWinners, MarkWinners>;
+
+}  // namespace reduce

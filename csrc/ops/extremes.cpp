@@ -1,0 +1,115 @@
+// Minima and maxima with their ties or their winning rows.
+#include "ops/grouped.h"
+
+namespace reduce::ops {
+namespace {
+
+Ties ties_in(const Tensor& bits, const Tensor& counts) {
+  return {bits.mutable_data_ptr<uint8_t>(), counts.mutable_data_ptr(),
+          *kind_of(counts.scalar_type())};
+}
+
+// `ties`, if defined, has room for whole 32-bit words.
+void find_winners(const Checks& checks, Grouped& grouped, const Tensor& x, const Tensor& ends,
+                  const Tensor& indices, const Tensor& ties) {
+  const Heads heads = grouped.heads();
+  const Members members = grouped.members(heads);
+  const int shift = bit_width(members.size() | 1);
+  checks.require(shift + bit_width(x.size(0) | 1) < 64, "x and order are too long together");
+  indices.fill_(-1);
+  const Winners winners{static_cast<uint64_t*>(indices.mutable_data_ptr()), heads.columns(), shift};
+  grouped.map(members,
+              FindWinners{{}, grouped.of_rows(heads, x, true), ends.const_data_ptr(), winners});
+  grouped.map(
+      each_row(members.groups, heads),
+      MarkWinners{{}, winners, ties.defined() ? ties.mutable_data_ptr<uint8_t>() : nullptr});
+}
+
+// With `first`, ties are there only if they are `wanted`.
+TensorTriple find_extremes(const Tensor& x, const Lists& lists, std::string_view reduce,
+                           const at::Scalar& fill, OptionalType dtype, bool first, bool wanted) {
+  const char* reducer = lists.is(Form::kIndex) ? "scatter" : "segment";
+  const char* picker = reduce == "min" ? "group_min" : "group_max";
+  const Checks checks(first ? picker : reducer, "x", x);
+  const ScalarType type = checks.result_type(reduce, dtype);
+  checks.require(
+      is_end(reduce) && (first ? !dtype && !lists.is(Form::kPadded) : x.is_floating_point()),
+      "these arguments have no ties");
+  const uint64_t fill_bits = checks.fill_bits(fill, type);
+  Grouped grouped(checks, lists, x.sym_sizes());
+  Tensor values = new_result(x, grouped.groups_shape(), type);
+  Tensor ties = wanted ? new_result(x, grouped.ties_shape(), at::kByte) : Tensor();
+  Tensor counts = new_result(x, grouped.groups_shape(), first ? at::kLong : grouped.count_type());
+  if (x.is_meta()) return {values, ties, counts};
+
+  if (first || type != x.scalar_type()) grouped.reduce_rows(x, {reduce, values, fill_bits});
+  if (first) {
+    const int64_t bytes = wanted ? ties.numel() : 0;
+    if (wanted) ties.resize_(bytes + 3).zero_();
+    find_winners(checks, grouped, x, values, counts, ties);
+    if (wanted) ties.resize_(c10::asIntArrayRefUnchecked(grouped.ties_shape()));
+  } else {
+    // Values tie before they are rounded to another type.
+    const bool is_own = type == x.scalar_type();
+    const Tensor ends = is_own ? values : new_result(x, grouped.groups_shape(), x.scalar_type());
+    grouped.reduce_rows(x, {.reduce = reduce,
+                            .result = ends,
+                            .fill = is_own ? fill_bits : 0,
+                            .ties = ties_in(ties, counts)});
+  }
+  return {values, ties, counts};
+}
+
+TensorPair pick(const Tensor& x, const Lists& lists, std::string_view reduce,
+                const at::Scalar& fill) {
+  const auto [values, ties, indices] =
+      find_extremes(x, lists, reduce, fill, std::nullopt, /*first=*/true, /*wanted=*/false);
+  return {values, indices};
+}
+
+}  // namespace
+
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes the signatures.
+
+TensorTriple extremes(const Tensor& x, int64_t form, const OptionalTensor& list,
+                      const OptionalTensor& order, c10::SymInt num_groups, std::string_view reduce,
+                      const at::Scalar& fill, OptionalType dtype, bool first) {
+  return find_extremes(x, {form, list, order, num_groups}, reduce, fill, dtype, first,
+                       /*wanted=*/true);
+}
+
+TensorPair group_min(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,
+                     const OptionalTensor& ptr, const OptionalTensor& order,
+                     const at::Scalar& fill) {
+  return pick(x, by_index_or_ptr("group_min", x, index, num_groups, ptr, order), "min", fill);
+}
+
+TensorPair group_max(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,
+                     const OptionalTensor& ptr, const OptionalTensor& order,
+                     const at::Scalar& fill) {
+  return pick(x, by_index_or_ptr("group_max", x, index, num_groups, ptr, order), "max", fill);
+}
+
+// NOLINTEND(performance-unnecessary-value-param)
+
+TensorPair ties(const Tensor& points, const OptionalTensor& mask, const Tensor& end) {
+  const Checks checks("_ties", "points", points);
+  checks.floats("points", points);
+  Grouped grouped(checks, by_mask(mask), points.sym_sizes());
+  checks.typed("end", end, points.scalar_type(), grouped.groups_shape());
+  Tensor bits = new_result(points, grouped.ties_shape(), at::kByte);
+  Tensor counts = new_result(points, grouped.groups_shape(), grouped.count_type());
+  if (points.is_meta()) return {bits, counts};
+
+  Job& job = grouped.job;
+  grouped.read_rows(points);
+  job.combine = Combine::kExtremes;
+  job.result_kind = job.values.kind;
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): it is only read.
+  job.maximum = const_cast<void*>(grouped.keep(end.contiguous()).const_data_ptr());
+  job.ties = ties_in(bits, counts);
+  run_on(points.device(), [&](Backend& backend) { backend.find_ties(job); });
+  return {bits, counts};
+}
+
+}  // namespace reduce::ops

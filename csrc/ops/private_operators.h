@@ -1,0 +1,107 @@
+// The private operators that derivatives are made of. The derivatives of each are made of them too,
+// so every order is fused and reproducible.
+//
+// Most take a grouping as `form`, `list` and `order`, and tensors with a row for each source row,
+// for each member (a source row after `order`), or for each group:
+//
+//   form       list                      source rows    members        groups
+//   0, clouds  a bool [..., N], or none  [..., N, C]    the same       [..., C]
+//   1          ptr                       [N, ...]       [M, ...]       [G, ...]
+//   2          index                     [N, ...]       [M, ...]       [G, ...]
+//
+// Only an index needs `num_groups`. Weights go by member, with later dimensions left off or of size
+// 1. `ties` is uint8, with each member's row flattened to a bit for each element.
+#pragma once
+
+#include "job/grouping.h"
+#include "ops/operators.h"
+
+namespace reduce::ops {
+
+// A grouping, as operators name it.
+struct Lists {
+  int64_t form;
+  OptionalTensor list;
+  OptionalTensor order;
+  c10::SymInt num_groups = 0;
+
+  bool is(Form other) const { return form == static_cast<int64_t>(other); }
+};
+
+inline Lists by_mask(const OptionalTensor& mask) {
+  return {static_cast<int64_t>(Form::kPadded), mask};
+}
+
+inline Lists by_ptr(const Tensor& ptr, const OptionalTensor& order) {
+  return {static_cast<int64_t>(Form::kSegments), ptr, order};
+}
+
+inline Lists by_index(const Tensor& index, const c10::SymInt& groups, const OptionalTensor& order) {
+  return {static_cast<int64_t>(Form::kIndex), index, order, groups};
+}
+
+// For the operators that take exactly one of the two.
+Lists by_index_or_ptr(const char* op, const Tensor& x, const OptionalTensor& index,
+                      const OptionalSize& num_groups, const OptionalTensor& ptr,
+                      const OptionalTensor& order);
+
+// Source rows to groups: the exact sum of the members, times `weights` or where `ties` are set, or
+// else their `mean`. An empty group gives 0.
+Tensor collect(const Tensor& x, int64_t form, const OptionalTensor& list,
+               const OptionalTensor& order, c10::SymInt num_groups, const OptionalTensor& weights,
+               const OptionalTensor& ties, bool mean, ScalarType dtype);
+
+// Groups to `num_rows` source rows: the adjoint of collect(), with `shares` first divided by
+// `counts`, which goes by group and comes only with `ties`.
+Tensor spread(const Tensor& shares, int64_t form, const OptionalTensor& list,
+              const OptionalTensor& order, c10::SymInt num_rows, const OptionalTensor& weights,
+              const OptionalTensor& ties, const OptionalTensor& counts, bool mean,
+              ScalarType dtype);
+
+// For clouds: spread() of two tensors, each to its own ties, added.
+Tensor spread_both(const Tensor& lowest, const Tensor& highest, const OptionalTensor& mask,
+                   const Tensor& lowest_ties, const Tensor& highest_ties, ScalarType dtype);
+
+// To weights of that `shape`: shares * (x - centre), added over the dimensions that the weights
+// lack. `shares` and `centre` go by group, and `x` by source row.
+Tensor dots(const Tensor& shares, const Tensor& x, int64_t form, const OptionalTensor& list,
+            const OptionalTensor& order, const OptionalTensor& centre, c10::SymIntArrayRef shape,
+            ScalarType dtype);
+
+// x / divisors, or else x / count, and 0 where that is 0 or the count negative. `divisors` has the
+// rank of x, and broadcasts to it.
+Tensor quotient(const Tensor& x, const OptionalTensor& divisors, c10::SymInt count,
+                ScalarType dtype);
+
+// A grouped "min" or "max", its ties, and how many each result has. With `first`, only the lowest
+// source row ties, and its number comes in place of the count. Members of no group have any ties.
+TensorTriple extremes(const Tensor& x, int64_t form, const OptionalTensor& list,
+                      const OptionalTensor& order, c10::SymInt num_groups, std::string_view reduce,
+                      const at::Scalar& fill, OptionalType dtype, bool first);
+
+// For clouds: the ties and their counts, for a minimum or maximum `end` that is known.
+TensorPair ties(const Tensor& points, const OptionalTensor& mask, const Tensor& end);
+
+// Which points of [..., N, C] these arguments of mean() keep, as a bool [..., N].
+Tensor kept(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
+            bool skip_nonfinite);
+
+// Two weighted means that also give their result rounded to float64, with NaN for `fill`.
+TensorPair precise_mean(const Tensor& points, const OptionalTensor& lengths,
+                        const OptionalTensor& mask, const Tensor& weights, bool skip_nonfinite,
+                        bool keepdim, const OptionalScalar& fill, OptionalType dtype);
+
+TensorPair precise_group_mean(const Tensor& x, int64_t form, const OptionalTensor& list,
+                              const OptionalTensor& order, c10::SymInt num_groups,
+                              const Tensor& weights, const at::Scalar& fill, OptionalType dtype);
+
+// For clouds: (points - centre) @ matrix + shift, and 0 where the mask is false. `matrix` is
+// [..., C, C], and it and the two [..., C] are float64.
+Tensor transform(const Tensor& points, const OptionalTensor& mask, const Tensor& centre,
+                 const Tensor& matrix, const OptionalTensor& shift, ScalarType dtype);
+
+// softmax * (x - the group's sum of softmax * x): the derivative of a softmax in both directions.
+Tensor softmax_slope(const Tensor& x, const Tensor& softmax, int64_t form,
+                     const OptionalTensor& list, c10::SymInt num_groups);
+
+}  // namespace reduce::ops

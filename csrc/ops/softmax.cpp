@@ -1,0 +1,55 @@
+// The softmax of each column of each group: its maximum, then the exact sum of the exponentials.
+// One pass that rescales as it goes would depend on the order of the rows.
+#include "ops/grouped.h"
+
+namespace reduce::ops {
+
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes the signatures.
+
+Tensor group_softmax(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,
+                     const OptionalTensor& ptr) {
+  const Checks checks("group_softmax", "x", x);
+  checks.floats("x", x);
+  Grouped grouped(checks, by_index_or_ptr("group_softmax", x, index, num_groups, ptr, std::nullopt),
+                  x.sym_sizes());
+  Tensor result = new_result(x, x.sym_sizes(), x.scalar_type());
+  if (x.is_meta()) return result;
+
+  const ScalarType work = working_type(x.scalar_type());
+  const Heads heads = grouped.heads();
+  const auto step = [&](SoftmaxStep::Step which, std::string_view reduce, const Tensor& from,
+                        const Tensor& to) {
+    const Tensor reduced = new_result(x, grouped.groups_shape(), from.scalar_type());
+    grouped.reduce_rows(from, {reduce, reduced});
+    const SoftmaxStep formula{which, grouped.of_rows(heads, from),
+                              grouped.of_groups(heads, reduced)};
+    grouped.map(grouped.members(heads), storing(formula, work, destination(to, heads.columns())));
+  };
+  const Tensor exponentials = work == x.scalar_type() ? result : new_result(x, x.sym_sizes(), work);
+  step(SoftmaxStep::Step::kExponential, "max", x, exponentials);
+  step(SoftmaxStep::Step::kShare, "sum", exponentials, result);
+  return result;
+}
+
+Tensor softmax_slope(const Tensor& x, const Tensor& softmax, int64_t form,
+                     const OptionalTensor& list, c10::SymInt num_groups) {
+  const Checks checks("_softmax_slope", "x", x);
+  checks.floats("x", x);
+  checks.typed("softmax", softmax, x.scalar_type(), x.sym_sizes());
+  Grouped grouped(checks, {form, list, std::nullopt, num_groups}, x.sym_sizes());
+  Tensor result = new_result(x, x.sym_sizes(), x.scalar_type());
+  if (x.is_meta()) return result;
+
+  const ScalarType work = working_type(x.scalar_type());
+  const Tensor sums = new_result(x, grouped.groups_shape(), work);
+  grouped.reduce_rows(softmax, {.reduce = "sum", .result = sums, .weights = x});
+  const Heads heads = grouped.heads();
+  const SoftmaxStep formula{SoftmaxStep::Step::kSlope, grouped.of_rows(heads, x),
+                            grouped.of_groups(heads, sums), grouped.of_rows(heads, softmax)};
+  grouped.map(grouped.members(heads), storing(formula, work, destination(result, heads.columns())));
+  return result;
+}
+
+// NOLINTEND(performance-unnecessary-value-param)
+
+}  // namespace reduce::ops
