@@ -1,5 +1,7 @@
 """A seeded differential test: every device against the oracle, over operators, types and layouts.
 
+Each case also checks its gradients, and some their forward-mode derivatives.
+
 make stress ARGS="--results 1000000"
 """
 
@@ -37,7 +39,8 @@ def main():
             if results >= options.results:
                 break
     seconds = time.monotonic() - start
-    print(f"\n{results:,} results in {cases:,} cases agree on {DEVICES} ({seconds:.0f} s)")
+    checked = f"{results:,} results in {cases:,} cases, and their gradients,"
+    print(f"\n{checked} agree on {DEVICES} ({seconds:.0f} s)")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
+from calls import Call, parts
 from oracle import FLOATS, assert_same_bits
 from processes import python
 
@@ -56,6 +57,53 @@ def test_reductions(mode, dtype, kind, rows, device):
             *(tr.segment(x, ptr), tr.scatter(x, index, 2)),
         ]
     assert_same_bits(actual, expected)
+
+
+def training_calls(x):
+    """Not covariance, whose backward pass has some of torch's own arithmetic."""
+    rows = len(x)
+    ptr, index, order = torch.tensor([0, 2, rows]), torch.arange(rows) % 3, torch.arange(rows) // 3
+    weights = (torch.rand(rows) + 0.5).to(x.dtype)
+    groups = {"x": x, "index": index, "num_groups": 3}
+    edges = groups | {"order": order}
+    return [
+        Call(tr.mean, {"points": x}),
+        Call(tr.mean, {"points": x, "mask": index > 0}),
+        Call(tr.mean, {"points": x, "weights": weights}),
+        Call(tr.bounds, {"points": x}),
+        Call(tr.segment, {"x": x, "ptr": ptr}),
+        Call(tr.segment, {"x": x, "ptr": ptr, "reduce": "sum", "weights": weights}),
+        Call(tr.scatter, groups | {"reduce": "max"}),
+        Call(tr.scatter, edges),
+        Call(tr.scatter, edges | {"reduce": "sum", "weights": x}),
+        Call(tr.scatter, edges | {"weights": weights}),
+        Call(tr.gather, {"x": x, "index": order}),
+        Call(tr.group_min, edges),
+        Call(tr.group_softmax, groups),
+        Call(tr.group_softmax, groups | {"x": x * (200 if x.dtype == torch.float64 else 30)}),
+    ]
+
+
+@pytest.mark.parametrize("mode", ["flush", ROUNDINGS[1]])
+@pytest.mark.parametrize(
+    ("dtype", "rows"), [(torch.bfloat16, 50), (torch.float32, 20_000), (torch.float64, 50)]
+)
+@pytest.mark.parametrize(
+    ("kind", "incoming_kind"),
+    [("normal", "normal"), ("subnormal", "normal"), ("normal", "subnormal")],
+)
+def test_gradients(mode, dtype, rows, kind, incoming_kind, device):
+    rng = np.random.default_rng(0)
+    for number, call in enumerate(training_calls(hostile.values(rng, kind, (rows, 4), dtype))):
+        results = parts(call())
+        incoming = [
+            hostile.values(rng, incoming_kind, r.shape, dtype) if r.is_floating_point() else None
+            for r in results
+        ]
+        expected, call = [results, call.gradients(incoming).values()], call.to(device)
+        with under(mode):
+            actual = [parts(call()), call.gradients(incoming).values()]
+        assert_same_bits(actual, expected, f"call {number}, {call.function.__name__}")
 
 
 def test_a_subnormal_below_zero_has_its_own_cell(device):

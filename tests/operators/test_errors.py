@@ -71,27 +71,100 @@ BAD_CALLS = {
     r"batch must have shape \[4\]": lambda: ops.voxelize(x(4, 3), [1.0], i(3)),
     r"origin must have shape \[3\]": lambda: ops.voxelize(x(4, 3), [1.0], None, x(2)),
     "origin must be float16": lambda: ops.voxelize(x(4, 3), [1.0], None, i(3)),
+    "gather: x must have shape": lambda: ops.gather(x(), i(2)),
+    "gather: x must be float16": lambda: ops.gather(x(4, dtype=torch.complex64), i(2)),
+    "gather: index must be int32 or int64.*bool": lambda: ops.gather(x(4), i(4).bool()),
+    "gather: fill must fit.*uint8": lambda: ops.gather(i(4).byte(), i(2), -1),
+    "group: index must be int32 or int64": lambda: ops.group(x(4), 2),
+    "group: index must be 1-D": lambda: ops.group(i(2, 2), 2),
+    "group: num_groups must not be negative": lambda: ops.group(i(4), -1),
+    "scatter: order must be int32 or int64": lambda: ops.scatter(x(4), i(2), 1, order=x(2)),
+    "scatter: order must be 1-D": lambda: ops.scatter(x(4), i(2), 1, order=i(2, 1)),
+    r"index must have shape \[2\].*order": lambda: ops.scatter(x(4), i(4), 1, order=i(2)),
+    "group_min: order must be 1-D": lambda: ops.group_min(x(4), ptr=i(2), order=i()),
+    "group_max: fill must fit": lambda: ops.group_max(i(4), ptr=i(2), fill=math.nan),
+    "group_softmax: x must be float16": lambda: ops.group_softmax(i(4), ptr=i(2)),
 }
+
+
+def faking(fake):
+    return FakeTensorMode(shape_env=ShapeEnv()) if fake else contextlib.nullcontext()
 
 
 @pytest.mark.parametrize("fake", [False, True])
 @pytest.mark.parametrize("message", BAD_CALLS)
 def test_bad_arguments(message, fake, device):
-    mode = FakeTensorMode(shape_env=ShapeEnv()) if fake else contextlib.nullcontext()
-    with mode, torch.device(device), pytest.raises(RuntimeError, match=message):
+    with faking(fake), torch.device(device), pytest.raises(RuntimeError, match=message):
         BAD_CALLS[message]()
+
+
+def test_bad_arguments_on_meta_tensors():
+    for message, call in BAD_CALLS.items():
+        if "voxelize" not in call.__code__.co_names:
+            with torch.device("meta"), pytest.raises(RuntimeError, match=message):
+                call()
+
+
+@pytest.mark.parametrize("fake", [False, True])
+@pytest.mark.parametrize("name", ["segment", "scatter"])
+def test_bad_weights(name, fake, device):
+    def call(rows, reduce, weights, **options):
+        groups = [i(2)] if name == "segment" else [i(len(options.get("order", rows))), 1]
+        getattr(ops, name)(rows, *groups, reduce, weights=weights, **options)
+
+    with faking(fake), torch.device(device):
+        for shape in [(), (1,), (3,), (2, 3), (4, 3), (4, 2, 2), (4, 2, 3, 1), (1, 2, 3)]:
+            with pytest.raises(RuntimeError, match=f"{name}: weights must have"):
+                call(x(4, 2, 3), "sum", x(*shape))
+        with pytest.raises(RuntimeError, match=r"weights must have.*\[4\]"):
+            call(x(4, 3), "mean", x(4), order=i(7))
+        with pytest.raises(RuntimeError, match=r"weights must be.*complex64"):
+            call(x(4), "sum", x(4, dtype=torch.complex64))
+        for reduce in ("min", "max"):
+            with pytest.raises(RuntimeError, match=f"weights.*{reduce}"):
+                call(x(4), reduce, x(4))
+        for reduce, dtype in [("sum", None), ("mean", None), ("sum", torch.int64)]:
+            with pytest.raises(RuntimeError, match=r"x is torch.int64.*pass.*dtype"):
+                call(i(4), reduce, i(4), dtype=dtype)
+
+
+@pytest.mark.parametrize("fake", [False, True])
+@pytest.mark.parametrize("name", ["group_min", "group_max", "group_softmax"])
+def test_bad_descriptions_of_groups(name, fake, device):
+    with faking(fake), torch.device(device):
+        for message, arguments in [
+            ("index.*ptr", {}),
+            ("index.*ptr", {"index": i(4), "num_groups": 1, "ptr": i(2)}),
+            ("num_groups", {"index": i(4)}),
+            ("num_groups", {"ptr": i(2), "num_groups": 5}),
+            ("num_groups must not be negative", {"index": i(4), "num_groups": -1}),
+            (r"index must have shape \[4\]", {"index": i(3), "num_groups": 1}),
+            ("index must be int32 or int64", {"index": x(4), "num_groups": 1}),
+            ("ptr must be 1-D", {"ptr": i(2, 1)}),
+            (r"ptr must have G \+ 1", {"ptr": i(0)}),
+            ("x must have shape", {"x": x(), "ptr": i(2)}),
+        ]:
+            with pytest.raises(RuntimeError, match=f"{name}: .*{message}"):
+                getattr(ops, name)(**({"x": x(4, 3)} | arguments))
 
 
 @pytest.mark.parametrize("other", ["meta", *(["cuda"] if torch.cuda.is_available() else [])])
 def test_an_argument_on_another_device(other):
-    for name, call in {
-        "lengths": lambda: ops.mean(x(2, 4, 3), i(2).to(other)),
-        "mask": lambda: ops.mean(x(4, 3).to(other), None, i(4).bool()),
-        "weights": lambda: ops.mean(x(4, 3).to(other), None, None, x()),
-        "ptr": lambda: ops.segment(x(4).to(other), i(2)),
-        "order": lambda: ops.segment(x(4), i(2), "sum", i(2).to(other)),
-        "index": lambda: ops.scatter(x(4), i(4).to(other), 1),
-    }.items():
+    for name, call in [
+        ("lengths", lambda: ops.mean(x(2, 4, 3), i(2).to(other))),
+        ("mask", lambda: ops.mean(x(4, 3).to(other), None, i(4).bool())),
+        ("weights", lambda: ops.mean(x(4, 3).to(other), None, None, x())),
+        ("weights", lambda: ops.segment(x(4), i(2), weights=x(4).to(other))),
+        ("weights", lambda: ops.scatter(x(4).to(other), i(4).to(other), 1, weights=x(4))),
+        ("ptr", lambda: ops.segment(x(4).to(other), i(2))),
+        ("ptr", lambda: ops.group_softmax(x(4).to(other), ptr=i(2))),
+        ("order", lambda: ops.segment(x(4), i(2), "sum", i(2).to(other))),
+        ("order", lambda: ops.scatter(x(4), i(2), 1, order=i(2).to(other))),
+        ("order", lambda: ops.group_max(x(4), ptr=i(2), order=i(2).to(other))),
+        ("index", lambda: ops.scatter(x(4), i(4).to(other), 1)),
+        ("index", lambda: ops.gather(x(4).to(other), i(4))),
+        ("index", lambda: ops.group_min(x(4), i(4).to(other), 1)),
+    ]:
         with pytest.raises(RuntimeError, match=f"{name} must be on the device of"):
             call()
 
@@ -214,6 +287,16 @@ ARRAY = np.ones((4, 3), np.float32)
         ("order", "segment(x(4), i(2), order=wrong)"),
         ("x", "scatter(wrong, i(4))"),
         ("index", "scatter(x(4), wrong)"),
+        ("order", "scatter(x(4), i(4), order=wrong)"),
+        ("weights", "scatter(x(4), i(4), weights=wrong)"),
+        ("weights", "segment(x(4), i(2), weights=wrong)"),
+        ("x", "gather(wrong, i(4))"),
+        ("index", "gather(x(4), wrong)"),
+        ("index", "group"),
+        *(("x", f"group_{f}(wrong, i(4))") for f in ["min", "max", "softmax"]),
+        *(("index", f"group_{f}(x(4), wrong)") for f in ["min", "max", "softmax"]),
+        *(("ptr", f"group_{f}(x(4), ptr=wrong)") for f in ["min", "max", "softmax"]),
+        *(("order", f"group_{f}(x(4), i(4), order=wrong)") for f in ["min", "max"]),
         ("points", "voxelize(wrong, 1, origin=[0, 0, 0])"),
         ("batch", "voxelize(x(4, 3), 1, wrong)"),
         ("points", "voxel_downsample(wrong, 1, x(4, 2))"),
@@ -230,8 +313,10 @@ def test_what_is_not_a_tensor(name, call, wrong):
     "dtype", [torch.uint16, torch.uint32, torch.uint64, torch.bool, torch.float32, torch.complex64]
 )
 def test_an_index_of_the_wrong_type_with_no_num_groups(dtype, device):
-    with pytest.raises(RuntimeError, match=f"index must be int32 or int64, but is {dtype}"):
-        torch_reduce.scatter(x(4).to(device), x(4, dtype=dtype).to(device))
+    rows, index = x(4).to(device), x(4, dtype=dtype).to(device)
+    for name in ("scatter", "group", "group_min", "group_softmax"):
+        with pytest.raises(RuntimeError, match=f"index must be int32 or int64, but is {dtype}"):
+            getattr(torch_reduce, name)(*([index] if name == "group" else [rows, index]))
 
 
 @pytest.mark.parametrize("function", [torch_reduce.center, torch_reduce.normalize])

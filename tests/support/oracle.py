@@ -1,6 +1,8 @@
 """The contract in rational arithmetic. It shares no code and no method with the library."""
 
+import functools
 import math
+from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
@@ -63,7 +65,7 @@ def as_tensor(values, dtype, shape):
     """`values` are numbers of `dtype`. A NaN becomes the one with sign and payload clear."""
     if dtype not in FORMATS:
         return torch.tensor(values, dtype=dtype).reshape(shape)
-    result = torch.tensor(values, dtype=torch.float64).to(dtype).reshape(shape)
+    result = torch.as_tensor(values, dtype=torch.float64).to(dtype).reshape(shape)
     infinity = torch.tensor(math.inf, dtype=dtype).view(BITS[dtype.itemsize])
     nan = infinity | 1 << (FORMATS[dtype][0] - 2)
     return torch.where(result.isnan(), nan, result.view(nan.dtype)).view(dtype)
@@ -122,19 +124,24 @@ def flat_sum(x, dtype=None):
     return as_tensor(combine(rows_of(x.reshape(-1), dtype)[:, 0], "sum", dtype, 0), dtype, ())
 
 
-def kept_clouds(points, lengths, mask, skip_nonfinite, weights=None):
-    """Yields the kept rows of each cloud, and their weights."""
-    cloud = points.unsqueeze(-1) if points.dim() == 1 else points
-    values = as_array(cloud)
-    kept = np.ones(cloud.shape[:-1], dtype=bool)
+def kept_points(points, lengths=None, mask=None, skip_nonfinite=False):
+    """The values as `[..., N, C]`, and which of the `[..., N]` points count."""
+    values = as_array(points.unsqueeze(-1) if points.dim() == 1 else points)
+    kept = np.ones(values.shape[:-1], dtype=bool)
     if lengths is not None:
-        kept &= np.arange(cloud.size(-2)) < lengths.cpu().numpy()[..., None]
+        kept &= np.arange(values.shape[-2]) < lengths.cpu().numpy()[..., None]
     if mask is not None:
         kept &= on_host(mask).numpy()
     if skip_nonfinite:
         kept &= np.isfinite(values).all(-1)
+    return values, kept
+
+
+def kept_clouds(points, lengths, mask, skip_nonfinite, weights=None):
+    """Yields the kept rows of each cloud, and their weights."""
+    values, kept = kept_points(points, lengths, mask, skip_nonfinite)
     factors = np.broadcast_to(1.0 if weights is None else as_array(weights), kept.shape)
-    for batch in np.ndindex(*cloud.shape[:-2]):
+    for batch in np.ndindex(*kept.shape[:-1]):
         yield values[batch][kept[batch]], factors[batch][kept[batch]]
 
 
@@ -203,26 +210,142 @@ def covariance(points, lengths=None, mask=None, skip_nonfinite=False, correction
     return means, as_tensor(results, dtype, (*means.shape, points.size(-1)))
 
 
-def grouped(x, groups, reduce, fill, dtype):
+@dataclass
+class Members:
+    """What a grouped call reduces: each member's row of x, and its group or -1."""
+
+    rows: np.ndarray
+    groups: np.ndarray
+    num_groups: int
+
+    @classmethod
+    def of(cls, x, index=None, num_groups=None, ptr=None, order=None):
+        rows = np.arange(len(x)) if order is None else order.cpu().long().numpy()
+        if ptr is None:
+            groups = np.maximum(index.cpu().long().numpy(), -1)
+            found = int(groups.max(initial=-1)) + 1
+            return cls(rows, groups, found if num_groups is None else num_groups)
+        ends, groups = ptr.cpu().numpy(), np.full(len(rows), -1)
+        groups[ends[0] : ends[-1]] = np.repeat(np.arange(len(ends) - 1), np.diff(ends))
+        return cls(rows, groups, len(ends) - 1)
+
+    def counts(self):
+        return np.bincount(self.groups + 1, minlength=self.num_groups + 1)[1:]
+
+    def by_group(self):
+        """The positions of the members that have a group, sorted by it."""
+        return np.argsort(self.groups, kind="stable")[(self.groups < 0).sum() :]
+
+    def split(self):
+        """The positions of each group's members."""
+        return np.split(self.by_group(), self.counts().cumsum())[:-1]
+
+
+def heads_of(weights, x):
+    """For each column of x, the column of the weights that it takes."""
+    shape = (*weights.shape[1:], *[1] * (x.dim() - weights.dim()))
+    return np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), x.shape[1:]).flatten()
+
+
+def weighted_sum(column, weights, dtype, fill):
+    with np.errstate(all="ignore"):
+        return round_to(exact_sum(column * weights) if len(column) else fill, dtype)
+
+
+def grouped(x, members, reduce, fill, dtype, weights=None):
     dtype = result_type(x, reduce, dtype)
-    rows = rows_of(x, dtype)
-    results = [combine(column, reduce, dtype, fill) for g in groups for column in rows[g].T]
-    return as_tensor(results, dtype, (len(groups), *x.shape[1:]))
+    rows, results = rows_of(x, dtype), []
+    if weights is not None:
+        factors, heads = rows_of(weights, torch.float64), heads_of(weights, x)
+        weighted = {"sum": weighted_sum, "mean": weighted_mean}[reduce]
+    for own in members.split():
+        results += [
+            combine(column, reduce, dtype, fill)
+            if weights is None
+            else weighted(column, factors[own, heads[c]], dtype, fill)
+            for c, column in enumerate(rows[members.rows[own]].T)
+        ]
+    return as_tensor(results, dtype, (members.num_groups, *x.shape[1:]))
 
 
-def segment(x, ptr, reduce="mean", order=None, fill=0, dtype=None):
-    numbers = np.arange(len(x)) if order is None else order.cpu().numpy()
-    ends = ptr.tolist()
-    groups = [numbers[ends[g] : ends[g + 1]] for g in range(len(ends) - 1)]
-    return grouped(x, groups, reduce, fill, dtype)
+def segment(x, ptr, reduce="mean", order=None, fill=0, dtype=None, weights=None):
+    return grouped(x, Members.of(x, ptr=ptr, order=order), reduce, fill, dtype, weights)
 
 
-def scatter(x, index, num_groups, reduce="mean", fill=0, dtype=None):
-    groups = [[] for _ in range(num_groups)]
-    for row, group in enumerate(index.tolist()):
-        if group >= 0:
-            groups[group].append(row)
-    return grouped(x, groups, reduce, fill, dtype)
+def scatter(x, index, num_groups=None, reduce="mean", fill=0, dtype=None, order=None, weights=None):
+    return grouped(x, Members.of(x, index, num_groups, order=order), reduce, fill, dtype, weights)
+
+
+def gather(x, index, fill=0):
+    """A copy, so a NaN keeps its bits."""
+    filler = as_tensor(combine([], None, x.dtype, fill), x.dtype, ()).expand(1, *x.shape[1:])
+    bits = BITS[x.element_size()]
+    table = torch.cat([x.detach().cpu().view(bits), filler.view(bits)])
+    rows = table[index.cpu().long().clamp(min=-1).flatten()]
+    return rows.view(x.dtype).reshape((*index.shape, *x.shape[1:]))
+
+
+def group(index, num_groups=None):
+    members = Members.of(index, index, num_groups)
+    order = np.concatenate([members.by_group(), np.flatnonzero(members.groups < 0)])
+    return torch.from_numpy(order), torch.tensor([0, *members.counts().cumsum().tolist()])
+
+
+def group_extreme(reduce, x, index=None, num_groups=None, ptr=None, order=None, fill=0):
+    members = Members.of(x, index, num_groups, ptr, order)
+    values = grouped(x, members, reduce, fill, x.dtype)
+    rows, ends = rows_of(x, x.dtype), rows_of(values, x.dtype)
+    indices = np.full(ends.shape, -1)
+    for g, own in enumerate(members.split()):
+        numbers = np.unique(members.rows[own])
+        if len(numbers):
+            holds = rows[numbers] == ends[g]
+            if x.is_floating_point():
+                holds &= np.signbit(rows[numbers]) == np.signbit(ends[g])
+                holds |= np.isnan(rows[numbers])
+            indices[g] = numbers[holds.argmax(0)]
+    return values, torch.from_numpy(indices).reshape(values.shape)
+
+
+group_min = functools.partial(group_extreme, "min")
+group_max = functools.partial(group_extreme, "max")
+
+
+@dataclass
+class Near:
+    """Stands for a result whose bits the contract leaves open. NaN `slack` accepts anything."""
+
+    values: np.ndarray
+    slack: np.ndarray
+    dtype: torch.dtype
+
+    def assert_holds(self, actual, context=""):
+        assert (actual.dtype, actual.shape) == (self.dtype, self.values.shape), context
+        found = as_array(actual)
+        with np.errstate(all="ignore"):
+            wrong = (abs(found - self.values) > self.slack) | (
+                (np.isnan(found) != np.isnan(self.values)) & ~np.isnan(self.slack)
+            )
+        if wrong.any():
+            at = tuple(np.argwhere(wrong)[0].tolist())
+            raise AssertionError(f"{context}: at {at}, {found[at]} is far from {self.values[at]}")
+
+
+def group_softmax(x, index=None, num_groups=None, ptr=None):
+    rows = rows_of(x, x.dtype)
+    values, slack = np.zeros(rows.shape), np.zeros(rows.shape)
+    relative, smallest = (1e-12, 2.0**-1022) if x.dtype == torch.float64 else (1e-5, 2.0**-126)
+    info = torch.finfo(x.dtype)
+    for own in Members.of(x, index, num_groups, ptr).split():
+        with np.errstate(all="ignore"):
+            powers = np.exp(rows[own] - rows[own].max(0, initial=-math.inf))
+            # Along a contiguous axis, NumPy adds pairwise.
+            values[own] = shares = powers / np.ascontiguousarray(powers.T).sum(1)
+        allowed = np.where(shares < smallest, smallest, shares * relative)
+        if x.element_size() == 2:
+            allowed += np.maximum(shares, info.tiny) * info.eps / 2
+        slack[own] = np.where(np.isfinite(rows[own]), np.nan_to_num(allowed), 0)
+    return Near(values.reshape(x.shape), slack.reshape(x.shape), x.dtype)
 
 
 def voxelize(points, size, batch=None, origin=None):

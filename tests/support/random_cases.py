@@ -1,12 +1,15 @@
-"""Seeded random calls of each operator, over types and layouts, checked against the oracle."""
+"""Seeded random calls of each operator, over types and layouts, checked against the oracles."""
 
+import math
 import os
 from dataclasses import dataclass
 
+import gradient_oracle
 import hostile
 import numpy as np
 import oracle
 import torch
+from calls import Call, float_arguments
 
 import torch_reduce
 from torch_reduce._library import build_record
@@ -103,6 +106,51 @@ class Draw:
         """In [0, 1): even, or crowded so that groups differ greatly in length."""
         return self.rng.random(size) ** self.pick([1, 1, 4, 40])
 
+    def ptr(self, rows, groups):
+        ptr = np.sort((self.skewed(groups + 1) * (rows + 1)).astype(np.int64))
+        if self.chance(0.7):
+            ptr[0], ptr[-1] = 0, rows
+        return self.indices(ptr)
+
+    def index(self, rows, groups):
+        index = (self.skewed(rows) * groups).astype(np.int64)
+        index[self.rng.random(rows) < (self.pick([0, 0, 0.2]) if groups else 1)] = -3
+        return self.indices(np.sort(index) if self.chance(0.3) else index)
+
+    def grouping(self, rows, columns):
+        groups = self.size(MOST_RESULTS // columns)
+        if self.chance(0.5):
+            return {"ptr": self.ptr(rows, groups)}
+        return {"index": self.index(rows, groups), "num_groups": groups}
+
+    def rows(self, rows, trailing, integers=False, dtype=None):
+        """`[rows, *trailing]`, with the pattern of its kind along the rows."""
+        return self.values((rows, math.prod(trailing)), integers, dtype).reshape(rows, *trailing)
+
+    def features(self, integers=False):
+        """Rows of one or several heads, and how many such rows a case may read."""
+        heads, width = self.pick([1, 1, 2, 3, 4, 8]), self.pick([*COLUMNS[:-1], 12, 24, 32, 40])
+        trailing = self.pick([(), (width,), (width,), (heads, width), (heads, width)])
+        most = self.elements // math.prod(trailing)
+        return self.rows(self.size(most), trailing, integers), most
+
+    def order(self, rows, most):
+        return self.indices((self.skewed(self.size(most) if rows else 0) * rows).astype(np.int64))
+
+    def like(self, tensor):
+        """An incoming gradient or a tangent, which may be expanded."""
+        expands = self.chance(0.2)
+        shape = [min(size, 1) if expands and self.chance(0.6) else size for size in tensor.shape]
+        rows = self.rows(math.prod(shape[:1]), shape[1:], dtype=tensor.dtype)
+        return rows.reshape(shape).expand(tensor.shape)
+
+    def layout(self):
+        return self.pick(["contiguous"] * 4 + list(hostile.LAYOUTS))
+
+    def some(self, options):
+        """At least one of them, and most often all."""
+        return options if self.chance(0.6) else [self.pick(options)]
+
 
 def sum_case(draw):
     shape = [draw.size(draw.elements)]
@@ -148,18 +196,67 @@ def segment_case(draw):
     if rows and draw.chance(0.3):
         case["order"] = draw.indices(draw.rng.integers(0, rows, draw.size(rows * 2)))
         rows = len(case["order"])
-    ptr = np.sort((draw.skewed(groups + 1) * (rows + 1)).astype(np.int64))
-    if draw.chance(0.7):
-        ptr[0], ptr[-1] = 0, rows
-    return torch_reduce.segment, oracle.segment, case | {"ptr": draw.indices(ptr)}
+    return torch_reduce.segment, oracle.segment, case | {"ptr": draw.ptr(rows, groups)}
 
 
 def scatter_case(draw):
     case, rows, groups = draw.groups()
-    index = (draw.skewed(rows) * groups).astype(np.int64)
-    index[draw.rng.random(rows) < (draw.pick([0, 0, 0.2]) if groups else 1)] = -3
-    index = draw.indices(np.sort(index) if draw.chance(0.3) else index)
-    return torch_reduce.scatter, oracle.scatter, case | {"index": index, "num_groups": groups}
+    case |= {"index": draw.index(rows, groups), "num_groups": groups}
+    return torch_reduce.scatter, oracle.scatter, case
+
+
+def messages_case(draw):
+    """segment or scatter with `order`, `weights` or both."""
+    integers, is_weighted = draw.chance(0.1), draw.chance(0.75)
+    x, most = draw.features(integers)
+    reduce = draw.pick(["sum", "sum", "mean"] if is_weighted else ["sum", "mean", "min", "max"])
+    dtype = draw.dtype(integers and (is_weighted or reduce == "mean"))
+    case = {"x": x, "reduce": reduce, "fill": draw.pick([0, 1]), "dtype": dtype}
+    if not is_weighted or draw.chance(0.6):
+        case["order"] = draw.order(len(x), most)
+    rows, trailing = len(case.get("order", x)), x.shape[1:]
+    if is_weighted:
+        shape = trailing[: draw.pick(range(len(trailing) + 1))]
+        shape = [1 if draw.chance(0.25) else size for size in shape]
+        same = x.dtype if x.is_floating_point() and draw.chance(0.5) else None
+        case["weights"] = draw.rows(rows, shape, draw.chance(0.15), same)
+    case |= draw.grouping(rows, math.prod(trailing))
+    if "ptr" in case:
+        return torch_reduce.segment, oracle.segment, case
+    return torch_reduce.scatter, oracle.scatter, case
+
+
+def gather_case(draw):
+    x, most = draw.features(draw.chance(0.15))
+    shape = draw.pick([(), (draw.size(most),), (draw.size(most),), (draw.size(most // 3), 3)])
+    index = draw.index(math.prod(shape), len(x)).reshape(shape)
+    return torch_reduce.gather, oracle.gather, {"x": x, "index": index, "fill": draw.pick([0, 1])}
+
+
+def group_case(draw):
+    groups = draw.size(draw.elements)
+    index = draw.index(draw.size(draw.elements), groups)
+    case = {"index": index, "num_groups": draw.pick([groups, groups, None])}
+    return torch_reduce.group, oracle.group, case
+
+
+def group_extremes_case(draw):
+    x, most = draw.features(draw.chance(0.15))
+    case = {"x": x, "fill": draw.pick([0, 1])}
+    if draw.chance(0.4):
+        case["order"] = draw.order(len(x), most)
+    case |= draw.grouping(len(case.get("order", x)), math.prod(x.shape[1:]))
+    if draw.chance(0.5):
+        return torch_reduce.group_min, oracle.group_min, case
+    return torch_reduce.group_max, oracle.group_max, case
+
+
+def group_softmax_case(draw):
+    x = draw.features()[0]
+    if draw.chance(0.4):  # Most hostile values give only zeros and ones.
+        x = torch.from_numpy(draw.rng.normal(size=x.shape) * draw.pick([1, 20, 200])).to(x.dtype)
+    case = {"x": x} | draw.grouping(len(x), math.prod(x.shape[1:]))
+    return torch_reduce.group_softmax, oracle.group_softmax, case
 
 
 def voxelize_case(draw):
@@ -185,24 +282,79 @@ CASES = {
     "segment": segment_case,
     "scatter": scatter_case,
     "voxelize": voxelize_case,
+    "messages": messages_case,
+    "gather": gather_case,
+    "group": group_case,
+    "group_extremes": group_extremes_case,
+    "group_softmax": group_softmax_case,
+}
+NOT_ROUNDED = {"voxelize", "gather", "group", "group_softmax"}
+BACKWARD = {
+    torch_reduce.sum: gradient_oracle.flat_sum,
+    torch_reduce.mean: gradient_oracle.mean,
+    torch_reduce.bounds: gradient_oracle.bounds,
+    torch_reduce.covariance: gradient_oracle.covariance,
+    torch_reduce.segment: gradient_oracle.segment,
+    torch_reduce.scatter: gradient_oracle.scatter,
+    torch_reduce.gather: gradient_oracle.gather,
+    torch_reduce.group_min: gradient_oracle.group_min,
+    torch_reduce.group_max: gradient_oracle.group_max,
+    torch_reduce.group_softmax: gradient_oracle.group_softmax,
 }
 
 
-def check(name, seed, elements, devices=DEVICES):
-    """Runs one case on each device, and returns the number of rounded results in it."""
+def assert_matches(actual, expected, plain, context):
+    """Where the oracle leaves the bits open, they are those of `plain()`."""
+    if isinstance(expected, oracle.Near):
+        expected.assert_holds(actual, context)
+    is_open = expected is None or isinstance(expected, oracle.Near)
+    oracle.assert_same_bits(actual, plain() if is_open else expected, context)
+
+
+def check_derivatives(draw, plain, calls, results):
+    """`plain` is the call on contiguous CPU tensors, and `calls` has the others by context."""
+    names = draw.some(float_arguments(plain.arguments))
+    if isinstance(results, torch.Tensor):
+        incoming = draw.like(results)
+    else:
+        chosen = draw.some([i for i, part in enumerate(results) if part.is_floating_point()])
+        incoming = [draw.like(part) if i in chosen else None for i, part in enumerate(results)]
+    saved = {"result": results} if plain.function is torch_reduce.group_softmax else {}
+    expected = BACKWARD[plain.function](incoming, **plain.arguments, **saved)
+    layout = draw.layout()
+    tangents = {k: draw.like(plain.arguments[k]) for k in names} if draw.chance(0.2) else None
+    for context, call in calls.items():
+        # A call that will be differentiated may take other kernels.
+        oracle.assert_same_bits(call(**call.leaves(names)), results, f"{context}, training")
+        for k, gradient in call.gradients(incoming, names, layout).items():
+            assert_matches(
+                gradient,
+                expected.get(k),
+                lambda k=k: plain.gradients(incoming, names)[k],
+                f"{context}, gradient of {k} from a {layout} one",
+            )
+        if tangents:
+            own = call.jvp(tangents, layout)
+            oracle.assert_same_bits(own, plain.jvp(tangents), f"{context}, JVP along {names}")
+
+
+def check(name, seed, elements, devices=DEVICES, derivatives=True):
+    """Runs one case and its derivatives on each device, and counts its rounded results."""
     draw = Draw(np.random.default_rng([seed, list(CASES).index(name)]), elements)
     function, reference, case = CASES[name](draw)
-    expected = reference(**case)
+    plain, expected = Call(function, case), reference(**case)
     tensors = {k: v for k, v in case.items() if isinstance(v, torch.Tensor)}
-    layouts = {k: draw.pick(["contiguous"] * 4 + list(hostile.LAYOUTS)) for k in tensors}
+    layouts = {k: draw.layout() for k in tensors}
     described = case | {k: (v.dtype, tuple(v.shape), layouts[k]) for k, v in tensors.items()}
-    for device in devices:
-        placed = {
-            k: hostile.laid_out(v.to(device), layouts[k]) if v.dim() else v.to(device)
-            for k, v in tensors.items()
-        }
-        context = f"check({name!r}, {seed}, {elements}) on {device}: {described}"
-        oracle.assert_same_bits(function(**(case | placed)), expected, context)
-    if name == "voxelize":
+    calls = {
+        f"check({name!r}, {seed}, {elements}) on {device}: {described}": plain.to(device, layouts)
+        for device in devices
+    }
+    for context, call in calls.items():
+        assert_matches(call(), expected, plain, context)
+    if derivatives and function in BACKWARD and float_arguments(case):
+        results = plain() if isinstance(expected, oracle.Near) else expected
+        check_derivatives(draw, plain, calls, results)
+    if name in NOT_ROUNDED:
         return 0
     return sum(part.numel() for part in (expected if isinstance(expected, tuple) else [expected]))

@@ -1,0 +1,284 @@
+"""The arithmetic of each backward pass, on whole NumPy arrays.
+
+Each function takes the incoming gradient `g` and the operator's arguments, and gives the gradients
+by argument name. One that is missing, or `Near`, has bits that only have to be the same everywhere.
+"""
+
+import functools
+import math
+
+import numpy as np
+import oracle
+import torch
+from oracle import FORMATS, Members, Near, as_array, rows_of
+
+quiet = np.errstate(all="ignore")
+DOUBLE = torch.float64
+
+
+def in_last_places(values, dtype):
+    precision, top = FORMATS[dtype]
+    exponents = np.maximum(np.frexp(values)[1] - 1, 1 - top) - precision + 1
+    return np.ldexp(values, -exponents), exponents
+
+
+def stored(values, like):
+    """Rounded once, which torch's cast from float64 to a half type is not."""
+    places, exponents = in_last_places(values.astype(np.float64), like.dtype)
+    return oracle.as_tensor(np.ldexp(np.rint(places), exponents), like.dtype, like.shape)
+
+
+def nearest_sum(terms):
+    try:
+        return math.fsum(terms)
+    except (OverflowError, ValueError):
+        return oracle.round_to(oracle.exact_sum(np.array(terms)), DOUBLE)
+
+
+def exact_sums(terms, members, dtype):
+    """Each group's sums of `[M, C]` terms, as float64 that rounds to `dtype` as exact sums do."""
+    counts = members.counts()
+    ends, ordered = counts.cumsum(), terms[members.by_group()].astype(np.float64)
+    sums = np.zeros((len(counts), terms.shape[1]))
+    sums[counts == 1] = ordered[ends[counts == 1] - 1]
+    several = np.flatnonzero(counts > 1)
+    spans = list(map(slice, (ends - counts)[several].tolist(), ends[several].tolist()))
+    for c in range(terms.shape[1]):
+        column = ordered[:, c].tolist()
+        found = np.array([nearest_sum(column[span]) for span in spans])
+        for tie in np.flatnonzero(in_last_places(found, dtype)[0] % 1 == 0.5):
+            rest = nearest_sum([*column[spans[tie]], -found[tie]])
+            found[tie] = math.nextafter(found[tie], rest * math.inf) if rest else found[tie]
+        sums[several, c] = found
+    return sums + 0.0
+
+
+def working_type(*tensors):
+    narrow = all(t is None or t.dtype in oracle.FLOATS[:3] for t in tensors)
+    return np.float32 if narrow else np.float64
+
+
+def is_tame(*tensors):
+    """Far from where float64 overflows or underflows, even in a product of several."""
+    sizes = np.concatenate([abs(as_array(t)).flatten() for t in tensors if t is not None])
+    return bool(((sizes == 0) | ((sizes > 2.0**-150) & (sizes < 2.0**150))).all())
+
+
+def spread(results, members):
+    """Each member's row of `[G, C]` results, or zeros."""
+    return np.concatenate([results, np.zeros((1, results.shape[1]), results.dtype)])[members.groups]
+
+
+def grouped_by(operation, values, members):
+    counts = members.counts()
+    results = np.zeros((len(counts), values.shape[1]), values.dtype)
+    starts = (counts.cumsum() - counts)[counts > 0]
+    results[counts > 0] = operation.reduceat(values[members.by_group()], starts)
+    return results
+
+
+def shares(g, values, members, reduce):
+    """What each member gets of its group's gradient, which is `[G, C]` in the working type."""
+    if reduce == "sum":
+        return spread(g, members)
+    if reduce == "mean":
+        return spread(g / members.counts()[:, None].astype(g.dtype), members)
+    ends = grouped_by({"min": np.minimum, "max": np.maximum}[reduce], values, members)
+    ties = (values == spread(ends, members)) | np.isnan(values)
+    counts = grouped_by(np.add, ties.astype(np.int64), members)
+    return np.where(ties, spread(g / counts.astype(g.dtype), members), 0)
+
+
+def head_sums(terms, heads, count):
+    """Adds the columns of each of `count` heads: 32 running sums, and then those in pairs."""
+    width = len(heads) // max(count, 1)
+    terms = terms[:, np.argsort(heads, kind="stable")].reshape(len(terms), count, width)
+    if width == 1:
+        return terms[..., 0]
+    # Running sums past these stay +0, and change nothing.
+    lanes = min(32, 1 << max(width - 1, 0).bit_length())
+    sums = np.zeros((len(terms), count, lanes), terms.dtype)
+    for start in range(0, width, 32):
+        sums[..., : width - start] += terms[..., start : start + 32]
+    while sums.shape[-1] > 1:
+        sums = sums[..., ::2] + sums[..., 1::2]
+    return sums[..., 0]
+
+
+def weighted_means(values, factors, members):
+    if all(((abs(a) < 256) & (a == a.round())).all() for a in (values, factors)):
+        # Small whole numbers add up exactly in float64, which is much faster.
+        sums, totals = (grouped_by(np.add, a, members) for a in (values * factors, factors))
+        return sums / totals + 0.0
+    means = [
+        oracle.weighted_mean(column, weights, DOUBLE, 0)
+        for own in members.split()
+        for column, weights in zip(values[own].T, factors[own].T, strict=True)
+    ]
+    return np.array(means).reshape(members.num_groups, values.shape[1])
+
+
+def weighted_shares(g, values, factors, heads, members, reduce):
+    """Each member's share before its weight, and the gradient of its `[M, heads]` weights."""
+    if reduce == "sum":
+        share = spread(g, members)
+        terms = share * values.astype(g.dtype)
+    else:
+        totals = exact_sums(factors, members, DOUBLE)[:, heads]
+        share = spread(np.where(totals == 0, 0, g / totals), members)
+        offsets = values - spread(weighted_means(values, factors[:, heads], members), members)
+        terms = np.where(share == 0, 0, share * offsets)
+    return share, kept(head_sums(terms, heads, factors.shape[1]), members)
+
+
+def kept(rows, members):
+    return np.where(members.groups[:, None] >= 0, rows, 0)
+
+
+def into_rows(terms, members, x):
+    """The gradient of an x whose rows may be read any number of times."""
+    readers = Members(members.rows, np.where(members.groups >= 0, members.rows, -1), len(x))
+    return stored(exact_sums(terms, readers, x.dtype), x)
+
+
+def grouped(g, x, members, reduce, order, weights):
+    values = rows_of(x, DOUBLE)[members.rows]
+    weighted_mean = weights is not None and reduce == "mean"
+    if weighted_mean and weights.dtype == DOUBLE and not is_tame(g, x, weights):
+        return {}
+    incoming = rows_of(g, DOUBLE).astype(float if weighted_mean else working_type(x, g, weights))
+    gradients = {}
+    if weights is None:
+        terms = shares(incoming, values, members, reduce)
+    else:
+        factors, heads = rows_of(weights, DOUBLE), oracle.heads_of(weights, x)
+        share, of_weights = weighted_shares(incoming, values, factors, heads, members, reduce)
+        terms = kept(
+            share * factors[:, heads].astype(share.dtype if order is None else float), members
+        )
+        if weights.is_floating_point():
+            gradients["weights"] = stored(of_weights, weights)
+    if x.is_floating_point():
+        gradients["x"] = stored(terms, x) if order is None else into_rows(terms, members, x)
+    return gradients
+
+
+@quiet
+def segment(g, x, ptr, reduce="mean", order=None, weights=None, **_):
+    return grouped(g, x, Members.of(x, ptr=ptr, order=order), reduce, order, weights)
+
+
+@quiet
+def scatter(g, x, index, num_groups=None, reduce="mean", order=None, weights=None, **_):
+    return grouped(g, x, Members.of(x, index, num_groups, order=order), reduce, order, weights)
+
+
+@quiet
+def gather(g, x, index, **_):
+    terms = as_array(g).reshape(index.numel(), math.prod(x.shape[1:]))
+    members = Members.of(terms, index.flatten(), len(x))
+    return {"x": stored(exact_sums(terms, members, x.dtype), x)}
+
+
+@quiet
+def winners(g, x, indices, is_ordered):
+    """The gradient of group_min or group_max, given the rows that won."""
+    incoming, rows = rows_of(g, DOUBLE), indices.cpu().numpy().reshape(rows_of(g, DOUBLE).shape)
+    places = np.where(rows < 0, -1, rows * rows.shape[1] + np.arange(rows.shape[1])).flatten()
+    if is_ordered:
+        members = Members(np.arange(len(places)), places, x.numel())
+        return {"x": stored(exact_sums(incoming.reshape(-1, 1), members, x.dtype), x)}
+    gradient = np.zeros(x.numel())
+    gradient[places[places >= 0]] = incoming.flatten()[places >= 0]
+    return {"x": stored(gradient, x)}
+
+
+def group_extreme(reduce, g, x, order=None, **others):
+    indices = oracle.group_extreme(reduce, x, order=order, **others)[1]
+    return winners(g[0], x, indices, order is not None)
+
+
+group_min = functools.partial(group_extreme, "min")
+group_max = functools.partial(group_extreme, "max")
+
+
+@quiet
+def group_softmax(g, x, result, index=None, num_groups=None, ptr=None):
+    members, working = Members.of(x, index, num_groups, ptr), working_type(x)
+    y, incoming = rows_of(result, DOUBLE), rows_of(g, DOUBLE)
+    sums = exact_sums(y * incoming, members, torch.float32 if working is np.float32 else DOUBLE)
+    offsets = incoming.astype(working) - spread(sums.astype(working), members)
+    return {"x": stored(kept(y.astype(working) * offsets, members), x)}
+
+
+@quiet
+def flat_sum(g, x, **_):
+    return {"x": stored(np.broadcast_to(as_array(g), x.shape), x)}
+
+
+def as_groups(points, lengths=None, mask=None, skip_nonfinite=False, **_):
+    """The points of all clouds as rows, their members, and the shape `[..., N]`."""
+    values, chosen = oracle.kept_points(points, lengths, mask, skip_nonfinite)
+    clouds = math.prod(chosen.shape[:-1])
+    groups = np.where(chosen.flatten(), np.arange(clouds).repeat(chosen.shape[-1]), -1)
+    members = Members(np.arange(chosen.size), groups, clouds)
+    return values.reshape(chosen.size, values.shape[-1]), members, chosen.shape
+
+
+def cloud_shares(g, points, values, members, reduce):
+    incoming = as_array(g).reshape(members.num_groups, values.shape[1])
+    return shares(incoming.astype(working_type(points, g)), values, members, reduce)
+
+
+@quiet
+def mean(g, points, weights=None, **choice):
+    values, members, shape = as_groups(points, **choice)
+    if weights is None:
+        return {"points": stored(cloud_shares(g, points, values, members, "mean"), points)}
+    if weights.dtype == DOUBLE and not is_tame(g, points, weights):
+        return {}
+    incoming = as_array(g).reshape(members.num_groups, values.shape[1])
+    entries = np.broadcast_to(np.arange(weights.numel()).reshape(weights.shape), shape).flatten()
+    factors, heads = as_array(weights).reshape(-1, 1)[entries], np.zeros(values.shape[1], int)
+    share, of_weights = weighted_shares(incoming, values, factors, heads, members, "mean")
+    if weights.shape != shape:
+        readers = Members(members.rows, entries, weights.numel())
+        of_weights = exact_sums(of_weights, readers, weights.dtype)
+    gradients = {"weights": stored(of_weights, weights)}
+    if points.is_floating_point():
+        gradients["points"] = stored(kept(share * factors, members), points)
+    return gradients
+
+
+@quiet
+def bounds(g, points, **choice):
+    values, members, _ = as_groups(points, **choice)
+    ends = [(own, end) for own, end in zip(g, ("min", "max"), strict=True) if own is not None]
+    both = [cloud_shares(own, points, values, members, end) for own, end in ends]
+    return {"points": stored(functools.reduce(np.add, both), points)}
+
+
+@quiet
+def covariance(g, points, correction=1, **choice):
+    values, members, _ = as_groups(points, **choice)
+    if not is_tame(*g, torch.from_numpy(kept(values, members))):
+        return {}
+    clouds, columns = members.num_groups, values.shape[1]
+    shapes = [(clouds, columns), (clouds, columns, columns)]
+    of_mean, of_matrix = (
+        np.zeros(shape) if own is None else as_array(own).reshape(shape)
+        for own, shape in zip(g, shapes, strict=True)
+    )
+    gradient, scale = np.zeros(values.shape), np.zeros(values.shape)
+    for cloud, own in enumerate(members.split()):
+        centre = [oracle.combine(column, "mean", DOUBLE, 0) for column in values[own].T]
+        offsets, divisor = values[own] - centre, len(own) - correction
+        matrix = of_matrix[cloud] / divisor if divisor > 0 else np.zeros((columns, columns))
+        gradient[own] = offsets @ (matrix + matrix.T) + of_mean[cloud] / len(own)
+        scale[own] = abs(offsets) @ (abs(matrix) + abs(matrix.T)) + abs(of_mean[cloud]) / len(own)
+    info = torch.finfo(points.dtype)
+    slack = scale * 1e-14 + np.where(scale > 0, np.maximum(abs(gradient), info.tiny) * info.eps, 0)
+    slack[abs(gradient) + slack > info.max] = math.nan
+    return {
+        "points": Near(gradient.reshape(points.shape), slack.reshape(points.shape), points.dtype)
+    }
