@@ -33,6 +33,13 @@ def test_pointnet(tmp_path):
     assert output.count("agrees") == 3 + hasattr(torch.jit, "script")
 
 
+def test_message_passing(device):
+    output = python(EXAMPLES / "message_passing.py", "--device", device)
+    before, after = re.search(r"force error from (.*) to (.*)", output).groups()
+    assert float(after) < float(before) / 10
+    assert "weights are equal" in output
+
+
 def test_preprocess(tmp_path):
     pytest.importorskip("matplotlib")
     output = python(EXAMPLES / "preprocess.py", tmp_path / "plot.png")
