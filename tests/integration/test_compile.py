@@ -1,11 +1,12 @@
 """torch.compile, torch.export and AOTInductor."""
 
 import io
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from model_table import ROWS, Model, cloud, every_row, rows
+from model_table import ROWS, Trainable, cloud, every_row, gradient, loss_of, rows
 from oracle import assert_same_bits
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
@@ -57,9 +58,13 @@ def test_the_table_covers_every_operator():
 
 @rows()
 def test_opcheck(row, device):
+    def leaf(value):
+        is_float = torch.is_tensor(value) and value.is_floating_point()
+        wanted = row.differentiable and row.fixed_shapes
+        return value.detach().requires_grad_(wanted) if is_float else value
+
     for operator, args, kwargs in calls_of(row.function, cloud(device)):
-        first = args[0].detach().requires_grad_(row.differentiable and row.fixed_shapes)
-        results = torch.library.opcheck(operator, (first, *args[1:]), kwargs)
+        results = torch.library.opcheck(operator, tuple(map(leaf, args)), kwargs)
         assert set(results.values()) == {"SUCCESS"}
 
 
@@ -72,9 +77,7 @@ def test_one_graph_serves_every_size(row, device):
         actual, expected = compiled(x), row.function(x)
         assert_same_bits(actual, expected)
         if row.differentiable:
-            assert_close(
-                torch.autograd.grad(actual.sum(), x), torch.autograd.grad(expected.sum(), x)
-            )
+            row.assert_gradient(*(torch.autograd.grad(loss_of(y), x) for y in (actual, expected)))
     assert counter.frame_count == 1
 
 
@@ -90,7 +93,8 @@ def test_inductor(device):
 @pytest.mark.slow
 def test_inductor_trains(device):
     def loss(x):
-        return torch.stack([row.function(x).sin().sum() for row in ROWS[2:12:2]]).sum()
+        chosen = ROWS[2:11:2] + ROWS[11:14]
+        return torch.stack([loss_of(row.function(x)) for row in chosen]).sum()
 
     x = cloud(device).requires_grad_()
     compiled = torch.compile(loss, fullgraph=True, dynamic=True)
@@ -112,14 +116,43 @@ def test_reduce_overhead(cuda):
             assert_rows_agree(compiled(x), x, fixed)
 
 
-def test_compiled_autograd_works_or_names_the_node():
-    x = cloud("cpu").requires_grad_()
-    plain, masked = tr.mean(x).sum() + tr.sum(x), tr.mean(x, skip_nonfinite=True).sum()
-    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
-        plain.backward()
-        with pytest.raises(NotImplementedError, match="ReduceMeanBackward"):
-            masked.backward()
-    assert_close(x.grad, torch.full_like(x, 1 + 1 / 11))
+def compiled_gradient(function, x, compiler):
+    x = x.detach().requires_grad_()
+    loss = loss_of(function(x))
+    with torch._dynamo.compiled_autograd._enable(compiler):
+        loss.backward()
+    return x.grad
+
+
+@rows(differentiable=True)
+def test_compiled_autograd(row, device):
+    counter, graphs = CompileCounterWithBackend("eager"), set()
+    compiler = torch.compile(backend=counter, fullgraph=True, dynamic=True)
+    for points in (11, 40):
+        x = cloud(device, points)
+        row.assert_gradient(compiled_gradient(row.function, x, compiler), gradient(row.function, x))
+        graphs.add(counter.frame_count)
+    assert 0 not in graphs
+    assert len(graphs) == 1 or not row.fixed_shapes
+
+
+def test_compiled_autograd_tells_options_apart(device):
+    """Neighbours have the same nodes and shapes, so only an option keeps their graphs apart."""
+    x, offsets = torch.randn(4, 3).to(device), torch.tensor([0, 1, 1, 3], device=device)
+    calls = [
+        *(partial(tr.segment, ptr=offsets, reduce=how) for how in ("sum", "mean", "min", "max")),
+        *(
+            partial(tr.scatter, index=offsets, reduce=how, weights=x[:, 0])
+            for how in ("sum", "mean")
+        ),
+        *(lambda x, end=end: end(x, offsets).values for end in (tr.group_min, tr.group_max)),
+        *(lambda x, n=n: tr.covariance(x, correction=n).cov for n in (0, 1)),
+        partial(tr.group_softmax, index=offsets),
+        partial(tr.group_softmax, ptr=offsets),
+    ]
+    for function in calls:
+        # Autograd's own cache of graphs is the one under test, so they need no compiler.
+        assert_same_bits(compiled_gradient(function, x, lambda graph: graph), gradient(function, x))
 
 
 @pytest.mark.parametrize("origin", [None, [0.5, 0, 1], np.ones(3)], ids=type)
@@ -134,7 +167,9 @@ def test_a_voxel_size_that_changes_between_compiled_calls(origin):
 
 def test_fx_traces_the_functions():
     def function(x, ptr):
-        return tr.sum(x) + tr.mean(x, ptr[1]) + tr.segment(x, ptr) + tr.scatter(x, ptr, 3)
+        groups = tr.segment(x, ptr) + tr.scatter(x, ptr, 3) + tr.group_max(x, ptr=ptr).values
+        members = tr.gather(tr.group_softmax(x, ptr, 3), tr.group(ptr, 3).order)
+        return tr.sum(x) + tr.mean(x, ptr[1]) + groups, members
 
     inputs = torch.randn(2, 3), torch.tensor([0, 2])
     assert_same_bits(torch.fx.symbolic_trace(function)(*inputs), function(*inputs))
@@ -153,7 +188,8 @@ def test_export_saves_and_loads(row, device):
 
 @pytest.mark.slow
 def test_aotinductor(device, tmp_path):
-    program = torch.export.export(Model(every_row), (cloud(device),), dynamic_shapes=DYNAMIC_N)
+    model = Trainable(every_row).to(device)
+    program = torch.export.export(model, (cloud(device),), dynamic_shapes=DYNAMIC_N)
     path = torch._inductor.aoti_compile_and_package(
         program, package_path=str(tmp_path / "model.pt2")
     )

@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from model_table import ROWS, Model, bounds, cloud, index_of, mean, rows
+from model_table import ROWS, Model, Trainable, bounds, cloud, index_of, mean, rows
 from torch.testing import assert_close
 
 import torch_reduce as tr
@@ -29,7 +29,7 @@ def export(module, x, opset=None):
 
 @rows(onnx_refuses=None)
 def test_runs_at_another_size(row):
-    exported, x = export(row.module(), cloud("cpu")), cloud("cpu", 57)
+    exported, x = export(Trainable(row.function), cloud("cpu")), cloud("cpu", 57)
     assert_close(exported(x), [row.function(x)])
     x[0, 2, 1], x[1, 1, 0], x[1, 30] = math.nan, math.nan, math.inf
     assert_close(exported(x), [row.function(x)], equal_nan=True)
@@ -41,7 +41,7 @@ def test_the_file_has_the_opset_asked_for(opset):
     assert_close(export(Model(bounds), x, opset)(x), [bounds(x)])
 
 
-def test_integers_and_empty_clouds():
+def test_integers_ties_and_empty_clouds():
     def function(x):
         whole, index = (x[0] * 9).int(), index_of(x)
         none = torch.zeros(2, dtype=torch.int32)
@@ -50,6 +50,14 @@ def test_integers_and_empty_clouds():
             tr.mean(whole, dtype=torch.float32),
             tr.scatter(whole, index, 4, "max", fill=-2),
             tr.scatter(whole[:, 0], index, x.size(1), "sum"),
+            tr.scatter(whole, index, 4, dtype=torch.float32, weights=index - 1, fill=7),
+            tr.scatter(x[0], index, 4, "sum", weights=index - 1, fill=7),
+            tr.gather(whole, index.int(), -2),
+            tr.gather(whole > 0, index[0], 1),
+            *tr.group(index.int(), x.size(1)),
+            *tr.group_min(whole // 9, index, 4, fill=5),
+            tr.group_min(x[0] * 0, index, 4).indices,
+            tr.group_max(x[0, :, 0] * 0, index, 4).indices,
             tr.mean(x, none, fill=3),
             tr.bounds(x, none).min,
             tr.covariance(x, none + 1).cov,

@@ -33,6 +33,9 @@ def clouds_at(pos, size=0.16, lengths=None):
         batch=torch.repeat_interleave(lengths),
         ptr=torch.cat([offset[:1] * 0, offset]),
         offset=offset,
+        source=torch.arange(2 * len(pos)) // 2,
+        target=torch.arange(2 * len(pos)).flip(0) // 3,
+        a=torch.rand(2 * len(pos), dtype=pos.dtype),
         padded=torch.rand(len(lengths), int(lengths.max()), 3, dtype=pos.dtype),
         lengths=lengths,
         w=torch.rand(len(lengths), int(lengths.max()), dtype=pos.dtype),
@@ -85,9 +88,13 @@ def test_every_recipe_against_their_formula(clouds, device):
     inside = ((ranged >= 0) & (ranged < clouds.grid)).all(1)
     pcdet = keys_of(ranged, [2, 1, 0], batch)[inside]
     open3d = keys_of((pos.double() - (ends[0].double() - 0.08)) / 0.16, [2, 1, 0])
+    messages = x[clouds.source] * clouds.a[:, None]
     expected = {
-        "`scatter(": sums,
-        "scatter_max": by_key(x, batch, torch.amax),
+        "`scatter(x, ": sums,
+        "dim=0)[0]": by_key(x, batch, torch.amax),
+        "dim=0)[1]": by_key(x, batch, torch.argmax) + clouds.ptr[:-1, None],
+        "scatter_softmax": torch.cat([part.softmax(0) for part in x.tensor_split(clouds.offset)]),
+        "x[source]": torch.zeros_like(x).index_add(0, clouds.target, messages),
         "segment_csr": sums,
         "global_mean_pool": means,
         "global_add_pool": sums,
@@ -147,8 +154,10 @@ def test_unpooling_gives_zeros_to_points_left_out(kept, device):
 def test_against_torch_scatter(clouds, device):
     theirs = pytest.importorskip("torch_scatter")
     expected = {
-        "`scatter(": theirs.scatter(clouds.x, clouds.batch, dim=0),
-        "scatter_max": theirs.scatter_max(clouds.x, clouds.batch, dim=0)[0],
+        "`scatter(x, ": theirs.scatter(clouds.x, clouds.batch, dim=0),
+        "dim=0)[0]": theirs.scatter_max(clouds.x, clouds.batch, dim=0)[0],
+        "dim=0)[1]": theirs.scatter_max(clouds.x, clouds.batch, dim=0)[1],
+        "scatter_softmax": theirs.scatter_softmax(clouds.x, clouds.batch, dim=0),
         "segment_csr": theirs.segment_csr(clouds.x, clouds.ptr),
     }
     compare(expected, clouds, device)
@@ -157,7 +166,8 @@ def test_against_torch_scatter(clouds, device):
 def test_against_pyg(clouds, device):
     pyg = pytest.importorskip("torch_geometric")
     expected = {
-        "`scatter(": pyg.utils.scatter(clouds.x, clouds.batch, dim=0),
+        "`scatter(x, ": pyg.utils.scatter(clouds.x, clouds.batch, dim=0),
+        "scatter_softmax": pyg.utils.softmax(clouds.x, clouds.batch),
         "global_mean_pool": pyg.nn.global_mean_pool(clouds.x, clouds.batch, clouds.B),
         "global_add_pool": pyg.nn.global_add_pool(clouds.x, clouds.batch, clouds.B),
         "Center()": pyg.transforms.Center()(pyg.data.Data(pos=clouds.pos.clone())).pos,

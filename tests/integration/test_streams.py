@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from model_table import cloud, rows
+from model_table import cloud, gradient, rows
 from oracle import assert_same_bits
 from processes import python
 
@@ -96,6 +96,16 @@ def test_backward_does_not_wait_for_the_device(row, cuda):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert x.grad.isfinite().all()
+
+
+@rows(fixed_shapes=True, reproducible_gradient=True, differentiable=True)
+@sizes
+def test_a_captured_backward_replays_with_the_bits_of_the_cpu(row, points, cuda):
+    x = cloud(cuda, points)
+    graph, result = captured(lambda x: gradient(row.function, x), x)
+    x.normal_()
+    graph.replay()
+    assert_same_bits(result, gradient(row.function, x.cpu()))
 
 
 def test_no_leak(cuda):

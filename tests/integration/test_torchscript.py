@@ -2,7 +2,7 @@ import io
 
 import pytest
 import torch
-from model_table import cloud, rows
+from model_table import cloud, gradient, rows
 from oracle import assert_same_bits
 from torch.testing import assert_close
 
@@ -36,10 +36,9 @@ def test_saved_modules_give_the_same_bits(row, way, device):
 
 @rows(differentiable=True)
 def test_scripted_modules_train(row):
-    scripted, x = torch.jit.script(row.module()), cloud("cpu").requires_grad_()
-    expected = torch.autograd.grad(row.function(x).sum(), x)
+    scripted, x = torch.jit.script(row.module()), cloud("cpu")
     for _ in range(3):  # The executor optimises after it has profiled two runs.
-        assert_close(torch.autograd.grad(scripted(x).sum(), x), expected)
+        assert_close(gradient(scripted, x), gradient(row.function, x))
 
 
 @pytest.mark.parametrize("dim", [0, 1, -1])
@@ -51,6 +50,8 @@ def test_a_scripted_sum_says_that_dtype_is_not_dim(dim):
 def test_scripted_functions_take_each_form_of_argument():
     x, index = torch.randn(5, 3), torch.tensor([0, 2, 2, 0, 1])
     assert_same_bits(torch.jit.script(tr.scatter)(x, index), tr.scatter(x, index, 3))
+    assert_same_bits(torch.jit.script(tr.group)(index), tr.group(index, 3))
+    assert_same_bits(torch.jit.script(tr.group_max)(x, index), tr.group_max(x, index, 3))
     expected = tr.voxelize(x, [1.0] * 3, origin=torch.ones(3))
     for size, origin in [(1, [1.0] * 3), (1.0, torch.ones(3)), ([1.0], [1.0] * 3)]:
         assert_same_bits(torch.jit.script(tr.voxelize)(x, size, None, origin), expected)

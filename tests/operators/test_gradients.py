@@ -1,18 +1,17 @@
+import inspect
+import itertools
+
 import pytest
 import torch
-from model_table import cloud, rows
+from model_table import cloud, gradient, loss_of, rows
 from oracle import assert_same_bits
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import torch_reduce as tr
 
 pytestmark = pytest.mark.filterwarnings("error:There is a performance drop")
-
-
-def gradient(function, x):
-    x = x.detach().requires_grad_()
-    return torch.autograd.grad(function(x).sin().sum(), x)[0]
 
 
 @rows(differentiable=True)
@@ -31,9 +30,10 @@ def test_torch_func(row, device):
     assert jacobian.count_nonzero() > 0
 
     def loss(x):
-        return row.function(x).sin().sum()
+        return loss_of(row.function(x))
 
-    assert_close(torch.func.grad(loss)(x), gradient(row.function, x))
+    row.assert_gradient(torch.func.grad(loss)(x), gradient(row.function, x))
+    assert_close(torch.autograd.functional.jacobian(row.function, x, vectorize=True), jacobian)
     assert_close(torch.func.jacrev(row.function)(x), jacobian)
     assert_close(torch.func.jacfwd(row.function)(x), jacobian)
     assert_close(
@@ -56,38 +56,95 @@ def test_vmap(row, dim, device):
 @rows(fixed_shapes=True, differentiable=True)
 def test_per_sample_gradients(row, device):
     clouds = torch.stack([cloud(device) for _ in range(3)])
-    batched = torch.vmap(torch.func.grad(lambda x: row.function(x).sin().sum()))(clouds)
-    assert_close(batched, torch.stack([gradient(row.function, x) for x in clouds]))
+    batched = torch.vmap(torch.func.grad(lambda x: loss_of(row.function(x))))(clouds)
+    row.assert_gradient(batched, torch.stack([gradient(row.function, x) for x in clouds]))
 
 
-@pytest.mark.parametrize("x_dim", [0, None])
-def test_vmap_over_the_other_arguments(x_dim, device):
+def random_arguments():
+    """For 9 rows, 7 members and 3 groups, with ties, rows left out and empty groups."""
+    return {
+        "x": torch.randn(9, 2, 3).round(),
+        "weights": torch.rand(7, 2),
+        "order": torch.randint(9, (7,)),
+        "target": torch.randint(-2, 3, (7,), dtype=torch.int32),
+        "index": torch.randint(-2, 3, (9,)),
+        "ptr": torch.randint(8, (4,)).sort().values,
+        "lengths": torch.randint(10, (2,)),
+        "mask": torch.rand(9) < 0.7,
+        "masses": torch.rand(9),
+    }
+
+
+# Each names the entries of random_arguments() that it takes.
+CALLS = {
+    "mean": lambda x, lengths, mask, masses: tr.mean(x.transpose(0, 1), lengths, mask, masses),
+    "mean of scalars": lambda x, mask, masses: tr.mean(x[:, 0, 0], None, mask, masses),
+    "bounds": lambda x, mask: torch.stack(tr.bounds(x.transpose(0, 1), None, mask)),
+    "covariance": lambda x, mask: tr.covariance(x.transpose(0, 1), None, mask).cov,
+    "gather": lambda x, index: tr.gather(x, index.view(3, 3), 0.5),
+    "group": lambda index: tr.group(index, 3),
+    "segment": lambda x, ptr: tr.segment(x, ptr, fill=2),
+    "segment max": lambda x, ptr, order: tr.segment(x, ptr, "max", order),
+    "weighted segment": lambda x, ptr, order, weights: tr.segment(
+        x, ptr, "mean", order, weights=weights
+    ),
+    "scatter": lambda x, index: tr.scatter(x, index, 3),
+    "weighted scatter": lambda x, target, order, weights: tr.scatter(
+        x, target, 3, "sum", order=order, weights=weights
+    ),
+    "group_min": lambda x, target, order: tr.group_min(x, target, 3, order=order, fill=4),
+    "group_max": lambda x, ptr: tr.group_max(x, ptr=ptr),
+    "softmax by index": lambda x, index: tr.group_softmax(x, index, 3),
+    "softmax by ptr": lambda x, ptr: tr.group_softmax(x, ptr=ptr),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_vmap_over_any_arguments(name, device):
+    keys = list(inspect.signature(CALLS[name]).parameters)
+
+    def with_gradients(*values):
+        given = dict(zip(keys, values, strict=True))
+        floats = {key: value for key, value in given.items() if value.is_floating_point()}
+
+        def loss(floats):
+            results = CALLS[name](**(given | floats))
+            return loss_of(tree_leaves(results)[0]), results
+
+        return tree_leaves(torch.func.grad(loss, has_aux=True)(floats) if floats else loss({})[1])
+
     with torch.device(device):
-        x = torch.randn(4, 9, 3) if x_dim == 0 else torch.randn(9, 3)
-        ptr, order = torch.randint(8, (4, 3)).sort().values, torch.randint(9, (4, 7))
-        calls = [
-            (tr.mean, torch.randint(10, (4,)), torch.rand(4, 9) < 0.7, torch.rand(4, 1)),
-            (lambda x, mask: tr.bounds(x.expand(2, 9, 3), None, mask).max, torch.rand(4, 9) < 0.7),
-            (tr.segment, ptr),
-            (lambda x, ptr, order: tr.segment(x, ptr, "max", order), ptr, order),
-            (lambda x, index: tr.scatter(x, index, 3), torch.randint(-2, 3, (4, 9))),
+        samples = [random_arguments() for _ in range(4)]
+    for dims in list(itertools.product((None, -1), repeat=len(keys)))[1:]:
+        columns = [
+            [sample[key] for sample in samples] if dim else [samples[0][key]] * 4
+            for key, dim in zip(keys, dims, strict=True)
         ]
-    for function, *others in calls:
-        expected = [function(x[b] if x_dim == 0 else x, *(o[b] for o in others)) for b in range(4)]
-        actual = torch.vmap(function, (x_dim, *[0] * len(others)))(x, *others)
-        assert_same_bits(actual, torch.stack(expected))
+        batch = [torch.stack(c, dim) if dim else c[0] for c, dim in zip(columns, dims, strict=True)]
+        expected = map(torch.stack, zip(*map(with_gradients, *columns), strict=True))
+        assert_same_bits(torch.vmap(with_gradients, dims)(*batch), list(expected), f"{dims}")
 
 
-def test_vmap_still_refuses_bad_input():
-    x = torch.ones(2, 2, 3)
-    with pytest.raises(RuntimeError, match="index"):
-        torch.vmap(lambda x, index: tr.scatter(x, index, 2))(x, torch.tensor([[0, 2], [0, 1]]))
-    with pytest.raises(RuntimeError, match="ptr"):
-        torch.vmap(tr.segment)(x, torch.tensor([[0, 3], [1, 2]]))
-    with pytest.raises(RuntimeError, match="ptr must have"):
-        torch.vmap(tr.segment)(x, torch.zeros(2, 0).long())
-    with pytest.raises(RuntimeError, match="voxelize cannot run under vmap"):
-        torch.vmap(lambda x: tr.voxelize(x, 1.0).inverse)(x)
+@pytest.mark.parametrize(
+    ("function", "lists", "message"),
+    [
+        (lambda x, index: tr.scatter(x, index, 2), [[0, 2], [0, 1]], "index"),
+        (lambda x, index: tr.group_softmax(x, index, 2), [[0, 2], [0, 1]], "index"),
+        (lambda x, index: tr.group(index, 2), [[0, 2], [0, 1]], "index"),
+        (tr.gather, [[2], [0]], "index"),
+        (lambda x, order: tr.scatter(x, order * 0, 1, order=order), [[2], [0]], "order"),
+        (lambda x, order: tr.group_min(x, order * 0, 1, order=order), [[0], [-1]], "order"),
+        (tr.segment, [[0, 3], [1, 2]], "ptr"),
+        (lambda x, ptr: tr.group_max(x, ptr=ptr), [[0, 2], [-1, 2]], "ptr"),
+        (lambda x, ptr: tr.group_softmax(x, ptr=ptr), [[2, 1], [0, 2]], "ptr must not decrease"),
+        (tr.segment, [[], []], "ptr must have"),
+        (lambda x, index: tr.scatter(x, index, 2), [[0], [1]], r"index must have shape \[2\]"),
+        (lambda x, _: tr.voxelize(x, 1.0).inverse, [[], []], "voxelize cannot run under vmap"),
+    ],
+)
+def test_vmap_still_refuses_bad_input(function, lists, message):
+    with pytest.raises(RuntimeError, match=message):
+        torch.vmap(function)(torch.ones(2, 2, 3), torch.tensor(lists, dtype=torch.int64))
 
 
 @rows(differentiable=True)
@@ -98,12 +155,14 @@ def test_modes_change_nothing(row, device):
         assert_same_bits(row.function(x), result)
     with torch.autocast(device):
         assert_same_bits(row.function(x), result)
-        assert_close(gradient(row.function, x), expected)
-    assert_close(gradient(lambda x: checkpoint(row.function, x, use_reentrant=False), x), expected)
+        row.assert_gradient(gradient(row.function, x), expected)
+    recomputed = gradient(lambda x: checkpoint(row.function, x, use_reentrant=False), x)
+    row.assert_gradient(recomputed, expected)
+    row.assert_gradient(gradient(row.function, x, create_graph=True), expected)
     torch.use_deterministic_algorithms(True)
     try:
         assert_same_bits(row.function(x), result)
-        assert_close(gradient(row.function, x), expected)
+        row.assert_gradient(gradient(row.function, x), expected)
     finally:
         torch.use_deterministic_algorithms(False)
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from oracle import assert_same_bits
 from torch import Tensor
+from torch.testing import assert_close
 
 import torch_reduce as tr
 
@@ -28,6 +30,11 @@ def index_of(x: Tensor) -> Tensor:
 def ptr_of(x: Tensor) -> Tensor:
     """Has an empty group, and rows outside every group."""
     return (torch.arange(4, device=x.device) - 1).clamp(min=0) * (x.size(1) - 2) // 2 + 1
+
+
+def order_of(x: Tensor) -> Tensor:
+    """Repeats rows, skips some, and is shorter than N."""
+    return torch.arange(1, x.size(1), device=x.device).flip(0) // 2 * 2
 
 
 def joined(parts: list[Tensor]) -> Tensor:
@@ -84,6 +91,27 @@ def scatter(x: Tensor) -> Tensor:
     return torch.stack([tr.scatter(x[0], index_of(x), 4), tr.scatter(x[1], index_of(x), 4, "min")])
 
 
+def weighted_groups(x: Tensor) -> Tensor:
+    rows, source, target = x.transpose(0, 1), order_of(x), index_of(x)[1:]
+    sums = tr.scatter(rows, target, 4, "sum", order=source, weights=rows[1:, :, 0])
+    order, ptr = tr.group(index_of(x), 4)
+    means = tr.segment(rows, ptr, "mean", order, 0.5, torch.float64, rows[:, :1].abs() + 1)
+    return joined([sums.double(), means])
+
+
+def group_extremes(x: Tensor) -> Tensor:
+    lowest = tr.group_min(x[0], ptr=ptr_of(x), fill=-1.5)
+    highest = tr.group_max(x[1], index_of(x)[1:], 4, order=order_of(x))
+    return joined([lowest.values, highest.values, lowest.indices.float(), highest.indices.float()])
+
+
+def gathered_softmax(x: Tensor) -> Tensor:
+    scores = tr.gather(x[0], torch.stack([index_of(x)[1:], order_of(x)], 1), 0.5)
+    return joined(
+        [tr.group_softmax(scores, index_of(x)[1:], 4), tr.group_softmax(x[1], ptr=ptr_of(x))]
+    )
+
+
 def center(x: Tensor) -> Tensor:
     return tr.center(x, mask=mask_of(x))
 
@@ -110,10 +138,14 @@ class Row:
     differentiable: bool = True
     fixed_shapes: bool = True  # and so it runs under vmap and in CUDA graphs
     only_operators: bool = True  # or else Inductor may fuse its arithmetic, and round differently
+    reproducible_gradient: bool = True  # or else it goes through torch's own sums
     onnx_refuses: str | None = None
 
     def module(self):
         return Model(self.function)
+
+    def assert_gradient(self, actual, expected):
+        (assert_same_bits if self.reproducible_gradient else assert_close)(actual, expected)
 
 
 class Model(torch.nn.Module):
@@ -123,6 +155,17 @@ class Model(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.function(x)
+
+
+class Trainable(Model):
+    """Its operators' inputs need gradients, for which autograd may call private operators."""
+
+    def __init__(self, function):
+        super().__init__(function)
+        self.one = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x * self.one)
 
 
 ROWS = [
@@ -137,8 +180,11 @@ ROWS = [
     Row(segment),
     Row(ordered_segment),
     Row(scatter),
-    Row(center),
-    Row(normalize, only_operators=False),
+    Row(weighted_groups),
+    Row(group_extremes),
+    Row(gathered_softmax),
+    Row(center, reproducible_gradient=False),
+    Row(normalize, only_operators=False, reproducible_gradient=False),
     Row(voxel_downsample, fixed_shapes=False, onnx_refuses="voxelize"),
     Row(states, differentiable=False, onnx_refuses="partial"),
 ]
@@ -152,6 +198,16 @@ def rows(**wanted):
 
 def cloud(device, points=11, dtype=torch.float32):
     return torch.randn(2, points, 3, dtype=dtype).to(device)
+
+
+def loss_of(result: Tensor) -> Tensor:
+    """Its gradient varies from entry to entry, and has the same bits on every device."""
+    return (result + 1).square().sum()
+
+
+def gradient(function, x, **options):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(loss_of(function(x)), x, **options)[0]
 
 
 def every_row(x: Tensor) -> list[Tensor]:
