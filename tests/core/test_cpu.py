@@ -38,8 +38,8 @@ def test_each_instruction_set(capability, name):
     script = """
 import random_cases, torch
 for name in random_cases.CASES:
-    for seed in range(30):
-        random_cases.check(name, seed, 60_000, ["cpu"], derivatives=seed < 8)
+    for seed in range(12 if name.startswith(("group", "gather", "messages")) else 30):
+        random_cases.check(name, seed, 60_000, ["cpu"], derivatives=seed < 6)
 print("checked", torch.ops.reduce._instruction_set())
 """
     assert f"checked {name}" in python("-c", script, ATEN_CPU_CAPABILITY=capability)

@@ -120,6 +120,45 @@ def test_device_threads_and_order_of_rows_change_no_bit(name, rows, dtype, threa
     assert_same_bits(actual, mapped(shuffled, expected))
 
 
+@pytest.mark.parametrize(
+    ("groups", "skew", "width", "dtype"),
+    [
+        (40, 1, 3, torch.float32),
+        (20_000, 1, 16, torch.bfloat16),
+        (20_000, 30, 8, torch.float32),
+        (200_000, 1, 4, torch.float32),
+    ],
+)
+def test_cuda_gives_the_cpus_bits_at_the_sizes_of_models(groups, skew, width, dtype, cuda):
+    """With a skew, group 0 has most of the rows, and most edges read row 0."""
+    rows = 150_001
+    x, table = (values(count, 2, width).relu().to(dtype) for count in (rows, groups))
+    index, order = (torch.rand(2, rows, dtype=torch.float64) ** skew * groups).long()
+    weights = values(rows, 2).to(dtype)
+    by_index, offsets = {"index": index, "num_groups": groups}, {"ptr": tr.group(index, groups).ptr}
+    edges = {"x": table, "order": order}
+    calls = [Call(tr.gather, {"x": table, "index": index})]
+    for function, grouping in [(tr.scatter, by_index), (tr.segment, offsets)]:
+        calls += [
+            Call(function, grouping | {"x": x, "reduce": "mean"}),
+            Call(function, grouping | {"x": x, "reduce": "max"}),
+            Call(function, grouping | edges | {"reduce": "min"}),
+            Call(function, grouping | edges | {"reduce": "sum", "weights": weights}),
+            Call(function, grouping | edges | {"reduce": "sum", "weights": x}),
+            Call(function, grouping | edges | {"reduce": "mean", "weights": weights[:, 0]}),
+            Call(tr.group_max, grouping | {"x": x}),
+            Call(tr.group_softmax, grouping | {"x": x}),
+        ]
+    incoming = {count: values(count, 2, width).to(dtype) for count in (rows, groups)}
+    for number, call in enumerate(calls):
+        expected, moved = parts(call()), call.to(cuda)
+        given = [incoming[len(r)] if r.is_floating_point() else None for r in expected]
+        context = f"call {number}, {call.function.__name__}"
+        assert_same_bits(parts(moved()), expected, context)
+        assert_same_bits(parts(moved(**moved.leaves())), expected, context)
+        assert_same_bits(moved.gradients(given).values(), call.gradients(given).values(), context)
+
+
 @pytest.mark.parametrize("name", SUMS)
 def test_a_gradient_has_the_same_bits_when_it_is_differentiable(name, device):
     function, inputs = problem(name, 701, torch.float32)

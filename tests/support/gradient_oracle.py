@@ -213,7 +213,8 @@ def group_softmax(g, x, result, index=None, num_groups=None, ptr=None):
 
 @quiet
 def flat_sum(g, x, **_):
-    return {"x": stored(np.broadcast_to(as_array(g), x.shape), x)}
+    """A gradient of x's type is passed on as a view, so a NaN keeps its bits."""
+    return {"x": (g if g.dtype == x.dtype else stored(as_array(g), x.new_empty(()))).expand_as(x)}
 
 
 def as_groups(points, lengths=None, mask=None, skip_nonfinite=False, **_):
