@@ -3,7 +3,16 @@
 import math
 from collections.abc import Callable
 
-from torch_reduce._onnx_graph import DOUBLE, INT64, Value, constant, op, result_type, working_type
+from torch_reduce._onnx_graph import (
+    DOUBLE,
+    INT64,
+    Value,
+    constant,
+    op,
+    result_type,
+    transposed,
+    working_type,
+)
 
 ROWS = [-2]
 
@@ -12,7 +21,7 @@ def _count(flags: Value, axes: list[int]) -> Value:
     return op.ReduceSum(op.Cast(flags, to=DOUBLE), axes)
 
 
-class _Clouds:
+class Clouds:
     """Points as float64 `[..., N, C]`, and which rows are kept as `[..., N, 1]`."""
 
     def __init__(self, points: Value, lengths: Value, mask: Value, skip_nonfinite: bool) -> None:
@@ -67,7 +76,7 @@ def mean(
     fill: float | None = None,
     dtype: int | None = None,
 ) -> Value:
-    clouds = _Clouds(points, lengths, mask, skip_nonfinite)
+    clouds = Clouds(points, lengths, mask, skip_nonfinite)
     terms, divisor = clouds.values, clouds.count
     if weights is not None:
         column = clouds.for_each_row(op.Unsqueeze(op.Cast(weights, to=DOUBLE), [-1]))
@@ -84,7 +93,7 @@ def bounds(
     keepdim: bool = False,
     fill: float | None = None,
 ) -> tuple[Value, Value]:
-    clouds = _Clouds(points, lengths, mask, skip_nonfinite)
+    clouds = Clouds(points, lengths, mask, skip_nonfinite)
     # ONNX leaves open what a minimum does with NaN.
     has_nan = op.Greater(_count(op.IsNaN(clouds.only(clouds.values)), ROWS), constant(0.0))
 
@@ -104,12 +113,11 @@ def covariance(
     correction: int = 1,
     dtype: int | None = None,
 ) -> tuple[Value, Value]:
-    clouds = _Clouds(points, lengths, mask, skip_nonfinite)
+    clouds = Clouds(points, lengths, mask, skip_nonfinite)
     result = result_type(points, dtype)
     centre = op.Div(clouds.total(clouds.values), clouds.count)
     offsets = clouds.only(op.Sub(clouds.values, centre))
-    rank = len(points.shape)
-    across = op.Transpose(offsets, perm=[*range(rank - 2), rank - 1, rank - 2])
+    across = transposed(offsets, len(points.shape))
     matrix = op.Div(op.MatMul(across, offsets), op.Sub(clouds.count, constant(float(correction))))
     enough = op.Greater(clouds.count, constant(float(max(correction, 0))))
     matrix = op.Where(enough, matrix, constant(math.nan))

@@ -13,6 +13,23 @@ def constant(value: Any, dtype: ir.DataType = DOUBLE) -> Value:
     return op.Constant(value=ir.tensor(value, dtype=dtype))
 
 
+def whole(number: int | list[int]) -> Value:
+    return constant(number, INT64)
+
+
+def size(number: Value) -> Value:
+    """A size, which may be symbolic, as a list of one."""
+    return whole([number]) if isinstance(number, int) else op.Reshape(number, [1])
+
+
+def filler(fill: float, working: ir.DataType) -> Value:
+    return constant(fill if working == DOUBLE else round(fill), working)
+
+
+def transposed(matrices: Value, rank: int) -> Value:
+    return op.Transpose(matrices, perm=[*range(rank - 2), rank - 1, rank - 2])
+
+
 def result_type(x: Value, dtype: int | None, adds: bool = False) -> ir.DataType:
     if dtype is not None and dtype >= 0:
         return ir.DataType(dtype)

@@ -1,8 +1,9 @@
-"""Each public operator's ONNX rule, or its refusal."""
+"""Each operator's ONNX rule, or its refusal."""
 
 from collections.abc import Callable
 
 from torch_reduce import _onnx_clouds as clouds
+from torch_reduce import _onnx_derivatives as derivatives
 from torch_reduce import _onnx_groups as groups
 from torch_reduce._onnx_graph import Value
 
@@ -29,4 +30,16 @@ RULES: dict[str, Callable[..., Value]] = {
     "group_max": groups.group_max,
     "group_softmax": groups.group_softmax,
     **{name: _refusal(name) for name in ("voxelize", "partial", "finish")},
+    "_collect": derivatives.collect,
+    "_spread": derivatives.spread,
+    "_dots": derivatives.dots,
+    "_quotient": derivatives.quotient,
+    "_extremes": derivatives.extremes,
+    "_kept": derivatives.kept,
+    "_precise_mean": derivatives.precise_mean,
+    "_precise_group_mean": derivatives.precise_group_mean,
+    "_transform": derivatives.transform,
+    "_softmax_slope": derivatives.softmax_slope,
+    "_ties": derivatives.refuse_ties,
+    "_spread_both": derivatives.refuse_ties,
 }

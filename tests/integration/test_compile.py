@@ -6,7 +6,19 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from model_table import ROWS, Trainable, cloud, every_row, gradient, loss_of, rows
+from model_table import (
+    ROWS,
+    Trainable,
+    cloud,
+    covariance,
+    every_row,
+    gradient,
+    group_extremes,
+    loss_of,
+    rows,
+    traced_gradients,
+    weighted_groups,
+)
 from oracle import assert_same_bits
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
@@ -188,10 +200,13 @@ def test_export_saves_and_loads(row, device):
 
 @pytest.mark.slow
 def test_aotinductor(device, tmp_path):
-    model = Trainable(every_row).to(device)
+    forces = traced_gradients([weighted_groups, group_extremes, covariance], cloud(device))
+    model = Trainable(lambda x: (every_row(x), forces(x))).to(device)
     program = torch.export.export(model, (cloud(device),), dynamic_shapes=DYNAMIC_N)
     path = torch._inductor.aoti_compile_and_package(
         program, package_path=str(tmp_path / "model.pt2")
     )
     x = cloud(device, 333)
-    assert_rows_agree(torch._inductor.aoti_load_package(path)(x), x)
+    results, gradients = torch._inductor.aoti_load_package(path)(x)
+    assert_rows_agree(results, x)
+    assert_close(gradients, forces(x))

@@ -1,6 +1,7 @@
 import io
 import math
 
+import model_table as table
 import pytest
 import torch
 from model_table import ROWS, Model, Trainable, bounds, cloud, index_of, mean, rows
@@ -33,6 +34,29 @@ def test_runs_at_another_size(row):
     assert_close(exported(x), [row.function(x)])
     x[0, 2, 1], x[1, 1, 0], x[1, 30] = math.nan, math.nan, math.inf
     assert_close(exported(x), [row.function(x)], equal_nan=True)
+
+
+def test_a_model_that_takes_gradients():
+    def double_weights(x):
+        weights = x[0].double().abs()
+        means = (
+            tr.mean(x[1], weights=weights[:, 0]),
+            tr.scatter(x[1], index_of(x), 4, weights=weights),
+        )
+        return table.joined([*means, tr.segment(x[0], table.ptr_of(x))])
+
+    functions = [
+        *(mean, table.chosen_mean, table.weighted_mean, table.covariance),
+        *(table.weighted_groups, table.gathered_softmax, double_weights),
+    ]
+    forces, x = table.traced_gradients(functions, cloud("cpu")), cloud("cpu", 57)
+    assert_close(export(Model(forces), cloud("cpu"))(x), forces(x))
+
+
+def test_the_gradient_of_a_maximum_is_refused():
+    forces = table.traced_gradients([table.scatter], cloud("cpu"))
+    with pytest.raises(torch.onnx.OnnxExporterError, match="gradient of a minimum or maximum"):
+        export(Model(forces), cloud("cpu"))
 
 
 @pytest.mark.parametrize("opset", [18, 20])

@@ -7,6 +7,7 @@ import pytest
 import torch
 from oracle import assert_same_bits
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import torch_reduce as tr
@@ -208,6 +209,11 @@ def loss_of(result: Tensor) -> Tensor:
 def gradient(function, x, **options):
     x = x.detach().requires_grad_()
     return torch.autograd.grad(loss_of(function(x)), x, **options)[0]
+
+
+def traced_gradients(functions, x):
+    """A graph of their gradients, as a force model has. It calls the private operators."""
+    return make_fx(lambda x: [gradient(each, x) for each in functions], tracing_mode="symbolic")(x)
 
 
 def every_row(x: Tensor) -> list[Tensor]:

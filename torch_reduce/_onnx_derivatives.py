@@ -1,0 +1,195 @@
+"""The private operators in standard ONNX operators, for models that take a gradient, as of forces.
+
+csrc/ops/private_operators.h says what each one means.
+"""
+
+import math
+
+from onnxscript import ir
+
+from torch_reduce import _onnx_clouds as clouds
+from torch_reduce import _onnx_groups as groups
+from torch_reduce._joining import CLOUDS, PTR
+from torch_reduce._onnx_graph import DOUBLE, Value, constant, op, size, transposed, whole
+from torch_reduce._onnx_grouping import Grouping, Listed, Padded
+
+# By the values of c10::ScalarType.
+_TYPES = {5: ir.DataType.FLOAT16, 6: ir.DataType.FLOAT, 7: DOUBLE, 15: ir.DataType.BFLOAT16}
+
+
+def _type(code: int | None, otherwise: Value = None) -> ir.DataType:
+    if isinstance(code, ir.DataType):
+        return code
+    return otherwise.dtype if code is None else _TYPES[code]
+
+
+def _wide(values: Value) -> Value:
+    return op.Cast(values, to=DOUBLE)
+
+
+def _divided(x: Value, divisors: Value) -> Value:
+    return op.Where(op.Equal(divisors, constant(0.0)), constant(0.0), op.Div(x, divisors))
+
+
+def _index_and_ptr(form: int, entries: Value) -> tuple[Value, Value]:
+    return (None, entries) if form == PTR else (entries, None)
+
+
+def _grouping(
+    x: Value, form: int, entries: Value, order: Value, num_groups: Value, rank: int | None = None
+) -> Grouping:
+    if form == CLOUDS:
+        return Padded(x, rank or len(x.shape), entries)
+    index, ptr = _index_and_ptr(form, entries)
+    return Listed(x, DOUBLE, index, num_groups, ptr, order, rank)
+
+
+def refuse_ties(*arguments: Value) -> Value:
+    raise NotImplementedError(
+        "the gradient of a minimum or maximum (reduce::bounds, segment, scatter, group_min or "
+        "group_max) has no ONNX rule; take it outside the model"
+    )
+
+
+def collect(
+    x: Value,
+    form: int,
+    entries: Value,
+    order: Value,
+    num_groups: Value,
+    weights: Value,
+    ties: Value,
+    mean: bool,
+    dtype: int,
+) -> Value:
+    if ties is not None:
+        refuse_ties()
+    rows = _grouping(x, form, entries, order, num_groups)
+    return rows.reduced("mean" if mean else "sum", 0, weights, _type(dtype))
+
+
+def spread(
+    shares: Value,
+    form: int,
+    entries: Value,
+    order: Value,
+    num_rows: Value,
+    weights: Value,
+    ties: Value,
+    counts: Value,
+    mean: bool,
+    dtype: int,
+) -> Value:
+    if ties is not None:
+        refuse_ties()
+    if form == CLOUDS:
+        shape = [op.Shape(shares, end=-1), size(num_rows), op.Shape(shares, start=-1)]
+    else:
+        shape = [size(num_rows), op.Shape(shares, start=1)]
+    rank = len(shares.shape) + (form == CLOUDS)
+    blank = op.Expand(constant(0.0), op.Concat(*shape, axis=0))
+    rows = _grouping(blank, form, entries, order, op.Shape(shares, end=1), rank)
+    terms = rows.spread(_divided(_wide(shares), rows.sizes()) if mean else _wide(shares))
+    terms = rows.only(terms if weights is None else op.Mul(terms, rows.factors(weights)))
+    if order is not None:
+        terms = Listed(terms, DOUBLE, order, num_rows, rank=rank).total(terms)
+    return op.Cast(terms, to=_type(dtype))
+
+
+def dots(
+    shares: Value,
+    x: Value,
+    form: int,
+    entries: Value,
+    order: Value,
+    centre: Value,
+    shape: list[Value],
+    dtype: int,
+) -> Value:
+    rows = _grouping(x, form, entries, order, op.Shape(shares, end=1))
+    values, factors = rows.values, rows.spread(_wide(shares))
+    if centre is not None:
+        # A group with no total weight has a zero share, and a NaN for its centre.
+        is_zero = op.Equal(factors, constant(0.0))
+        values = op.Where(is_zero, constant(0.0), op.Sub(values, rows.spread(centre)))
+    terms = rows.only(op.Mul(factors, values))
+    if ones := [dim for dim, length in enumerate(shape) if isinstance(length, int) and length == 1]:
+        terms = op.ReduceSum(terms, ones)
+    if left_off := list(range(len(shape), rows.rank)):
+        terms = op.ReduceSum(terms, left_off, keepdims=0)
+    return op.Cast(terms, to=_type(dtype))
+
+
+def quotient(x: Value, divisors: Value, count: Value, dtype: int) -> Value:
+    if divisors is None:
+        divisors = op.Max(op.Squeeze(size(count)), whole(0))
+    return op.Cast(_divided(_wide(x), _wide(divisors)), to=_type(dtype))
+
+
+def extremes(
+    x: Value,
+    form: int,
+    entries: Value,
+    order: Value,
+    num_groups: Value,
+    reduce: str,
+    fill: float,
+    dtype: int | None,
+    first: bool,
+) -> tuple[Value, Value, Value]:
+    """Whatever would read the ties or their counts is refused, so they are only stand-ins."""
+    if first:
+        index, ptr = _index_and_ptr(form, entries)
+        values, indices = groups.extreme(reduce, x, index, num_groups, ptr, order, fill)
+        return values, whole(0), indices
+    rows = _grouping(x, form, entries, order, num_groups)
+    return rows.reduced(reduce, fill, None, _type(dtype, x)), whole(0), whole(0)
+
+
+def kept(points: Value, lengths: Value, mask: Value, skip_nonfinite: bool) -> Value:
+    return op.Squeeze(clouds.Clouds(points, lengths, mask, skip_nonfinite).kept, [-1])
+
+
+def precise_mean(
+    points: Value,
+    lengths: Value,
+    mask: Value,
+    weights: Value,
+    skip_nonfinite: bool,
+    keepdim: bool,
+    fill: float | None,
+    dtype: int | None,
+) -> tuple[Value, Value]:
+    chosen = points, lengths, mask, weights, skip_nonfinite, keepdim
+    return clouds.mean(*chosen, fill, _type(dtype, points)), clouds.mean(*chosen, None, DOUBLE)
+
+
+def precise_group_mean(
+    x: Value,
+    form: int,
+    entries: Value,
+    order: Value,
+    num_groups: Value,
+    weights: Value,
+    fill: float,
+    dtype: int | None,
+) -> tuple[Value, Value]:
+    rows = _grouping(x, form, entries, order, num_groups)
+    mean = rows.reduced("mean", fill, weights, _type(dtype, x))
+    return mean, rows.reduced("mean", math.nan, weights, DOUBLE)
+
+
+def transform(
+    points: Value, mask: Value, centre: Value, matrix: Value, shift: Value, dtype: int
+) -> Value:
+    rows = Padded(points, len(points.shape), mask)
+    symmetric = op.Add(matrix, transposed(matrix, rows.rank))
+    moved = op.MatMul(op.Sub(rows.values, rows.spread(centre)), symmetric)
+    moved = moved if shift is None else op.Add(moved, rows.spread(shift))
+    return op.Cast(rows.only(moved), to=_type(dtype))
+
+
+def softmax_slope(x: Value, softmax: Value, form: int, entries: Value, num_groups: Value) -> Value:
+    rows, shares = _grouping(x, form, entries, None, num_groups), _wide(softmax)
+    centred = op.Sub(rows.values, rows.spread(rows.total(op.Mul(shares, rows.values))))
+    return op.Cast(rows.only(op.Mul(shares, centred)), to=softmax.dtype)

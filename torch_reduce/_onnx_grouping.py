@@ -1,0 +1,138 @@
+"""Groups of rows in an ONNX graph: from rows to their groups, and back."""
+
+import math
+from abc import ABC, abstractmethod
+
+from onnxscript import ir
+
+from torch_reduce._onnx_graph import DOUBLE, INT64, Value, constant, filler, op, size, whole
+
+
+def negatives_to(last: Value, index: Value) -> Value:
+    index = op.Cast(index, to=INT64)
+    return op.Where(op.Less(index, whole(0)), last, index)
+
+
+def _index_of_segments(ptr: Value, rows: Value) -> Value:
+    """A row's group is the number of offsets at or before it, less one."""
+    one = whole(1)
+    blank = op.Expand(whole(0), op.Add(rows, one))
+    marks = op.ScatterElements(blank, ptr, op.Expand(one, op.Shape(ptr)), reduction="add")
+    return op.Sub(op.Slice(op.CumSum(marks, whole(0)), whole([0]), rows), one)
+
+
+class Grouping(ABC):
+    """`values` are the rows that are reduced, in the `working` type."""
+
+    def __init__(self, rows: Value, rank: int, working: ir.DataType) -> None:
+        self.values, self.rank, self.working = op.Cast(rows, to=working), rank, working
+
+    @abstractmethod
+    def combine(self, terms: Value, how: str, start: Value) -> Value:
+        """Each group's "add", "min" or "max"."""
+
+    @abstractmethod
+    def spread(self, groups: Value) -> Value:
+        """Each row's group's entry. A row of no group gets anything."""
+
+    @abstractmethod
+    def only(self, terms: Value) -> Value:
+        """Zeros for the rows of no group."""
+
+    def for_each_value(self, values: Value, rank: int = 1) -> Value:
+        """Lines `values` up from the left."""
+        if rank < self.rank:
+            values = op.Unsqueeze(values, list(range(rank, self.rank)))
+        return op.Expand(values, op.Shape(self.values))
+
+    def factors(self, weights: Value) -> Value:
+        return self.for_each_value(op.Cast(weights, to=self.working), len(weights.shape))
+
+    def total(self, terms: Value) -> Value:
+        return self.combine(terms, "add", constant(0, self.working))
+
+    def sizes(self) -> Value:
+        return self.total(op.Expand(constant(1, self.working), op.Shape(self.values)))
+
+    def end(self, how: str) -> Value:
+        is_float = self.working == DOUBLE
+        lowest, highest = (-math.inf, math.inf) if is_float else (-(2**63), 2**63 - 1)
+        start = constant(highest if how == "min" else lowest, self.working)
+        ends = self.combine(self.values, how, start)
+        if not is_float:
+            return ends
+        # ONNX leaves open what a minimum does with NaN.
+        nans = self.total(op.Cast(op.IsNaN(self.values), to=DOUBLE))
+        return op.Where(op.Greater(nans, constant(0.0)), constant(math.nan), ends)
+
+    def result(self, groups: Value, sizes: Value, fill: Value, to: ir.DataType) -> Value:
+        return op.Cast(op.Where(op.Equal(sizes, constant(0, self.working)), fill, groups), to=to)
+
+    def reduced(self, reduce: str, fill: float, weights: Value, to: ir.DataType) -> Value:
+        terms, sizes = self.values, self.sizes()
+        if weights is not None:
+            factors = self.factors(weights)
+            terms = op.Mul(terms, factors)
+            sizes = self.total(factors) if reduce == "mean" else sizes
+        rows = self.end(reduce) if reduce in ("min", "max") else self.total(terms)
+        rows = op.Div(rows, sizes) if reduce == "mean" else rows
+        return self.result(rows, sizes, filler(fill, self.working), to)
+
+
+class Listed(Grouping):
+    """The rows of `x[order]`, by `index` or `ptr`. Those left out go to an extra last group."""
+
+    def __init__(
+        self,
+        x: Value,
+        working: ir.DataType,
+        index: Value,
+        num_groups: Value,
+        ptr: Value = None,
+        order: Value = None,
+        rank: int | None = None,  # for an `x` that was built here, and so has no shape yet
+    ) -> None:
+        rows = x if order is None else op.Gather(x, order, axis=0)
+        super().__init__(rows, rank or len(x.shape), working)
+        if ptr is not None:
+            index = _index_of_segments(ptr, op.Shape(rows, end=1))
+            num_groups = op.Sub(op.Shape(ptr), whole(1))
+        self.count = size(num_groups)
+        self.index = negatives_to(self.count, index)
+        self.places = self.for_each_value(self.index)
+
+    def _rows_of(self, value: Value, count: Value) -> Value:
+        return op.Expand(value, op.Concat(count, op.Shape(self.values, start=1), axis=0))
+
+    def combine(self, terms: Value, how: str, start: Value) -> Value:
+        blank = self._rows_of(start, op.Add(self.count, whole(1)))
+        combined = op.ScatterElements(blank, self.places, terms, axis=0, reduction=how)
+        return op.Slice(combined, whole([0]), self.count)
+
+    def spread(self, groups: Value) -> Value:
+        extra = self._rows_of(constant(0, self.working), whole([1]))
+        return op.Gather(op.Concat(groups, extra, axis=0), self.index, axis=0)
+
+    def only(self, terms: Value) -> Value:
+        return op.Where(op.Less(self.places, self.count), terms, constant(0, self.working))
+
+
+class Padded(Grouping):
+    """Clouds `[..., N, C]`, with a mask `[..., N]` or none."""
+
+    def __init__(self, points: Value, rank: int, mask: Value) -> None:
+        super().__init__(points, rank, DOUBLE)
+        self.mask = None if mask is None else op.Unsqueeze(mask, [-1])
+
+    def _kept_or(self, terms: Value, otherwise: Value) -> Value:
+        return terms if self.mask is None else op.Where(self.mask, terms, otherwise)
+
+    def combine(self, terms: Value, how: str, start: Value) -> Value:
+        reduce = {"add": op.ReduceSum, "min": op.ReduceMin, "max": op.ReduceMax}[how]
+        return reduce(self._kept_or(terms, start), [self.rank - 2], keepdims=0)
+
+    def spread(self, groups: Value) -> Value:
+        return op.Expand(op.Unsqueeze(groups, [-2]), op.Shape(self.values))
+
+    def only(self, terms: Value) -> Value:
+        return self._kept_or(terms, constant(0.0))
