@@ -21,10 +21,7 @@ Tensor over_count(const CloudCall& call, const Tensor& x, int64_t correction, Sc
                  type);
 }
 
-Tensor symmetric_share(const Saved& saved, const CloudCall& call, const Tensor& matrix,
-                       ScalarType type) {
-  return over_count(call, matrix.add(matrix.mT()), saved.options[2], type);
-}
+Tensor plus_transpose(const Tensor& matrix) { return matrix.add(matrix.mT()); }
 
 Tensor less_centre(const Tensor& cloud, const Tensor& centre) {
   return cloud.sub(centre.unsqueeze(-2));
@@ -46,7 +43,7 @@ constexpr Rule kCovarianceRule{
         return {call.mean().spread(gradients[0], call.shape, saved.types[0])};
       const Tensor shift =
           gradients[0].defined() ? over_count(call, gradients[0], 0, at::kDouble) : Tensor();
-      const Tensor matrix = symmetric_share(saved, call, gradients[1].to(at::kDouble), at::kDouble);
+      const Tensor matrix = over_count(call, gradients[1], saved.options[2], at::kDouble);
       return {kTransform->call(call.points, call.mask,
                                call.mean().collect(call.points, at::kDouble), matrix, shift,
                                saved.types[0])};
@@ -58,9 +55,10 @@ constexpr Rule kCovarianceRule{
       };
       const ScalarType type = outputs[0].scalar_type();
       return {call.mean().collect(tangents[0], type),
-              symmetric_share(
-                  saved, call,
-                  cross_products(call.sum(), centred(call.points), centred(tangents[0])), type)};
+              over_count(call,
+                         plus_transpose(cross_products(call.sum(), centred(call.points),
+                                                       centred(tangents[0]))),
+                         saved.options[2], type)};
     }};
 
 // Its inputs are the points, the centre, the matrix and the shift. It saves the mask, then the
@@ -71,9 +69,10 @@ constexpr Rule kTransformRule{
       const Linear sum{ops::by_mask(saved.given(0))};
       const Tensor& centre = saved.tensors[2];
       const Tensor moved = kTransform->call(gradients[0], saved.given(0), at::zeros_like(centre),
-                                            saved.tensors[3].mT(), std::nullopt, at::kDouble);
-      Tensors results{moved.to(saved.types[0]), sum.collect(moved, at::kDouble).neg(),
-                      cross_products(sum, less_centre(saved.tensors[1], centre), gradients[0])};
+                                            saved.tensors[3], std::nullopt, at::kDouble);
+      Tensors results{
+          moved.to(saved.types[0]), sum.collect(moved, at::kDouble).neg(),
+          plus_transpose(cross_products(sum, less_centre(saved.tensors[1], centre), gradients[0]))};
       if (saved.wanted[3]) results.push_back(sum.collect(gradients[0], at::kDouble));
       return results;
     },

@@ -34,7 +34,7 @@ constexpr Rule kWeightedGroupsRule{
 constexpr Rule kGatherRule{
     "ReduceGatherBackward",
     [](const Saved& saved, const Tensors& gradients) -> Tensors {
-      const Tensor index = saved.tensors[0].flatten();
+      const Tensor index = saved.tensors[0].reshape(-1);
       std::vector<c10::SymInt> shape = saved.shapes[0];
       const Linear linear{
           ops::by_index(index, std::exchange(shape[0], index.sym_size(0)), std::nullopt)};

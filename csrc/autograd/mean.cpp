@@ -59,8 +59,10 @@ constexpr Rule kWeightedMeanRule{
                             .backward(call.as_groups(gradient), type_if_wanted(saved, 0),
                                       is_summed ? at::kDouble : type_if_wanted(saved, 1));
       if (is_summed) {
+        const Tensor entries = results[1].permute(dims);
         const Tensor rows =
-            results[1].permute(dims).flatten(0, broadcast - 1).unsqueeze(-1).flatten(1);
+            entries.reshape_symint({c10::multiply_integers(entries.sym_sizes().slice(0, broadcast)),
+                                    c10::multiply_integers(saved.shapes[1])});
         results[1] = Linear{ops::by_mask(std::nullopt)}
                          .collect(rows, saved.types[1])
                          .reshape_symint(saved.shapes[1]);

@@ -17,6 +17,8 @@ class WeightedMean {
         rank_(static_cast<int64_t>(shape.size())),
         x_(std::move(x)),
         centre_(std::move(centre)) {
+    // The order in which autograd adds three gradients differs by device. An alias makes them two.
+    if (needs_derivative(linear_.weights)) linear_.weights = linear_.weights->alias();
     if (linear_.weights->scalar_type() == at::kDouble) rescale();
     total_ = linear_.total_of(*linear_.weights, rank_);
   }

@@ -11,9 +11,11 @@ void map_members(const Members members, const Map map, RowRange numbers) {
   for_each_member(members, numbers, [&](const Member& member) REDUCE_INLINE_LAMBDA {
     int64_t first = 0;
     for (int64_t end = members.span; first < members.columns; end += members.span) {
-      for (; first + 16 <= end; first += 16) map.template apply<16>(member, first);
-      for (; first + 4 <= end; first += 4) map.template apply<4>(member, first);
-      for (; first + 3 <= end; first += 3) map.template apply<3>(member, first);
+      if constexpr (kTakesTiles<Map>) {
+        for (; first + 16 <= end; first += 16) map.template apply<16>(member, first);
+        for (; first + 4 <= end; first += 4) map.template apply<4>(member, first);
+        for (; first + 3 <= end; first += 3) map.template apply<3>(member, first);
+      }
       for (; first < end; ++first) map.template apply<1>(member, first);
     }
   });

@@ -105,6 +105,12 @@ int64_t reduce_by_end_teams(Context& context, const Job& job);
 // Of the groups with over `marked_rows` rows. If that is -1, it clears the counts first.
 void mark_other_ties(Context& context, const Job& job, int64_t marked_rows);
 
+// Two maps have kernels of their own. Each is false, and does nothing, unless rows are whole packs.
+bool try_copy_lines(Context& context, const Members& members, OfGroups rows, void* result,
+                    uint64_t fill);
+bool try_spread_lines(Context& context, const Members& members, const Spread& spread,
+                      const Destination& result);
+
 void reduce_by_strips(Context& context, const Job& job);
 // A ragged job's long groups overlap its short ones, so `launch_short` is called between taking the
 // scratch and the first launch.

@@ -36,6 +36,8 @@ struct LaunchShape {
   bool overlaps = false;
   int64_t blocks_y = 1;
   int64_t blocks_z = 1;
+  // All its blocks run at once, and may wait for each other. It never overlaps.
+  bool is_cooperative = false;
 };
 
 inline LaunchShape one_thread_each(int64_t items) {
@@ -53,18 +55,22 @@ void launch(Context& context, void (*kernel)(Parameters...), LaunchShape shape,
             const Arguments&... arguments) {
   if (shape.blocks == 0) return;
   if (shape.blocks > INT32_MAX) throw std::length_error("torch_reduce: too many results for CUDA");
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute manner{};
+  if (shape.is_cooperative) {
+    manner.id = cudaLaunchAttributeCooperative;
+    manner.val.cooperative = 1;
+  } else if (shape.overlaps && context.owns_its_memory() && has_overlap_instructions(context)) {
+    manner.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    manner.val.programmaticStreamSerializationAllowed = 1;
+  }
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(shape.blocks), static_cast<unsigned>(shape.blocks_y),
                         static_cast<unsigned>(shape.blocks_z));
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = context.stream();
-  config.attrs = &overlap;
-  config.numAttrs =
-      shape.overlaps && context.owns_its_memory() && has_overlap_instructions(context) ? 1 : 0;
+  config.attrs = &manner;
+  config.numAttrs = manner.id != cudaLaunchAttributeIgnore ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
   context.note_launch();
 }

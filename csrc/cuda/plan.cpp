@@ -57,13 +57,14 @@ struct Planner {
     return results % 16 == 0;
   }
 
-  // Segments of narrow values in aligned packs, whose rows and threads an int numbers.
+  // Segments of narrow values in aligned packs, whose rows, strides and threads fit 32 bits.
   bool fits_listed(int pack) const {
     constexpr int64_t kLimit = INT32_MAX - (1 << 20);
     return job.is_ragged() && !job.drops_rows() && job.term == TermKind::kValue &&
            job.are_simple() && job.values.kind < Kind::kFloat64 &&
            job.result_kind < Kind::kFloat64 && has_aligned_packs(job.values, job.columns, pack) &&
-           has_aligned_results() && larger(job.source_rows(), job.values.row_stride) <= kLimit &&
+           has_aligned_results() && job.source_rows() > 0 && job.source_rows() <= kLimit &&
+           larger(job.values.row_stride, job.weights.row_stride) <= kLimit / 4 &&
            job.rows <= kLimit && job.groups + job.rows / kRowsPerLane <= kLimit / job.columns;
   }
 

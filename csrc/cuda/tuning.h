@@ -71,6 +71,10 @@ inline constexpr int64_t kMaxRowsPerLane = 64;
 // ... and one of this many rows by whole blocks, whose set-up it then outweighs.
 inline constexpr int64_t kMinLongRows = 1024;
 
+// Listed teams take tiny groups in turns, up to this many rows, while this many blocks are left.
+inline constexpr int kRowsInTurns = 16;
+inline constexpr int64_t kMinTurnBlocksPerSm = 64;
+
 // Medium groups, by strips.
 
 // Elements times their stride, as a team takes one column from each line that it reads. Past here
@@ -117,6 +121,9 @@ inline constexpr int64_t kMinDigitGroupRows = 4;
 inline constexpr int64_t kDigitGroups = 1 << 16;
 inline constexpr int kMaxTableCopies = 64;
 
+// The sort's blocks must all run at once, which these do on every card.
+inline constexpr int kSortThreads = 512;
+inline constexpr int kSortBlocksPerSm = 2;
 // Counts of this many groups are kept in shared memory, where their atomics do not queue.
 inline constexpr int64_t kSharedCounts = 4096;
 
@@ -130,6 +137,11 @@ inline constexpr int64_t kMapUnits = 64;
 inline constexpr int64_t kMapSteps = 16;
 // The most rows of a block, whose groups it keeps in shared memory.
 inline constexpr int64_t kMapRows = 1024;
+// Rows of groups that an index reads this often are worth keeping in this share of the L2 cache, in
+// tiles of no fewer packs than fill a cache line.
+inline constexpr int64_t kMinRereads = 4;
+inline constexpr int kGatheredCacheDivisor = 3;
+inline constexpr int kMinLineUnits = 8;
 // The counts of ties that a block keeps in shared memory: all of a scatter to bins.
 inline constexpr int kSharedTieCounts = 4 * kScatterThreads;
 

@@ -8,6 +8,11 @@
 
 namespace reduce {
 
+template <class Work>
+REDUCE_INLINE Work share_of(Work whole, Work divisor) {
+  return divisor == 0 ? 0 : whole / divisor;
+}
+
 // A group's row, over its divisor, times the member's weight: the adjoint of a grouped sum.
 struct Spread {
   OfGroups shares;
@@ -22,17 +27,13 @@ struct Spread {
   template <class Tile>
   REDUCE_INLINE typename Tile::Values operator()(const Tile& tile) const {
     using Values = typename Tile::Values;
-    using Work = typename Tile::Number;
     const unsigned chosen = chosen_in(tile);
     if (chosen == 0) return {};
     Values values = tile.load(shares);
     if (divisors || offsets || divisor != 1) {
-      const int64_t group = tile.member.group;
-      const Values below = divisors ? tile.load_divisors(divisors)
-                                    : Values::all(static_cast<Work>(
-                                          offsets ? offsets[group + 1] - offsets[group] : divisor));
-      values = Values::of(
-          [&](int i) REDUCE_INLINE_LAMBDA { return below[i] == 0 ? 0 : values[i] / below[i]; });
+      const Values below = divisors_of(tile);
+      values =
+          Values::of([&](int i) REDUCE_INLINE_LAMBDA { return share_of(values[i], below[i]); });
     }
     if (weights) {
       const Values factors = tile.load(weights);
@@ -41,6 +42,14 @@ struct Spread {
     if (ties == nullptr) return values;
     return Values::of([&](int i)
                           REDUCE_INLINE_LAMBDA { return (chosen & 1U << i) != 0 ? values[i] : 0; });
+  }
+
+  template <class Tile>
+  REDUCE_INLINE typename Tile::Values divisors_of(const Tile& tile) const {
+    if (divisors) return tile.load_divisors(divisors);
+    const int64_t group = tile.member.group;
+    return Tile::Values::all(static_cast<typename Tile::Number>(
+        offsets ? offsets[group + 1] - offsets[group] : divisor));
   }
 
  private:
@@ -90,8 +99,8 @@ struct Products {
   }
 };
 
-// (row - centre) times its group's matrix, plus a shift: the gradient of a covariance. All but the
-// values are contiguous.
+// (row - centre) times its group's matrix and that one's transpose, plus a shift: the gradient of a
+// covariance. All but the values are contiguous.
 struct Transform {
   OfRows values;
   int64_t columns = 0;
@@ -104,11 +113,20 @@ struct Transform {
     using Values = Pack<double, Tile::kCount>;
     const int64_t start = tile.member.group * columns;
     Values total = shifts != nullptr ? Values::load(shifts + start + tile.first, 1) : Values{};
-    for (int64_t k = 0; k < columns; ++k) {
-      const double offset =
-          reduce::Tile<double, 1>{tile.member, k}.load(values)[0] - centres[start + k];
-      const Values row = Values::load(matrices + (start + k) * columns + tile.first, 1);
-      total = Values::of([&](int i) REDUCE_INLINE_LAMBDA { return total[i] + offset * row[i]; });
+    const double* matrix = matrices + start * columns;
+    const auto add = [&](int64_t k, double value) REDUCE_INLINE_LAMBDA {
+      const double offset = value - centres[start + k];
+      total = Values::of([&](int i) REDUCE_INLINE_LAMBDA {
+        const int64_t column = tile.first + i;
+        return total[i] + offset * (matrix[k * columns + column] + matrix[column * columns + k]);
+      });
+    };
+    if (Tile::kCount == 3 && columns == 3) {
+      const auto point = reduce::Tile<double, 3>{tile.member, 0}.load(values);
+      for (int k = 0; k < 3; ++k) add(k, point[k]);
+    } else {
+      for (int64_t k = 0; k < columns; ++k)
+        add(k, reduce::Tile<double, 1>{tile.member, k}.load(values)[0]);
     }
     return total;
   }

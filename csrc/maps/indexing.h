@@ -25,25 +25,15 @@ struct CopyRows {
   }
 };
 
-// The rest of the maps take one column at a time.
-template <class Map>
-struct ByColumn {
-  template <int kCount>
-  REDUCE_INLINE void apply(const Member& member, int64_t first) const {
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
-    for (int i = 0; i < kCount; ++i) static_cast<const Map&>(*this).take(member, first + i);
-  }
-};
-
 // Turns lengths and skip_nonfinite into a mask. It runs on one column.
-struct MarkKept : ByColumn<MarkKept> {
+struct MarkKept {
   OfRows values;  // if they must be finite
   int64_t columns = 0;
   uint8_t* kept = nullptr;
 
-  REDUCE_INLINE void take(const Member& member, int64_t /*column*/) const {
+  template <int kCount>
+    requires(kCount == 1)
+  REDUCE_INLINE void apply(const Member& member, int64_t /*column*/) const {
     bool keeps = member.is_kept();
     for (int64_t c = 0; keeps && c < columns; ++c)
       keeps = is_finite(Tile<double, 1>{member, c}.load(values)[0]);
@@ -53,12 +43,14 @@ struct MarkKept : ByColumn<MarkKept> {
 
 // The lists of the transposed job, in which members go from their groups to their source rows. It
 // runs on one column.
-struct Transpose : ByColumn<Transpose> {
+struct Transpose {
   Kind kind = Kind::kInt64;
   void* index = nullptr;
   void* gather = nullptr;
 
-  REDUCE_INLINE void take(const Member& member, int64_t /*column*/) const {
+  template <int kCount>
+    requires(kCount == 1)
+  REDUCE_INLINE void apply(const Member& member, int64_t /*column*/) const {
     store_as(kind, index, member.number, member.is_kept() ? member.source : -1);
     store_as(kind, gather, member.number, member.is_kept() ? member.group : 0);
   }
@@ -74,42 +66,45 @@ struct Winners {
   int shift = 0;
 };
 
-struct FindWinners : ByColumn<FindWinners> {
+template <class Word>
+struct FindWinners {
   OfRows values;
   const void* ends = nullptr;  // as the winners lie, and of the values' type
   Winners winners;
 
-  REDUCE_INLINE void take(const Member& member, int64_t column) const {
+  template <int kCount>
+  REDUCE_INLINE void apply(const Member& member, int64_t first) const {
     if (!member.is_kept()) return;
-    const int64_t place = member.group * winners.columns + column;
-    const uint64_t bits =
-        bits_at(values.data, values.row_of(member) + column * values.column_stride);
-    if (bits != bits_at(ends, place)) return;
-    atomic_min(winners.keys + place,
-               static_cast<uint64_t>(member.source << winners.shift | member.number));
-  }
-
- private:
-  // With every NaN as the one that is stored.
-  REDUCE_INLINE uint64_t bits_at(const void* data, int64_t offset) const {
-    const Kind kind = values.kind;
-    if (kind == Kind::kBool) return load_as<Bool>(data, offset);
-    const uint64_t bits =
-        with_word_type(kind, [=]<class Word>(Word) REDUCE_INLINE_LAMBDA -> uint64_t {
-          return load_as<Word>(data, offset);
-        });
-    const Format format = format_of(kind);
-    return is_float(kind) && (bits & ~format.sign(true)) > format.infinity() ? format.nan() : bits;
+    using Words = Pack<Word, kCount>;
+    const int64_t place = member.group * winners.columns + first;
+    const Word* row = static_cast<const Word*>(values.data) + values.row_of(member);
+    const Words own = Words::load(row + first * values.column_stride, values.column_stride);
+    const Words end = Words::load(static_cast<const Word*>(ends) + place, 1);
+    // The end is any NaN of its group, and any byte of a true bool.
+    const Format format = format_of(values.kind);
+    const auto size_bits = static_cast<Word>(~format.sign(true));
+    const auto infinity = static_cast<Word>(is_float(values.kind) ? format.infinity() : ~Word{0});
+    const auto most = static_cast<Word>(values.kind == Kind::kBool ? 1 : ~Word{0});
+    unsigned holders = 0;
+    for (int i = 0; i < kCount; ++i)
+      holders |=
+          ((smaller(own[i], most) == end[i]) | ((own[i] & size_bits) > infinity)) ? 1U << i : 0U;
+    for (; holders != 0; holders &= holders - 1) {
+      atomic_min(winners.keys + place + bit_width(holders & -holders) - 1,
+                 static_cast<uint64_t>(member.source << winners.shift | member.number));
+    }
   }
 };
 
 // Runs on the groups as rows. It leaves each winner's source in place of its key, and sets its bit
 // in ties that were clear.
-struct MarkWinners : ByColumn<MarkWinners> {
+struct MarkWinners {
   Winners winners;
   uint8_t* ties = nullptr;  // aligned to four bytes, and padded to them
 
-  REDUCE_INLINE void take(const Member& group, int64_t column) const {
+  template <int kCount>
+    requires(kCount == 1)
+  REDUCE_INLINE void apply(const Member& group, int64_t column) const {
     uint64_t& key = winners.keys[group.number * winners.columns + column];
     if (key == Winners::kNone) return;
     const uint64_t number = key & ((uint64_t{1} << winners.shift) - 1);

@@ -14,6 +14,11 @@ using RowMap =
                  Store<SpreadBoth, double>, Store<Products, float>, Store<Products, double>,
                  Store<SoftmaxStep, float>, Store<SoftmaxStep, double>, Store<Transform, double>,
                  CopyRows<uint8_t>, CopyRows<uint16_t>, CopyRows<uint32_t>, CopyRows<uint64_t>,
-                 MarkKept, Transpose, FindWinners, MarkWinners>;
+                 MarkKept, Transpose, FindWinners<uint8_t>, FindWinners<uint16_t>,
+                 FindWinners<uint32_t>, FindWinners<uint64_t>, MarkWinners>;
+
+// Some take only single columns.
+template <class Map>
+inline constexpr bool kTakesTiles = requires(Map map) { map.template apply<4>(Member{}, 0); };
 
 }  // namespace reduce

@@ -102,8 +102,7 @@ Tensor kept(const Tensor& points, const OptionalTensor& lengths, const OptionalT
   if (points.is_meta()) return result;
 
   const Job& job = clouds.job;
-  clouds.map({job, {}, 1, 1}, MarkKept{{},
-                                       {{job.values}},
+  clouds.map({job, {}, 1, 1}, MarkKept{{{job.values}},
                                        job.skip_nonfinite ? job.columns : 0,
                                        static_cast<uint8_t*>(result.mutable_data_ptr())});
   return result;

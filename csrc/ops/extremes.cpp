@@ -18,11 +18,12 @@ void find_winners(const Checks& checks, Grouped& grouped, const Tensor& x, const
   checks.require(shift + bit_width(x.size(0) | 1) < 64, "x and order are too long together");
   indices.fill_(-1);
   const Winners winners{static_cast<uint64_t*>(indices.mutable_data_ptr()), heads.columns(), shift};
-  grouped.map(members,
-              FindWinners{{}, grouped.of_rows(heads, x, true), ends.const_data_ptr(), winners});
-  grouped.map(
-      each_row(members.groups, heads),
-      MarkWinners{{}, winners, ties.defined() ? ties.mutable_data_ptr<uint8_t>() : nullptr});
+  const OfRows values = grouped.of_rows(heads, x, true);
+  with_word_type(values.kind, [&]<class Word>(Word /*zero*/) {
+    grouped.map(members, FindWinners<Word>{values, ends.const_data_ptr(), winners});
+  });
+  grouped.map(each_row(members.groups, heads),
+              MarkWinners{winners, ties.defined() ? ties.mutable_data_ptr<uint8_t>() : nullptr});
 }
 
 // With `first`, ties are there only if they are `wanted`.

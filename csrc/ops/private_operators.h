@@ -95,7 +95,8 @@ TensorPair precise_group_mean(const Tensor& x, int64_t form, const OptionalTenso
                               const OptionalTensor& order, c10::SymInt num_groups,
                               const Tensor& weights, const at::Scalar& fill, OptionalType dtype);
 
-// For clouds: (points - centre) @ matrix + shift, and 0 where the mask is false. `matrix` is
+// For clouds: (points - centre) @ (matrix + matrixᵀ) + shift, and 0 where the mask is false.
+// `matrix` is
 // [..., C, C], and it and the two [..., C] are float64.
 Tensor transform(const Tensor& points, const OptionalTensor& mask, const Tensor& centre,
                  const Tensor& matrix, const OptionalTensor& shift, ScalarType dtype);

@@ -48,10 +48,8 @@ void collect_by_source(const Checks& checks, Grouped& grouped, const Tensor& sha
   const bool is_short = larger(sources, members.groups) < INT32_MAX;
   const Tensor index = new_result(shares, {members.rows}, is_short ? at::kInt : at::kLong);
   const Tensor order = new_result(shares, {members.rows}, index.scalar_type());
-  grouped.map(
-      members,
-      Transpose{
-          {}, *kind_of(index.scalar_type()), index.mutable_data_ptr(), order.mutable_data_ptr()});
+  grouped.map(members, Transpose{*kind_of(index.scalar_type()), index.mutable_data_ptr(),
+                                 order.mutable_data_ptr()});
   if (members.groups == 0) {
     wanted.result.zero_();
     return;
@@ -106,7 +104,9 @@ Tensor spread(const Tensor& shares, int64_t form, const OptionalTensor& list,
         {.reduce = "sum", .result = result, .weights = factors, .chosen = ties.value_or(Tensor())});
     return result;
   }
-  formula.shares = grouped.of_groups(heads, shares);
+  // The gradient of a sum is an expanded view, which the fast kernels do not read.
+  formula.shares =
+      grouped.of_groups(heads, result.nbytes() > kMinCopyBytes ? shares.contiguous() : shares);
   if (factors.defined()) formula.weights = {heads.read_weights(grouped, factors)};
   if (is_given(ties)) choose(grouped, *ties, formula);
   const Tensor rows = heads.stand_in(result);

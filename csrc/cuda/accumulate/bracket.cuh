@@ -21,6 +21,12 @@ struct Bracket {
 
   __device__ __forceinline__ void add(double term) { merge({term, term}); }
 
+  // Of two narrow values.
+  __device__ __forceinline__ void add_product(double a, double b) {
+    low = __fma_rd(a, b, low);
+    high = __fma_ru(a, b, high);
+  }
+
   __device__ __forceinline__ void merge(const Bracket& other) {
     low = __dadd_rd(low, other.low);
     high = __dadd_ru(high, other.high);
@@ -30,6 +36,12 @@ struct Bracket {
   __device__ __forceinline__ Rounded try_round(SmallCount count, Kind kind) const {
     const uint64_t bits = count.round_mean(high, kind);
     return {bits, low == high || bits == count.round_mean(low, kind)};
+  }
+
+  // The same with no division.
+  __device__ __forceinline__ Rounded try_round(Kind kind) const {
+    const uint64_t bits = round_to(high + 0.0, kind);
+    return {bits, low == high || bits == round_to(low + 0.0, kind)};
   }
 
   __device__ __forceinline__ bool try_store(const Job& job, Target target) const {

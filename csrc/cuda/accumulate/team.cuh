@@ -115,12 +115,19 @@ __device__ __forceinline__ unsigned store_totals(const Outputs& outputs, int ite
     store_unit<T>(outputs.minimum, item, bits);
     store_unit<T>(outputs.maximum, item, highest);
   } else {
-    const SmallCount divisor = outputs.small_divisor_for(count);
+    const auto round = [&](const auto&... divisor) {
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      const Rounded rounded = totals[slot].try_round(divisor, kKindOf<T>);
-      bits[slot] = outputs.or_fill(count, rounded.bits);
-      open |= rounded.decided ? 0U : 1U << slot;
+      for (int slot = 0; slot < kSlots; ++slot) {
+        const Rounded rounded = totals[slot].try_round(divisor..., kKindOf<T>);
+        bits[slot] = outputs.or_fill(count, rounded.bits);
+        open |= rounded.decided ? 0U : 1U << slot;
+      }
+    };
+    // Four sums are worth a branch around their division.
+    if constexpr (kSlots == 4) {
+      outputs.divisor_for(count) <= 1 ? round() : round(outputs.small_divisor_for(count));
+    } else {
+      round(outputs.small_divisor_for(count));
     }
     store_unit<T>(outputs.result, item, bits);
   }

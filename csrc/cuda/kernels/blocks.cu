@@ -16,6 +16,27 @@ struct Part {
   int64_t record;
 };
 
+// The last group that starts at or before `row`. The loads of each round go out together.
+__device__ __forceinline__ int64_t group_at(const Groups& segments, int64_t row) {
+  constexpr int kWaysLog2 = 3;
+  int64_t group = 0;
+  for (int shift = (bit_width(segments.groups) - 1) / kWaysLog2 * kWaysLog2; shift >= 0;
+       shift -= kWaysLog2) {
+    const auto passed = [&](const auto* offsets) {
+      int64_t ways = 0;
+#pragma unroll
+      for (int64_t way = 1; way < 1 << kWaysLog2; ++way) {
+        const int64_t candidate = group + (way << shift);
+        ways +=
+            (offsets[smaller(candidate, segments.groups)] <= row) & (candidate < segments.groups);
+      }
+      return ways;
+    };
+    group += segments.list.visit(passed) << shift;
+  }
+  return group;
+}
+
 __device__ __forceinline__ Probe look_at(const Job& job, const Split& split, int64_t probe) {
   const int64_t row = probe * split.probes.spacing();
   const int64_t group = group_at(job, row);

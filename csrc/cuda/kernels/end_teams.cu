@@ -38,9 +38,9 @@ struct TieCounts : Pack<int, kTiesPerByte> {
 template <class T>
 __global__ void __maxnreg__(kTeamRegisters)
     find_end_of_octets(const __grid_constant__ TeamLayout layout, const __grid_constant__ Job job) {
-  constexpr int kRows = Octets<T>::kRows;
+  using Octet = typename Octets<T>::Raw;
   let_successor_start();
-  if (job.values.gather.is_given) check_unread_gather(job);
+
   const int lanes = 1 << layout.lanes_log2;
   const bool leads = (thread_in_block() & (lanes - 1)) == 0;
   const TeamWork work(layout, job);
@@ -48,14 +48,10 @@ __global__ void __maxnreg__(kTeamRegisters)
   const float sign = job.maximum != nullptr ? 1 : -1;
   Highest end;
   for (float& value : end.slot) value = -INFINITY;
-  octets.for_each_bundle([&](const auto& packs, const auto& rows) {
+  octets.for_each([&](const Octet& octet) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      if (rows[i] < 0) break;
-#pragma unroll
-      for (int k = 0; k < kTiesPerByte; ++k)
-        end.slot[k] = Highest::of(end.slot[k], sign * as_real(packs[i][k]));
-    }
+    for (int k = 0; k < kTiesPerByte; ++k)
+      end.slot[k] = Highest::of(end.slot[k], sign * as_real(octet[k]));
   });
   merge_in_warp(lanes, end);
   for (float& value : end.slot) value *= sign;
@@ -69,28 +65,27 @@ __global__ void __maxnreg__(kTeamRegisters)
 
   if (job.ties) {
     TieCounts counts{};
-    octets.for_each_bundle([&](const auto& packs, const auto& rows) {
-      const auto numbers = Octets<T>::entries(job.weights.gather, rows);
+    octets.for_each([](unsigned number) { return number; },
+                    [&](const Octet& octet, unsigned number) {
+                      unsigned bits = 0;
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        if (rows[i] < 0) break;
-        unsigned bits = 0;
-#pragma unroll
-        for (int k = 0; k < kTiesPerByte; ++k) {
-          if (!is_tie(as_real(packs[i][k]), end.slot[k])) continue;
-          bits |= 1U << k;
-          ++counts.element[k];
-        }
-        job.ties.bits[numbers[i] * layout.units.value + work.unit] = static_cast<uint8_t>(bits);
-      }
-    });
+                      for (int k = 0; k < kTiesPerByte; ++k) {
+                        if (!is_tie(as_real(octet[k]), end.slot[k])) continue;
+                        bits |= 1U << k;
+                        ++counts.element[k];
+                      }
+                      job.ties.bits[number * layout.units.value + work.unit] =
+                          static_cast<uint8_t>(bits);
+                    });
     merge_in_warp(lanes, counts);
     if (work.group < job.groups && leads)
       counts.store(static_cast<int*>(job.ties.counts) + work.item * kTiesPerByte);
   }
   const unsigned undone = work.stores && leads && !work.fits ? 0xff : 0;
   if (__any_sync(kWholeWarp, undone != 0))
-    help_teams<ValueReader<T, 1>, Combine::kExtremes>(job, layout, kTiesPerByte, undone);
+    help_teams<ValueReader<T, 1>, Combine::kExtremes>(job, layout, thread_in_grid(), kTiesPerByte,
+                                                      undone);
+  check_whole_gather(job);
 }
 
 }  // namespace

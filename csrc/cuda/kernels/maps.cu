@@ -29,16 +29,37 @@ __global__ void __launch_bounds__(kMapThreads)
   });
 }
 
-}  // namespace
+template <class T, class... Others>
+constexpr bool kIsOneOf = (std::is_same_v<T, Others> || ...);
 
 // Results are fresh tensors, so with whole quads in a row, each is aligned.
+template <class Map>
+void run_map(Context& context, const Members& members, const Map& map) {
+  const auto in_tiles_of = [&](auto count) {
+    const auto tiles = MemberTiles::of(context, members, members.columns / count);
+    launch(context, map_members<Map, decltype(count)::value>, tiles.shape(), tiles, map);
+  };
+  if constexpr (kTakesTiles<Map>) {
+    if (members.span % 4 == 0) return in_tiles_of(std::integral_constant<int, 4>{});
+  }
+  if constexpr (kIsOneOf<Map, Store<Spread, float>, Store<Spread, double>,
+                         Store<Transform, double>>) {
+    if (members.columns == 3) return in_tiles_of(std::integral_constant<int, 3>{});
+  }
+  in_tiles_of(std::integral_constant<int, 1>{});
+}
+
+}  // namespace
+
 void CudaBackend::map(const Members& members, const RowMap& map) {
-  const bool by_quads = members.span % 4 == 0;
-  const auto tiles = MemberTiles::of(context_, members, members.columns / (by_quads ? 4 : 1));
   std::visit(
       [&]<class Map>(const Map& own) {
-        launch(context_, by_quads ? map_members<Map, 4> : map_members<Map, 1>, tiles.shape(), tiles,
-               own);
+        if constexpr (std::is_same_v<Map, Store<Spread, float>>) {
+          if (try_spread_lines(context_, members, own.formula, own.result)) return;
+        } else if constexpr (requires { own.fill; }) {
+          if (try_copy_lines(context_, members, own.rows, own.result.data, own.fill)) return;
+        }
+        run_map(context_, members, own);
       },
       map);
 }

@@ -22,7 +22,7 @@ __global__ void __maxnreg__(sizeof(T) == 8 ? kTeamRegisters
     undone = work.fits ? store_totals<T>(view.outputs, work.item, work.count, team.totals())
                        : (1U << kSlots) - 1;
   if (__any_sync(kWholeWarp, undone != 0))
-    help_teams<ValueReader<T, 1>, kHow>(job, layout, kSlots, undone);
+    help_teams<ValueReader<T, 1>, kHow>(job, layout, thread_in_grid(), kSlots, undone);
 }
 
 template <class T, int kSlots, Combine kHow>

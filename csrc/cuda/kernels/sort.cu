@@ -1,42 +1,153 @@
 // Rows grouped by index. Where no one-pass kernel serves, rows are sorted by counting, in whatever
-// order the atomics land, and then reduced as segments.
-#include "cuda/backend.h"
-#include "cuda/kernels/running_sum.cuh"
+// order the atomics land, and then reduced as segments. The steps share one cooperative launch,
+// since launches are most of the time of a small call.
+#include <cooperative_groups.h>
+
+#include <cub/block/block_reduce.cuh>
+#include <cub/block/block_scan.cuh>
+
 #include "cuda/read/lists.cuh"
 
 namespace reduce::cuda {
 namespace {
 
+// Calls `visit(rows)` with kScatteredPerThread rows at a time, some of them past the last, and with
+// whole warps.
+template <class Visit>
+__device__ __forceinline__ void for_each_bundle(int64_t rows, const Visit& visit) {
+  for (int64_t first = thread_in_grid(); first - lane_in_warp() < rows;
+       first += kScatteredPerThread * threads_in_grid())
+    visit(Pack<int64_t, kScatteredPerThread>::of(
+        [&](int i) { return first + i * threads_in_grid(); }));
+}
+
+// -1 for a row that is past the last, or in no group.
+template <class Row, class Rows>
+__device__ __forceinline__ auto groups_of(const Groups& index, const Rows& rows) {
+  const Rows entries = index.list.visit([&](const auto* list) {
+    return Rows::of([&](int i) { return rows[i] < index.rows ? list[rows[i]] : -1; });
+  });
+  return Pack<Row, kScatteredPerThread>::of([&](int i) {
+    return static_cast<Row>(larger<int64_t>(checked_group(entries[i], index.groups), -1));
+  });
+}
+
 // Counts the warp's rows, and returns each one's rank in its group. Lanes with one group share an
 // atomic, so that neither a sorted index nor a crowded group queues up on its counter.
 template <class Row>
-__device__ __forceinline__ Row count_row(Row* counts, int64_t group) {
-  const unsigned peers = __match_any_sync(kWholeWarp, static_cast<Row>(larger<int64_t>(group, -1)));
-  const int earlier = __popc(peers & ((1U << lane_in_warp()) - 1));
-  Row first = 0;
-  if (earlier == 0 && group >= 0)
-    first = atomic_add(counts + group, static_cast<Row>(__popc(peers)));
-  return __shfl_sync(kWholeWarp, first, __ffs(static_cast<int>(peers)) - 1) + earlier;
+__device__ __forceinline__ auto count_rows(Row* counts,
+                                           const Pack<Row, kScatteredPerThread>& groups) {
+  using Rows = Pack<Row, kScatteredPerThread>;
+  const auto peers = Pack<unsigned, kScatteredPerThread>::of(
+      [&](int i) { return __match_any_sync(kWholeWarp, groups[i]); });
+  const auto earlier = [&](int i) { return __popc(peers[i] & ((1U << lane_in_warp()) - 1)); };
+  const Rows firsts = Rows::of([&](int i) {
+    return earlier(i) == 0 && groups[i] >= 0
+               ? atomic_add(counts + groups[i], static_cast<Row>(__popc(peers[i])))
+               : 0;
+  });
+  return Rows::of([&](int i) {
+    return __shfl_sync(kWholeWarp, firsts[i], __ffs(static_cast<int>(peers[i])) - 1) + earlier(i);
+  });
 }
 
-// Calls `visit(row, group)` with whole warps. The group is negative past the last row.
-template <class Visit>
-__device__ __forceinline__ void for_each_entry(const Groups& index, const Visit& visit) {
-  for (int64_t row = thread_in_grid(); row - lane_in_warp() < index.rows; row += threads_in_grid())
-    visit(row, row < index.rows ? checked_group(index.list[row], index.groups) : -1);
+// Replaces each number with the sum of those before it. `totals` has room for each block.
+template <class Row>
+__device__ __forceinline__ void scan_in_grid(Row* numbers, int64_t count, Row* totals) {
+  using Reduce = cub::BlockReduce<Row, kSortThreads>;
+  using Scan = cub::BlockScan<Row, kSortThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Reduce::TempStorage reducing;
+  __shared__ typename Scan::TempStorage scanning;
+  const int64_t share = ceil_div(count, int64_t{gridDim.x} * kSortThreads) * kSortThreads;
+  const int64_t begin = blockIdx.x * share;
+  const int64_t end = smaller(count, begin + share);
+  Row own = 0;
+  for (int64_t k = begin + threadIdx.x; k < end; k += kSortThreads) own += numbers[k];
+  own = Reduce(reducing).Sum(own);
+  if (threadIdx.x == 0) totals[blockIdx.x] = own;
+  cooperative_groups::this_grid().sync();
+
+  own = 0;
+  for (unsigned block = threadIdx.x; block < blockIdx.x; block += kSortThreads)
+    own += totals[block];
+  Row before = 0;
+  Scan(scanning).ExclusiveSum(own, own, before);
+  for (int64_t first = begin; first < end; first += kSortThreads) {
+    __syncthreads();
+    const int64_t k = first + threadIdx.x;
+    Row added = 0;
+    Scan(scanning).ExclusiveSum(k < end ? numbers[k] : 0, own, added);
+    if (k < end) numbers[k] = before + own;
+    before += added;
+  }
 }
 
 template <class Row>
-__global__ void rank_rows(Groups index, OnlyIf only_if, Row* counts, Row* ranks) {
+struct Sorting {
+  Row* offsets;
+  Row* totals;
+  Row* ranks;
+  Row* order;
+  Row* sources;  // `order` if nothing goes by a row's number, or if there is no gather
+};
+
+template <class Row>
+__global__ void __launch_bounds__(kSortThreads, kSortBlocksPerSm)
+    sort_rows(const __grid_constant__ Job job, OnlyIf only_if,
+              const __grid_constant__ Sorting<Row> sorting) {
+  using Rows = Pack<Row, kScatteredPerThread>;
   if (only_if.is_already_done()) return;
-  for_each_entry(index, [&](int64_t row, int64_t group) {
-    const Row rank = count_row(counts, group);
-    if (group >= 0) ranks[row] = rank;
+  const auto grid = cooperative_groups::this_grid();
+  for (int64_t group = thread_in_grid(); group <= job.groups; group += threads_in_grid())
+    sorting.offsets[group] = 0;
+  grid.sync();
+  for_each_bundle(job.rows, [&](const auto& rows) {
+    const Rows ranks = count_rows(sorting.offsets, groups_of<Row>(job, rows));
+#pragma unroll
+    for (int i = 0; i < kScatteredPerThread; ++i) {
+      if (rows[i] < job.rows) sorting.ranks[rows[i]] = ranks[i];
+    }
+  });
+  if (job.values.gather.is_given) check_gather_outside(job, {0, 0});
+  grid.sync();
+  scan_in_grid(sorting.offsets, job.groups + 1, sorting.totals);
+  grid.sync();
+
+  const Gather& gather = job.values.gather;
+  const bool keeps_both = sorting.sources != sorting.order;
+  for_each_bundle(job.rows, [&](const auto& rows) {
+    const Rows groups = groups_of<Row>(job, rows);
+    const Rows places = Rows::of([&](int i) {
+      return groups[i] < 0 ? -1 : sorting.offsets[groups[i]] + sorting.ranks[rows[i]];
+    });
+    const Rows entries = Rows::of([&](int i) {
+      return static_cast<Row>(keeps_both || groups[i] < 0 ? rows[i] : gather[rows[i]]);
+    });
+#pragma unroll
+    for (int i = 0; i < kScatteredPerThread; ++i) {
+      if (places[i] >= 0) sorting.order[places[i]] = entries[i];
+    }
+  });
+  if (!keeps_both) return;
+  // Scattered reads take a third of the time of scattered writes.
+  grid.sync();
+  const int64_t kept = sorting.offsets[job.groups];
+  for_each_bundle(kept, [&](const auto& places) {
+    const Rows rows =
+        Rows::of([&](int i) { return places[i] < kept ? sorting.order[places[i]] : 0; });
+    const Rows sources = gather.list.visit([&](const auto* list) {
+      return Rows::of([&](int i) { return static_cast<Row>(list[rows[i]]); });
+    });
+#pragma unroll
+    for (int i = 0; i < kScatteredPerThread; ++i) {
+      if (places[i] < kept) sorting.sources[places[i]] = sources[i];
+    }
   });
 }
 
 __global__ void count_many_groups(Groups index, int64_t* sizes) {
-  for_each_entry(index, [&](int64_t /*row*/, int64_t group) { count_row(sizes, group); });
+  for_each_bundle(index.rows,
+                  [&](const auto& rows) { count_rows(sizes, groups_of<int64_t>(index, rows)); });
 }
 
 // A block reads fewer than 2^32 rows, as the grid fills the device.
@@ -44,8 +155,10 @@ __global__ void count_few_groups(Groups index, int64_t* sizes) {
   auto* own = dynamic_shared<unsigned>();
   for (int group = thread_in_block(); group < index.groups; group += kSimpleThreads) own[group] = 0;
   __syncthreads();
-  for_each_entry(index, [&](int64_t /*row*/, int64_t group) {
-    if (group >= 0) atomicAdd(own + group, 1U);
+  for_each_bundle(index.rows, [&](const auto& rows) {
+    for (const int group : groups_of<int>(index, rows).element) {
+      if (group >= 0) atomicAdd(own + group, 1U);
+    }
   });
   __syncthreads();
   for (int group = thread_in_block(); group < index.groups; group += kSimpleThreads) {
@@ -53,45 +166,35 @@ __global__ void count_few_groups(Groups index, int64_t* sizes) {
   }
 }
 
-template <class Row>
-__global__ void place_rows(const __grid_constant__ Job job, OnlyIf only_if, const Row* offsets,
-                           const Row* ranks, Row* order, Row* sources) {
-  if (only_if.is_already_done()) return;
-  for (int64_t row = thread_in_grid(); row < job.rows; row += threads_in_grid()) {
-    const int64_t group = job.list[row];
-    if (!job.values.has_source(row)) fail_on_order();
-    if (group < 0 || group >= job.groups) continue;
-    const int64_t place = offsets[group] + ranks[row];
-    order[place] = static_cast<Row>(row);
-    if (job.values.gather) sources[place] = static_cast<Row>(job.values.gather[row]);
-  }
-}
-
 }  // namespace
 
 void CudaBackend::count(const Groups& index, int64_t* sizes) {
   clear(context_, sizes, index.groups * sizeof(int64_t));
-  LaunchShape shape = one_wave(context_, index.rows);
+  LaunchShape shape = one_wave(context_, ceil_div(index.rows, kScatteredPerThread));
   if (index.groups > kSharedCounts) return launch(context_, count_many_groups, shape, index, sizes);
   shape.shared_bytes = index.groups * sizeof(unsigned);
   launch(context_, count_few_groups, shape, index, sizes);
 }
 
 Job sorted_by_group(Context& context, const Job& job) {
-  return with_row_number_type(
-      larger(larger(job.rows, job.groups), job.source_rows()), [&]<class Row>(Row /*zero*/) {
-        Row* offsets = cleared_scratch<Row>(context, job.groups + 1);
-        Row* ranks = context.scratch<Row>(job.rows);
-        Row* order = context.scratch<Row>(job.rows);
-        Row* sources = job.values.gather ? context.scratch<Row>(job.rows) : order;
-        const LaunchShape shape = one_wave(context, job.rows);
-        launch(context, rank_rows<Row>, shape, static_cast<const Groups&>(job), context.only_if,
-               offsets + 1, ranks);
-        running_sum(context, offsets, job.groups + 1);
-        launch(context, place_rows<Row>, shape, job, context.only_if, offsets, ranks, order,
-               sources);
-        return job.sorted(offsets, job.rows, order, sources);
-      });
+  const int64_t longest = larger(job.rows, job.groups + 1);
+  return with_row_number_type(larger(longest, job.source_rows()), [&]<class Row>(Row /*zero*/) {
+    const int64_t blocks = smaller(ceil_div(longest, kSortThreads * kScatteredPerThread),
+                                   kSortBlocksPerSm * context.multiprocessors());
+    const bool keeps_both = job.values.gather && (job.weights || job.ties);
+    Sorting<Row> sorting{context.scratch<Row>(job.groups + 1 + blocks + 2 * job.rows)};
+    sorting.totals = sorting.offsets + job.groups + 1;
+    sorting.ranks = sorting.totals + blocks;
+    sorting.order = sorting.ranks + job.rows;
+    // The ranks are of no more use by then.
+    sorting.sources = keeps_both ? sorting.ranks : sorting.order;
+    launch(context, sort_rows<Row>,
+           {.blocks = blocks, .threads = kSortThreads, .is_cooperative = true}, job,
+           context.only_if, sorting);
+    Job segments = job.sorted(sorting.offsets, job.rows, sorting.order, sorting.sources);
+    if (!job.weights && !job.ties) segments.weights = {};
+    return segments;
+  });
 }
 
 }  // namespace reduce::cuda

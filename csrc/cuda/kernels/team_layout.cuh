@@ -22,11 +22,11 @@ struct TeamLayout {
 // The warp redoes what its teams left: `undone` has a bit for each output of the lane's unit,
 // which has `width` of them. Not inlined, as it is rare.
 template <class Reader, Combine kHow>
-__device__ __noinline__ void help_teams(const Job& job, const TeamLayout& layout, int width,
-                                        unsigned undone) {
+__device__ __noinline__ void help_teams(const Job& job, const TeamLayout& layout, int64_t thread,
+                                        int width, unsigned undone) {
   for (unsigned waiting = __ballot_sync(kWholeWarp, undone != 0); waiting != 0;) {
     const int lane = pop_lane(waiting);
-    const Unit own = layout.unit_of_thread(thread_in_grid() - lane_in_warp() + lane);
+    const Unit own = layout.unit_of_thread(thread - lane_in_warp() + lane);
     const RowRange rows = checked_rows(job, own.group);
     for (unsigned outputs = __shfl_sync(kWholeWarp, undone, lane); outputs != 0;) {
       const Unit unit{own.group, own.number * width + pop_lane(outputs), false};
@@ -50,8 +50,9 @@ struct TeamWork {
   bool fits;    // or else the warp helps, or blocks do it
   bool stores;  // or has the warp do so
 
-  __device__ __forceinline__ TeamWork(const TeamLayout& layout, const Groups& groups)
-      : item(static_cast<int>((blockIdx.x * blockDim.x + threadIdx.x) >> layout.lanes_log2)),
+  __device__ __forceinline__ TeamWork(const TeamLayout& layout, const Groups& groups,
+                                      unsigned thread = blockIdx.x * blockDim.x + threadIdx.x)
+      : item(static_cast<int>(thread >> layout.lanes_log2)),
         group(static_cast<int>(layout.units.quotient(static_cast<unsigned>(item)))),
         unit(item - group * static_cast<int>(layout.units.value)),
         begin(0),

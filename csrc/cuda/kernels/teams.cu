@@ -4,6 +4,13 @@
 namespace reduce::cuda {
 namespace {
 
+// Teams check the entries of the gather that they read, and this checks the others.
+__device__ __noinline__ void check_unread_gather(const Job& job) {
+  const RowRange used{job.list[0], job.list[job.groups]};
+  if (!job.holds(used)) return fail_on_rows(job);
+  check_gather_outside(job, used);
+}
+
 template <class Reader, Combine kHow>
 __global__ void __maxnreg__(kTeamRegisters)
     reduce_units(const __grid_constant__ Job job, const __grid_constant__ TeamLayout layout) {
@@ -23,7 +30,8 @@ __global__ void __maxnreg__(kTeamRegisters)
   Team<Reader, kHow> team;
   team.reduce(Reader(job, unit), rows, lanes);
   const bool undone = stores && !(fits && team.try_store(job, unit));
-  if (__any_sync(kWholeWarp, undone)) help_teams<Reader, kHow>(job, layout, 1, undone ? 1 : 0);
+  if (__any_sync(kWholeWarp, undone))
+    help_teams<Reader, kHow>(job, layout, thread_in_grid(), 1, undone ? 1 : 0);
 }
 
 }  // namespace

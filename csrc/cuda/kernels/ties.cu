@@ -45,10 +45,9 @@ __global__ void __launch_bounds__(kMapThreads)
   const int near_groups = kSharedTieCounts / width;
   int64_t lowest = 0;
   if (job.form == Form::kPadded) lowest = tiles.first_number() / job.rows;
-  if (job.is_ragged()) {
-    lowest = dynamic_shared<int64_t>()[0];
-    if (lowest < 0) lowest = group_at(job, tiles.first_number());
-  }
+  if (job.is_ragged())
+    lowest =
+        tiles.group_of(0) >= 0 ? tiles.group_of(0) : group_at_by_warp(job, tiles.first_number());
   for (int k = thread_in_block(); k < kSharedTieCounts; k += kMapThreads) counts[k] = 0;
   __syncthreads();
 

@@ -1,9 +1,35 @@
 // Aligned packs of a short segment's rows, which may be gathered.
+//
+// The loop only keeps a gather's entries inside the array. A kernel reports bad ones apart from it,
+// by check_whole_gather(), so that each is checked once and not by every thread of its row.
 #pragma once
 
 #include "cuda/kernels/team_layout.cuh"
 
 namespace reduce::cuda {
+
+__device__ __forceinline__ void check_whole_gather(const Job& job) {
+  if (job.values.gather.is_given) check_gather_outside(job, {0, 0});
+}
+
+// The gather has a source row, and fewer than 2^31. The low half of an int64 comes first.
+__device__ __forceinline__ unsigned raw_entry(const Gather& gather, int row) {
+  if (!gather) return row;
+  return static_cast<const unsigned*>(
+      gather.list.data)[static_cast<unsigned>(row) << (gather.list.is_int64 ? 1 : 0)];
+}
+
+// With no gather, source_rows is 0, and so the bound wraps around to none.
+__device__ __forceinline__ unsigned bounded_entry(const Gather& gather, unsigned entry) {
+  return smaller(entry, static_cast<unsigned>(gather.source_rows - 1));
+}
+
+// `Value` at `start`, some rows further on.
+template <class Value>
+__device__ __forceinline__ Value at_row(const void* start, unsigned row, unsigned row_bytes) {
+  return *reinterpret_cast<const Value*>(static_cast<const char*>(start) +
+                                         uint64_t{row} * row_bytes);
+}
 
 template <class T, int kColumns, int kBundleRows>
 class ListedRows {
@@ -14,46 +40,57 @@ class ListedRows {
   static constexpr int kRows = kBundleRows;
 
   __device__ __forceinline__ ListedRows(const Job& job, const TeamWork& work, int lanes)
-      : values_(job.values),
+      : job_(job),
         start_(static_cast<const T*>(job.values.data) + work.unit * kColumns),
         first_(work.begin + (thread_in_block() & (lanes - 1))),
         end_(work.begin + work.count),
         lanes_(lanes) {}
 
-  // Calls `visit(packs, rows)` for each of this lane's bundles. A missing row is -1, with zeros.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_bundle(const Visit& visit) const {
-    bool is_valid = true;
-#pragma unroll 1
-    for (int first = first_; first < end_; first += kRows * lanes_) {
-      const auto rows = Pack<int, kRows>::of(
-          [&](int i) { return first + i * lanes_ < end_ ? first + i * lanes_ : -1; });
-      const auto sources = entries(values_.gather, rows);
-      Raw packs[kRows] = {};
+  // Calls `visit(pack, read(number))` for each of this lane's rows, where `number` is the row's
+  // before any sort. A bundle's loads go out together, and with them the next one's entries.
+  template <class Read, class Visit>
+  __device__ __forceinline__ void for_each(const Read& read, const Visit& visit) const {
+    const Gather& sources = job_.values.gather;
+    const Gather& numbers = job_.weights.gather;
+    const auto row_bytes = static_cast<unsigned>(job_.values.row_stride * sizeof(T));
+    unsigned source[kRows];
+    unsigned number[kRows];
+    const auto fetch = [&](int first) {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        const bool holds = !values_.gather || values_.gather.holds(sources[i]);
-        is_valid &= rows[i] < 0 || holds;
-        const int64_t offset =
-            int64_t{static_cast<int>(sources[i])} * static_cast<int>(values_.row_stride);
-        if (rows[i] >= 0 && holds) packs[i] = *reinterpret_cast<const Raw*>(start_ + offset);
+        if (first + i * lanes_ >= end_) break;
+        source[i] = raw_entry(sources, first + i * lanes_);
+        number[i] = raw_entry(numbers, first + i * lanes_);
       }
-      visit(packs, rows);
+    };
+    fetch(first_);
+#pragma unroll 1
+    for (int first = first_; first < end_; first += kRows * lanes_) {
+      Raw packs[kRows];
+      decltype(read(0U)) others[kRows];
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        if (first + i * lanes_ >= end_) break;
+        packs[i] = at_row<Raw>(start_, bounded_entry(sources, source[i]), row_bytes);
+        others[i] = read(bounded_entry(numbers, number[i]));
+      }
+      fetch(first + kRows * lanes_);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        if (first + i * lanes_ >= end_) break;
+        visit(packs[i], others[i]);
+      }
     }
-    if (!is_valid) fail_on_order();
   }
 
-  static __device__ __forceinline__ auto entries(const Gather& gather,
-                                                 const Pack<int, kRows>& rows) {
-    using Entries = Pack<int64_t, kRows>;
-    if (!gather) return Entries::of([&](int i) { return rows[i]; });
-    return gather.list.visit([&](const auto* list) {
-      return Entries::of([&](int i) { return rows[i] >= 0 ? list[rows[i]] : 0; });
-    });
+  template <class Visit>
+  __device__ __forceinline__ void for_each(const Visit& visit) const {
+    for_each([](unsigned /*number*/) { return 0; },
+             [&](const Raw& pack, int /*nothing*/) { visit(pack); });
   }
 
  private:
-  const Operand& values_;
+  const Job& job_;
   const T* start_;
   int first_;
   int end_;

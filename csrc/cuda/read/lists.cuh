@@ -47,32 +47,4 @@ __device__ __forceinline__ void check_gather_outside(const Job& job, RowRange sk
   }
 }
 
-// Teams check the entries of the gather that they read, and this checks the others.
-inline __device__ __noinline__ void check_unread_gather(const Job& job) {
-  const RowRange used{job.list[0], job.list[job.groups]};
-  if (!job.holds(used)) return fail_on_rows(job);
-  check_gather_outside(job, used);
-}
-
-// The last group that starts at or before `row`. The loads of each round go out together.
-__device__ __forceinline__ int64_t group_at(const Groups& segments, int64_t row) {
-  constexpr int kWaysLog2 = 3;
-  int64_t group = 0;
-  for (int shift = (bit_width(segments.groups) - 1) / kWaysLog2 * kWaysLog2; shift >= 0;
-       shift -= kWaysLog2) {
-    const auto passed = [&](const auto* offsets) {
-      int64_t ways = 0;
-#pragma unroll
-      for (int64_t way = 1; way < 1 << kWaysLog2; ++way) {
-        const int64_t candidate = group + (way << shift);
-        ways +=
-            (offsets[smaller(candidate, segments.groups)] <= row) & (candidate < segments.groups);
-      }
-      return ways;
-    };
-    group += segments.list.visit(passed) << shift;
-  }
-  return group;
-}
-
 }  // namespace reduce::cuda

@@ -1,95 +1,141 @@
 // Shares the members of a grouping among blocks by their number, whatever the groups' lengths.
 // A block first finds the groups of its members, all at once. Then its threads lie across some
-// units of a row, and down the members.
+// units of a row, a tile, and down the members. All members have their first tile done before the
+// second.
 #pragma once
 
 #include "cuda/read/lists.cuh"
 
 namespace reduce::cuda {
 
+// Of segments: the last group that starts at or before `row`, or 0. The whole warp searches.
+__device__ __forceinline__ int64_t group_at_by_warp(const Groups& segments, int64_t row) {
+  constexpr int kWaysLog2 = 5;
+  int64_t group = 0;
+  for (int shift = (bit_width(segments.groups) - 1) / kWaysLog2 * kWaysLog2; shift >= 0;
+       shift -= kWaysLog2) {
+    const int64_t candidate = group + (int64_t{lane_in_warp()} << shift);
+    const bool has_started = candidate < segments.groups && segments.list[candidate] <= row;
+    group += int64_t{bit_width(__ballot_sync(kWholeWarp, has_started) | 1) - 1} << shift;
+  }
+  return group;
+}
+
 struct MemberTiles {
   Members members;
-  FastDivisor<int64_t> tiles;  // across a row
+  FastDivisor<int64_t> parts;  // of the members, a block for each
   FastDivisor<int> across;     // the units of a tile
   int down;
   int block_rows;
   int64_t units;
-  // Groups of up to this many rows count as not kept.
+  // Segments of up to this many rows count as not kept.
   int64_t skipped_rows = -1;
 
   // `lanes`, a power of two, adjacent units go to adjacent lanes of one warp.
   static MemberTiles of(const Context& context, const Members& members, int64_t units,
-                        int lanes = 1) {
-    const int64_t tiles = larger<int64_t>(ceil_div(units, kMapUnits), 1);
+                        int lanes = 1, int64_t most_across = kMapUnits) {
+    const int64_t tiles = larger<int64_t>(ceil_div(units, most_across), 1);
     const auto across =
         static_cast<int>(larger<int64_t>(ceil_div(units, tiles * lanes), 1) * lanes);
     const int down = kMapThreads / across;
     const int64_t resident =
         context.multiprocessors() * context.device().threads_per_sm / kMapThreads;
-    const int64_t steps = std::clamp<int64_t>(members.size() / down * tiles / (2 * resident), 1,
+    const int64_t steps = std::clamp<int64_t>(members.size() / down * tiles / resident, 1,
                                               smaller(kMapSteps, kMapRows / down));
-    return {members, FastDivisor<int64_t>(tiles),    FastDivisor<int>(across),
-            down,    static_cast<int>(steps * down), units};
+    const auto block_rows = static_cast<int>(steps * down);
+    // One block at least, to check the lists.
+    return {members,
+            FastDivisor<int64_t>(larger<int64_t>(ceil_div(members.size(), block_rows), 1)),
+            FastDivisor<int>(across),
+            down,
+            block_rows,
+            units};
   }
 
-  // One block at least, to check the lists.
   LaunchShape shape() const {
-    return {larger<int64_t>(ceil_div(members.size(), block_rows) * tiles.value, 1), kMapThreads,
+    return {parts.value * larger<int64_t>(ceil_div(units, across.value), 1), kMapThreads,
             block_rows * sizeof(int64_t)};
   }
 
   __device__ __forceinline__ int64_t first_number() const {
-    return tiles.quotient(blockIdx.x) * block_rows;
+    return parts.remainder(blockIdx.x) * block_rows;
   }
   __device__ __forceinline__ int64_t first_unit() const {
-    return tiles.remainder(blockIdx.x) * across.value;
+    return parts.quotient(blockIdx.x) * across.value;
+  }
+  __device__ __forceinline__ int rows_of_block() const {
+    return static_cast<int>(smaller<int64_t>(block_rows, members.size() - first_number()));
   }
 
-  // Fills the dynamic shared memory, and says whether any member is kept.
-  __device__ __forceinline__ bool find_groups() const {
+  // The thread's first member in the block, which is past them all if it has no unit.
+  __device__ __forceinline__ int own_row() const {
+    const int row = across.quotient(thread_in_block());
+    return row < down && own_unit() < units ? row : block_rows;
+  }
+  __device__ __forceinline__ int64_t own_unit() const {
+    return first_unit() + across.remainder(thread_in_block());
+  }
+
+  // Once find_groups() has run: that of the block's k-th member, or -1.
+  static __device__ __forceinline__ int64_t group_of(int k) { return dynamic_shared<int64_t>()[k]; }
+
+  // Says whether any member is kept, and calls `note(k, group)` for those.
+  template <class Note>
+  __device__ __forceinline__ bool find_groups(const Note& note) const {
     if (members.form != Form::kIndex && members.list) {
       for (int64_t group = thread_in_grid(); group < members.groups; group += threads_in_grid())
         checked_rows(members, group);
     }
     const int64_t first = first_number();
+    const int rows = rows_of_block();
+    const RowRange near = members.is_ragged() ? segments_among({first, first + rows}) : RowRange{};
     bool any = false;
-    for (int k = thread_in_block(); k < block_rows && first + k < members.size();
-         k += kMapThreads) {
-      const int64_t group = checked_group_of(first + k);
+    for (int k = thread_in_block(); k < rows; k += kMapThreads) {
+      const int64_t group = checked_source(first + k, listed_group(first + k, near));
       dynamic_shared<int64_t>()[k] = group;
+      if (group >= 0) note(k, group);
       any |= group >= 0;
     }
     return __syncthreads_or(any) != 0;
+  }
+
+  __device__ __forceinline__ bool find_groups() const {
+    return find_groups([](int /*k*/, int64_t /*group*/) {});
   }
 
   // Calls `visit(member, unit, is_present)` equally often in every thread.
   template <class Visit>
   __device__ __forceinline__ void for_each(const Visit& visit) const {
     const int64_t first = first_number();
-    const auto rows = static_cast<int>(smaller<int64_t>(block_rows, members.size() - first));
-    const int own_row = across.quotient(thread_in_block());
-    const int64_t unit = first_unit() + (thread_in_block() - own_row * across.value);
-    const bool has_unit = own_row < down && unit < units;
+    const int rows = rows_of_block();
+    const int row = own_row();
+    const int64_t unit = own_unit();
 #pragma unroll 1
     for (int step = 0; step < rows; step += down) {
-      const int k = step + own_row;
-      const bool is_present = has_unit && k < rows;
-      visit(members.at(first + k, is_present ? dynamic_shared<int64_t>()[k] : -1), unit,
-            is_present);
+      const int k = step + row;
+      visit(members.at(first + k, k < rows ? group_of(k) : -1), unit, k < rows);
     }
   }
 
  private:
-  __device__ __forceinline__ int64_t checked_group_of(int64_t number) const {
-    const int64_t group = listed_group_of(number);
-    // After a sort, the gather has no entries past the last group.
-    if (!members.gather || (group < 0 && !members.gather.is_given)) return group;
-    if (members.gather.holds(members.gather[number])) return group;
-    fail_on_order();
-    return -1;
+  // The groups from that of the first of these rows to that of the last. It has none if they are
+  // all skipped: a segment that is longer than the rows holds one of their ends.
+  __device__ __forceinline__ RowRange segments_among(RowRange rows) const {
+    __shared__ int64_t ends[2];
+    if (members.groups == 0) return {};
+    const int warp = thread_in_block() / kWarp;
+    if (warp < 2) {
+      const int64_t group = group_at_by_warp(members, warp == 0 ? rows.begin : rows.end - 1);
+      if (lane_in_warp() == 0) ends[warp] = group;
+    }
+    __syncthreads();
+    if (rows.size() <= skipped_rows &&
+        larger(members.rows_of(ends[0]).size(), members.rows_of(ends[1]).size()) <= skipped_rows)
+      return {};
+    return {ends[0], ends[1] + 1};
   }
 
-  __device__ __forceinline__ int64_t listed_group_of(int64_t number) const {
+  __device__ __forceinline__ int64_t listed_group(int64_t number, RowRange near) const {
     if (members.form == Form::kPadded)
       return members.if_padded_keeps(number, number / members.rows);
     if (members.form == Form::kIndex) {
@@ -99,10 +145,23 @@ struct MemberTiles {
       fail_on_row_index();
       return -1;
     }
-    if (members.groups == 0) return -1;
-    const int64_t group = group_at(members, number);
-    const RowRange rows = members.rows_of(group);
-    return rows.begin <= number && number < rows.end && rows.size() > skipped_rows ? group : -1;
+    if (near.size() <= 0) return -1;
+    while (near.size() > 1) {
+      const int64_t middle = (near.begin + near.end) / 2;
+      const bool has_started = members.list[middle] <= number;
+      near = {has_started ? middle : near.begin, has_started ? near.end : middle};
+    }
+    const RowRange rows = members.rows_of(near.begin);
+    return rows.begin <= number && number < rows.end && rows.size() > skipped_rows ? near.begin
+                                                                                   : -1;
+  }
+
+  __device__ __forceinline__ int64_t checked_source(int64_t number, int64_t group) const {
+    // After a sort, the gather has no entries past the last group.
+    if (!members.gather || (group < 0 && !members.gather.is_given)) return group;
+    if (members.gather.holds(members.gather[number])) return group;
+    fail_on_order();
+    return -1;
   }
 };
 
