@@ -25,6 +25,14 @@ _TWINS = {
     "group_max": "_aoti_group_max",
     "finish": "_aoti_finish",
 }
+# A model that takes a gradient calls these too.
+_TWINS |= {
+    name: f"_aoti{name}"
+    for name in (
+        *("_collect", "_spread", "_spread_both", "_dots", "_quotient", "_extremes"),
+        *("_precise_mean", "_precise_group_mean", "_transform"),
+    )
+}
 # The values of c10::ScalarType.
 _TYPE_CODES = {
     torch.int64: 4,

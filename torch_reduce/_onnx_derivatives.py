@@ -10,17 +10,17 @@ from onnxscript import ir
 from torch_reduce import _onnx_clouds as clouds
 from torch_reduce import _onnx_groups as groups
 from torch_reduce._joining import CLOUDS, PTR
-from torch_reduce._onnx_graph import DOUBLE, Value, constant, op, size, transposed, whole
+from torch_reduce._onnx_graph import (
+    DOUBLE,
+    Value,
+    constant,
+    op,
+    result_type,
+    size,
+    transposed,
+    whole,
+)
 from torch_reduce._onnx_grouping import Grouping, Listed, Padded
-
-# By the values of c10::ScalarType.
-_TYPES = {5: ir.DataType.FLOAT16, 6: ir.DataType.FLOAT, 7: DOUBLE, 15: ir.DataType.BFLOAT16}
-
-
-def _type(code: int | None, otherwise: Value = None) -> ir.DataType:
-    if isinstance(code, ir.DataType):
-        return code
-    return otherwise.dtype if code is None else _TYPES[code]
 
 
 def _wide(values: Value) -> Value:
@@ -60,12 +60,12 @@ def collect(
     weights: Value,
     ties: Value,
     mean: bool,
-    dtype: int,
+    dtype: ir.DataType,
 ) -> Value:
     if ties is not None:
         refuse_ties()
     rows = _grouping(x, form, entries, order, num_groups)
-    return rows.reduced("mean" if mean else "sum", 0, weights, _type(dtype))
+    return rows.reduced("mean" if mean else "sum", 0, weights, dtype)
 
 
 def spread(
@@ -78,7 +78,7 @@ def spread(
     ties: Value,
     counts: Value,
     mean: bool,
-    dtype: int,
+    dtype: ir.DataType,
 ) -> Value:
     if ties is not None:
         refuse_ties()
@@ -93,7 +93,7 @@ def spread(
     terms = rows.only(terms if weights is None else op.Mul(terms, rows.factors(weights)))
     if order is not None:
         terms = Listed(terms, DOUBLE, order, num_rows, rank=rank).total(terms)
-    return op.Cast(terms, to=_type(dtype))
+    return op.Cast(terms, to=dtype)
 
 
 def dots(
@@ -104,7 +104,7 @@ def dots(
     order: Value,
     centre: Value,
     shape: list[Value],
-    dtype: int,
+    dtype: ir.DataType,
 ) -> Value:
     rows = _grouping(x, form, entries, order, op.Shape(shares, end=1))
     values, factors = rows.values, rows.spread(_wide(shares))
@@ -117,13 +117,13 @@ def dots(
         terms = op.ReduceSum(terms, ones)
     if left_off := list(range(len(shape), rows.rank)):
         terms = op.ReduceSum(terms, left_off, keepdims=0)
-    return op.Cast(terms, to=_type(dtype))
+    return op.Cast(terms, to=dtype)
 
 
-def quotient(x: Value, divisors: Value, count: Value, dtype: int) -> Value:
+def quotient(x: Value, divisors: Value, count: Value, dtype: ir.DataType) -> Value:
     if divisors is None:
         divisors = op.Max(op.Squeeze(size(count)), whole(0))
-    return op.Cast(_divided(_wide(x), _wide(divisors)), to=_type(dtype))
+    return op.Cast(_divided(_wide(x), _wide(divisors)), to=dtype)
 
 
 def extremes(
@@ -143,7 +143,7 @@ def extremes(
         values, indices = groups.extreme(reduce, x, index, num_groups, ptr, order, fill)
         return values, whole(0), indices
     rows = _grouping(x, form, entries, order, num_groups)
-    return rows.reduced(reduce, fill, None, _type(dtype, x)), whole(0), whole(0)
+    return rows.reduced(reduce, fill, None, result_type(x, dtype)), whole(0), whole(0)
 
 
 def kept(points: Value, lengths: Value, mask: Value, skip_nonfinite: bool) -> Value:
@@ -161,7 +161,7 @@ def precise_mean(
     dtype: int | None,
 ) -> tuple[Value, Value]:
     chosen = points, lengths, mask, weights, skip_nonfinite, keepdim
-    return clouds.mean(*chosen, fill, _type(dtype, points)), clouds.mean(*chosen, None, DOUBLE)
+    return clouds.mean(*chosen, fill, dtype), clouds.mean(*chosen, None, DOUBLE)
 
 
 def precise_group_mean(
@@ -175,18 +175,18 @@ def precise_group_mean(
     dtype: int | None,
 ) -> tuple[Value, Value]:
     rows = _grouping(x, form, entries, order, num_groups)
-    mean = rows.reduced("mean", fill, weights, _type(dtype, x))
+    mean = rows.reduced("mean", fill, weights, result_type(x, dtype))
     return mean, rows.reduced("mean", math.nan, weights, DOUBLE)
 
 
 def transform(
-    points: Value, mask: Value, centre: Value, matrix: Value, shift: Value, dtype: int
+    points: Value, mask: Value, centre: Value, matrix: Value, shift: Value, dtype: ir.DataType
 ) -> Value:
     rows = Padded(points, len(points.shape), mask)
     symmetric = op.Add(matrix, transposed(matrix, rows.rank))
     moved = op.MatMul(op.Sub(rows.values, rows.spread(centre)), symmetric)
     moved = moved if shift is None else op.Add(moved, rows.spread(shift))
-    return op.Cast(rows.only(moved), to=_type(dtype))
+    return op.Cast(rows.only(moved), to=dtype)
 
 
 def softmax_slope(x: Value, softmax: Value, form: int, entries: Value, num_groups: Value) -> Value:

@@ -42,3 +42,10 @@ def test_new_packages_call_a_twin_with_every_argument(name, twin):
         return [each.name for each in getattr(torch.ops.reduce, operator).default._schema.arguments]
 
     assert arguments(twin) == arguments(name)
+
+
+def test_every_operator_that_takes_a_type_has_a_twin():
+    schemas = [each for each in torch._C._jit_get_all_schemas() if each.name.startswith("reduce::")]
+    typed = {each.name.removeprefix("reduce::") for each in schemas if "ScalarType" in str(each)}
+    assert "_spread" in typed
+    assert typed <= set(_aoti._TWINS)
