@@ -4,6 +4,7 @@ clang cannot parse this CUDA toolkit's headers, so nvcc's own warnings check the
 """
 
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,17 +12,23 @@ from concurrent.futures import ThreadPoolExecutor
 from torch.utils.cpp_extension import CUDA_HOME, include_paths
 
 
-def is_clean(source: str) -> bool:
+def is_clean(sources: list[str]) -> bool:
+    """They are read as one."""
+    *others, source = sources
     system = [*include_paths(), f"{CUDA_HOME}/include"]
     flags = ["-std=c++20", "-Wall", "-Icsrc", *(f"-isystem{path}" for path in system)]
+    flags += ["-DREDUCE_WITH_CUDA", *(f"-include{other}" for other in others)]
     result = subprocess.run(
         ["clang-tidy", "--quiet", source, "--", *flags], capture_output=True, text=True
     )
-    print(f"clang-tidy {source}\n{result.stdout}", end="", flush=True)
+    print(f"clang-tidy {' '.join(sources)}\n{result.stdout}", end="", flush=True)
     return result.returncode == 0
 
 
 if __name__ == "__main__":
     sources = [name for name in sys.argv[1:] if name.endswith(".cpp")]
+    # As in the build, since reading torch's headers takes most of their time.
+    joined = [name for name in sources if re.search("/ops/|/autograd/|/hooks", name)]
+    units = [joined] * bool(joined) + [[name] for name in sources if name not in joined]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        sys.exit(0 if all(list(pool.map(is_clean, sources))) else 1)
+        sys.exit(0 if all(list(pool.map(is_clean, units))) else 1)

@@ -14,11 +14,37 @@ def agree(function, *inputs):
     oracle.assert_same_bits(function(*(t.cuda() for t in inputs)), function(*inputs))
 
 
+def trained(function):
+    """It also gives the gradient of the first input."""
+
+    def step(x, *others):
+        x = x.detach().requires_grad_()
+        result = function(x, *others)
+        return result, *torch.autograd.grad(result, x, result.detach())
+
+    return step
+
+
+def run_training(rng):
+    """Whole packs take kernels of their own, on groups of every length."""
+    sizes = torch.tensor([*[1] * 300, 0, 70, 500, 2000])
+    ptr, index = torch.cat([sizes[:1], sizes]).cumsum(0), torch.arange(304).repeat_interleave(sizes)
+    for columns, dtype in [(8, torch.float32), (72, torch.float16), (3, torch.float32)]:
+        x = hostile.values(rng, "whole", (len(index) + 3, columns), dtype)
+        order = torch.randint(len(x), (len(index),))
+        for reduce in ("mean", "max"):
+            agree(trained(lambda x, ptr, r=reduce: tr.segment(x, ptr, r)), x, ptr)
+            scatter = trained(lambda x, i, o, r=reduce: tr.scatter(x, i, 304, r, order=o))
+            agree(scatter, x, index, order)
+        agree(trained(tr.gather), x, order - 1)
+
+
 def run_calls():
     for name in random_cases.CASES:
         for seed in range(8):
             random_cases.check(name, seed, 30_000, ["cuda"])
     rng = np.random.default_rng(0)
+    run_training(rng)
     # Short, medium and long groups side by side: few of them, and many.
     for sizes in ([0, 5, 9000, 300, 11_000], [*[2] * 400, 500, 0, 9000, 1500]):
         ptr = torch.tensor([3, *sizes]).cumsum(0)
@@ -64,12 +90,15 @@ def main():
     for route in jobs.ROUTES[1:]:
         with jobs.routes(route) as taken:
             for kind in ("normal", "cancelling"):
-                x = hostile.values(rng, kind, (3000, 4), torch.float32)
+                x = hostile.values(rng, kind, (3000, 8), torch.float32)
                 agree(lambda x: (tr.mean(x[1:]), tr.mean(x, skip_nonfinite=True)), x)
                 agree(lambda x, ptr, i: (tr.segment(x, ptr), tr.scatter(x, i, 3)), x, ptr, index)
+                agree(lambda x, ptr: tr.segment(x, ptr, "max"), x, ptr)
+                agree(lambda x, index: tr.scatter(x[:, :4], index, 3), x, index)
+                agree(lambda x, index: tr.scatter(x, index, 3001), x, torch.randperm(3000) - 1)
         assert route in taken, f"{route} was forced but not taken"
         met |= taken
-    # What no operator asks for yet: a gather and weights under an index, and ragged states.
+    # What no operator asks for yet: ragged states.
     for form, entries in [("index", index), ("segments", ptr)]:
         options = {"gather": torch.randperm(3000), "weights": x[:, 0], "results": ("states",)}
         job = jobs.Job(x, form, 3, entries, **options)

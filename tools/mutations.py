@@ -18,7 +18,7 @@ from processes import ROOT, python
 
 QUICK = [
     *(f"tests/core/test_{name}.py" for name in ("rounding", "float_mode", "vector_loops")),
-    *(f"tests/operators/test_{name}.py" for name in ("sum_and_mean", "groups")),
+    *(f"tests/operators/test_{name}.py" for name in ("sum_and_mean", "groups", "messages")),
     *(f"tests/core/test_{name}.py" for name in ("cpu", "differential", "routes", "jobs")),
 ]
 # The file under csrc, a piece of it, and what replaces that piece.
@@ -39,6 +39,12 @@ MUTATIONS = {
     "lanes forget their error": ("cpu/simd/lane_states.h", "error += sizes_of(second.low);", ""),
     "inexact lanes fill exact sums": ("cpu/summing.h", "(sum.error == 0)", "(sum.error < 1e300)"),
     "subnormals flushed": ("cpu/float_mode.h", "_mm_setcsr(kDefault);", "{}"),
+    "products have no margin": ("cpu/simd/short_groups.h", "* 0x1p-51;", "* 0;"),
+    "products round to nearest": (
+        "cuda/accumulate/bracket.cuh",
+        "low = __fma_rd(a, b, low);",
+        "low = __fma_ru(a, b, low);",
+    ),
     "window drops its rests": (
         "cuda/accumulate/window.cuh",
         "    return true;\n  }\n\n  template <class OwnBins>",
@@ -56,8 +62,13 @@ MUTATIONS = {
     ),
     "bracket always decides": (
         "cuda/accumulate/bracket.cuh",
-        "low == high || bits ==",
-        "true || bits ==",
+        "low == high || bits == count",
+        "true || bits == count",
+    ),
+    "bracket of a sum always decides": (
+        "cuda/accumulate/bracket.cuh",
+        "low == high || bits == round_to",
+        "true || bits == round_to",
     ),
     "open strips count as settled": ("cuda/kernels/strips.cu", "open = !rounded.decided;", ""),
     "fixed point hides lost bits": (

@@ -41,5 +41,6 @@ RULES: dict[str, Callable[..., Value]] = {
     "_transform": derivatives.transform,
     "_softmax_slope": derivatives.softmax_slope,
     "_ties": derivatives.refuse_ties,
+    "_find_ties": derivatives.refuse_ties,
     "_spread_both": derivatives.refuse_ties,
 }

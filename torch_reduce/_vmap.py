@@ -157,7 +157,8 @@ def _register(rule: Callable[[_Call], Batched], name: str) -> None:
 
 for _name in (
     *("mean", "bounds", "covariance", "partial", "finish"),
-    *("_kept", "_precise_mean", "_quotient", "_spread_both", "_ties", "_transform"),
+    *("_kept", "_precise_mean", "_quotient", "_spread_both", "_transform"),
+    *("_find_ties", "_ties"),
 ):
     _register(_clouds, _name)
 for _name in (

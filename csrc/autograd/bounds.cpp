@@ -8,7 +8,7 @@ namespace reduce::autograd {
 namespace {
 
 constexpr Operator<ops::bounds> kBounds{"reduce::bounds"};
-constexpr Operator<ops::ties> kTies{"reduce::_ties"};
+constexpr Operator<ops::find_ties> kTies{"reduce::_find_ties"};
 constexpr Operator<ops::spread_both> kSpreadBoth{"reduce::_spread_both"};
 
 // The mean of the values that tie with the minimum (0) or the maximum (1).

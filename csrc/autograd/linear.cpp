@@ -65,7 +65,8 @@ constexpr Rule kDotsRule{
       if (saved.wanted[1]) results[1] = linear.spread(shares, saved.shapes[1], saved.types[1]);
       if (!centre.defined()) return results;
       const Tensor negated_total = linear.total_of(gradients[0], x.dim()).neg();
-      if (saved.wanted[0]) results[0] = results[0].add(times(centre, negated_total));
+      if (saved.wanted[0])
+        results[0] = rounded(results[0].add(times(centre, negated_total)), saved.types[0]);
       if (saved.wanted[2]) results[2] = times(shares, negated_total);
       return results;
     },

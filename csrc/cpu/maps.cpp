@@ -5,51 +5,77 @@
 namespace reduce::cpu {
 namespace {
 
-// The copies stay in registers across the stores.
+// For the maps that take no blocks. The copies stay in registers across the stores.
 template <class Map>
-void map_members(const Members members, const Map map, RowRange numbers) {
+void map_tiles(const Members members, const Map map, RowRange numbers) {
   for_each_member(members, numbers, [&](const Member& member) REDUCE_INLINE_LAMBDA {
     int64_t first = 0;
-    for (int64_t end = members.span; first < members.columns; end += members.span) {
-      if constexpr (kTakesTiles<Map>) {
-        for (; first + 16 <= end; first += 16) map.template apply<16>(member, first);
-        for (; first + 4 <= end; first += 4) map.template apply<4>(member, first);
-        for (; first + 3 <= end; first += 3) map.template apply<3>(member, first);
-      }
-      for (; first < end; ++first) map.template apply<1>(member, first);
+    if constexpr (std::is_same_v<Map, Store<Transform, double>>) {
+      for (; first + 3 <= members.columns; first += 3) map.template apply<3>(member, first);
+    } else if constexpr (kTakesTiles<Map>) {
+      for (; first + 16 <= members.columns; first += 16) map.template apply<16>(member, first);
     }
+    for (; first < members.columns; ++first) map.template apply<1>(member, first);
   });
 }
 
-template <class Work>
-void add_products(const Members members, const Dots dots, RowRange numbers) {
-  const int lanes = dots.lanes();
-  for_each_member(members, numbers, [&](const Member& member) REDUCE_INLINE_LAMBDA {
-    for (int64_t head = 0; head < dots.result.columns; ++head) {
-      Work totals[Dots::kMaxLanes];
-      totals[0] = 0;
-      for (int lane = 0; member.is_kept() && lane < lanes; ++lane)
-        totals[lane] = dots.lane_total<Work>(member, head, lane);
-      for (int apart = 1; member.is_kept() && apart < lanes; apart *= 2) {
-        for (int lane = 0; lane < lanes; lane += 2 * apart) totals[lane] += totals[lane + apart];
-      }
-      dots.result.store(member.number, head, Pack<Work, 1>{totals[0]});
+// From here on, a segment is quicker to copy than to work out.
+constexpr int64_t kRepeatedRows = 32;
+
+// Whether all members of a segment get the same row, and segments are long.
+template <class Map>
+bool repeats_rows(const Members& members, const Map& map) {
+  if constexpr (std::is_same_v<decltype(map.formula), Spread>) {
+    return members.is_ragged() && !map.formula.weights && !map.formula.ties &&
+           members.rows / kRepeatedRows >= members.groups;
+  }
+  return false;
+}
+
+// Has `store(numbers)` work out the first row of each segment, and doubles it until the rest is
+// full.
+template <class StoreRows>
+void repeat_rows(const Members& members, const Destination& result, RowRange numbers,
+                 const StoreRows& store) {
+  constexpr int64_t kCachedBytes = 16 << 10;
+  const int64_t row_bytes = result.columns * size_of(result.kind);
+  while (numbers.size() > 0) {
+    const int64_t group = group_at(members, numbers.begin);
+    const int64_t end =
+        group == members.groups ? numbers.end : smaller(numbers.end, members.list[group + 1]);
+    store(RowRange{numbers.begin, numbers.begin + 1});
+    char* first = static_cast<char*>(result.data) + numbers.begin * row_bytes;
+    const int64_t bytes = (end - numbers.begin) * row_bytes;
+    for (int64_t done = row_bytes, piece = 0; done < bytes; done += piece) {
+      if (piece < kCachedBytes) piece = done;
+      std::memcpy(first + done, first, smaller(piece, bytes - done));
     }
-  });
+    numbers.begin = end;
+  }
 }
 
 }  // namespace
 
 void CpuBackend::map(const Members& members, const RowMap& map) {
+  if (members.columns == 0) return;
   split_members(threads_, members, [&](RowRange numbers) {
-    std::visit([&](const auto& own) { map_members(members, own, numbers); }, map);
+    std::visit(
+        [&]<class Map>(const Map& own) {
+          if constexpr (kTakesBlocks<Map>) {
+            const auto store = [&](RowRange some) { loops_.store_formula(members, map, some); };
+            repeats_rows(members, own) ? repeat_rows(members, own.result, numbers, store)
+                                       : store(numbers);
+          } else {
+            map_tiles(members, own, numbers);
+          }
+        },
+        map);
   });
 }
 
 void CpuBackend::dots(const Members& members, const Dots& dots) {
-  split_members(threads_, members, [&](RowRange numbers) {
-    (dots.in_float64 ? add_products<double> : add_products<float>)(members, dots, numbers);
-  });
+  split_members(threads_, members,
+                [&](RowRange numbers) { loops_.add_dots(members, dots, numbers); });
 }
 
 }  // namespace reduce::cpu

@@ -1,6 +1,8 @@
 // Shares the members of a grouping among threads by their number, whatever the groups' lengths.
 #pragma once
 
+#include <utility>
+
 #include "cpu/threads.h"
 #include "maps/members.h"
 
@@ -13,35 +15,66 @@ inline int64_t group_at(const Groups& groups, int64_t row) {
   });
 }
 
-// Calls `visit(member)` for these numbers, from one place so that it is inlined once.
+// Lists the members from one of them on.
+class MemberCursor {
+ public:
+  MemberCursor(const Members& members, int64_t first)
+      : members_(members), number_(first), range_end_(first) {
+    if (members.form == Form::kPadded) range_ = first / members.rows - 1;
+    if (members.is_ragged()) range_ = group_at(members, first) - 1;
+  }
+
+  // There are at least `count` more.
+  void take(Member* __restrict listed, int count) {
+    const int64_t end = number_ + count;
+    if (members_.form == Form::kIndex) {
+      for (; number_ < end; ++number_) *listed++ = members_.at(number_, members_.list[number_]);
+      return;
+    }
+    const bool is_padded = members_.form == Form::kPadded;
+    const bool drops_rows = is_padded && (members_.list || members_.mask);
+    for (int64_t number = std::exchange(number_, end); number < end;) {
+      while (number >= range_end_) {
+        ++range_;
+        range_end_ = range_ == members_.groups ? INT64_MAX
+                     : is_padded               ? (range_ + 1) * members_.rows
+                                               : members_.list[range_ + 1];
+      }
+      const int64_t group = range_ == members_.groups ? -1 : range_;
+      for (const int64_t stop = smaller(end, range_end_); number < stop; ++number)
+        *listed++ =
+            members_.at(number, drops_rows ? members_.if_padded_keeps(number, group) : group);
+    }
+  }
+
+ private:
+  const Members& members_;
+  int64_t number_;
+  // The last member's group, or -1 or `groups` for the rows outside all segments, and where it
+  // ends.
+  int64_t range_ = -1;
+  int64_t range_end_;
+};
+
 template <class Visit>
 REDUCE_INLINE void for_each_member(const Members& members, RowRange numbers, const Visit& visit) {
-  if (numbers.size() == 0) return;
-  const bool is_padded = members.form == Form::kPadded;
-  // The range that the last member lay in, as the one before the first.
-  int64_t range = -1;
-  if (is_padded) range = numbers.begin / members.rows - 1;
-  if (members.is_ragged()) range = group_at(members, numbers.begin) - 1;
-  int64_t range_end = members.form == Form::kIndex ? INT64_MAX : numbers.begin;
-  for (int64_t number = numbers.begin; number < numbers.end; ++number) {
-    while (number >= range_end) {
-      ++range;
-      range_end = range == members.groups ? INT64_MAX
-                  : is_padded             ? (range + 1) * members.rows
-                                          : members.list[range + 1];
-    }
-    int64_t group = members.form == Form::kIndex ? members.list[number] : range;
-    if (is_padded) group = members.if_padded_keeps(number, group);
-    if (group == members.groups) group = -1;
-    visit(members.at(number, group));
+  constexpr int kListed = 64;
+  MemberCursor cursor(members, numbers.begin);
+  Member listed[kListed];
+  for (int64_t number = numbers.begin; number < numbers.end; number += kListed) {
+    const auto count = static_cast<int>(smaller<int64_t>(kListed, numbers.end - number));
+    cursor.take(listed, count);
+    for (int i = 0; i < count; ++i) visit(listed[i]);
   }
 }
 
-// Calls `task(numbers)` on even parts of the members.
+// Calls `task(numbers)` on even parts of the members, none of them empty.
 template <class Task>
 void split_members(const Threads& threads, const Members& members, const Task& task) {
   threads.split(members.size(), threads.useful_for(members.size(), members.columns),
-                [&](int64_t /*part*/, int64_t begin, int64_t end) { task(RowRange{begin, end}); });
+                [&](int64_t /*part*/, int64_t begin, int64_t end) {
+                  if (begin < end) task(RowRange{begin, end});
+                });
 }
 
 }  // namespace reduce::cpu

@@ -206,6 +206,25 @@ int64_t add_float_values(const Loops& loops, const Job& job, const Piece& piece,
   return piece.rows.size();
 }
 
+// For a group too long for a run, or one that its run left open.
+template <class T>
+int64_t add_listed_products(const Loops& loops, const Job& job, const Piece& piece,
+                            Estimate* totals) {
+  // Fewer rows than in a block, as each widens the bound.
+  constexpr int64_t kRows = 128;
+  Lanes<double> lanes;
+  for (int64_t first = piece.rows.begin; first < piece.rows.end; first += kRows) {
+    const RowRange rows{first, smaller(first + kRows, piece.rows.end)};
+    const bool exact = is_exact(&lanes, [&] {
+      loops.of<T>().add_listed(job, rows, {piece.first_output, piece.first_output + piece.outputs},
+                               lanes, 0);
+    });
+    for (int c = 0; c < piece.outputs; ++c)
+      totals[c].merge(exact ? bare_sum<T>(lanes, c) : rough_sum(lanes, c, rows.size()));
+  }
+  return piece.rows.size();
+}
+
 // For integer sums and extremes, which take each value as it is.
 template <class T, class Total>
 int64_t add_integers(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
@@ -232,6 +251,9 @@ int64_t add_piece(const Loops& loops, const Job& job, const Piece& piece, Total*
     if constexpr (kIsSum<Total>) {
       if constexpr (!kIsInteger<T>) {
         if (job.are_float_values()) return add_float_values<T>(loops, job, piece, totals);
+      }
+      if constexpr (!kIsInteger<T> && std::is_same_v<Total, Estimate>) {
+        if (sums_listed_products(job)) return add_listed_products<T>(loops, job, piece, totals);
       }
       if (job.weights.has_heads() && !job.divides_by_weight())
         return add_buffered<double>(loops, job, piece, totals, write_heads<T>);

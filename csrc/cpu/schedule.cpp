@@ -39,6 +39,7 @@ int64_t first_group_past(const Job& job, int64_t cost) {
 // The longest group that a run takes, or -1. Longer ones are likelier to round, and as blocks
 // they fill the vectors better.
 int64_t short_rows(const Job& job) {
+  if (sums_listed_products(job)) return kBlockRows;
   if (!takes_every_value(job) || job.states != nullptr) return -1;
   return job.has_consecutive_rows() ? kShortConsecutiveRows : kBlockRows;
 }

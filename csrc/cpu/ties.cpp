@@ -33,7 +33,6 @@ REDUCE_INLINE void mark_row(const T* values, int64_t stride, const T* ends, int6
 // those counts apart, and adds them under the lock.
 template <class T, class Count>
 void mark_members(const Job job, const Members members, RowRange numbers, std::mutex& adding) {
-  if (numbers.size() == 0) return;
   const int64_t columns = job.columns;
   const auto group_of = [&](int64_t number) {
     return job.is_ragged() ? group_at(job, number) : number / job.rows;

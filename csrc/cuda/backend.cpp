@@ -42,6 +42,14 @@ void CudaBackend::follow(Route route, const Job& job) {
       context_.only_if = {};
       return;
     }
+    case Route::kLoneRows: {
+      int* is_crowded = context_.scratch<int>(1);
+      const Job segments = sorted_by_group(context_, job, is_crowded);
+      context_.only_if = copy_lone_rows(context_, segments, is_crowded);
+      run(segments);
+      context_.only_if = {};
+      return;
+    }
     case Route::kSort:
       return run(sorted_by_group(context_, job));
     case Route::kTeams:

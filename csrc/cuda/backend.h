@@ -90,8 +90,10 @@ class CudaBackend final : public Backend {
 void check_lists(Context& context, const Job& job);
 // The same job with a mask in place of skip_nonfinite.
 Job with_rows_marked(Context& context, Job job);
-// The same job as segments.
-Job sorted_by_group(Context& context, const Job& job);
+// The same job as segments. It sets `is_crowded`, if given, to whether any has several rows.
+Job sorted_by_group(Context& context, const Job& job, int* is_crowded = nullptr);
+// Does all the work unless they are crowded.
+OnlyIf copy_lone_rows(Context& context, const Job& segments, const int* is_crowded);
 void scatter_to_bins(Context& context, const Job& job);
 // `ranges` has each column's minimum, then each one's maximum.
 OnlyIf scatter_digits(Context& context, const Job& job, const float* ranges);

@@ -36,7 +36,7 @@ struct LaunchShape {
   bool overlaps = false;
   int64_t blocks_y = 1;
   int64_t blocks_z = 1;
-  // All its blocks run at once, and may wait for each other. It never overlaps.
+  // All its blocks run at once, and may wait for each other. It may get fewer, and never overlaps.
   bool is_cooperative = false;
 };
 
@@ -71,7 +71,14 @@ void launch(Context& context, void (*kernel)(Parameters...), LaunchShape shape,
   config.stream = context.stream();
   config.attrs = &manner;
   config.numAttrs = manner.id != cudaLaunchAttributeIgnore ? 1 : 0;
-  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
+  // The stream may have only a part of the card.
+  while (status == cudaErrorCooperativeLaunchTooLarge && config.gridDim.x > 1) {
+    cudaGetLastError();
+    config.gridDim.x /= 2;
+    status = cudaLaunchKernelEx(&config, kernel, arguments...);
+  }
+  check(status);
   context.note_launch();
 }
 

@@ -26,6 +26,14 @@ struct Planner {
     if (!job.has_results()) return Route::kSort;
     if (takes(Route::kScatterBins, job.are_float_values() && fits_bins()))
       return Route::kScatterBins;
+    Job segments = job;
+    segments.form = Form::kSegments;
+    const bool may_be_lone = job.combine == Combine::kExactSum &&
+                             (!job.weights || job.weights_are_ties) &&
+                             Planner{segments, device, forced}.fits_listed(4);
+    if (takes(Route::kLoneRows, may_be_lone,
+              job.rows <= job.groups && job.rows >= kMinLoneElements / job.columns))
+      return Route::kLoneRows;
     const bool has_digits = is_plain(job) && job.has_narrow_terms() && job.result != nullptr &&
                             job.columns < kMaxDigitFields && job.rows > 0;
     const bool pays = job.rows >= larger(kMinDigitRows, kMinDigitGroupRows * job.groups);
@@ -57,15 +65,13 @@ struct Planner {
     return results % 16 == 0;
   }
 
-  // Segments of narrow values in aligned packs, whose rows, strides and threads fit 32 bits.
+  // Listed rows in aligned packs, whose rows, strides and threads fit 32 bits.
   bool fits_listed(int pack) const {
-    constexpr int64_t kLimit = INT32_MAX - (1 << 20);
-    return job.is_ragged() && !job.drops_rows() && job.term == TermKind::kValue &&
-           job.are_simple() && job.values.kind < Kind::kFloat64 &&
-           job.result_kind < Kind::kFloat64 && has_aligned_packs(job.values, job.columns, pack) &&
-           has_aligned_results() && job.source_rows() > 0 && job.source_rows() <= kLimit &&
-           larger(job.values.row_stride, job.weights.row_stride) <= kLimit / 4 &&
-           job.rows <= kLimit && job.groups + job.rows / kRowsPerLane <= kLimit / job.columns;
+    return has_listed_rows(job) && job.result_kind < Kind::kFloat64 &&
+           has_aligned_packs(job.values, job.columns, pack) && has_aligned_results() &&
+           job.source_rows() > 0 && job.source_rows() <= kIntLimit &&
+           larger(job.values.row_stride, job.weights.row_stride) <= kIntLimit / 4 &&
+           job.rows <= kIntLimit && job.groups + job.rows / kRowsPerLane <= kIntLimit / job.columns;
   }
 
   // None, ties, one for each quad, or quads like the values'.
@@ -74,8 +80,7 @@ struct Planner {
     if (!weights || job.weights_are_ties) return true;
     if (!weights.has_heads() || weights.span % 4 == 0)
       return weights.kind == Kind::kFloat32 || weights.kind == job.values.kind;
-    return weights.span == 1 && weights.kind == job.values.kind &&
-           has_aligned_packs(weights, job.columns, 4);
+    return job.weighs_each_element() && has_aligned_packs(weights, job.columns, 4);
   }
 
   Route for_teams() const {

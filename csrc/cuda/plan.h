@@ -26,10 +26,11 @@ enum class Route : uint8_t {
   kNone,
   kCheckLists,
   kScatterBins,
-  // These three make another job of this one, which gets a plan of its own.
+  // These four make another job of this one, which gets a plan of its own.
   kMarkRows,
   kSort,
   kScatterDigits,
+  kLoneRows,
   kTeams,
   kPlainTeams,
   kQuadTeams,

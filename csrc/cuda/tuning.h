@@ -12,6 +12,9 @@ inline constexpr int kSimpleThreads = 256;
 // Those that write to scattered places give it this many, so that its loads go out together.
 inline constexpr int kScatteredPerThread = 4;
 
+// A grid grows until no thread checks more than this many entries of a list.
+inline constexpr int kChecksPerThread = 16;
+
 // In place, each thread of a row checks all of it, which is quadratic in its width.
 inline constexpr int64_t kMaxColumnsCheckedInPlace = 16;
 // A thread that marks rows takes about this many columns, so that points need no lanes to share.
@@ -72,7 +75,7 @@ inline constexpr int64_t kMaxRowsPerLane = 64;
 inline constexpr int64_t kMinLongRows = 1024;
 
 // Listed teams take tiny groups in turns, up to this many rows, while this many blocks are left.
-inline constexpr int kRowsInTurns = 16;
+inline constexpr int kRowsInTurns = 8;
 inline constexpr int64_t kMinTurnBlocksPerSm = 64;
 
 // Medium groups, by strips.
@@ -121,9 +124,11 @@ inline constexpr int64_t kMinDigitGroupRows = 4;
 inline constexpr int64_t kDigitGroups = 1 << 16;
 inline constexpr int kMaxTableCopies = 64;
 
-// The sort's blocks must all run at once, which these do on every card.
+// The sort's blocks must all run at once, which these do on any whole card.
 inline constexpr int kSortThreads = 512;
 inline constexpr int kSortBlocksPerSm = 2;
+// From here on it is worth two idle launches to look whether each group has one row at most.
+inline constexpr int64_t kMinLoneElements = 1 << 23;
 // Counts of this many groups are kept in shared memory, where their atomics do not queue.
 inline constexpr int64_t kSharedCounts = 4096;
 

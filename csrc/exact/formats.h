@@ -170,6 +170,15 @@ REDUCE_INLINE auto with_float_type(Kind kind, Function&& function) {
   return function(BFloat16{});
 }
 
+// The same for a narrow one.
+REDUCE_CALLS_EITHER_SIDE
+template <class Function>
+REDUCE_INLINE auto with_narrow_type(Kind kind, Function&& function) {
+  if (kind == Kind::kFloat32) return function(float{});
+  if (kind == Kind::kFloat16) return function(Float16{});
+  return function(BFloat16{});
+}
+
 // The same for an integer kind.
 REDUCE_CALLS_EITHER_SIDE
 template <class Function>

@@ -16,6 +16,22 @@ inline bool takes_every_value(const Job& job) {
 // ... and the rows lie one stride apart.
 inline bool is_plain(const Job& job) { return takes_every_value(job) && !job.values.gather; }
 
+// Segments of narrow values in adjacent columns, with simple outputs. Any weights are ties, or
+// narrow. A product of two narrow values has at most 48 bits and lies within 2^±300, so each term
+// is a float64 and no sum of them overflows.
+inline bool has_listed_rows(const Job& job) {
+  const Factor& weights = job.weights;
+  const bool fits_weights =
+      !weights || job.weights_are_ties ||
+      (job.weighs_each_element() ? weights.kind == job.values.kind && weights.column_stride == 1
+                                 : weights.kind < Kind::kFloat64);
+  return job.is_ragged() && !job.drops_rows() && job.term == TermKind::kValue && job.are_simple() &&
+         job.values.kind < Kind::kFloat64 && job.values.column_stride == 1 && fits_weights;
+}
+
+// Leaves room in an int to number the threads of a last block, and the rows of a last step.
+inline constexpr int64_t kIntLimit = INT32_MAX - (1 << 20);
+
 // A plain job with simple outputs of the values' type, whose offsets fit an int. Kernels that are
 // bound by latency read only this: each further line of their arguments is a cache miss.
 struct PlainView : Groups {
@@ -31,12 +47,10 @@ inline std::optional<PlainView> plain_view(const Job& job) {
   if (!is_plain(job) || !job.are_simple() || job.result_kind != values.kind ||
       values.group_offsets != nullptr)
     return std::nullopt;
-  // Leaves room to number the threads of a last block, and the rows of a last step.
-  constexpr int64_t kLimit = INT32_MAX - (1 << 20);
-  if (larger(larger(job.groups, job.rows), job.columns) > kLimit) return std::nullopt;
+  if (larger(larger(job.groups, job.rows), job.columns) > kIntLimit) return std::nullopt;
   const int64_t reach = job.groups * values.group_stride + job.rows * values.row_stride +
                         job.columns * values.column_stride;
-  if (reach > kLimit || job.row_lists() * job.rows + job.groups > kLimit / job.columns)
+  if (reach > kIntLimit || job.row_lists() * job.rows + job.groups > kIntLimit / job.columns)
     return std::nullopt;
   return PlainView{job,
                    values.data,

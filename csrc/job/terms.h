@@ -25,6 +25,10 @@ struct Terms {
   REDUCE_INLINE bool are_bare_values() const { return term == TermKind::kValue && !weights; }
   REDUCE_INLINE bool are_float_values() const { return are_bare_values() && is_float(values.kind); }
 
+  REDUCE_INLINE bool weighs_each_element() const {
+    return weights.has_heads() && weights.span == 1;
+  }
+
   // Whether every term is a float32, so that float64 sums of them cannot overflow.
   REDUCE_INLINE bool has_narrow_terms() const {
     return are_bare_values() && values.kind < Kind::kFloat64;

@@ -10,8 +10,12 @@ namespace reduce {
 
 template <class Work>
 REDUCE_INLINE Work share_of(Work whole, Work divisor) {
-  return divisor == 0 ? 0 : whole / divisor;
+  const Work share = whole / divisor;
+  return divisor == 0 ? 0 : share;
 }
+
+// A formula gives the values of a Tile. All but Transform go element by element, and so take the
+// CPU's blocks too.
 
 // A group's row, over its divisor, times the member's weight: the adjoint of a grouped sum.
 struct Spread {
@@ -21,60 +25,45 @@ struct Spread {
   IndexArray offsets;
   int64_t divisor = 1;
   OfRows weights;
-  const uint8_t* ties = nullptr;  // if given, only they get a share
-  int64_t bytes_of_ties = 0;
+  TieBits ties;  // if given, only they get a share
 
   template <class Tile>
-  REDUCE_INLINE typename Tile::Values operator()(const Tile& tile) const {
-    using Values = typename Tile::Values;
-    const unsigned chosen = chosen_in(tile);
-    if (chosen == 0) return {};
-    Values values = tile.load(shares);
+  REDUCE_INLINE auto operator()(const Tile& tile) const {
+    auto values = tile.load(shares);
     if (divisors || offsets || divisor != 1) {
-      const Values below = divisors_of(tile);
-      values =
-          Values::of([&](int i) REDUCE_INLINE_LAMBDA { return share_of(values[i], below[i]); });
+      const auto below = divisors_of(tile);
+      tile.set(values, [&](int i) REDUCE_INLINE_LAMBDA { return share_of(values[i], below[i]); });
     }
     if (weights) {
-      const Values factors = tile.load(weights);
-      values = Values::of([&](int i) REDUCE_INLINE_LAMBDA { return values[i] * factors[i]; });
+      const auto factors = tile.load(weights);
+      tile.set(values, [&](int i) REDUCE_INLINE_LAMBDA { return values[i] * factors[i]; });
     }
-    if (ties == nullptr) return values;
-    return Values::of([&](int i)
-                          REDUCE_INLINE_LAMBDA { return (chosen & 1U << i) != 0 ? values[i] : 0; });
+    if (ties) tile.keep_ties(values, ties);
+    return values;
   }
 
   template <class Tile>
-  REDUCE_INLINE typename Tile::Values divisors_of(const Tile& tile) const {
-    if (divisors) return tile.load_divisors(divisors);
-    const int64_t group = tile.member.group;
-    return Tile::Values::all(static_cast<typename Tile::Number>(
-        offsets ? offsets[group + 1] - offsets[group] : divisor));
-  }
-
- private:
-  // Ties never come with heads, so a tile starts a byte or lies within one.
-  template <class Tile>
-  REDUCE_INLINE unsigned chosen_in(const Tile& tile) const {
-    constexpr unsigned kAll = (1U << Tile::kCount) - 1;
-    if (ties == nullptr) return kAll;
-    const auto first = static_cast<uint64_t>(tile.first);
-    const uint8_t* bytes = ties + tile.member.number * bytes_of_ties + first / kTiesPerByte;
-    if constexpr (Tile::kCount > kTiesPerByte) return bytes[0] | bytes[1] << kTiesPerByte;
-    return bytes[0] >> first % kTiesPerByte & kAll;
+  REDUCE_INLINE auto divisors_of(const Tile& tile) const {
+    if (divisors) return tile.load_exact(divisors);
+    return tile.of_groups([&](int64_t group) REDUCE_INLINE_LAMBDA {
+      return offsets ? offsets[group + 1] - offsets[group] : divisor;
+    });
   }
 };
 
 // The gradients of a minimum and a maximum at once.
 struct SpreadBoth {
-  Spread lowest;
-  Spread highest;
+  OfGroups shares[2];
+  TieBits ties[2];
 
   template <class Tile>
   REDUCE_INLINE auto operator()(const Tile& tile) const {
-    const auto low = lowest(tile);
-    const auto high = highest(tile);
-    return Tile::Values::of([&](int i) REDUCE_INLINE_LAMBDA { return low[i] + high[i]; });
+    auto low = tile.load(shares[0]);
+    auto high = tile.load(shares[1]);
+    tile.keep_ties(low, ties[0]);
+    tile.keep_ties(high, ties[1]);
+    tile.set(low, [&](int i) REDUCE_INLINE_LAMBDA { return low[i] + high[i]; });
+    return low;
   }
 };
 
@@ -87,15 +76,18 @@ struct Products {
 
   template <class Tile>
   REDUCE_INLINE auto operator()(const Tile& tile) const {
-    using Values = typename Tile::Values;
-    const Values share = tile.load(shares);
-    const Values value = tile.load(values);
-    if (!centres)
-      return Values::of([&](int i) REDUCE_INLINE_LAMBDA { return share[i] * value[i]; });
-    const Values centre = tile.template load_as<typename Tile::Number>(centres);
-    return Values::of([&](int i) REDUCE_INLINE_LAMBDA {
-      return share[i] == 0 ? 0 : share[i] * (value[i] - centre[i]);
-    });
+    const auto share = tile.load(shares);
+    auto terms = tile.load(values);
+    if (centres) {
+      const auto centre = tile.load_exact(centres);
+      tile.set(terms, [&](int i) REDUCE_INLINE_LAMBDA {
+        const auto term = share[i] * (terms[i] - centre[i]);
+        return share[i] == 0 ? 0 : term;
+      });
+    } else {
+      tile.set(terms, [&](int i) REDUCE_INLINE_LAMBDA { return share[i] * terms[i]; });
+    }
+    return terms;
   }
 };
 
@@ -143,16 +135,18 @@ struct SoftmaxStep {
 
   template <class Tile>
   REDUCE_INLINE auto operator()(const Tile& tile) const {
-    using Values = typename Tile::Values;
-    const Values own = tile.load(values);
-    const Values whole = tile.load(reduced);
-    if (step == Step::kExponential)
-      return Values::of([&](int i)
-                            REDUCE_INLINE_LAMBDA { return exp_of_nonpositive(own[i] - whole[i]); });
-    if (step == Step::kShare)
-      return Values::of([&](int i) REDUCE_INLINE_LAMBDA { return own[i] / whole[i]; });
-    const Values share = tile.load(shares);
-    return Values::of([&](int i) REDUCE_INLINE_LAMBDA { return share[i] * (own[i] - whole[i]); });
+    auto own = tile.load(values);
+    const auto whole = tile.load(reduced);
+    if (step == Step::kExponential) {
+      tile.set(own,
+               [&](int i) REDUCE_INLINE_LAMBDA { return exp_of_nonpositive(own[i] - whole[i]); });
+    } else if (step == Step::kShare) {
+      tile.set(own, [&](int i) REDUCE_INLINE_LAMBDA { return own[i] / whole[i]; });
+    } else {
+      const auto share = tile.load(shares);
+      tile.set(own, [&](int i) REDUCE_INLINE_LAMBDA { return share[i] * (own[i] - whole[i]); });
+    }
+    return own;
   }
 };
 

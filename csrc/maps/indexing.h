@@ -89,10 +89,11 @@ struct FindWinners {
     for (int i = 0; i < kCount; ++i)
       holders |=
           ((smaller(own[i], most) == end[i]) | ((own[i] & size_bits) > infinity)) ? 1U << i : 0U;
-    for (; holders != 0; holders &= holders - 1) {
-      atomic_min(winners.keys + place + bit_width(holders & -holders) - 1,
-                 static_cast<uint64_t>(member.source << winners.shift | member.number));
-    }
+    // A lone holder among several columns is a sign that ties are few.
+    const bool may_queue = kCount == 1 || (holders & (holders - 1)) != 0;
+    const auto key = static_cast<uint64_t>(member.source << winners.shift | member.number);
+    for (; holders != 0; holders &= holders - 1)
+      atomic_min(winners.keys + place + bit_width(holders & -holders) - 1, key, may_queue);
   }
 };
 

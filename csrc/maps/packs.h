@@ -2,6 +2,7 @@
 #pragma once
 
 #include "exact/rounding.h"
+#include "job/ties.h"
 #include "maps/members.h"
 
 namespace reduce {
@@ -58,11 +59,31 @@ struct OfRows : Factor {
   }
 };
 
+// Ties::bits, to be read.
+struct TieBits {
+  const uint8_t* bits = nullptr;
+  int64_t row_bytes = 0;
+
+  REDUCE_INLINE explicit operator bool() const { return bits != nullptr; }
+
+  REDUCE_INLINE const uint8_t* at(int64_t number, int64_t column) const {
+    return bits + number * row_bytes + static_cast<uint64_t>(column) / kTiesPerByte;
+  }
+};
+
+template <class Work, class T>
+REDUCE_INLINE Work as_work(T value) {
+  if constexpr (std::is_integral_v<T>) {
+    return static_cast<Work>(value);
+  } else {
+    return static_cast<Work>(as_real(value));
+  }
+}
+
 // `kCount` columns from `first` on, worked on as `Work`. If heads have several columns, a tile lies
 // within one of them.
 template <class Work, int kWidth>
 struct Tile {
-  using Number = Work;
   using Values = Pack<Work, kWidth>;
   static constexpr int kCount = kWidth;
 
@@ -78,26 +99,39 @@ struct Tile {
   }
 
   // Of int32, int64 or Work.
-  REDUCE_INLINE Values load_divisors(const OfGroups& array) const {
+  REDUCE_INLINE Values load_exact(const OfGroups& array) const {
     if (array.kind == Kind::kInt32) return load_as<int32_t>(array);
     return array.kind == Kind::kInt64 ? load_as<int64_t>(array) : load_as<Work>(array);
   }
 
+  REDUCE_CALLS_EITHER_SIDE
+  template <class Value>
+  REDUCE_INLINE Values of_groups(const Value& value) const {
+    return Values::all(static_cast<Work>(value(member.group)));
+  }
+
+  // Element i becomes `make(i)`, which reads no other element of `values`.
+  REDUCE_CALLS_EITHER_SIDE
+  template <class Make>
+  static REDUCE_INLINE void set(Values& values, const Make& make) {
+    values = Values::of(make);
+  }
+
+  // Clears the others. The tile lies within one byte of ties.
+  REDUCE_INLINE void keep_ties(Values& values, const TieBits& ties) const {
+    const unsigned own = *ties.at(member.number, first) >> (first & (kTiesPerByte - 1));
+    set(values, [&](int i) REDUCE_INLINE_LAMBDA { return has_tie(own, i) ? values[i] : 0; });
+  }
+
+ private:
   template <class T, class Array>
   REDUCE_INLINE Values load_as(const Array& array) const {
-    const auto convert = [](T value) REDUCE_INLINE_LAMBDA {
-      if constexpr (std::is_integral_v<T>) {
-        return static_cast<Work>(value);
-      } else {
-        return static_cast<Work>(as_real(value));
-      }
-    };
     const T* start = static_cast<const T*>(array.data) + array.row_of(member);
     if (!array.has_heads() || array.span > 1)
-      return Values::all(convert(start[array.head_of(first) * array.column_stride]));
+      return Values::all(as_work<Work>(start[array.head_of(first) * array.column_stride]));
     const auto raw =
         Pack<T, kCount>::load(start + first * array.column_stride, array.column_stride);
-    return Values::of([&](int i) REDUCE_INLINE_LAMBDA { return convert(raw[i]); });
+    return Values::of([&](int i) REDUCE_INLINE_LAMBDA { return as_work<Work>(raw[i]); });
   }
 };
 

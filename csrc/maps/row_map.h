@@ -17,6 +17,11 @@ using RowMap =
                  MarkKept, Transpose, FindWinners<uint8_t>, FindWinners<uint16_t>,
                  FindWinners<uint32_t>, FindWinners<uint64_t>, MarkWinners>;
 
+// Those whose formula goes element by element.
+template <class Map>
+inline constexpr bool kTakesBlocks =
+    requires(Map map) { map.formula; } && !std::is_same_v<Map, Store<Transform, double>>;
+
 // Some take only single columns.
 template <class Map>
 inline constexpr bool kTakesTiles = requires(Map map) { map.template apply<4>(Member{}, 0); };

@@ -61,6 +61,36 @@ TORCH_LIBRARY_FRAGMENT(reduce, library) {
   twin_of("reduce::group_max",
           "_aoti_group_max(Tensor x, Tensor? index, SymInt? num_groups, Tensor? ptr, "
           "Tensor? order, Scalar fill) -> (Tensor values, Tensor indices)");
+
+  // For models that take a gradient.
+  twin_of("reduce::_collect",
+          "_aoti_collect(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, "
+          "Tensor? weights, Tensor? ties, bool mean, int dtype) -> Tensor");
+  twin_of("reduce::_spread",
+          "_aoti_spread(Tensor shares, int form, Tensor? list, Tensor? order, SymInt num_rows, "
+          "Tensor? weights, Tensor? ties, Tensor? counts, bool mean, int dtype) -> Tensor");
+  twin_of("reduce::_spread_both",
+          "_aoti_spread_both(Tensor lowest, Tensor highest, Tensor? mask, Tensor lowest_ties, "
+          "Tensor highest_ties, int dtype) -> Tensor");
+  twin_of("reduce::_dots",
+          "_aoti_dots(Tensor shares, Tensor x, int form, Tensor? list, Tensor? order, Tensor? "
+          "centre, SymInt[] shape, int dtype) -> Tensor");
+  twin_of("reduce::_quotient",
+          "_aoti_quotient(Tensor x, Tensor? divisors, SymInt count, int dtype) -> Tensor");
+  twin_of("reduce::_extremes",
+          "_aoti_extremes(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, str "
+          "reduce, Scalar fill, int? dtype, bool first) -> (Tensor values, Tensor ties, Tensor "
+          "counts)");
+  twin_of(
+      "reduce::_precise_mean",
+      "_aoti_precise_mean(Tensor points, Tensor? lengths, Tensor? mask, Tensor weights, bool "
+      "skip_nonfinite, bool keepdim, Scalar? fill, int? dtype) -> (Tensor mean, Tensor precise)");
+  twin_of("reduce::_precise_group_mean",
+          "_aoti_precise_group_mean(Tensor x, int form, Tensor? list, Tensor? order, SymInt "
+          "num_groups, Tensor weights, Scalar fill, int? dtype) -> (Tensor mean, Tensor precise)");
+  twin_of("reduce::_transform",
+          "_aoti_transform(Tensor points, Tensor? mask, Tensor centre, Tensor matrix, Tensor? "
+          "shift, int dtype) -> Tensor");
 }
 
 }  // namespace reduce::ops

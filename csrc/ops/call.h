@@ -4,14 +4,28 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
+#include <sys/mman.h>
 
 #include "ops/checks.h"
 #include "ops/devices.h"
 
 namespace reduce::ops {
 
+// A tensor this large often has fresh pages, whose faults take longer than a backward pass.
+inline constexpr size_t kMinHugeBytes = size_t{4} << 20;
+
+inline void ask_for_huge_pages(const Tensor& fresh) {
+  constexpr size_t kPage = size_t{2} << 20;
+  void* start = fresh.mutable_data_ptr();
+  size_t bytes = fresh.nbytes();
+  std::align(kPage, kPage, start, bytes);
+  madvise(start, bytes / kPage * kPage, MADV_HUGEPAGE);
+}
+
 inline Tensor new_result(const Tensor& like, c10::SymIntArrayRef shape, ScalarType type) {
-  return at::empty_symint(shape, like.options().dtype(type));
+  Tensor result = at::empty_symint(shape, like.options().dtype(type));
+  if (like.is_cpu() && result.nbytes() >= kMinHugeBytes) ask_for_huge_pages(result);
+  return result;
 }
 
 // `reduce` is a checked name, and `result` takes what it names.

@@ -93,8 +93,18 @@ TensorPair group_max(const Tensor& x, const OptionalTensor& index, OptionalSize 
 
 // NOLINTEND(performance-unnecessary-value-param)
 
-TensorPair ties(const Tensor& points, const OptionalTensor& mask, const Tensor& end) {
-  const Checks checks("_ties", "points", points);
+// Bits are compared, since a thread that flushes subnormals takes them all for zero.
+Tensor ties(const Tensor& values, const Tensor& end) {
+  const int64_t size = values.element_size();
+  const ScalarType integer = size == 2 ? at::kShort : size == 4 ? at::kInt : at::kLong;
+  const Tensor bits = values.view(integer);
+  const Tensor end_bits = end.view(integer);
+  const Tensor both_zero = bits.bitwise_or(end_bits).bitwise_left_shift_(1).eq(0);
+  return bits.eq(end_bits).logical_or_(both_zero).logical_or_(values.isnan()).contiguous();
+}
+
+TensorPair find_ties(const Tensor& points, const OptionalTensor& mask, const Tensor& end) {
+  const Checks checks("_find_ties", "points", points);
   checks.floats("points", points);
   Grouped grouped(checks, by_mask(mask), points.sym_sizes());
   checks.typed("end", end, points.scalar_type(), grouped.groups_shape());
@@ -102,6 +112,8 @@ TensorPair ties(const Tensor& points, const OptionalTensor& mask, const Tensor& 
   Tensor counts = new_result(points, grouped.groups_shape(), grouped.count_type());
   if (points.is_meta()) return {bits, counts};
 
+  // A sum over the ties reads those of every row before it drops any.
+  if (is_given(mask)) bits.zero_();
   Job& job = grouped.job;
   grouped.read_rows(points);
   job.combine = Combine::kExtremes;

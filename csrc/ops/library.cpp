@@ -59,16 +59,18 @@ TORCH_LIBRARY(reduce, library) {
   library.impl("_check_voxelize", at::kMeta, TORCH_FN(check_voxelize));
   library.def("_instruction_set() -> str", TORCH_FN(instruction_set));
 
-  // Those of private_operators.h, which may change.
+  // Those of private_operators.h. A model saved with its backward pass holds them, so they stay
+  // too.
+  define(TORCH_FN(ties), "_ties(Tensor values, Tensor end) -> Tensor");
   define(TORCH_FN(collect),
-         "_collect(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, "
-         "Tensor? weights, Tensor? ties, bool mean, ScalarType dtype) -> Tensor");
+         "_collect(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, Tensor? "
+         "weights, Tensor? ties, bool mean, ScalarType dtype) -> Tensor");
   define(TORCH_FN(spread),
-         "_spread(Tensor shares, int form, Tensor? list, Tensor? order, SymInt num_rows, "
-         "Tensor? weights, Tensor? ties, Tensor? counts, bool mean, ScalarType dtype) -> Tensor");
+         "_spread(Tensor shares, int form, Tensor? list, Tensor? order, SymInt num_rows, Tensor? "
+         "weights, Tensor? ties, Tensor? counts, bool mean, ScalarType dtype) -> Tensor");
   define(TORCH_FN(spread_both),
-         "_spread_both(Tensor lowest, Tensor highest, Tensor? mask, Tensor lowest_ties, "
-         "Tensor highest_ties, ScalarType dtype) -> Tensor");
+         "_spread_both(Tensor lowest, Tensor highest, Tensor? mask, Tensor lowest_ties, Tensor "
+         "highest_ties, ScalarType dtype) -> Tensor");
   define(TORCH_FN(dots),
          "_dots(Tensor shares, Tensor x, int form, Tensor? list, Tensor? order, Tensor? centre, "
          "SymInt[] shape, ScalarType dtype) -> Tensor");
@@ -78,14 +80,14 @@ TORCH_LIBRARY(reduce, library) {
       TORCH_FN(extremes),
       "_extremes(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, str reduce, "
       "Scalar fill, ScalarType? dtype, bool first) -> (Tensor values, Tensor ties, Tensor counts)");
-  define(TORCH_FN(ties),
-         "_ties(Tensor points, Tensor? mask, Tensor end) -> (Tensor ties, Tensor counts)");
+  define(TORCH_FN(find_ties),
+         "_find_ties(Tensor points, Tensor? mask, Tensor end) -> (Tensor ties, Tensor counts)");
   define(TORCH_FN(kept),
          "_kept(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) -> Tensor");
   define(TORCH_FN(precise_mean),
-         "_precise_mean(Tensor points, Tensor? lengths, Tensor? mask, Tensor weights, "
-         "bool skip_nonfinite, bool keepdim, Scalar? fill, ScalarType? dtype) "
-         "-> (Tensor mean, Tensor precise)");
+         "_precise_mean(Tensor points, Tensor? lengths, Tensor? mask, Tensor weights, bool "
+         "skip_nonfinite, bool keepdim, Scalar? fill, ScalarType? dtype) -> (Tensor mean, Tensor "
+         "precise)");
   define(TORCH_FN(precise_group_mean),
          "_precise_group_mean(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, "
          "Tensor weights, Scalar fill, ScalarType? dtype) -> (Tensor mean, Tensor precise)");
@@ -97,7 +99,8 @@ TORCH_LIBRARY(reduce, library) {
          "Tensor");
 
   // These have integers or bools on one side, so there is nothing to differentiate.
-  for (const char* name : {"partial", "finish", "voxelize", "group", "_ties", "_kept"})
+  for (const char* name :
+       {"partial", "finish", "voxelize", "group", "_ties", "_find_ties", "_kept"})
     library.impl(name, c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
 }
 

@@ -80,7 +80,10 @@ TensorTriple extremes(const Tensor& x, int64_t form, const OptionalTensor& list,
                       const at::Scalar& fill, OptionalType dtype, bool first);
 
 // For clouds: the ties and their counts, for a minimum or maximum `end` that is known.
-TensorPair ties(const Tensor& points, const OptionalTensor& mask, const Tensor& end);
+TensorPair find_ties(const Tensor& points, const OptionalTensor& mask, const Tensor& end);
+
+// Where `values` tie with `end`, which broadcasts to them, as bools. Only saved models call it.
+Tensor ties(const Tensor& values, const Tensor& end);
 
 // Which points of [..., N, C] these arguments of mean() keep, as a bool [..., N].
 Tensor kept(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,

@@ -4,6 +4,8 @@
 
 namespace reduce::ops {
 
+constexpr int64_t kMinSharedSortRows = 1 << 19;
+
 // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes the signatures.
 
 Tensor group_softmax(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,
@@ -17,10 +19,16 @@ Tensor group_softmax(const Tensor& x, const OptionalTensor& index, OptionalSize 
 
   const ScalarType work = working_type(x.scalar_type());
   const Heads heads = grouped.heads();
+  // Both reductions can share one sort, which for a small input has too many launches.
+  std::optional<Grouped> sorted;
+  if (is_given(index) && x.size(0) >= kMinSharedSortRows) {
+    const auto [order, offsets] = group(*index, *num_groups);
+    sorted.emplace(checks, by_ptr(offsets, order), x.sym_sizes());
+  }
   const auto step = [&](SoftmaxStep::Step which, std::string_view reduce, const Tensor& from,
                         const Tensor& to) {
     const Tensor reduced = new_result(x, grouped.groups_shape(), from.scalar_type());
-    grouped.reduce_rows(from, {reduce, reduced});
+    (sorted ? *sorted : grouped).reduce_rows(from, {reduce, reduced});
     const SoftmaxStep formula{which, grouped.of_rows(heads, from),
                               grouped.of_groups(heads, reduced)};
     grouped.map(grouped.members(heads), storing(formula, work, destination(to, heads.columns())));

@@ -35,9 +35,8 @@ void divide_by_sizes(Grouped& grouped, const Tensor& like, Spread& spread) {
   });
 }
 
-void choose(Grouped& grouped, const Tensor& ties, Spread& spread) {
-  spread.ties = grouped.keep(ties.contiguous()).const_data_ptr<uint8_t>();
-  spread.bytes_of_ties = ties.size(-1);
+TieBits bits_of(Grouped& grouped, const Tensor& ties) {
+  return {grouped.keep(ties.contiguous()).const_data_ptr<uint8_t>(), ties.size(-1)};
 }
 
 // A source row may be read by many members, so it gets an exact sum of their groups' rows.
@@ -108,7 +107,7 @@ Tensor spread(const Tensor& shares, int64_t form, const OptionalTensor& list,
   formula.shares =
       grouped.of_groups(heads, result.nbytes() > kMinCopyBytes ? shares.contiguous() : shares);
   if (factors.defined()) formula.weights = {heads.read_weights(grouped, factors)};
-  if (is_given(ties)) choose(grouped, *ties, formula);
+  if (is_given(ties)) formula.ties = bits_of(grouped, *ties);
   const Tensor rows = heads.stand_in(result);
   grouped.map(grouped.members(heads), storing(formula, work, destination(rows, heads.columns())));
   heads.copy_back(result, rows);
@@ -171,9 +170,8 @@ Tensor spread_both(const Tensor& lowest, const Tensor& highest, const OptionalTe
   if (lowest.is_meta()) return result;
 
   const Heads heads = grouped.heads();
-  SpreadBoth formula{{grouped.of_groups(heads, lowest)}, {grouped.of_groups(heads, highest)}};
-  choose(grouped, lowest_ties, formula.lowest);
-  choose(grouped, highest_ties, formula.highest);
+  const SpreadBoth formula{{grouped.of_groups(heads, lowest), grouped.of_groups(heads, highest)},
+                           {bits_of(grouped, lowest_ties), bits_of(grouped, highest_ties)}};
   grouped.map(grouped.members(heads), storing(formula, working_type(lowest.scalar_type(), dtype),
                                               destination(result, heads.columns())));
   return result;
@@ -193,6 +191,7 @@ Tensor dots(const Tensor& shares, const Tensor& x, int64_t form, const OptionalT
   grouped.check_weights_shape(shape);
   Tensor result = new_result(x, shape, dtype);
   if (x.is_meta()) return result;
+  if (grouped.heads().columns() == 0) return result.zero_();
 
   const Heads heads = grouped.heads_of(result);
   const ScalarType work = working_type(shares.scalar_type(), x.scalar_type(), dtype,

@@ -60,7 +60,6 @@ def test_reductions(mode, dtype, kind, rows, device):
 
 
 def training_calls(x):
-    """Not covariance, whose backward pass has some of torch's own arithmetic."""
     rows = len(x)
     ptr, index, order = torch.tensor([0, 2, rows]), torch.arange(rows) % 3, torch.arange(rows) // 3
     weights = (torch.rand(rows) + 0.5).to(x.dtype)
@@ -71,6 +70,7 @@ def training_calls(x):
         Call(tr.mean, {"points": x, "mask": index > 0}),
         Call(tr.mean, {"points": x, "weights": weights}),
         Call(tr.bounds, {"points": x}),
+        Call(tr.covariance, {"points": x}),
         Call(tr.segment, {"x": x, "ptr": ptr}),
         Call(tr.segment, {"x": x, "ptr": ptr, "reduce": "sum", "weights": weights}),
         Call(tr.scatter, groups | {"reduce": "max"}),

@@ -65,6 +65,10 @@ PLANS = {
     "ragged points": (ragged(10**6, 3, 1000), "plain teams, packed blocks"),
     "ragged features": (ragged(10**5, 128, 1000), "quad teams, blocks"),
     "ragged gather": (ragged(9, 3, 10, gather=cloud(10**5).int()), "teams, blocks"),
+    "messages": (ragged(9, 12, 10, gather=cloud(10**5).int()), "listed teams, blocks"),
+    "weighted features": (ragged(999, 4, 10, weights=cloud(999)), "listed teams"),
+    "float64 weights": (ragged(999, 4, 10, weights=cloud(999).double()), "teams"),
+    "gathered maxima": (ragged(9, 8, 10, gather=cloud(999).int(), **MAXIMUM), "end teams"),
     "few groups": (indexed(10**6, 3, 16), "scatter bins"),
     "some groups": (
         indexed(10**6, 3, 60),
@@ -72,6 +76,7 @@ PLANS = {
     ),
     "many groups": (indexed(10**6, 3, 10**4), "scatter digits"),
     "groups of one row": (indexed(10**6, 3, 10**6), "sort"),
+    "features of one row": (indexed(10**6, 16, 10**6), "lone rows"),
     "many maxima": (indexed(10**6, 3, 10**4, **MAXIMUM), "sort"),
     "weighted groups": (indexed(10**6, 3, 16, weights=cloud(10**6)), "sort"),
 }
@@ -101,6 +106,8 @@ def test_random_cases_on_a_forced_route(route, cuda):
         for name in ("sum", "mean", "bounds", "segment", "scatter"):
             for seed in range(40):
                 random_cases.check(name, seed, 5000, [cuda])
+        for seed in range(20):
+            random_cases.check("messages", seed, 5000, [cuda])
     assert route in taken
 
 
@@ -120,6 +127,10 @@ def test_sizes_around_every_boundary(dtype, result, device):
         assert_same_bits(tr.sum(flat.to(device), result), oracle.flat_sum(flat, result), size)
 
 
+def messages(columns, reduce):
+    return [torch.randn(9, columns), halves(50), reduce, torch.randint(9, (50,))]
+
+
 def halves(rows):
     return torch.tensor([0, rows // 2, rows])
 
@@ -132,6 +143,8 @@ SWITCHES = [
     ("mean", lambda n: [torch.randn(9, n), None, None, None, True], [17]),
     ("mean", lambda n: [torch.randn(1, 5, n), torch.tensor([2])], [1]),
     ("segment", lambda n: [torch.randn(n, 256), halves(n)], [2**12, 2**13]),
+    ("segment", lambda n: messages(n, "sum"), [4]),
+    ("segment", lambda n: messages(n, "max"), [8]),
     ("scatter", lambda n: [torch.randn(n, 3), torch.randint(999, (n,)), 999], [2**17]),
     ("scatter", lambda n: [torch.randn(99, n), torch.randint(1, (99,)), 1], [1]),
 ]
@@ -150,4 +163,5 @@ def test_both_sides_of_each_switch_between_routes(device):
                 sides.append(taken)
             assert device == "cpu" or sides[0] != sides[1], f"{name} does not switch at {switch}"
             met |= sides[0] | sides[1]
-    assert met == (set(jobs.ROUTES) if device == "cuda" else set())
+    # The oracle is too slow for lone rows, which test_large_groups.py has.
+    assert met == (set(jobs.ROUTES) - {"lone rows"} if device == "cuda" else set())

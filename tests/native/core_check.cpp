@@ -172,6 +172,58 @@ void check_minima(Backend& backend, const Sample<T>& sample) {
   require(minima == expected, "minimum");
 }
 
+// Weights that are powers of two scale the exact sum.
+void check_weighted_sums(Backend& backend, const Sample<float>& sample) {
+  const std::vector<float> weights(sample.rows * sample.columns, 0.5F);
+  std::vector<float> sums(sample.sums.size());
+  for (const int64_t span : {int64_t{1}, int64_t{3}, sample.columns}) {
+    Job job = sample.job({.result = sums.data()});
+    job.weights = {{{weights.data(), Kind::kFloat32, sample.columns}, 1}, span};
+    backend.reduce(job);
+    for (size_t k = 0; k < sums.size(); ++k)
+      require(std::exchange(sums[k], NAN) == expected_mean<float>(sample.sums[k], 2, sample.scale),
+              "weighted sum");
+  }
+}
+
+// The gradient of a maximum, spread through its ties, and that of weights.
+template <class T>
+void check_derivatives(Backend& backend, const Sample<T>& sample) {
+  const int64_t columns = sample.columns;
+  std::vector<T> maxima(sample.sums.size());
+  std::vector<int32_t> counts(maxima.size());
+  std::vector<uint8_t> ties(sample.rows * tie_bytes(columns));
+  Job job = sample.job({.combine = Combine::kExtremes, .maximum = maxima.data()});
+  job.ties = {ties.data(), counts.data()};
+  backend.reduce(job);
+
+  const std::vector<T> ones(maxima.size(), 1);
+  const OfGroups shares{{{{ones.data(), kKindOf<T>, columns}, 1}}};
+  const Spread spread{.shares = shares,
+                      .divisors = {{{{counts.data(), Kind::kInt32, columns}, 1}}},
+                      .ties = {ties.data(), tie_bytes(columns)}};
+  const Members members{job, {}, columns, columns};
+  std::vector<T> gradient(sample.rows * columns);
+  backend.map(members, Store<Spread, T>{spread, {gradient.data(), kKindOf<T>, columns}});
+  std::vector<T> totals(sample.rows);
+  backend.dots(members, {{shares, {{{{ones.data(), kKindOf<T>}, 1}}}},
+                         {totals.data(), kKindOf<T>, 1},
+                         columns,
+                         sizeof(T) == 8});
+
+  std::vector<int32_t> found(counts.size());
+  for (int64_t row = 0; row < sample.rows; ++row) {
+    require(totals[row] == static_cast<T>(columns), "dot product");
+    for (int64_t c = 0, k = sample.index[row] * columns; c < columns; ++c, ++k) {
+      const bool is_highest = sample.values[row * sample.stride + c] == maxima[k];
+      found[k] += is_highest ? 1 : 0;
+      require(gradient[row * columns + c] == (is_highest ? 1 / static_cast<T>(counts[k]) : 0),
+              "share of a tie");
+    }
+  }
+  require(found == counts, "count of ties");
+}
+
 // Each finite value of a 16-bit type is the mean and the minimum of three of itself.
 template <class T>
 void check_halves(Backend& backend) {
@@ -241,6 +293,10 @@ int main() try {
     check_means(backend, wide);
     check_minima(backend, narrow);
     check_minima(backend, wide);
+    if (round % 5 != 0) continue;
+    check_weighted_sums(backend, narrow);
+    check_derivatives(backend, narrow);
+    check_derivatives(backend, wide);
     if (round % 10 != 0) continue;
     check_halves<Float16>(backend);
     check_halves<BFloat16>(backend);

@@ -202,3 +202,17 @@ def peak_bytes(function, device):
     before = torch.cuda.memory_allocated()
     function()
     return torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.parametrize("columns", [4, 72])
+@pytest.mark.parametrize("weights_shape", [(), (2,), None], ids=["row", "head", "element"])
+@pytest.mark.parametrize("zeros", [0, 600])
+def test_products_that_cancel_past_any_bracket(columns, weights_shape, zeros, one_group, device):
+    """Their float64 sum is 0 rounded to nearest, and other numbers rounded up and down."""
+    x = torch.tensor([2.0**60, 3, 2.0**60], device=device)[:, None, None].repeat(1, 2, columns)
+    order = torch.tensor([0, 1, 2, *[1] * zeros], device=device)
+    weights = torch.tensor([2.0**40, 5, -(2.0**40), *[0] * zeros], device=device)
+    shape = (2, columns) if weights_shape is None else weights_shape
+    weights = weights.view(-1, *[1] * len(shape)).repeat(1, *shape)
+    result = one_group(x, "sum", order=order, weights=weights)
+    assert_same_bits(result[0], torch.full((2, columns), 15.0))

@@ -15,7 +15,7 @@ TERMS = ["value", "outer"]
 COMBINES = ["exact sum", "extremes", "integer sum"]
 DIVISORS = ["one", "count", "weight", "positive weight"]
 ROUTES = [
-    *("check lists", "scatter bins", "mark rows", "sort", "scatter digits"),
+    *("check lists", "scatter bins", "mark rows", "sort", "scatter digits", "lone rows"),
     *("teams", "plain teams", "quad teams", "listed teams", "end teams"),
     *("strips", "blocks", "packed blocks", "deep blocks"),
 ]

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/float_mode.h"
+#include "cpu/members.h"
 #include "cpu/simd/table.h"
 #include "job/results.h"
 

@@ -1,6 +1,7 @@
 // The table of loops for the instruction set that the including file names.
 #pragma once
 
+#include "cpu/simd/member_blocks.h"
 #include "cpu/simd/short_groups.h"
 
 namespace reduce::cpu::REDUCE_SET {
@@ -25,6 +26,9 @@ bool try_add(const Block<T>& block, Lanes<double>& lanes) {
 template <class T>
 RunOutcome try_reduce(const Job& job, const GroupRun& run) {
   if (job.combine == Combine::kExtremes) return find_extremes_of_groups<T>(job, run);
+  if constexpr (sizeof(T) < 8) {
+    if (job.weights) return try_sum_products<T>(job, run);
+  }
   return try_sum_groups<T>(job, run);
 }
 
@@ -53,15 +57,19 @@ inline uint64_t add_integers(const void* data, Kind kind, int64_t count) {
 
 template <class T>
 consteval TypedLoops<T> loops_of() {
-  TypedLoops<T> loops{try_add<T>, nullptr, reduce_block<Estimates<T>>, reduce_block<ExtremeKeys<T>>,
-                      try_reduce<T>};
-  if constexpr (sizeof(T) < 8) loops.add_roughly = reduce_block<RoughSums<T>>;
+  TypedLoops<T> loops{
+      try_add<T>, nullptr,      reduce_block<Estimates<T>>, reduce_block<ExtremeKeys<T>>,
+      nullptr,    try_reduce<T>};
+  if constexpr (sizeof(T) < 8) {
+    loops.add_roughly = reduce_block<RoughSums<T>>;
+    loops.add_listed = add_listed<T>;
+  }
   return loops;
 }
 
 consteval Loops all_loops(const char* name) {
-  return {loops_of<Float16>(), loops_of<BFloat16>(), loops_of<float>(),
-          loops_of<double>(),  add_integers,         name};
+  return {loops_of<Float16>(), loops_of<BFloat16>(), loops_of<float>(), loops_of<double>(),
+          add_integers,        store_formula,        add_dots,          name};
 }
 
 }  // namespace reduce::cpu::REDUCE_SET

@@ -45,7 +45,7 @@ template <class T>
 struct ListedRows {
   const T* data;
   int64_t stride;
-  IndexArray order;
+  Gather order;
   int64_t first;
   int64_t last;  // of the whole list, since the next group's rows come next
 

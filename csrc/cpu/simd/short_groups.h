@@ -2,7 +2,7 @@
 // vector loop of rounding serve them all.
 #pragma once
 
-#include "cpu/simd/row_loops.h"
+#include "cpu/simd/listed_rows.h"
 
 namespace reduce::cpu::REDUCE_SET {
 
@@ -45,6 +45,15 @@ __attribute__((noinline)) void for_each_group(const Job& given, GroupRun run, in
   totals.used = used;
 }
 
+template <class T>
+void read_listed(const Job& job, const GroupRun& run, RunTotals<double>& totals) {
+  const RowRange columns{run.first_column, run.first_column + run.columns};
+  for_each_group<T>(job, run, run.columns, totals,
+                    [&](const T* /*values*/, RowRange rows, int lane) {
+                      add_listed<T>(job, rows, columns, totals.lanes, lane);
+                    });
+}
+
 template <class State>
 void read_groups(const Job& job, const GroupRun& run, RunTotals<typename State::Word>& totals) {
   using T = typename State::Element;
@@ -58,7 +67,11 @@ void read_groups(const Job& job, const GroupRun& run, RunTotals<typename State::
   }
   const int width = job.values.column_stride == 1 ? run.columns : 1;
   if (job.values.gather) {
-    const IndexArray order = job.values.gather.list;
+    if constexpr (std::is_same_v<State, BareSums<T>> && sizeof(T) < 8) {
+      if (run.columns > State::kLanes && has_listed_rows(job))
+        return read_listed<T>(job, run, totals);
+    }
+    const Gather order = job.values.gather;
     const int64_t last = job.rows - 1;
     return for_each_group<T>(job, run, width, totals,
                              [=](const T* values, RowRange rows, int lane) REDUCE_INLINE_LAMBDA {
@@ -132,6 +145,28 @@ RunOutcome try_sum_groups(const Job& job, const GroupRun& run) {
     store_whole_sums<Result>(job, run, totals);
   });
   return {totals.end, true};
+}
+
+// Each of n additions errs by at most 2^-53 of the sum of sizes. The margin is four times that,
+// which also covers its own rounding and that of the two ends. An infinite sum makes one end NaN.
+template <class T>
+RunOutcome try_sum_products(const Job& job, const GroupRun& run) {
+  RunTotals<double> totals;
+  const bool exact = is_exact(&totals, [&] { read_listed<T>(job, run, totals); });
+  const bool stored = with_float_type(job.result_kind, [&]<class Result>(Result /*zero*/) {
+    using Bits = StoredBitsOf<Result>;
+    Bits open = 0;
+    if (exact) std::fill_n(totals.lanes.part[1], totals.used, 0);
+    store_lanes<Result>(job, run, totals, job.result, [&](int lane) REDUCE_INLINE_LAMBDA {
+      const double sum = totals.lanes.part[0][lane];
+      const double margin = totals.lanes.part[1][lane] * totals.counts[lane] * 0x1p-51;
+      const auto bits = static_cast<Bits>(round_to(sum + margin, kKindOf<Result>));
+      open |= bits ^ static_cast<Bits>(round_to(sum - margin, kKindOf<Result>));
+      return bits;
+    });
+    return open == 0;
+  });
+  return {totals.end, stored};
 }
 
 template <class T>

@@ -7,7 +7,9 @@
 
 #include "exact/estimate.h"
 #include "exact/extremes.h"
-#include "job/job.h"
+#include "job/plain_view.h"
+#include "maps/dots.h"
+#include "maps/row_map.h"
 
 namespace reduce::cpu {
 
@@ -58,6 +60,12 @@ struct Block {
   int64_t stride;
 };
 
+// Products round as they add up, so only narrow results can be settled without an exact sum.
+inline bool sums_listed_products(const Job& job) {
+  return job.weights && has_listed_rows(job) && job.divide_by == DivideBy::kOne &&
+         job.result_kind < Kind::kFloat64;
+}
+
 // Some columns of the groups from `first` on. The run ends at `end`, when the lanes are full, or
 // before a group of over `most_rows`. Its results are adjacent: all columns, or one group.
 struct GroupRun {
@@ -81,6 +89,9 @@ struct TypedLoops {
   void (*add_roughly)(const Block<T>&, Lanes<double>&);
   void (*estimate)(const Block<T>&, Lanes<double>&);
   void (*find_extremes)(const Block<T>&, Lanes<BitsOf<T>>&);
+  // For a job that has_listed_rows(): the sums of some rows and columns, from a lane on. With
+  // weights they are as add_roughly() leaves them. For narrow types only.
+  void (*add_listed)(const Job&, RowRange rows, RowRange columns, Lanes<double>&, int lane);
   // From rows to stored results.
   RunOutcome (*try_reduce)(const Job&, const GroupRun&);
 };
@@ -88,6 +99,9 @@ struct TypedLoops {
 struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, TypedLoops<double> {
   // Of consecutive integers. It wraps around.
   uint64_t (*add_integers)(const void* data, Kind kind, int64_t count);
+  // For a map that kTakesBlocks. Both need members, and columns.
+  void (*store_formula)(const Members&, const RowMap&, RowRange numbers);
+  void (*add_dots)(const Members&, const Dots&, RowRange numbers);
   const char* name;
 
   template <class T>

@@ -91,13 +91,12 @@ __global__ void __maxnreg__(kTeamRegisters)
 }  // namespace
 
 int64_t reduce_by_end_teams(Context& context, const Job& job) {
-  const auto run = [&]<class T>(T /*zero*/) {
-    const auto [layout, shape] = lay_out_teams<Octets<T>, Combine::kExtremes>(context, job, kWarp);
+  return with_narrow_type(job.values.kind, [&]<class T>(T /*zero*/) {
+    auto [layout, shape] = lay_out_teams<Octets<T>, Combine::kExtremes>(context, job, kWarp);
+    widen_to_check_gather(context, job, shape);
     launch(context, find_end_of_octets<T>, shape, layout, job);
     return layout.team_rows;
-  };
-  if (job.values.kind == Kind::kFloat32) return run(float{});
-  return job.values.kind == Kind::kFloat16 ? run(Float16{}) : run(BFloat16{});
+  });
 }
 
 }  // namespace reduce::cuda

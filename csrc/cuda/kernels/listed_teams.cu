@@ -1,9 +1,5 @@
 // Sums of short segments that are gathered or weighted: message passing, in both directions.
-//
-// A product of two narrow values has at most 48 bits and lies within 2^±300. So it is a float64,
-// sums of them cannot overflow, and Bracket holds for them as it does for the values.
-#include <cstdlib>
-
+// By has_listed_rows(), Bracket holds for the products as it does for the values.
 #include "cuda/read/listed_rows.cuh"
 
 namespace reduce::cuda {
@@ -31,10 +27,10 @@ struct QuadSums {
 // Gives a function from a row's number to its `Value`, which starts at that entry of the weights.
 template <class Value, class Entry = Value>
 __device__ __forceinline__ auto weights_from(const Factor& weights, int64_t entry) {
-  return [start = static_cast<const Entry*>(weights.data) + entry,
-          row_bytes = static_cast<unsigned>(weights.row_stride * sizeof(Entry))](unsigned number) {
-    return at_row<Value>(start, number, row_bytes);
-  };
+  const Entry* start = static_cast<const Entry*>(weights.data) + entry;
+  pin(start);
+  return [start, row_bytes = static_cast<unsigned>(weights.row_stride * sizeof(Entry))](
+             unsigned number) { return at_row<Value>(start, number, row_bytes); };
 }
 
 template <class T>
@@ -54,7 +50,7 @@ __device__ __forceinline__ QuadSums sums_of(const Job& job, const TeamWork& work
       ties >>= column % kTiesPerByte;
       sums.add([&](Bracket& sum, int k) { sum.add((ties & 1U << k) != 0 ? as_real(quad[k]) : 0); });
     });
-  } else if (weights.has_heads() && weights.span == 1) {
+  } else if (job.weighs_each_element()) {
     // A row takes twice the registers.
     Quads<T, 2>(job, work, lanes)
         .for_each(weights_from<Quad, T>(weights, column), [&](const Quad& quad, const Quad& own) {
@@ -85,25 +81,26 @@ __global__ void __maxnreg__(kTeamRegisters)
   let_successor_start();
   if (layout.only_if.is_already_done()) return;
   const int lanes = 1 << layout.lanes_log2;
+  const auto thread_in = [&](unsigned turn) {
+    return (blockIdx.x * turns + turn) * blockDim.x + threadIdx.x;
+  };
+  unsigned undone = 0;  // four bits for each turn
+  static_assert(4 * kRowsInTurns <= 32);
 #pragma unroll 1
-  for (unsigned block = blockIdx.x * turns; block < (blockIdx.x + 1) * turns; ++block) {
-    const unsigned thread = block * blockDim.x + threadIdx.x;
-    const TeamWork work(layout, job, thread);
+  for (unsigned turn = 0; turn < turns; ++turn) {
+    const TeamWork work(layout, job, thread_in(turn));
     QuadSums sums = sums_of<T>(job, work, lanes);
     merge_in_warp(lanes, sums);
-    unsigned undone = 0;
-    if (work.stores && (thread_in_block() & (lanes - 1)) == 0) {
-      const auto store = [&]<class Result>(Result /*zero*/) {
-        return store_totals<Result>(job, work.item, work.count, sums.slot);
-      };
-      undone = !work.fits                          ? 0xf
-               : job.result_kind == Kind::kFloat32 ? store(float{})
-               : job.result_kind == Kind::kFloat16 ? store(Float16{})
-                                                   : store(BFloat16{});
-    }
-    if (__any_sync(kWholeWarp, undone != 0))
-      help_teams<Helper, Combine::kExactSum>(job, layout, thread, 4, undone);
+    if (!work.stores || (thread_in_block() & (lanes - 1)) != 0) continue;
+    const auto store = [&]<class Result>(Result /*zero*/) {
+      return store_totals<Result>(job, work.item, work.count, sums.slot);
+    };
+    const unsigned open = work.fits ? with_narrow_type(job.result_kind, store) : 0xf;
+    undone |= open << 4 * turn;
   }
+#pragma unroll 1
+  for (unsigned turn = 0; __any_sync(kWholeWarp, undone != 0); ++turn, undone >>= 4)
+    help_teams<Helper, Combine::kExactSum>(job, layout, thread_in(turn), 4, undone & 0xf);
   check_whole_gather(job);
 }
 
@@ -111,17 +108,16 @@ __global__ void __maxnreg__(kTeamRegisters)
 
 void reduce_by_listed_teams(Context& context, const Job& job) {
   auto [layout, shape] = lay_out_teams<Quads<float>, Combine::kExactSum>(context, job, kWarp);
+  // The helper's terms are float64.
   shape.shared_bytes = shape.threads / kWarp * sizeof(ExactRoom<Helper::Term>);
-  const char* own = getenv("TR_TURNS");
-  const int64_t wanted =
-      (own ? atoi(own) : kRowsInTurns) / larger<int64_t>(job.rows / job.groups, 1);
+  const int64_t wanted = kRowsInTurns / larger<int64_t>(job.rows / job.groups, 1);
   const auto turns = static_cast<unsigned>(larger<int64_t>(
       smaller(wanted, shape.blocks / (kMinTurnBlocksPerSm * context.multiprocessors())), 1));
   shape.blocks = ceil_div(shape.blocks, turns);
-  const auto kernel = job.values.kind == Kind::kFloat32   ? sum_listed_quads<float>
-                      : job.values.kind == Kind::kFloat16 ? sum_listed_quads<Float16>
-                                                          : sum_listed_quads<BFloat16>;
-  launch(context, kernel, shape, layout, job, turns);
+  widen_to_check_gather(context, job, shape);
+  with_narrow_type(job.values.kind, [&, layout = layout, shape = shape]<class T>(T /*zero*/) {
+    launch(context, sum_listed_quads<T>, shape, layout, job, turns);
+  });
 }
 
 }  // namespace reduce::cuda

@@ -36,7 +36,10 @@ constexpr bool kIsOneOf = (std::is_same_v<T, Others> || ...);
 template <class Map>
 void run_map(Context& context, const Members& members, const Map& map) {
   const auto in_tiles_of = [&](auto count) {
-    const auto tiles = MemberTiles::of(context, members, members.columns / count);
+    const int64_t units = members.columns / count;
+    const auto tiles = count == 4
+                           ? MemberTiles::cached(context, members, units, count * sizeof(float))
+                           : MemberTiles::of(context, members, units);
     launch(context, map_members<Map, decltype(count)::value>, tiles.shape(), tiles, map);
   };
   if constexpr (kTakesTiles<Map>) {

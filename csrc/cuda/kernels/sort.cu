@@ -89,6 +89,7 @@ struct Sorting {
   Row* ranks;
   Row* order;
   Row* sources;  // `order` if nothing goes by a row's number, or if there is no gather
+  int* is_crowded;
 };
 
 template <class Row>
@@ -100,14 +101,20 @@ __global__ void __launch_bounds__(kSortThreads, kSortBlocksPerSm)
   const auto grid = cooperative_groups::this_grid();
   for (int64_t group = thread_in_grid(); group <= job.groups; group += threads_in_grid())
     sorting.offsets[group] = 0;
+  if (sorting.is_crowded != nullptr && thread_in_grid() == 0) *sorting.is_crowded = 0;
   grid.sync();
+  bool is_crowded = false;
   for_each_bundle(job.rows, [&](const auto& rows) {
-    const Rows ranks = count_rows(sorting.offsets, groups_of<Row>(job, rows));
+    const Rows groups = groups_of<Row>(job, rows);
+    const Rows ranks = count_rows(sorting.offsets, groups);
 #pragma unroll
     for (int i = 0; i < kScatteredPerThread; ++i) {
       if (rows[i] < job.rows) sorting.ranks[rows[i]] = ranks[i];
+      is_crowded |= groups[i] >= 0 && ranks[i] > 0;
     }
   });
+  if (sorting.is_crowded != nullptr && __syncthreads_or(is_crowded) != 0 && threadIdx.x == 0)
+    atomicOr(sorting.is_crowded, 1);
   if (job.values.gather.is_given) check_gather_outside(job, {0, 0});
   grid.sync();
   scan_in_grid(sorting.offsets, job.groups + 1, sorting.totals);
@@ -176,13 +183,14 @@ void CudaBackend::count(const Groups& index, int64_t* sizes) {
   launch(context_, count_few_groups, shape, index, sizes);
 }
 
-Job sorted_by_group(Context& context, const Job& job) {
+Job sorted_by_group(Context& context, const Job& job, int* is_crowded) {
   const int64_t longest = larger(job.rows, job.groups + 1);
   return with_row_number_type(larger(longest, job.source_rows()), [&]<class Row>(Row /*zero*/) {
     const int64_t blocks = smaller(ceil_div(longest, kSortThreads * kScatteredPerThread),
                                    kSortBlocksPerSm * context.multiprocessors());
     const bool keeps_both = job.values.gather && (job.weights || job.ties);
     Sorting<Row> sorting{context.scratch<Row>(job.groups + 1 + blocks + 2 * job.rows)};
+    sorting.is_crowded = is_crowded;
     sorting.totals = sorting.offsets + job.groups + 1;
     sorting.ranks = sorting.totals + blocks;
     sorting.order = sorting.ranks + job.rows;

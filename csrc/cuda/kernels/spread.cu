@@ -1,6 +1,5 @@
 // Gathers, and the backward passes of sums, means and extremes, for rows of whole 16-byte packs.
 // They give the bits of the general maps, whose choices for each tile keep one load in flight.
-#include <cstdlib>
 
 #include "cuda/read/member_tiles.cuh"
 
@@ -22,7 +21,7 @@ __device__ __forceinline__ void write_lines(const MemberTiles& tiles, void* resu
       static_cast<uint4*>(result) + tiles.first_number() * tiles.units + tiles.own_unit();
 #pragma unroll 1
   for (int first = tiles.own_row(); first < rows; first += kRows * tiles.down) {
-    decltype(read(0, 0)) loaded[kRows];
+    decltype(read(0, 0)) loaded[kRows] = {};
     bool is_kept[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
@@ -101,14 +100,13 @@ __global__ void __launch_bounds__(kMapThreads)
   };
   tiles.find_groups();
   const int64_t unit = tiles.own_unit();
-  const uint8_t* ties =
-      spread.ties + tiles.first_number() * spread.bytes_of_ties + unit * kCount / kTiesPerByte;
+  const uint8_t* ties = spread.ties.at(tiles.first_number(), unit * kCount);
   const int shift = static_cast<int>(unit) * kCount & (kTiesPerByte - 1);
   write_lines(
       tiles, result, {},
       [&](int k, int64_t group) {
         Loaded loaded{line_of<T>(spread.shares, group, unit), Pack<int, kCount>::all(1),
-                      ties[k * spread.bytes_of_ties]};
+                      ties[k * spread.ties.row_bytes]};
         const int* counts =
             static_cast<const int*>(spread.divisors.data) + group * spread.divisors.row_stride;
         if (spread.divisors)
@@ -126,22 +124,6 @@ __global__ void __launch_bounds__(kMapThreads)
       });
 }
 
-// An index reads the groups' rows at random. If they overflow the cache, the tiles are narrow
-// enough that one of each does not.
-MemberTiles tiles_of_lines(const Context& context, const Members& members, int64_t units,
-                           int64_t bytes_per_unit) {
-  int64_t most = kMapUnits;
-  if (members.form == Form::kIndex && members.rows >= kMinRereads * members.groups) {
-    const char* share = getenv("TR_SHARE");
-    const int64_t room = context.device().l2_bytes / (share ? atoi(share) : kGatheredCacheDivisor);
-    const char* least = getenv("TR_LEAST");
-    while (most > (least ? atoi(least) : kMinLineUnits) &&
-           most * bytes_per_unit * members.groups > room)
-      most /= 2;
-  }
-  return MemberTiles::of(context, members, units, 1, most);
-}
-
 }  // namespace
 
 bool try_copy_lines(Context& context, const Members& members, OfGroups rows, void* result,
@@ -154,7 +136,7 @@ bool try_copy_lines(Context& context, const Members& members, OfGroups rows, voi
     std::memcpy(reinterpret_cast<char*>(&blank) + i * size, &fill, size);
   rows.row_stride *= size;
   const MemberTiles tiles =
-      tiles_of_lines(context, members, members.columns / count, sizeof(uint4));
+      MemberTiles::cached(context, members, members.columns / count, sizeof(uint4));
   launch(context, copy_lines, tiles.shape(), tiles, rows, result, std::bit_cast<uint4>(blank));
   return true;
 }
@@ -165,18 +147,16 @@ bool try_spread_lines(Context& context, const Members& members, const Spread& sp
   const OfGroups& divisors = spread.divisors;
   const bool has_counts =
       divisors.kind == Kind::kInt32 && has_aligned_packs(divisors, members.columns, count);
-  const bool fits_divisors =
-      spread.ties == nullptr ? !divisors.has_heads() : !divisors || has_counts;
+  const bool fits_divisors = !spread.ties ? !divisors.has_heads() : !divisors || has_counts;
   if (spread.weights || spread.shares.kind != result.kind || !fits_divisors ||
       !has_aligned_packs(spread.shares, members.columns, count))
     return false;
-  const MemberTiles tiles = tiles_of_lines(context, members, members.columns / count,
-                                           sizeof(uint4) + (has_counts ? count * sizeof(int) : 0));
-  with_float_type(result.kind, [&]<class T>(T /*zero*/) {
-    if constexpr (sizeof(T) < 8) {
-      launch(context, spread.ties != nullptr ? choose_in_lines<T> : divide_lines<T>, tiles.shape(),
-             tiles, spread, result.data);
-    }
+  const MemberTiles tiles =
+      MemberTiles::cached(context, members, members.columns / count,
+                          sizeof(uint4) + (has_counts ? count * sizeof(int) : 0));
+  with_narrow_type(result.kind, [&]<class T>(T /*zero*/) {
+    launch(context, spread.ties ? choose_in_lines<T> : divide_lines<T>, tiles.shape(), tiles,
+           spread, result.data);
   });
   return true;
 }

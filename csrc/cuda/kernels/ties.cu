@@ -57,6 +57,10 @@ __global__ void __launch_bounds__(kMapThreads)
     const int64_t place = member.group * job.columns + column;
     const T* values =
         static_cast<const T*>(job.values.data) + job.values.offset_of(member.group, member.source);
+    // One row in flight would leave the thread waiting for memory.
+    const int later = 2 * tiles.down;
+    if (!job.values.gather && member.row + later < job.rows)
+      prefetch(values + later * job.values.row_stride + column * job.values.column_stride);
     unsigned bits =
         ties_among(values + column * job.values.column_stride, job.values.column_stride,
                    static_cast<const T*>(job.only_end()) + place,

@@ -12,11 +12,17 @@ __device__ __forceinline__ void check_whole_gather(const Job& job) {
   if (job.values.gather.is_given) check_gather_outside(job, {0, 0});
 }
 
+// A few long groups have few teams. Threads past the last team only check.
+inline void widen_to_check_gather(const Context& context, const Job& job, LaunchShape& shape) {
+  if (!job.values.gather.is_given) return;
+  const int64_t threads = one_wave(context, job.rows / kChecksPerThread).blocks * kSimpleThreads;
+  shape.blocks = larger(shape.blocks, threads / shape.threads);
+}
+
 // The gather has a source row, and fewer than 2^31. The low half of an int64 comes first.
-__device__ __forceinline__ unsigned raw_entry(const Gather& gather, int row) {
-  if (!gather) return row;
-  return static_cast<const unsigned*>(
-      gather.list.data)[static_cast<unsigned>(row) << (gather.list.is_int64 ? 1 : 0)];
+__device__ __forceinline__ unsigned raw_entry(const Gather& gather, unsigned row) {
+  return __ldg(static_cast<const unsigned*>(gather.list.data) +
+               (row << (gather.list.is_int64 ? 1 : 0)));
 }
 
 // With no gather, source_rows is 0, and so the bound wraps around to none.
@@ -44,7 +50,9 @@ class ListedRows {
         start_(static_cast<const T*>(job.values.data) + work.unit * kColumns),
         first_(work.begin + (thread_in_block() & (lanes - 1))),
         end_(work.begin + work.count),
-        lanes_(lanes) {}
+        lanes_(lanes) {
+    pin(start_);
+  }
 
   // Calls `visit(pack, read(number))` for each of this lane's rows, where `number` is the row's
   // before any sort. A bundle's loads go out together, and with them the next one's entries.
@@ -53,31 +61,32 @@ class ListedRows {
     const Gather& sources = job_.values.gather;
     const Gather& numbers = job_.weights.gather;
     const auto row_bytes = static_cast<unsigned>(job_.values.row_stride * sizeof(T));
-    unsigned source[kRows];
-    unsigned number[kRows];
-    const auto fetch = [&](int first) {
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        if (first + i * lanes_ >= end_) break;
-        source[i] = raw_entry(sources, first + i * lanes_);
-        number[i] = raw_entry(numbers, first + i * lanes_);
-      }
+    using Entries = Pack<unsigned, kRows>;
+    const auto has = [&](int first, int i) { return first + i * lanes_ < end_; };
+    const auto fetch = [&](const Gather& gather, int first) {
+      const Entries rows = Entries::of([&](int i) { return first + i * lanes_; });
+      if (!gather) return rows;
+      return Entries::of([&](int i) { return has(first, i) ? raw_entry(gather, rows[i]) : 0; });
     };
-    fetch(first_);
+    Entries source = fetch(sources, first_);
+    Entries number = fetch(numbers, first_);
 #pragma unroll 1
     for (int first = first_; first < end_; first += kRows * lanes_) {
-      Raw packs[kRows];
-      decltype(read(0U)) others[kRows];
+      Raw packs[kRows] = {};
+      decltype(read(0U)) others[kRows] = {};
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        if (first + i * lanes_ >= end_) break;
+        if (!has(first, i)) continue;
         packs[i] = at_row<Raw>(start_, bounded_entry(sources, source[i]), row_bytes);
         others[i] = read(bounded_entry(numbers, number[i]));
       }
-      fetch(first + kRows * lanes_);
+      if (has(first, kRows)) {
+        source = fetch(sources, first + kRows * lanes_);
+        number = fetch(numbers, first + kRows * lanes_);
+      }
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        if (first + i * lanes_ >= end_) break;
+        if (i > 0 && !has(first, i)) break;
         visit(packs[i], others[i]);
       }
     }

@@ -43,13 +43,25 @@ struct MemberTiles {
     const int64_t steps = std::clamp<int64_t>(members.size() / down * tiles / resident, 1,
                                               smaller(kMapSteps, kMapRows / down));
     const auto block_rows = static_cast<int>(steps * down);
-    // One block at least, to check the lists.
-    return {members,
-            FastDivisor<int64_t>(larger<int64_t>(ceil_div(members.size(), block_rows), 1)),
-            FastDivisor<int>(across),
-            down,
-            block_rows,
+    // One block at least, and enough to check the lists.
+    const int64_t checked =
+        members.form == Form::kIndex ? 0 : members.groups / (kMapThreads * kChecksPerThread);
+    const int64_t parts =
+        larger(ceil_div(members.size(), block_rows), 1 + smaller(checked, resident));
+    return {members, FastDivisor<int64_t>(parts), FastDivisor<int>(across), down, block_rows,
             units};
+  }
+
+  // An index reads the groups' rows at random. If they overflow the cache, these tiles are narrow
+  // enough that one of each does not.
+  static MemberTiles cached(const Context& context, const Members& members, int64_t units,
+                            int64_t bytes_per_unit) {
+    int64_t most = kMapUnits;
+    if (members.form == Form::kIndex && members.rows / kMinRereads >= members.groups) {
+      const int64_t room = context.device().l2_bytes / kGatheredCacheDivisor;
+      while (most > kMinLineUnits && most * bytes_per_unit * members.groups > room) most /= 2;
+    }
+    return of(context, members, units, 1, most);
   }
 
   LaunchShape shape() const {
@@ -64,7 +76,8 @@ struct MemberTiles {
     return parts.quotient(blockIdx.x) * across.value;
   }
   __device__ __forceinline__ int rows_of_block() const {
-    return static_cast<int>(smaller<int64_t>(block_rows, members.size() - first_number()));
+    return static_cast<int>(
+        larger<int64_t>(smaller<int64_t>(block_rows, members.size() - first_number()), 0));
   }
 
   // The thread's first member in the block, which is past them all if it has no unit.

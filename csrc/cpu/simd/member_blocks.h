@@ -1,0 +1,242 @@
+// Runs the formulas of maps on a block of members and columns at a time. Each load, step and store
+// is then one plain loop, which the compiler vectorises, and types are asked for once in a block.
+#pragma once
+
+#include "cpu/simd/vectors.h"
+
+namespace reduce::cpu::REDUCE_SET {
+
+// A formula's few arrays of this many fit the L1 cache.
+inline constexpr int kBlockElements = 512;
+// Members are listed this many at a time.
+inline constexpr int kBlockMembers = 128;
+
+// What a formula takes in place of a Tile: `width` columns from `first` on, of each of `rows`
+// members. Formulas are built for any processor, so they cannot force its functions inline; their
+// callers do.
+template <class Work>
+struct MemberBlock {
+  struct Values {
+    alignas(64) Work element[kBlockElements];
+
+    const Work& operator[](int i) const { return element[i]; }
+  };
+
+  const Member* members;
+  int rows;
+  int64_t first;
+  int width;
+
+  template <class Make>
+  void set(Values& values, const Make& make) const {
+    for (int i = 0, count = rows * width; i < count; ++i) values.element[i] = make(i);
+  }
+
+  // Members that are not kept read as zeros.
+  template <class Array>
+  __attribute__((noinline)) Values load(const Array& array) const {
+    Values values;
+    if (array.kind == Kind::kFloat32) {
+      load_as<float>(array, values);
+    } else if (array.kind == Kind::kFloat16) {
+      load_as<Float16>(array, values);
+    } else if (array.kind == Kind::kBFloat16) {
+      load_as<BFloat16>(array, values);
+    } else if (array.kind == Kind::kInt32) {
+      load_as<int32_t>(array, values);
+    } else if (array.kind == Kind::kInt64) {
+      load_as<int64_t>(array, values);
+    } else {
+      load_as<Work>(array, values);
+    }
+    return values;
+  }
+
+  Values load_exact(const OfGroups& array) const { return load(array); }
+
+  template <class Value>
+  Values of_groups(const Value& value) const {
+    Values values;
+    for_each_row(values, [&](const Member& member, Work* row, int count) REDUCE_INLINE_LAMBDA {
+      const auto own = static_cast<Work>(value(member.group));
+      for (int c = 0; c < count; ++c) row[c] = own;
+    });
+    return values;
+  }
+
+  // `first` starts a byte of ties.
+  __attribute__((noinline)) void keep_ties(Values& values, const TieBits& ties) const {
+    using Words = Vector<BitsOf<Work>, kTiesPerByte>;
+    for_each_row(values, [&](const Member& member, Work* row, int count) REDUCE_INLINE_LAMBDA {
+      const uint8_t* byte = ties.at(member.number, first);
+      int c = 0;
+      for (; c + kTiesPerByte <= count; c += kTiesPerByte, ++byte) {
+        Words words;
+        memcpy(&words, row + c, sizeof words);
+        words &= Words((Words{1, 2, 4, 8, 16, 32, 64, 128} & *byte) != 0);
+        memcpy(row + c, &words, sizeof words);
+      }
+      for (; c < count; ++c) row[c] = has_tie(*byte, c % kTiesPerByte) ? row[c] : 0;
+    });
+  }
+
+  void clear_dropped(Values& values) const {
+    for_each_row(values, [](const Member& /*member*/, Work* /*row*/, int /*count*/) {});
+  }
+
+ private:
+  template <class Visit>
+  REDUCE_INLINE void for_each_row(Values& values, const Visit& visit) const {
+    const auto run = [&, own = *this](int count) REDUCE_INLINE_LAMBDA {
+      for (int r = 0; r < own.rows; ++r) {
+        Work* row = values.element + r * count;
+        if (own.members[r].is_kept()) {
+          visit(own.members[r], row, count);
+        } else {
+          memset(row, 0, count * sizeof(Work));
+        }
+      }
+    };
+    // The loops over a point then unroll.
+    return width == 3 ? run(3) : run(width);
+  }
+
+  template <class T, class Array>
+  REDUCE_INLINE void load_as(const Array array, Values& values) const {
+    const auto* data = static_cast<const T*>(array.data);
+    if (!array.has_heads()) {
+      return for_each_row(values,
+                          [&](const Member& member, Work* row, int count) REDUCE_INLINE_LAMBDA {
+                            const Work value = as_work<Work>(data[array.row_of(member)]);
+                            for (int c = 0; c < count; ++c) row[c] = value;
+                          });
+    }
+    if (array.span == 1 && array.column_stride == 1) {
+      // Wide rows may lie anywhere, so all of them are asked for first.
+      for (int r = 0; r < rows && width >= kVectorLanes; ++r) {
+        if (members[r].is_kept()) __builtin_prefetch(data + first + array.row_of(members[r]));
+      }
+      return for_each_row(
+          values, [&, start = data + first](const Member& member, Work* __restrict row, int count)
+                      REDUCE_INLINE_LAMBDA {
+                        const T* own = start + array.row_of(member);
+                        for (int c = 0; c < count; ++c) row[c] = as_work<Work>(own[c]);
+                      });
+    }
+    int64_t offset[kBlockElements];
+    for (int c = 0; c < width; ++c) offset[c] = array.head_of(first + c) * array.column_stride;
+    for_each_row(values, [&](const Member& member, Work* row, int count) REDUCE_INLINE_LAMBDA {
+      const T* own = data + array.row_of(member);
+#pragma GCC unroll 1
+      for (int c = 0; c < count; ++c) row[c] = as_work<Work>(own[offset[c]]);
+    });
+  }
+};
+
+template <class Work>
+__attribute__((noinline)) void store_rounded(const Destination& result, int64_t position,
+                                             const Work* values, int count) {
+  with_float_type(result.kind, [=]<class T>(T /*zero*/) {
+    using Bits = StoredBitsOf<T>;
+    Bits* __restrict stored = static_cast<Bits*>(result.data) + position;
+    for (int i = 0; i < count; ++i) stored[i] = static_cast<Bits>(round_to(values[i], kKindOf<T>));
+  });
+}
+
+// Calls `visit(block)` with all columns of several members, or else with parts of one, in order. A
+// part has whole stretches of `grain` columns, or lies within one.
+template <class Work, class Visit>
+REDUCE_INLINE void for_each_block(const Members& members, RowRange numbers, int64_t grain,
+                                  const Visit& visit) {
+  const int64_t columns = members.columns;
+  const auto down =
+      static_cast<int>(std::clamp<int64_t>(kBlockElements / columns, 1, kBlockMembers));
+  const int64_t stretch = grain > kBlockElements ? grain : kBlockElements / grain * grain;
+  MemberCursor cursor(members, numbers.begin);
+  Member listed[kBlockMembers];
+  for (int64_t number = numbers.begin; number < numbers.end; number += down) {
+    const auto rows = static_cast<int>(smaller<int64_t>(down, numbers.end - number));
+    cursor.take(listed, rows);
+    for (int64_t start = 0; start < columns; start += stretch) {
+      const int64_t end = smaller(columns, start + stretch);
+      for (int64_t first = start; first < end; first += kBlockElements)
+        visit(MemberBlock<Work>{listed, rows, first,
+                                static_cast<int>(smaller<int64_t>(kBlockElements, end - first))});
+    }
+  }
+}
+
+template <class Formula, class Work>
+__attribute__((flatten)) void store_blocks(const Members& members, const Store<Formula, Work>& map,
+                                           RowRange numbers) {
+  for_each_block<Work>(
+      members, numbers, 1, [&](const MemberBlock<Work>& block) REDUCE_INLINE_LAMBDA {
+        auto values = map.formula(block);
+        block.clear_dropped(values);
+        store_rounded(map.result, block.members[0].number * members.columns + block.first,
+                      values.element, block.rows * block.width);
+      });
+}
+
+inline void store_formula(const Members& members, const RowMap& map, RowRange numbers) {
+  std::visit(
+      [&]<class Map>(const Map& own) {
+        if constexpr (kTakesBlocks<Map>) store_blocks(members, own, numbers);
+      },
+      map);
+}
+
+template <int kCount, class Work>
+REDUCE_INLINE Work total_in_pairs(const Work* partial) {
+  if constexpr (kCount == 1) {
+    return partial[0];
+  } else {
+    Work pairs[kCount / 2];
+#pragma GCC unroll 1
+    for (int i = 0; i < kCount / 2; ++i) pairs[i] = partial[2 * i] + partial[2 * i + 1];
+    return total_in_pairs<kCount / 2>(pairs);
+  }
+}
+
+// In the order of maps/dots.h, with the first `kPartials` of its sums.
+template <class Work, int kPartials>
+__attribute__((flatten)) void add_products(const Members& members, const Dots& dots,
+                                           RowRange numbers) {
+  Work partial[kPartials] = {};
+  const auto add = [&](const Work* terms, int count) {
+#pragma GCC unroll 1  // Left a loop, it is vectorised.
+    for (int i = 0; i < count; ++i) partial[i] += terms[i];
+  };
+  const auto span = static_cast<int>(smaller<int64_t>(dots.span, kBlockElements));
+  for_each_block<Work>(
+      members, numbers, dots.span, [&](const MemberBlock<Work>& block) REDUCE_INLINE_LAMBDA {
+        auto terms = dots.products(block);
+        block.clear_dropped(terms);
+        const bool ends_head = (block.first + block.width) % dots.span == 0;
+        Work totals[kBlockElements];
+        int found = 0;
+        for (int start = 0, count = smaller(span, block.width); start < block.rows * block.width;
+             start += count) {
+          int c = 0;
+          for (; c + kPartials <= count; c += kPartials) add(terms.element + start + c, kPartials);
+          add(terms.element + start + c, count - c);
+          if (!ends_head) return;
+          totals[found++] = total_in_pairs<kPartials>(partial);
+          std::fill_n(partial, kPartials, Work{0});
+        }
+        store_rounded(dots.result,
+                      block.members[0].number * dots.result.columns + block.first / dots.span,
+                      totals, found);
+      });
+}
+
+inline void add_dots(const Members& members, const Dots& dots, RowRange numbers) {
+  const auto add = [&]<class Work>(Work /*zero*/) {
+    constexpr int kFew = Dots::kLaneColumns;
+    (dots.span <= kFew ? add_products<Work, kFew>
+                       : add_products<Work, kFew * Dots::kMaxLanes>)(members, dots, numbers);
+  };
+  return dots.in_float64 ? add(double{}) : add(float{});
+}
+
+}  // namespace reduce::cpu::REDUCE_SET
