@@ -108,7 +108,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     device = parser.parse_args().device
-    first, second = train(device), train(device)
+    # A GPU's backward thread numbers its nodes apart from this one. In a double backward, the order
+    # in which torch adds a tensor's gradients would then depend on what the process did before.
+    with torch.autograd.set_multithreading_enabled(False):
+        first, second = train(device), train(device)
     if not torch.equal(first, second):
         sys.exit(f"{(first != second).sum()} of {len(first)} weights differ")
     print(f"all {len(first)} weights are equal")
