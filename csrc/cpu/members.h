@@ -24,12 +24,16 @@ class MemberCursor {
     if (members.is_ragged()) range_ = group_at(members, first) - 1;
   }
 
-  // There are at least `count` more.
-  void take(Member* __restrict listed, int count) {
+  // There are at least `count` more. True if all of those are sure to be kept.
+  bool take(Member* __restrict listed, int count) {
     const int64_t end = number_ + count;
+    bool keeps_all = true;
     if (members_.form == Form::kIndex) {
-      for (; number_ < end; ++number_) *listed++ = members_.at(number_, members_.list[number_]);
-      return;
+      for (; number_ < end; ++number_, ++listed) {
+        *listed = members_.at(number_, members_.list[number_]);
+        keeps_all &= listed->is_kept();
+      }
+      return keeps_all;
     }
     const bool is_padded = members_.form == Form::kPadded;
     const bool drops_rows = is_padded && (members_.list || members_.mask);
@@ -41,10 +45,18 @@ class MemberCursor {
                                                : members_.list[range_ + 1];
       }
       const int64_t group = range_ == members_.groups ? -1 : range_;
-      for (const int64_t stop = smaller(end, range_end_); number < stop; ++number)
-        *listed++ =
-            members_.at(number, drops_rows ? members_.if_padded_keeps(number, group) : group);
+      const int64_t stop = smaller(end, range_end_);
+      keeps_all &= !drops_rows && group >= 0;
+      if (drops_rows || members_.gather) {
+        for (; number < stop; ++number)
+          *listed++ =
+              members_.at(number, drops_rows ? members_.if_padded_keeps(number, group) : group);
+      }
+      for (int64_t row = is_padded ? number - group * members_.rows : number; number < stop;
+           ++number, ++row)
+        *listed++ = {number, group, row, row};
     }
+    return keeps_all;
   }
 
  private:

@@ -161,6 +161,28 @@ int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffe
   return write(piece.outputs, [&](int c) { return formulas[c]; });
 }
 
+// For the weighted mean of every point of a float32 cloud, where finding the rows would take
+// longest.
+inline bool weighs_whole_points(const Job& job) {
+  return job.term == TermKind::kValue && job.columns == 3 && job.divides_by_weight() &&
+         job.values.kind == Kind::kFloat32 && job.weights.kind == Kind::kFloat32 &&
+         !job.weights.has_heads() && !job.drops_rows() && !job.values.gather;
+}
+
+inline int64_t write_points(const Job& job, const Piece& piece, double* __restrict buffer) {
+  const Operand values = job.values;
+  const float* point =
+      static_cast<const float*>(values.data) + values.offset_of(piece.group, piece.rows.begin);
+  const float* weight = static_cast<const float*>(job.weights.data) +
+                        job.weights.offset_of(piece.group, piece.rows.begin);
+  for (int64_t row = 0; row < piece.rows.size(); ++row, buffer += 4) {
+    buffer[3] = weight[row * job.weights.row_stride];
+    for (int c = 0; c < 3; ++c)
+      buffer[c] = buffer[3] * point[row * values.row_stride + c * values.column_stride];
+  }
+  return piece.rows.size();
+}
+
 // For weights that change within a piece, and so do not divide.
 template <class T>
 int64_t write_heads(const Job& job, const Piece& piece, double* __restrict buffer) {
@@ -255,6 +277,8 @@ int64_t add_piece(const Loops& loops, const Job& job, const Piece& piece, Total*
       if constexpr (!kIsInteger<T> && std::is_same_v<Total, Estimate>) {
         if (sums_listed_products(job)) return add_listed_products<T>(loops, job, piece, totals);
       }
+      if (piece.outputs == 3 && weighs_whole_points(job))
+        return add_buffered<double>(loops, job, piece, totals, write_points);
       if (job.weights.has_heads() && !job.divides_by_weight())
         return add_buffered<double>(loops, job, piece, totals, write_heads<T>);
       const auto write =

@@ -179,13 +179,20 @@ class Checks {
     return negative ? 0 - magnitude : magnitude;
   }
 
-  // Each entry of a contiguous list lies in [least, most]. CUDA's kernels check their own lists.
+  // Each entry of a contiguous list lies in [least, most], where `least` is 0 or INT64_MIN. CUDA's
+  // kernels check their own lists.
   void entries(const char* name, const Tensor& tensor, int64_t least, int64_t most,
                const char* limit) const {
     if (!tensor.is_cpu()) return;
     const IndexArray list = index_array(tensor);
     const int64_t count = tensor.numel();
-    const int64_t i = list.visit([&](const auto* entry) {
+    const int64_t i = list.visit([&](const auto* entry) -> int64_t {
+      // A pass with no branch vectorises. It raises a false alarm only near INT64_MIN.
+      const int64_t below_zero = least == 0 ? -1 : 0;
+      int64_t signs = 0;
+      for (int64_t k = 0; k < count; ++k)
+        signs |= wrapping_add(wrapping_add(most, 1), ~int64_t{entry[k]}) | (entry[k] & below_zero);
+      if (signs >= 0) return count;
       const auto is_outside = [=](int64_t value) { return value < least || value > most; };
       return std::find_if(entry, entry + count, is_outside) - entry;
     });

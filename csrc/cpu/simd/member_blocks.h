@@ -26,6 +26,7 @@ struct MemberBlock {
   int rows;
   int64_t first;
   int width;
+  bool keeps_all;
 
   template <class Make>
   void set(Values& values, const Make& make) const {
@@ -81,6 +82,7 @@ struct MemberBlock {
   }
 
   void clear_dropped(Values& values) const {
+    if (keeps_all) return;
     for_each_row(values, [](const Member& /*member*/, Work* /*row*/, int /*count*/) {});
   }
 
@@ -156,12 +158,13 @@ REDUCE_INLINE void for_each_block(const Members& members, RowRange numbers, int6
   Member listed[kBlockMembers];
   for (int64_t number = numbers.begin; number < numbers.end; number += down) {
     const auto rows = static_cast<int>(smaller<int64_t>(down, numbers.end - number));
-    cursor.take(listed, rows);
+    const bool keeps_all = cursor.take(listed, rows);
     for (int64_t start = 0; start < columns; start += stretch) {
       const int64_t end = smaller(columns, start + stretch);
       for (int64_t first = start; first < end; first += kBlockElements)
         visit(MemberBlock<Work>{listed, rows, first,
-                                static_cast<int>(smaller<int64_t>(kBlockElements, end - first))});
+                                static_cast<int>(smaller<int64_t>(kBlockElements, end - first)),
+                                keeps_all});
     }
   }
 }
