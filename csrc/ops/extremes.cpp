@@ -45,10 +45,9 @@ TensorTriple find_extremes(const Tensor& x, const Lists& lists, std::string_view
 
   if (first || type != x.scalar_type()) grouped.reduce_rows(x, {reduce, values, fill_bits});
   if (first) {
-    const int64_t bytes = wanted ? ties.numel() : 0;
-    if (wanted) ties.resize_(bytes + 3).zero_();
+    // Shrinking keeps the storage, and so the room for a last whole word.
+    if (wanted) ties = at::zeros({ties.numel() + 3}, ties.options()).resize_(ties.sizes());
     find_winners(checks, grouped, x, values, counts, ties);
-    if (wanted) ties.resize_(c10::asIntArrayRefUnchecked(grouped.ties_shape()));
   } else {
     // Values tie before they are rounded to another type.
     const bool is_own = type == x.scalar_type();
