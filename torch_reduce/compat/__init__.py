@@ -1,0 +1,6 @@
+"""Lets code written for other libraries run on torch_reduce. Importing this patches nothing."""
+
+from torch_reduce.compat import torch_scatter
+from torch_reduce.compat._install import install
+
+__all__ = ["install", "torch_scatter"]

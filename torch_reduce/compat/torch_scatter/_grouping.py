@@ -1,0 +1,203 @@
+"""Any `dim` and any layout of index, as the rows and the one list that the operators take.
+
+The dimensions along which the index varies are flattened into rows, `dim` among them, and the
+others become columns. So an index that is only expanded costs what a 1-D one does.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_reduce.compat.torch_scatter._checks import (
+    check_arguments,
+    check_out,
+    checked_dim_size,
+    counted_from_left,
+    last_dim,
+)
+from torch_reduce.compat.torch_scatter._entries import (
+    checked_index,
+    has_bad_offset,
+    is_outside,
+    largest_size,
+    negatives_past_end,
+)
+from torch_reduce.compat.torch_scatter.utils import _aligned
+
+
+class Layout(NamedTuple):
+    dim: int
+    row_dims: list[int]
+    before: list[int]  # the sizes of the row dimensions on each side of dim
+    after: list[int]
+
+
+class Grouping(NamedTuple):
+    layout: Layout
+    entries: Tensor  # each row's group or, if is_ptr, the groups' offsets
+    is_ptr: bool
+    num_groups: int  # in all
+    num_results: int  # along dim
+    num_members: int  # along dim
+
+
+def _product(sizes: list[int]) -> int:
+    product = 1
+    for size in sizes:
+        product *= size
+    return product
+
+
+def as_rows(tensor: Tensor, layout: Layout) -> Tensor:
+    rank = len(layout.row_dims)
+    if rank == 1:
+        return tensor if layout.dim == 0 else tensor.movedim(layout.dim, 0)
+    return tensor.movedim(layout.row_dims, list(range(rank))).flatten(0, rank - 1)
+
+
+def _from_rows(rows: Tensor, layout: Layout, size: int) -> Tensor:
+    """Undoes `as_rows` for a tensor with `size` along `dim`. The result is contiguous."""
+    rank = len(layout.row_dims)
+    if rank == 1:
+        return rows if layout.dim == 0 else rows.movedim(0, layout.dim).contiguous()
+    shape = layout.before + [size] + layout.after  # noqa: RUF005 (TorchScript has no *)
+    return rows.unflatten(0, shape).movedim(list(range(rank)), layout.row_dims).contiguous()
+
+
+def as_result(groups: Tensor, grouping: Grouping) -> Tensor:
+    return _from_rows(groups, grouping.layout, grouping.num_results)
+
+
+def as_members(rows: Tensor, grouping: Grouping) -> Tensor:
+    return _from_rows(rows, grouping.layout, grouping.num_members)
+
+
+def positions_along_dim(rows: Tensor, grouping: Grouping) -> Tensor:
+    """Overwrites row numbers with positions, and an empty group's -1 with the one past the last."""
+    members = grouping.num_members
+    if len(grouping.layout.row_dims) > 1 and members > 0:
+        positions = rows // _product(grouping.layout.after) % members
+        return positions.masked_fill_(rows < 0, members)
+    return torch.threshold_(rows, -1, members)
+
+
+def _varying_part(src: Tensor, name: str, index: Tensor, dim: int) -> tuple[Tensor, Layout]:
+    """`index` without the dimensions that only repeat it."""
+    layout = Layout(dim, [dim], [], [])
+    if index.dim() == 1:
+        return index, layout
+    part = _aligned(index, src.dim(), dim)
+    for d in range(src.dim() - 1, -1, -1):
+        size = part.size(d)
+        if d == dim:
+            continue
+        if size != src.size(d) and size != 1:
+            raise RuntimeError(
+                f"{name} of shape {list(index.shape)} does not broadcast to src of shape "
+                f"{list(src.shape)} in dimension {d}"
+            )
+        if size == 1 or (part.stride(d) == 0 and size > 0):
+            part = part.select(d, 0)
+        elif d > dim:
+            layout.row_dims.insert(1, d)
+            layout.after.insert(0, size)
+        else:
+            layout.row_dims.insert(0, d)
+            layout.before.insert(0, size)
+    return part, layout
+
+
+def _indexed(index: Tensor, layout: Layout, size: int | None, limit: str) -> Grouping:
+    size, is_checked = checked_index(index, size, limit)
+    members = index.size(len(layout.before))
+    if len(layout.row_dims) == 1:
+        entries = index if is_checked else negatives_past_end(index, size)
+        return Grouping(layout, entries, False, size, size, members)
+    outer, inner = _product(layout.before), _product(layout.after)
+    total = outer * size * inner
+    index = index.reshape(outer, members, inner)
+    starts = torch.arange(outer, device=index.device).view(outer, 1, 1) * (size * inner)
+    entries = torch.add(starts + torch.arange(inner, device=index.device), index, alpha=inner)
+    if not is_checked:
+        # Left as it is, an entry past one column's end would name a group of another.
+        entries = entries.masked_fill_(is_outside(index, size), total)
+    return Grouping(layout, entries.flatten(), False, total, size, members)
+
+
+def _offset(indptr: Tensor, layout: Layout, members: int) -> Grouping:
+    """By each row's group, which is -1 outside the offsets."""
+    batches, size = _product(layout.before), indptr.size(-1) - 1
+    total = batches * size
+    indptr = indptr.reshape(batches, size + 1).contiguous()
+    positions = torch.arange(members, device=indptr.device).repeat(batches, 1)
+    own = torch.searchsorted(indptr, positions, right=True) - 1
+    starts = torch.arange(batches, device=indptr.device).unsqueeze(1) * size
+    entries = (starts + own).masked_fill_(is_outside(own, size), -1)
+    entries = entries.masked_fill_(has_bad_offset(indptr, members), total)
+    return Grouping(layout, entries.flatten(), False, total, size, members)
+
+
+def _offsets_of(src: Tensor, indptr: Tensor, out: Tensor | None) -> tuple[Tensor, Layout]:
+    check_arguments(src, "indptr", indptr, out)
+    indptr, layout = _varying_part(src, "indptr", indptr, last_dim("indptr", indptr))
+    if indptr.size(-1) == 0:  # It means no groups, as one offset does.
+        indptr = torch.nn.functional.pad(indptr, (1, 0))
+    return indptr, layout
+
+
+def by_index(
+    src: Tensor, index: Tensor, dim: int | None, out: Tensor | None, dim_size: int | None
+) -> Grouping:
+    """To reduce `src` along `dim` or, without one, along the last dimension of `index`."""
+    check_arguments(src, "index", index, out)
+    dim = last_dim("index", index) if dim is None else counted_from_left(dim, src)
+    index, layout = _varying_part(src, "index", index, dim)
+    place, members = len(layout.before), src.size(dim)
+    if index.size(place) != members:
+        if index.size(place) != 1:
+            raise RuntimeError(
+                f"index must have {members} entries along dimension {dim}, as src of shape "
+                f"{list(src.shape)} has, but has {index.size(place)}"
+            )
+        index = index.expand(layout.before + [members] + layout.after)  # noqa: RUF005
+    if out is not None:
+        check_out(out, src, dim)
+        return _indexed(index, layout, out.size(dim), "the size of out")
+    if dim_size is not None:
+        dim_size = checked_dim_size(dim_size)
+    return _indexed(index, layout, dim_size, "dim_size")
+
+
+def by_indptr(src: Tensor, indptr: Tensor, out: Tensor | None) -> Grouping:
+    """To reduce `src` along the last dimension of `indptr`."""
+    indptr, layout = _offsets_of(src, indptr, out)
+    size, members = indptr.size(-1) - 1, src.size(layout.dim)
+    check_out(out, src, layout.dim, size)
+    if indptr.dim() == 1:
+        return Grouping(layout, indptr, True, size, size, members)
+    return _offset(indptr, layout, members)
+
+
+def from_index(src: Tensor, index: Tensor, out: Tensor | None) -> Grouping:
+    """To gather from `src`, which holds the groups."""
+    check_arguments(src, "index", index, out)
+    dim = last_dim("index", index)
+    check_out(out, src, dim, index.size(dim))
+    index, layout = _varying_part(src, "index", index, dim)
+    return _indexed(index, layout, src.size(dim), "the size of src")
+
+
+def from_indptr(src: Tensor, indptr: Tensor, out: Tensor | None) -> Grouping:
+    """To gather from `src`, which holds the groups. Without `out` it waits for the device."""
+    indptr, layout = _offsets_of(src, indptr, out)
+    size = src.size(layout.dim)
+    if indptr.size(-1) != size + 1:
+        raise RuntimeError(
+            f"indptr must have {size + 1} offsets for the {size} groups of src, but has "
+            f"{indptr.size(-1)}"
+        )
+    check_out(out, src, layout.dim)
+    if out is not None:
+        return _offset(indptr, layout, out.size(layout.dim))
+    return _offset(indptr, layout, largest_size(indptr.select(-1, -1)))

@@ -1,0 +1,45 @@
+"""The logarithm of each group's sum of exponentials."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torch_reduce.compat.torch_scatter._checks import check_floats
+from torch_reduce.compat.torch_scatter._grouping import as_result, as_rows, by_index
+from torch_reduce.compat.torch_scatter._rows import ends, gathered, reduced, widened
+
+
+def _without_nan(exponents: Tensor) -> Tensor:
+    return exponents.masked_fill(exponents.isnan(), -math.inf)
+
+
+def scatter_logsumexp(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    eps: float = 1e-12,
+) -> Tensor:
+    """m + log(Σ exp(value - m) + `eps`), where m is the group's maximum. NaN counts as -inf.
+
+    In place of -inf it gives 0, as for an empty group, and in place of inf the largest number.
+    `out` is one more term of the sum, and keeps its value where the result would not be finite.
+    """
+    grouping = by_index(src, index, dim, out, dim_size)
+    check_floats(src)
+    rows = _without_nan(widened(as_rows(src, grouping.layout)))
+    peaks = ends(rows, grouping, "max")
+    sums = reduced(_without_nan(rows - gathered(peaks, grouping)).exp(), grouping, "sum")
+    # A finite maximum adds 1 to its sum, so this finds the empty groups.
+    peaks = peaks.masked_fill((sums == 0) & (peaks == 0), -math.inf)
+    if out is None:
+        groups = ((sums + eps).log() + peaks).to(src.dtype)
+        return as_result(groups.nan_to_num(neginf=0.0), grouping)
+    start = widened(as_rows(out, grouping.layout))
+    gaps = start - peaks
+    stays = ~(gaps.detach().exp() + peaks).isfinite()
+    # An infinite term would spoil the gradient, even though its result is not used.
+    groups = (sums + gaps.masked_fill(stays, 0).exp() + eps).log() + peaks
+    return out.copy_(as_result(torch.where(stays, start, groups), grouping))

@@ -1,0 +1,35 @@
+"""The softmax of each group, and its logarithm."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torch_reduce.compat.torch_scatter._checks import check_floats
+from torch_reduce.compat.torch_scatter._grouping import as_members, as_rows, by_index
+from torch_reduce.compat.torch_scatter._rows import ends, gathered, reduced, widened
+
+
+def scatter_softmax(
+    src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None
+) -> Tensor:
+    """The softmax over each group, in the shape of `src`. Arguments are as in `scatter`."""
+    grouping = by_index(src, index, dim, None, dim_size)
+    check_floats(src)
+    rows = as_rows(src, grouping.layout)
+    shares = torch.ops.reduce.group_softmax(rows, grouping.entries, grouping.num_groups)
+    return as_members(shares, grouping)
+
+
+def scatter_log_softmax(
+    src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
+) -> Tensor:
+    """d - log(Σ exp(d) + `eps`), where d is a value less its group's maximum."""
+    grouping = by_index(src, index, dim, None, dim_size)
+    check_floats(src)
+    rows = widened(as_rows(src, grouping.layout))
+    peaks = ends(rows, grouping, "max")
+    # A group that is masked out whole stays -inf, and does not turn into NaN.
+    shifted = rows - gathered(peaks.masked_fill(peaks == -math.inf, 0), grouping)
+    logarithms = (reduced(shifted.exp(), grouping, "sum") + eps).log()
+    return as_members((shifted - gathered(logarithms, grouping)).to(src.dtype), grouping)

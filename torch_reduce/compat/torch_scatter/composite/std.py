@@ -1,0 +1,34 @@
+"""The standard deviation of each group."""
+
+from torch import Tensor
+
+from torch_reduce.compat.torch_scatter._grouping import as_result, as_rows, by_index
+from torch_reduce.compat.torch_scatter._rows import divisors, gathered, reduced, widened
+
+
+def scatter_std(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    unbiased: bool = True,
+) -> Tensor:
+    """sqrt(Σ (value - mean)² / (n + 1e-6)), where n is the count, less one if `unbiased`.
+
+    n is at least 1. `out` is added to the sum of squares and receives that sum, not the result.
+    Integers give torch's default float type.
+    """
+    grouping = by_index(src, index, dim, out, dim_size)
+    values = src if src.is_floating_point() else src * 1.0
+    rows = widened(as_rows(values, grouping.layout))
+    deviations = rows - gathered(reduced(rows, grouping, "mean"), grouping)
+    squares = reduced(deviations * deviations, grouping, "sum")
+    if out is not None:
+        squares = squares + as_rows(out, grouping.layout)
+        out.copy_(as_result(squares, grouping))
+    counts = divisors(rows, grouping)
+    if unbiased:
+        counts = (counts - 1).clamp_min(1)
+    variances = squares / (counts.to(squares.dtype) + 1e-6)
+    return as_result(variances.sqrt().to(values.dtype), grouping)

@@ -1,0 +1,101 @@
+"""Reductions along any dimension, by an index in any order."""
+
+from torch import Tensor
+
+from torch_reduce.compat.torch_scatter._checks import reduction_named
+from torch_reduce.compat.torch_scatter._grouping import by_index
+from torch_reduce.compat.torch_scatter._reductions import extremes, reduction
+
+
+def scatter(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    reduce: str = "sum",
+) -> Tensor:
+    """Reduces the values of `src` that share an entry of `index`, along `dim`.
+
+    Args:
+        src: the values.
+        index: each value's group, as `utils.broadcast` expands it. No entry may be negative.
+        dim: the dimension that is reduced.
+        out: takes part in the reduction, and is overwritten and returned. A mean counts only the
+            values of `src`.
+        dim_size: the number of groups. It defaults to the size of `out`, or else to the largest
+            entry plus one, which waits for the device.
+        reduce: "sum" or "add", "mul", "mean", "min" or "max". An empty group gives 0, or 1 for
+            "mul". The mean of integers is rounded down.
+    """
+    reduce = reduction_named(reduce, takes_mul=True)
+    return reduction(src, by_index(src, index, dim, out, dim_size), reduce, out, "floor")
+
+
+def scatter_sum(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> Tensor:
+    """`scatter` with "sum"."""
+    return scatter(src, index, dim, out, dim_size, "sum")
+
+
+def scatter_mul(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> Tensor:
+    """`scatter` with "mul"."""
+    return scatter(src, index, dim, out, dim_size, "mul")
+
+
+def scatter_mean(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> Tensor:
+    """`scatter` with "mean"."""
+    return scatter(src, index, dim, out, dim_size, "mean")
+
+
+def scatter_add(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> Tensor:
+    """Another name for `scatter_sum`."""
+    return scatter(src, index, dim, out, dim_size, "sum")
+
+
+def scatter_min(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`scatter` with "min", and the first position along `dim` that holds each minimum.
+
+    The position is `src.size(dim)` for an empty group, and wherever `out` keeps its value.
+    """
+    return extremes(src, by_index(src, index, dim, out, dim_size), "min", out)
+
+
+def scatter_max(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`scatter` with "max", and the positions, as in `scatter_min`."""
+    return extremes(src, by_index(src, index, dim, out, dim_size), "max", out)

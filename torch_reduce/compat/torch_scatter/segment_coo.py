@@ -1,0 +1,65 @@
+"""Reductions and a gather along the last dimension of an index."""
+
+from torch import Tensor
+
+from torch_reduce.compat.torch_scatter._checks import reduction_named
+from torch_reduce.compat.torch_scatter._grouping import as_members, as_rows, by_index, from_index
+from torch_reduce.compat.torch_scatter._reductions import extremes, reduction, stored
+from torch_reduce.compat.torch_scatter._rows import gathered
+
+
+def segment_coo(
+    src: Tensor,
+    index: Tensor,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    reduce: str = "sum",
+) -> Tensor:
+    """`scatter` along the last dimension of `index`, which need not be sorted here.
+
+    It has no "mul", and the mean of integers is rounded towards zero.
+    """
+    reduce = reduction_named(reduce, takes_mul=False)
+    return reduction(src, by_index(src, index, None, out, dim_size), reduce, out, "trunc")
+
+
+def segment_sum_coo(
+    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
+    """`segment_coo` with "sum"."""
+    return segment_coo(src, index, out, dim_size, "sum")
+
+
+def segment_add_coo(
+    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
+    """Another name for `segment_sum_coo`."""
+    return segment_coo(src, index, out, dim_size, "sum")
+
+
+def segment_mean_coo(
+    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
+    """`segment_coo` with "mean"."""
+    return segment_coo(src, index, out, dim_size, "mean")
+
+
+def segment_min_coo(
+    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """`segment_coo` with "min", and the positions, as in `scatter_min`."""
+    return extremes(src, by_index(src, index, None, out, dim_size), "min", out)
+
+
+def segment_max_coo(
+    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """`segment_coo` with "max", and the positions, as in `scatter_min`."""
+    return extremes(src, by_index(src, index, None, out, dim_size), "max", out)
+
+
+def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
+    """For each entry of `index`, the values of the group of `src` that it names."""
+    grouping = from_index(src, index, out)
+    members = gathered(as_rows(src, grouping.layout), grouping)
+    return stored(as_members(members, grouping), out)

@@ -1,0 +1,70 @@
+"""Reductions and a gather along the last dimension of a list of offsets."""
+
+import torch
+from torch import Tensor
+
+from torch_reduce.compat.torch_scatter._checks import reduction_named
+from torch_reduce.compat.torch_scatter._grouping import as_members, as_rows, by_indptr, from_indptr
+from torch_reduce.compat.torch_scatter._reductions import extremes, reduction, stored
+from torch_reduce.compat.torch_scatter._rows import along_rows, gathered
+
+
+def segment_csr(
+    src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum"
+) -> Tensor:
+    """Reduces positions `indptr[..., g]` up to `indptr[..., g + 1]` of `src`, for each group g.
+
+    Args:
+        src: the values. The dimension that is reduced is `indptr.dim() - 1`.
+        indptr: offsets that do not decrease. Its leading dimensions broadcast to those of `src`.
+        out: is overwritten and returned. What it held takes no part.
+        reduce: "sum" or "add", "mean", "min" or "max". An empty group gives 0. The mean of
+            integers is rounded towards zero.
+    """
+    reduce = reduction_named(reduce, takes_mul=False)
+    return stored(reduction(src, by_indptr(src, indptr, out), reduce, None, "trunc"), out)
+
+
+def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
+    """`segment_csr` with "sum"."""
+    return segment_csr(src, indptr, out, "sum")
+
+
+def segment_add_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
+    """Another name for `segment_sum_csr`."""
+    return segment_csr(src, indptr, out, "sum")
+
+
+def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
+    """`segment_csr` with "mean"."""
+    return segment_csr(src, indptr, out, "mean")
+
+
+def segment_min_csr(
+    src: Tensor, indptr: Tensor, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`segment_csr` with "min", and the positions, as in `scatter_min`."""
+    values, positions = extremes(src, by_indptr(src, indptr, out), "min", None)
+    return stored(values, out), positions
+
+
+def segment_max_csr(
+    src: Tensor, indptr: Tensor, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`segment_csr` with "max", and the positions, as in `scatter_min`."""
+    values, positions = extremes(src, by_indptr(src, indptr, out), "max", None)
+    return stored(values, out), positions
+
+
+def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
+    """Repeats each group of `src` at the positions that `segment_csr` would reduce to it.
+
+    Other positions are 0, or keep what `out` holds. Without `out` the result ends at the last
+    offset, which waits for the device.
+    """
+    grouping = from_indptr(src, indptr, out)
+    members = gathered(as_rows(src, grouping.layout), grouping)
+    if out is not None:
+        has_no_group = along_rows(grouping.entries < 0, members)
+        members = torch.where(has_no_group, as_rows(out, grouping.layout), members)
+    return stored(as_members(members, grouping), out)
