@@ -1,0 +1,174 @@
+"""Applies and undoes the patch of PyG.
+
+PyG's function objects stay, and only their code is replaced. So every reference to them follows,
+whenever it was taken and wherever it is kept, and a pickle holds nothing of ours.
+"""
+
+import importlib
+import inspect
+import re
+import sys
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch_reduce.compat import _pyg_bodies
+
+OLDEST = (2, 7)
+# The global through which the bodies reach our operators.
+OPERATORS = "_torch_reduce"
+
+
+@dataclass
+class Replacement:
+    owner: Any  # a module or class of PyG's
+    function: FunctionType
+    body: FunctionType
+    own_code: CodeType
+
+    @property
+    def spare_name(self) -> str:
+        """Under this name the body finds PyG's own function, on the owner."""
+        return f"_unpatched_{self.body.__name__.lstrip('_')}"
+
+    def apply(self, operators: Any) -> None:
+        function, name = self.function, self.spare_name
+        spare = FunctionType(self.own_code, function.__globals__, name, function.__defaults__)
+        spare.__annotations__ = function.__annotations__
+        setattr(self.owner, name, spare)
+        function.__globals__[OPERATORS] = operators
+        function.__code__ = self.body.__code__
+
+    def undo(self) -> None:
+        self.function.__code__ = self.own_code
+        self.function.__globals__.pop(OPERATORS, None)
+        delattr(self.owner, self.spare_name)
+
+
+def _import_pyg() -> Any:
+    needed = "patch_pyg() needs torch_geometric {}.{} or later".format(*OLDEST)
+    try:
+        pyg = importlib.import_module("torch_geometric")
+    except ImportError as error:
+        raise ImportError(f"{needed}, but cannot import it: {error}") from error
+    if tuple(map(int, re.findall(r"\d+", pyg.__version__)[:2])) < OLDEST:
+        raise ImportError(f"{needed}, but this is {pyg.__version__}. Nothing was patched.")
+    return pyg
+
+
+def _expect(pyg: Any, holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise RuntimeError(
+            f"patch_pyg() does not know the insides of this torch_geometric {pyg.__version__}: "
+            f"{otherwise}. Nothing was patched."
+        )
+
+
+def _parameters(function: FunctionType) -> str:
+    found = inspect.signature(function, follow_wrapped=False).parameters.values()
+    return ", ".join(str(p.replace(annotation=p.empty)) for p in found)
+
+
+def _replacement(pyg: Any, owner: Any, body: FunctionType) -> Replacement:
+    function: Any = vars(owner).get(body.__name__)
+    name = f"{owner.__name__}.{body.__name__}"
+    home = owner.__module__ if isinstance(owner, type) else owner.__name__
+    _expect(pyg, function is not None, f"{name} is missing")
+    is_plain = isinstance(function, FunctionType) and not function.__closure__
+    _expect(
+        pyg,
+        is_plain and function.__globals__["__name__"] == home,
+        f"{name} has been wrapped or replaced",
+    )
+    found, known = _parameters(function), _parameters(body)
+    _expect(pyg, found == known, f"{name} takes ({found}) in place of ({known})")
+    return Replacement(owner, function, body, function.__code__)
+
+
+def _module(pyg: Any, name: str) -> Any:
+    module = sys.modules.get(f"torch_geometric.{name}")
+    _expect(pyg, module is not None, f"it has no module {name}")
+    return module
+
+
+def _function_replacement(pyg: Any, name: str) -> Replacement:
+    found = _replacement(pyg, _module(pyg, f"utils._{name}"), getattr(_pyg_bodies, name))
+    is_public = getattr(pyg.utils, name, None) is found.function
+    _expect(pyg, is_public, f"utils.{name} is not utils._{name}.{name}")
+    return found
+
+
+def _gather_replacements(pyg: Any) -> list[Replacement]:
+    module = _module(pyg, "nn.conv.message_passing")
+    _expect(pyg, hasattr(module, "MessagePassing"), "MessagePassing has moved")
+    select, lift = (
+        _replacement(pyg, module.MessagePassing, vars(_pyg_bodies.MessagePassing)[name])
+        for name in ("_index_select", "_lift")
+    )
+    # Most layers run code made from this template, and the others go through `_lift`.
+    template = Path(module.__file__).with_name("collect.jinja")
+    _expect(
+        pyg,
+        template.is_file()
+        and "self._index_select(" in template.read_text(encoding="utf-8")
+        and "_index_select" in lift.own_code.co_names,
+        "its layers do not gather with MessagePassing._index_select",
+    )
+    return [select, lift]
+
+
+def _checked_replacements() -> list[Replacement]:
+    pyg = _import_pyg()
+    knows_torch_scatter = hasattr(_module(pyg, "typing"), "WITH_TORCH_SCATTER")
+    _expect(pyg, knows_torch_scatter, "typing.WITH_TORCH_SCATTER is missing")
+    functions = [_function_replacement(pyg, name) for name in ("scatter", "segment", "softmax")]
+    return functions + _gather_replacements(pyg)
+
+
+def _forget_scripted_code() -> None:
+    """TorchScript compiles each function and class once, and would go on using the other code."""
+    getattr(sys.modules.get("torch.jit._state"), "_jit_caching_layer", {}).clear()
+    classes = getattr(sys.modules.get("torch.jit._recursive"), "concrete_type_store", None)
+    getattr(classes, "type_store", {}).clear()
+
+
+_lock = threading.Lock()
+_holders: set["PyGPatch"] = set()
+_applied: list[Replacement] = []
+
+
+class PyGPatch:
+    """One call's hold on the patch. PyG stays patched until every hold is released."""
+
+    def __enter__(self) -> "PyGPatch":
+        with _lock:
+            if not _holders:
+                _applied[:] = _checked_replacements()
+                operators = importlib.import_module("torch_reduce.compat._pyg_operators")
+                for replacement in _applied:
+                    replacement.apply(operators)
+                _forget_scripted_code()
+            _holders.add(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            if _holders == {self}:
+                while _applied:
+                    _applied.pop().undo()
+                _forget_scripted_code()
+            _holders.discard(self)
+
+
+def patch_pyg() -> PyGPatch:
+    """Sends PyG's `scatter`, `segment`, `softmax` and the gathers of its layers to torch_reduce.
+
+    It acts at once, on the whole process. To undo it, use the result in a `with` statement.
+
+    Raises:
+        ImportError: if PyG is missing, or older than 2.7.
+        RuntimeError: if PyG's insides are not as expected. Nothing is patched then.
+    """
+    return PyGPatch().__enter__()

@@ -1,0 +1,60 @@
+"""The code that PyG's functions run under the patch. Each has the parameters of its namesake.
+
+It runs with the globals of PyG's module, to which `_pyg.py` adds the names declared here.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torch import Tensor
+    from torch_geometric.typing import SparseTensor
+
+    from torch_reduce.compat import _pyg_operators as _torch_reduce
+
+    _unpatched_scatter: Callable[..., Tensor]
+    _unpatched_segment: Callable[..., Tensor]
+    _unpatched_softmax: Callable[..., Tensor]
+
+
+def scatter(
+    src: Tensor, index: Tensor, dim: int = 0, dim_size: int | None = None, reduce: str = "sum"
+) -> Tensor:
+    out = _torch_reduce.scatter(src, index, dim, dim_size, reduce)
+    return _unpatched_scatter(src, index, dim, dim_size, reduce) if out is None else out
+
+
+def segment(src: Tensor, ptr: Tensor, reduce: str = "sum") -> Tensor:
+    out = _torch_reduce.segment(src, ptr, reduce)
+    return _unpatched_segment(src, ptr, reduce) if out is None else out
+
+
+def softmax(
+    src: Tensor,
+    index: Tensor | None = None,
+    ptr: Tensor | None = None,
+    num_nodes: int | None = None,
+    dim: int = 0,
+) -> Tensor:
+    out = _torch_reduce.softmax(src, index, ptr, num_nodes, dim)
+    return _unpatched_softmax(src, index, ptr, num_nodes, dim) if out is None else out
+
+
+class MessagePassing:
+    node_dim: int
+    _unpatched_index_select: Callable[..., Tensor]
+    _unpatched_lift: Callable[[Tensor, Any, int], Tensor]
+
+    def _index_select(self, src: Tensor, index: Tensor) -> Tensor:
+        out = _torch_reduce.gather(src, index, self.node_dim)
+        return self._unpatched_index_select(src, index) if out is None else out
+
+    def _lift(self, src: Tensor, edge_index: Tensor | SparseTensor, dim: int) -> Tensor:
+        if _torch_reduce.is_edge_list(edge_index):
+            return self._unpatched_lift(src, edge_index, dim)
+        # For a sparse matrix PyG gathers by itself, so it is given only the rows' numbers.
+        rows = self._unpatched_lift(_torch_reduce.row_numbers(src, self.node_dim), edge_index, dim)
+        return self._index_select(src, rows.flatten())

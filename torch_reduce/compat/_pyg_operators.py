@@ -1,0 +1,213 @@
+"""Our operators under PyG's conventions. A result of None leaves the call to PyG's own function.
+
+Everything here compiles with TorchScript, and asks nothing about a size that a compiler may not
+know.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import torch
+import torch_geometric.typing
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch_geometric.typing import SparseTensor
+
+from torch_reduce._library import build_record
+from torch_reduce.groups import _count_groups
+
+Arguments = ParamSpec("Arguments")
+HAS_CUDA = bool(build_record()["cuda"])
+# Other subclasses, such as DTensor and PyG's HashTensor, have rules for torch's operators alone.
+PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+
+
+def _unless_refused(
+    function: Callable[Arguments, Tensor | None],
+) -> Callable[Arguments, Tensor | None]:
+    """In eager mode, what an operator's checks refuse is left to PyG, whose error users know."""
+
+    @functools.wraps(function)
+    def attempt(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensor | None:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError as error:
+            if not str(error).startswith("reduce::"):
+                raise
+            return None
+
+    attempt.__prepare_scriptable__ = lambda: function  # type: ignore[attr-defined]
+    return attempt
+
+
+@torch.jit.unused
+def _is_plain_call(src: Any, rows: Any) -> bool:
+    """A trace would hold the number of groups as a constant, and ONNX has no exact sum."""
+    is_recorded = torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()
+    return type(src) in PLAIN_TYPES and isinstance(rows, Tensor) and not is_recorded
+
+
+def _takes(src: Tensor, rows: Tensor, dim: int, has_cuda: bool = HAS_CUDA) -> bool:
+    """`rows` is an index or a ptr. TorchScript reads no global, but does read a default.
+
+    Integers are left to PyG, since torch's results for them are already the same in any order.
+    """
+    if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript must see this alone.
+        if not _is_plain_call(src, rows):
+            return False
+    return (
+        src.dtype in [torch.float32, torch.float16, torch.bfloat16, torch.float64]
+        and (has_cuda if src.is_cuda else src.is_cpu)
+        and src.layout == torch.strided
+        and not src.is_nested
+        and -src.dim() <= dim < src.dim()
+        and rows.dtype in [torch.int64, torch.int32]
+    )
+
+
+def _reduction(name: str) -> str | None:
+    if name in ["sum", "mean", "min", "max"]:
+        return name
+    if name in ["amin", "amax"]:
+        return name[1:]
+    return "sum" if name == "add" else None
+
+
+def _strict(index: Tensor) -> Tensor:
+    """Moves negative entries past the end, where the operators refuse them with no wait."""
+    return torch.threshold(index, -1, (1 << (31 if index.dtype == torch.int32 else 62)) - 1)
+
+
+def _as_rows(src: Tensor, index: Tensor, dim: int, size: int) -> tuple[Tensor, Tensor]:
+    """`src` with `dim` first, and a strict index for it, whose entries must be below `size`.
+
+    Where rows follow `dim`, a batch of graphs becomes one graph, so that no feature is moved. An
+    entry out of range then still is so in the last graph.
+    """
+    if dim == 0:
+        return src, _strict(index)
+    if dim == src.dim() - 1:
+        return src.movedim(dim, 0), _strict(index)
+    graphs = src.flatten(0, dim - 1)
+    starts = torch.arange(graphs.size(0), device=index.device) * size
+    return graphs.flatten(0, 1), (starts.unsqueeze(1) + _strict(index.long())).flatten()
+
+
+def _from_rows(rows: Tensor, src: Tensor, dim: int, size: int) -> Tensor:
+    """Undoes `_as_rows`, for a result with `size` entries along `dim`."""
+    if dim == 0:
+        return rows
+    if dim == src.dim() - 1:
+        return rows.movedim(0, dim).contiguous()
+    shape = list(src.shape)
+    shape[dim] = size
+    return rows.view(shape)
+
+
+def _takes_ptr_along(dim: int) -> bool:
+    """Without torch_scatter, PyG refuses any dimension but the first."""
+    return dim == 0 or torch_geometric.typing.WITH_TORCH_SCATTER
+
+
+@_unless_refused
+def gather(src: Tensor, index: Tensor, dim: int) -> Tensor | None:
+    if not _takes(src, index, dim) or index.dim() != 1:
+        return None
+    dim = dim % src.dim()
+    rows, sources = _as_rows(src, index, dim, src.size(dim))
+    return _from_rows(torch.ops.reduce.gather(rows, sources), src, dim, index.size(0))
+
+
+def _graph_count(src: Tensor, dim: int) -> int:
+    """How many graphs `_as_rows` joins."""
+    count = 1
+    if dim < src.dim() - 1:
+        for size in src.shape[:dim]:
+            count *= size
+    return count
+
+
+@_unless_refused
+def scatter(
+    src: Tensor, index: Tensor, dim: int, dim_size: int | None, reduce: str
+) -> Tensor | None:
+    reduction = _reduction(reduce)
+    if reduction is None or not _takes(src, index, dim) or index.dim() != 1:
+        return None
+    dim = dim % src.dim()
+    size = _count_groups(index) if dim_size is None else dim_size
+    rows, targets = _as_rows(src, index, dim, size)
+    out = torch.ops.reduce.scatter(rows, targets, size * _graph_count(src, dim), reduction)
+    return _from_rows(out, src, dim, size)
+
+
+@_unless_refused
+def segment(src: Tensor, ptr: Tensor, reduce: str) -> Tensor | None:
+    reduction = _reduction(reduce)
+    if reduction is None or not _takes(src, ptr, 0):
+        return None
+    dim, with_torch_scatter = ptr.dim() - 1, torch_geometric.typing.WITH_TORCH_SCATTER
+    if not (0 <= dim < src.dim() and _takes_ptr_along(dim)):
+        return None
+    if reduce == "add" and not with_torch_scatter:
+        return None
+    if dim == 0:
+        out = torch.ops.reduce.segment(src, ptr, reduction)
+    elif ptr.numel() == ptr.size(dim):
+        out = torch.ops.reduce.segment(src.movedim(dim, 0), ptr.flatten(), reduction)
+        out = out.movedim(0, dim).contiguous()
+    else:
+        return None
+    if reduction in ["min", "max"] and not with_torch_scatter:
+        # That is how PyG clears its empty groups, and masked features may rely on it.
+        return out.masked_fill(out.isinf(), 0)
+    return out
+
+
+def _softmax_type(src: Tensor) -> Tensor:
+    """CUDA's autocast gives PyG's exponentials, and so its result, in float32."""
+    widens = src.is_cuda and src.element_size() == 2 and torch.is_autocast_enabled()
+    return src.float() if widens else src
+
+
+def _segment_softmax(src: Tensor, ptr: Tensor) -> Tensor:
+    """With a ptr, PyG refuses rows of no group, and gives 0 to a group that is all -inf."""
+    lowest_for_masked = torch.nan_to_num(src, math.nan, math.inf)
+    out = torch.ops.reduce.group_softmax(lowest_for_masked, None, None, ptr)
+    torch._assert_async(ptr[-1] - ptr[0] == src.size(0), "softmax: ptr must cover all of src")
+    return out.masked_fill(src.isneginf(), 0)
+
+
+@_unless_refused
+def softmax(
+    src: Tensor, index: Tensor | None, ptr: Tensor | None, num_nodes: int | None, dim: int
+) -> Tensor | None:
+    groups = index if ptr is None else ptr
+    if groups is None or not _takes(src, groups, dim) or groups.dim() != 1:
+        return None
+    dim = dim % src.dim()
+    if ptr is None:
+        size = _count_groups(groups) if num_nodes is None else num_nodes
+        rows, targets = _as_rows(_softmax_type(src), groups, dim, size)
+        out = torch.ops.reduce.group_softmax(rows, targets, size * _graph_count(src, dim))
+        return _from_rows(out, src, dim, src.size(dim))
+    if not _takes_ptr_along(dim):
+        return None
+    out = _segment_softmax(_softmax_type(src).movedim(dim, 0), ptr)
+    return out.movedim(0, dim).contiguous()
+
+
+def is_edge_list(edge_index: Tensor | SparseTensor) -> bool:
+    return isinstance(edge_index, Tensor) and edge_index.layout == torch.strided
+
+
+def row_numbers(src: Tensor, dim: int) -> Tensor:
+    """0 to N - 1 along `dim`, with the rank of `src`."""
+    shape = [1] * src.dim()
+    shape[dim] = src.size(dim)
+    return torch.arange(src.size(dim), device=src.device).view(shape)
