@@ -31,6 +31,11 @@ def check_floats(src: Tensor) -> None:
         raise ValueError(f"src must have a floating-point type, but is {src.dtype}")
 
 
+def check_real(src: Tensor) -> None:
+    if src.is_complex():
+        raise RuntimeError(f"src must not be complex for this function, but is {src.dtype}")
+
+
 def check_out(out: Tensor | None, src: Tensor, dim: int, size: int | None = None) -> None:
     """`out` is like `src` but along `dim`, where it has `size` if that is given."""
     if out is None:

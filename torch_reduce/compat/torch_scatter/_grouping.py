@@ -23,7 +23,7 @@ from torch_reduce.compat.torch_scatter._entries import (
     largest_size,
     negatives_past_end,
 )
-from torch_reduce.compat.torch_scatter.utils import _aligned
+from torch_reduce.compat.torch_scatter.utils import aligned
 
 
 class Layout(NamedTuple):
@@ -87,7 +87,7 @@ def _varying_part(src: Tensor, name: str, index: Tensor, dim: int) -> tuple[Tens
     layout = Layout(dim, [dim], [], [])
     if index.dim() == 1:
         return index, layout
-    part = _aligned(index, src.dim(), dim)
+    part = aligned(index, src.dim(), dim)
     for d in range(src.dim() - 1, -1, -1):
         size = part.size(d)
         if d == dim:

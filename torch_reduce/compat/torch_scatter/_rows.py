@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from torch_reduce.compat.torch_scatter._checks import check_real
 from torch_reduce.compat.torch_scatter._grouping import Grouping
 
 
@@ -25,6 +26,7 @@ def reduced(rows: Tensor, grouping: Grouping, reduce: str) -> Tensor:
 
 
 def gathered(groups: Tensor, grouping: Grouping) -> Tensor:
+    check_real(groups)
     return torch.ops.reduce.gather(groups, grouping.entries)
 
 
@@ -57,6 +59,7 @@ def products(rows: Tensor, grouping: Grouping, start: Tensor | None) -> Tensor:
 
 def winners(rows: Tensor, grouping: Grouping, reduce: str) -> tuple[Tensor, Tensor]:
     """Each group's minimum or maximum, and the first row that holds it or -1."""
+    check_real(rows)
     index: Tensor | None = None if grouping.is_ptr else grouping.entries
     ptr: Tensor | None = grouping.entries if grouping.is_ptr else None
     if reduce == "min":
@@ -80,4 +83,5 @@ def ends(rows: Tensor, grouping: Grouping, reduce: str) -> Tensor:
     """The values of `winners`. Only a derivative needs the rows, which take longer to find."""
     if _may_be_differentiated(rows):
         return winners(rows, grouping, reduce)[0]
+    check_real(rows)
     return _reduced(rows, grouping, reduce)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 
-def _aligned(index: Tensor, rank: int, dim: int) -> Tensor:
+def aligned(index: Tensor, rank: int, dim: int) -> Tensor:
     """A view with `rank` dimensions. A 1-D index lies along `dim`, and any other at the left."""
     leading = dim if index.dim() == 1 else 0
     for _ in range(leading):
@@ -16,4 +16,4 @@ def _aligned(index: Tensor, rank: int, dim: int) -> Tensor:
 def broadcast(src: Tensor, other: Tensor, dim: int) -> Tensor:
     """`src` expanded to the shape of `other`, as an index of the scatter functions is."""
     rank = other.dim()
-    return _aligned(src, rank, dim + rank if dim < 0 else dim).expand_as(other)
+    return aligned(src, rank, dim + rank if dim < 0 else dim).expand_as(other)
