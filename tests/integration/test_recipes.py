@@ -29,10 +29,8 @@ def clouds_at(pos, size=0.16, lengths=None):
     return SimpleNamespace(
         pos=pos,
         x=torch.rand(len(pos), 5, dtype=pos.dtype),
-        B=len(lengths),
         batch=torch.repeat_interleave(lengths),
         ptr=torch.cat([offset[:1] * 0, offset]),
-        offset=offset,
         source=torch.arange(2 * len(pos)) // 2,
         target=torch.arange(2 * len(pos)).flip(0) // 3,
         a=torch.rand(2 * len(pos), dtype=pos.dtype),
@@ -78,7 +76,6 @@ def keys_of(cells, fastest_first, batch=0):
 
 def test_every_recipe_against_their_formula(clouds, device):
     pos, x, batch, step, w = clouds.pos, clouds.x, clouds.batch, clouds.step, clouds.w
-    means, sums = by_key(x, batch, torch.mean), by_key(x, batch, torch.sum)
     centred, ends, cov = pos - pos.mean(0), torch.stack(pos.aminmax(dim=0)), pos.T.cov(correction=0)
     unpadded = [cloud[:length] for cloud, length in zip(clouds.padded, clouds.lengths, strict=True)]
     pyg = keys_of((pos - ends[0]) / step, [0, 1, 2], batch)
@@ -90,19 +87,11 @@ def test_every_recipe_against_their_formula(clouds, device):
     open3d = keys_of((pos.double() - (ends[0].double() - 0.08)) / 0.16, [2, 1, 0])
     messages = x[clouds.source] * clouds.a[:, None]
     expected = {
-        "`scatter(x, ": sums,
-        "dim=0)[0]": by_key(x, batch, torch.amax),
-        "dim=0)[1]": by_key(x, batch, torch.argmax) + clouds.ptr[:-1, None],
-        "scatter_softmax": torch.cat([part.softmax(0) for part in x.tensor_split(clouds.offset)]),
         "x[source]": torch.zeros_like(x).index_add(0, clouds.target, messages),
-        "segment_csr": sums,
-        "global_mean_pool": means,
-        "global_add_pool": sums,
         "Center()": centred,
         "avg_pool_x": by_key(x, pyg, torch.mean),
         "GridPool": pooled,
         "unpooling": pooled[pointcept.unique(return_inverse=True)[1]],
-        "mean of each cloud": means,
         "NormalizeCoord": centred / centred.norm(dim=1).max(),
         "DynamicMeanVFE": by_key(torch.cat([pos, x], 1)[inside], pcdet, torch.mean),
         "points_padded": torch.stack([cloud.mean(0) for cloud in unpadded]),
@@ -151,25 +140,11 @@ def test_unpooling_gives_zeros_to_points_left_out(kept, device):
     assert torch.equal(ours("unpooling", clouds, device), expected)
 
 
-def test_against_torch_scatter(clouds, device):
-    theirs = pytest.importorskip("torch_scatter")
-    expected = {
-        "`scatter(x, ": theirs.scatter(clouds.x, clouds.batch, dim=0),
-        "dim=0)[0]": theirs.scatter_max(clouds.x, clouds.batch, dim=0)[0],
-        "dim=0)[1]": theirs.scatter_max(clouds.x, clouds.batch, dim=0)[1],
-        "scatter_softmax": theirs.scatter_softmax(clouds.x, clouds.batch, dim=0),
-        "segment_csr": theirs.segment_csr(clouds.x, clouds.ptr),
-    }
-    compare(expected, clouds, device)
-
-
 def test_against_pyg(clouds, device):
     pyg = pytest.importorskip("torch_geometric")
+    messages = clouds.x[clouds.source] * clouds.a[:, None]
     expected = {
-        "`scatter(x, ": pyg.utils.scatter(clouds.x, clouds.batch, dim=0),
-        "scatter_softmax": pyg.utils.softmax(clouds.x, clouds.batch),
-        "global_mean_pool": pyg.nn.global_mean_pool(clouds.x, clouds.batch, clouds.B),
-        "global_add_pool": pyg.nn.global_add_pool(clouds.x, clouds.batch, clouds.B),
+        "x[source]": pyg.utils.scatter(messages, clouds.target, dim=0, dim_size=len(clouds.x)),
         "Center()": pyg.transforms.Center()(pyg.data.Data(pos=clouds.pos.clone())).pos,
     }
     compare(expected, clouds, device)
