@@ -1,6 +1,7 @@
 """The code that PyG's functions run under the patch. Each has the parameters of its namesake.
 
-It runs with the globals of PyG's module, to which `_pyg.py` adds the names declared here.
+It runs with the globals of PyG's module, to which `_pyg.py` adds `_torch_reduce` and PyG's own
+functions, as `_unpatched_*`.
 """
 
 from __future__ import annotations
@@ -14,10 +15,6 @@ if TYPE_CHECKING:
     from torch_geometric.typing import SparseTensor
 
     from torch_reduce.compat import _pyg_operators as _torch_reduce
-
-    _unpatched_scatter: Callable[..., Tensor]
-    _unpatched_segment: Callable[..., Tensor]
-    _unpatched_softmax: Callable[..., Tensor]
 
 
 def scatter(
@@ -41,6 +38,10 @@ def softmax(
 ) -> Tensor:
     out = _torch_reduce.softmax(src, index, ptr, num_nodes, dim)
     return _unpatched_softmax(src, index, ptr, num_nodes, dim) if out is None else out
+
+
+if TYPE_CHECKING:
+    _unpatched_scatter, _unpatched_segment, _unpatched_softmax = scatter, segment, softmax
 
 
 class MessagePassing:

@@ -17,6 +17,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch_geometric.typing import SparseTensor
 
 from torch_reduce._library import build_record
+from torch_reduce.compat.torch_scatter._entries import negatives_past_end
 from torch_reduce.groups import _count_groups
 
 Arguments = ParamSpec("Arguments")
@@ -78,24 +79,20 @@ def _reduction(name: str) -> str | None:
     return "sum" if name == "add" else None
 
 
-def _strict(index: Tensor) -> Tensor:
-    """Moves negative entries past the end, where the operators refuse them with no wait."""
-    return torch.threshold(index, -1, (1 << (31 if index.dtype == torch.int32 else 62)) - 1)
-
-
-def _as_rows(src: Tensor, index: Tensor, dim: int, size: int) -> tuple[Tensor, Tensor]:
-    """`src` with `dim` first, and a strict index for it, whose entries must be below `size`.
+def _as_rows(src: Tensor, index: Tensor, dim: int, size: int) -> tuple[Tensor, Tensor, int]:
+    """`src`, an index with entries below `size`, and that size, for work on the first dimension.
 
     Where rows follow `dim`, a batch of graphs becomes one graph, so that no feature is moved. An
     entry out of range then still is so in the last graph.
     """
+    index = negatives_past_end(index, size)
     if dim == 0:
-        return src, _strict(index)
+        return src, index, size
     if dim == src.dim() - 1:
-        return src.movedim(dim, 0), _strict(index)
+        return src.movedim(dim, 0), index, size
     graphs = src.flatten(0, dim - 1)
     starts = torch.arange(graphs.size(0), device=index.device) * size
-    return graphs.flatten(0, 1), (starts.unsqueeze(1) + _strict(index.long())).flatten()
+    return graphs.flatten(0, 1), (starts.unsqueeze(1) + index).flatten(), graphs.size(0) * size
 
 
 def _from_rows(rows: Tensor, src: Tensor, dim: int, size: int) -> Tensor:
@@ -119,17 +116,8 @@ def gather(src: Tensor, index: Tensor, dim: int) -> Tensor | None:
     if not _takes(src, index, dim) or index.dim() != 1:
         return None
     dim = dim % src.dim()
-    rows, sources = _as_rows(src, index, dim, src.size(dim))
+    rows, sources, _ = _as_rows(src, index, dim, src.size(dim))
     return _from_rows(torch.ops.reduce.gather(rows, sources), src, dim, index.size(0))
-
-
-def _graph_count(src: Tensor, dim: int) -> int:
-    """How many graphs `_as_rows` joins."""
-    count = 1
-    if dim < src.dim() - 1:
-        for size in src.shape[:dim]:
-            count *= size
-    return count
 
 
 @_unless_refused
@@ -141,8 +129,8 @@ def scatter(
         return None
     dim = dim % src.dim()
     size = _count_groups(index) if dim_size is None else dim_size
-    rows, targets = _as_rows(src, index, dim, size)
-    out = torch.ops.reduce.scatter(rows, targets, size * _graph_count(src, dim), reduction)
+    rows, targets, total = _as_rows(src, index, dim, size)
+    out = torch.ops.reduce.scatter(rows, targets, total, reduction)
     return _from_rows(out, src, dim, size)
 
 
@@ -177,9 +165,9 @@ def _softmax_type(src: Tensor) -> Tensor:
 
 def _segment_softmax(src: Tensor, ptr: Tensor) -> Tensor:
     """With a ptr, PyG refuses rows of no group, and gives 0 to a group that is all -inf."""
+    bad_unless_covering = torch.where(ptr[-1] - ptr[0] == src.size(0), ptr, -1)
     lowest_for_masked = torch.nan_to_num(src, math.nan, math.inf)
-    out = torch.ops.reduce.group_softmax(lowest_for_masked, None, None, ptr)
-    torch._assert_async(ptr[-1] - ptr[0] == src.size(0), "softmax: ptr must cover all of src")
+    out = torch.ops.reduce.group_softmax(lowest_for_masked, None, None, bad_unless_covering)
     return out.masked_fill(src.isneginf(), 0)
 
 
@@ -193,8 +181,8 @@ def softmax(
     dim = dim % src.dim()
     if ptr is None:
         size = _count_groups(groups) if num_nodes is None else num_nodes
-        rows, targets = _as_rows(_softmax_type(src), groups, dim, size)
-        out = torch.ops.reduce.group_softmax(rows, targets, size * _graph_count(src, dim))
+        rows, targets, total = _as_rows(_softmax_type(src), groups, dim, size)
+        out = torch.ops.reduce.group_softmax(rows, targets, total)
         return _from_rows(out, src, dim, src.size(dim))
     if not _takes_ptr_along(dim):
         return None
