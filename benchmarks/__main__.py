@@ -12,23 +12,30 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cases, models, report, training_cases
+from benchmarks import cases, compat_cases, models, peers, report, training_cases
 from benchmarks.measure import Record, judge, measure
-from benchmarks.measure_training import measure_model, measure_training
+from benchmarks.measure_training import measure_model, measure_training, measure_under_patch
 
 # Each source of cases, and how they are measured.
 SUITES = {
     "cuda": [
         (cases.cuda_cases, measure),
+        (compat_cases.cuda_forward_cases, measure),
         (training_cases.cuda_cases, measure_training),
+        (compat_cases.cuda_cases, measure_training),
         (models.cases, measure_model),
     ],
     "cpu": [
         (cases.cpu_cases, measure),
         (training_cases.cpu_forward_cases, measure),
         (training_cases.cpu_cases, measure_training),
+        (compat_cases.cpu_cases, measure_training),
     ],
 }
+if peers.is_installed("torch_geometric"):
+    from benchmarks import pyg_models
+
+    SUITES["cuda"].append((pyg_models.cases, measure_under_patch))
 
 
 def hardware(device: str) -> str:

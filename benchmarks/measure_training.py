@@ -10,6 +10,7 @@ from torch.nn.utils import parameters_to_vector
 from benchmarks.cases import Case, Function
 from benchmarks.measure import Record, read_limit
 from benchmarks.timing import Inputs, cold_copies, peak_memory, size_in_bytes, wall_times
+from torch_reduce import compat
 
 # The checks look for a wrong formula or a wrong row. The tests look at the bits.
 TOLERANCE = 2e-3
@@ -113,3 +114,9 @@ def measure_model(case: Case, device: str, skipped: list[str]) -> Record:
     }
     steps: dict[str, Function] = {name: Trainer(build, device) for name, build in builders.items()}
     return compare(case, steps, [inputs], device) | {"same_weights": same_weights}
+
+
+def measure_under_patch(case: Case, device: str, skipped: list[str]) -> Record:
+    """The peers of a model do not use PyG, so the patch changes only our time."""
+    with compat.patch_pyg():
+        return measure_model(case, device, skipped)

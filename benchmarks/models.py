@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from benchmarks.cases import Case, Function, K
 from benchmarks.distributions import even, offsets
 from benchmarks.timing import Inputs
-from benchmarks.toolkits import OURS, PEERS, Toolkit
+from benchmarks.toolkits import OUR_TORCH_SCATTER, OURS, PEERS, Toolkit
 
 CLASSES = 16
 
@@ -202,13 +203,27 @@ class PointTransformer(Model):
         return classification_loss(self.head(x), truth)
 
 
+# Each model's name, and its target when it calls our own functions.
+MODELS: dict[Any, tuple[str, float]] = {
+    PillarEncoder: ("pillar encoder, 517k points", 0.9),
+    VoxelUNet: ("voxel U-Net, 295k points", 0.9),
+    SchNet: ("SchNet with forces, 190k edges", 1),
+    EdgeConv: ("EdgeConv, 655k edges", 1),
+    PointTransformer: ("point transformer, 524k edges", 1),
+}
+
+
+def case_of(model: Any, ours: Function, layer: str = "") -> Case:
+    """Through a compatibility `layer`, the target is to be no slower than any peer."""
+    name, factor = MODELS[model]
+    if layer:
+        name, factor = f"{name.partition(',')[0]}, {layer}", 1
+    others: dict[str, Function] = {peer: partial(model, kit) for peer, kit in PEERS.items()}
+    return Case(f"model {name}", model.data, ours, others, [(factor, "best peer")])
+
+
 def cases() -> Iterator[Case]:
-    for name, model, data, factor in [
-        ("pillar encoder, 517k points", PillarEncoder, PillarEncoder.data, 0.9),
-        ("voxel U-Net, 295k points", VoxelUNet, VoxelUNet.data, 0.9),
-        ("SchNet with forces, 190k edges", SchNet, SchNet.data, 1),
-        ("EdgeConv, 655k edges", EdgeConv, EdgeConv.data, 1),
-        ("point transformer, 524k edges", PointTransformer, PointTransformer.data, 1),
-    ]:
-        others: dict[str, Function] = {peer: partial(model, kit) for peer, kit in PEERS.items()}
-        yield Case(f"model {name}", data, partial(model, OURS), others, [(factor, "best peer")])
+    for model in MODELS:
+        yield case_of(model, partial(model, OURS))
+    for model in MODELS:
+        yield case_of(model, partial(model, OUR_TORCH_SCATTER), "compat.torch_scatter")

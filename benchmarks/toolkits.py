@@ -1,10 +1,14 @@
 """The reductions and gathers that training needs, as each library's users write them."""
 
+import importlib
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
 import torch_reduce
 from benchmarks import peers
+from torch_reduce import compat
 
 
 def weighted(x: Tensor, weights: Tensor | None) -> Tensor:
@@ -48,17 +52,16 @@ class Toolkit:
 
 
 class TorchScatter(Toolkit):
-    def scatter(self, x: Tensor, index: Tensor, groups: int, reduce: str) -> Tensor:
-        import torch_scatter
+    def __init__(self, library: ModuleType) -> None:
+        self.library = library
 
-        return torch_scatter.scatter(x, index, 0, dim_size=groups, reduce=reduce)
+    def scatter(self, x: Tensor, index: Tensor, groups: int, reduce: str) -> Tensor:
+        return self.library.scatter(x, index, 0, dim_size=groups, reduce=reduce)
 
     def segment(
         self, x: Tensor, ptr: Tensor, order: Tensor | None, index: Tensor, reduce: str
     ) -> Tensor:
-        import torch_scatter
-
-        return torch_scatter.segment_csr(x if order is None else x[order], ptr, reduce=reduce)
+        return self.library.segment_csr(x if order is None else x[order], ptr, reduce=reduce)
 
 
 class SegmentReduce(Toolkit):
@@ -93,7 +96,8 @@ class Ours(Toolkit):
 
 
 OURS = Ours()
+OUR_TORCH_SCATTER = TorchScatter(compat.torch_scatter)
 # Plain torch comes first, as results are checked against the first peer.
 PEERS = {"torch": Toolkit()}
 if peers.is_installed("torch_scatter"):
-    PEERS["torch_scatter"] = TorchScatter()
+    PEERS["torch_scatter"] = TorchScatter(importlib.import_module("torch_scatter"))
