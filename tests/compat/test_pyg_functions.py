@@ -270,6 +270,13 @@ def test_errors_are_those_of_pyg(name):
     assert isinstance(assert_unchanged(*BAD_CALLS[name]), tuple)
 
 
+@pytest.mark.parametrize("ptr", [[0, 10], [-1, 8], [0, 5, 4, 9]])
+def test_a_bad_ptr_is_never_followed(ptr):
+    for function in segment, softmax:
+        with pytest.raises(RuntimeError, match="reduce::segment: ptr"):
+            patched(function, X, ptr=torch.tensor(ptr))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "call",

@@ -51,7 +51,7 @@ def _import_pyg() -> Any:
     needed = "patch_pyg() needs torch_geometric {}.{} or later".format(*OLDEST)
     try:
         pyg = importlib.import_module("torch_geometric")
-    except ImportError as error:
+    except Exception as error:  # With a torch that is too new for it, the error is another.
         raise ImportError(f"{needed}, but cannot import it: {error}") from error
     if tuple(map(int, re.findall(r"\d+", pyg.__version__)[:2])) < OLDEST:
         raise ImportError(f"{needed}, but this is {pyg.__version__}. Nothing was patched.")
@@ -168,7 +168,7 @@ def patch_pyg() -> PyGPatch:
     It acts at once, on the whole process. To undo it, use the result in a `with` statement.
 
     Raises:
-        ImportError: if PyG is missing, or older than 2.7.
+        ImportError: if PyG cannot be imported, or is older than 2.7.
         RuntimeError: if PyG's insides are not as expected. Nothing is patched then.
     """
     return PyGPatch().__enter__()

@@ -134,8 +134,8 @@ def scatter(
     return _from_rows(out, src, dim, size)
 
 
-@_unless_refused
 def segment(src: Tensor, ptr: Tensor, reduce: str) -> Tensor | None:
+    """A bad ptr is not left to PyG, which would follow it out of bounds."""
     reduction = _reduction(reduce)
     if reduction is None or not _takes(src, ptr, 0):
         return None
