@@ -39,11 +39,12 @@ if importlib.util.find_spec("torch_geometric"):
     assert pyg.typing.WITH_TORCH_SCATTER and pyg.typing.torch_scatter is compat.torch_scatter
     x, ptr = torch.tensor([[2.0**30], [1], [-(2.0**30)], [5]]), torch.tensor([0, 3, 4])
     index = pyg.Index([0, 0, 0, 1], is_sorted=True)
-    for segment in (pyg.utils.segment, torch.jit.script(pyg.utils.segment)):
-        assert segment(x, ptr).tolist() == [[1], [5]]
+    assert pyg.utils.segment(x, ptr).tolist() == [[1], [5]]
     assert compat.torch_scatter.scatter(x, index, 0, dim_size=2).tolist() == [[1], [5]]
     assert pyg.utils._scatter.scatter_argmax(x[:, 0], index, dim_size=2).tolist() == [0, 3]
-    assert torch.jit.script(pyg.utils.scatter)(x, index.as_tensor(), reduce="min")[1] == 5
+    if hasattr(torch.jit, "script"):
+        assert torch.jit.script(pyg.utils.segment)(x, ptr).tolist() == [[1], [5]]
+        assert torch.jit.script(pyg.utils.scatter)(x, index.as_tensor(), reduce="min")[1] == 5
 print("done")
 """
 
@@ -107,11 +108,10 @@ def test_code_that_imports_it_runs_scripts_and_compiles(tmp_path, monkeypatch, d
         torch.tensor([[1.0], [2], [4]], device=device),
         torch.tensor([0, 1, 0], device=device),
     )
-    for form in (
-        pool,
-        torch.jit.script(pool),
-        torch.compile(pool, backend="eager", fullgraph=True),
-    ):
+    forms = [pool, torch.compile(pool, backend="eager", fullgraph=True)]
+    if hasattr(torch.jit, "script"):
+        forms.append(torch.jit.script(pool))
+    for form in forms:
         assert form(x, index).tolist() == [[9], [4]]
 
 

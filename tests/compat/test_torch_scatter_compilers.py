@@ -8,9 +8,14 @@ from calls import parts, placed
 from oracle import assert_same_bits
 from scatter_oracle import CASES, SIZE
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from torch_reduce.compat import torch_scatter as ts
+
+pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot script")
 
 DYNAMIC = torch.export.Dim.DYNAMIC
 PAST_THE_END = r"index\[\d+\] is \d+, but must be at most"
@@ -40,6 +45,18 @@ def exported(function, *arguments, **options):
 
 def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, backend=backend, fullgraph=True, **options)
+
+
+def compiled_for(function, *_):
+    return compiled(function)
+
+
+def traced(function, *arguments):
+    return torch.jit.trace(function, arguments)
+
+
+def made_fx(function, *arguments):
+    return make_fx(function)(*arguments)
 
 
 def with_gradient(function, src, *arguments, **options):
@@ -81,6 +98,7 @@ def composites(src, index, size):
     return [function(src, index, 0, dim_size=size) for function in functions]
 
 
+@needs_jit
 @pytest.mark.parametrize("name", ts.__all__)
 def test_every_function_scripts(name, device):
     function, family = getattr(ts, name), name[-3:] if name[-3:] in ("csr", "coo") else "scatter"
@@ -105,6 +123,7 @@ def saved_script(function):
     return torch.jit.load(io.BytesIO(file.getvalue()))
 
 
+@needs_jit
 def test_an_optimised_script_keeps_its_check_and_its_first_row(device):
     scripted = saved_script(ts.scatter)
     src, index = tied(30, device=device), torch.randint(SIZE, (30,), device=device)
@@ -118,8 +137,7 @@ def test_an_optimised_script_keeps_its_check_and_its_first_row(device):
         scripted(src.cpu(), index.cpu() - 1, **options)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("record", [exported, lambda f, *arguments: torch.jit.trace(f, arguments)])
+@pytest.mark.parametrize("record", [exported, pytest.param(traced, marks=needs_jit)])
 def test_a_graph_recorded_without_gradients_still_gives_them_to_the_first_row(record, device):
     src, index = tied(30, device=device), torch.randint(SIZE, (30,), device=device)
     graph = record(pooled, src, index)
@@ -151,7 +169,7 @@ def test_export_with_any_number_of_rows_and_groups(device):
     assert_close(graph(*arguments), everything(*arguments))
 
 
-@pytest.mark.parametrize("record", [exported, lambda function, *arguments: compiled(function)])
+@pytest.mark.parametrize("record", [exported, compiled_for])
 def test_sizes_may_come_from_the_data(record, device):
     def unsized(src, index, batched, indptr, _):
         return (
@@ -181,7 +199,9 @@ def test_a_compiled_function_tells_an_expanded_index_from_a_full_one(device):
     assert ranks == [2, 1]
 
 
-@pytest.mark.parametrize("record", [exported, lambda function, *arguments: compiled(function)])
+@pytest.mark.parametrize(
+    "record", [exported, compiled_for, made_fx, pytest.param(traced, marks=needs_jit)]
+)
 def test_a_graph_refuses_entries_out_of_range_on_the_cpu(record):
     def three(src, index, batched, indptr):
         return pooled(src, index), pooled(src, batched), ts.segment_csr(src, indptr)

@@ -8,6 +8,7 @@ import torch
 from processes import python
 
 from torch_reduce.compat import torch_scatter as ts
+from torch_reduce.compat.torch_scatter._entries import LONG_INDEX
 
 BY_INDEX = [name for name in ts.__all__ if "csr" not in name]
 BY_INDPTR = [name for name in ts.__all__ if "csr" in name]
@@ -81,9 +82,12 @@ ASSERTING_CALLS = [
     "ts.gather_coo(ones(2), tensor([0, -1]))",
     "ts.scatter(ones(2, 2), tensor([[0, 2], [0, 1]]), dim_size=2)",
     "ts.segment_csr(ones(2, 2), tensor([[0, 3], [1, 2]]))",
-    "torch.jit.script(ts.scatter)(ones(2), tensor([0, -1]), dim_size=2)",
+    f"ts.scatter(ones({LONG_INDEX}), tensor([0] * {LONG_INDEX - 1} + [-1]), dim_size=2)",
+    f"ts.scatter(ones(2, {LONG_INDEX}), tensor([[2], [0]]).repeat(1, {LONG_INDEX}), dim_size=2)",
     "torch.compile(ts.scatter, fullgraph=True)(ones(2), tensor([0, -1]), dim_size=2)",
 ]
+if hasattr(torch.jit, "script"):
+    ASSERTING_CALLS.append("torch.jit.script(ts.scatter)(ones(2), tensor([0, -1]), dim_size=2)")
 
 
 @pytest.mark.slow
@@ -115,3 +119,16 @@ def test_no_check_waits_for_the_gpu(name, batches, cuda):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert (result[0] if isinstance(result, tuple) else result).shape == src.shape
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_the_check_of_a_long_index_passes_a_good_one_and_can_be_captured(dtype, cuda):
+    src = torch.ones(LONG_INDEX, device=cuda)
+    index = torch.arange(LONG_INDEX, dtype=dtype, device=cuda) % 4
+    assert ts.scatter(src, index, dim_size=4).tolist() == [LONG_INDEX / 4] * 4
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        sums = ts.scatter(src, index, dim_size=4)
+    index.fill_(3)
+    graph.replay()
+    assert sums.tolist() == [0, 0, 0, LONG_INDEX]

@@ -67,10 +67,10 @@ def last_dim(name: str, index: Tensor) -> int:
 
 def _whole_number(dim_size: Any) -> Any:
     """Callers also pass `index.max() + 1`, or one of NumPy's integers."""
-    if isinstance(dim_size, Tensor) and dim_size.numel() == 1:
-        dim_size = dim_size.item()
     if isinstance(dim_size, (int, torch.SymInt)):
         return dim_size
+    if isinstance(dim_size, Tensor) and dim_size.numel() == 1:
+        return _whole_number(dim_size.item())
     if not hasattr(dim_size, "__index__") or isinstance(dim_size, Tensor):
         raise ArgumentTypeError(f"dim_size must be an integer, but is {dim_size!r}")
     return operator.index(dim_size)

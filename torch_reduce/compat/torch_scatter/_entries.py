@@ -7,6 +7,10 @@ refuse. An assertion would not do: TorchScript drops it, and so does Inductor in
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+# From here on, a check that only reads the index saves more than its second launch costs.
+LONG_INDEX = 2**21
 
 
 def _is_plain(entries: Tensor) -> bool:
@@ -14,6 +18,7 @@ def _is_plain(entries: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and not torch.jit.is_tracing()
+        and not is_in_torch_dispatch_mode()
         and type(entries) is Tensor
         and torch.func.debug_unwrap(entries, recurse=False) is entries
     )
@@ -46,6 +51,17 @@ def _highest(index: Tensor) -> int:
     return int(highest)
 
 
+def _asserts_on_device(index: Tensor, size: int) -> bool:
+    """Whether it queued the operators' check of `order`, which refuses negative entries too.
+
+    That call has no result, so only eager mode would keep it.
+    """
+    if not _is_plain(index) or index.numel() < LONG_INDEX or not index.is_contiguous():
+        return False
+    torch.ops.reduce.segment(index.new_empty((size, 0)), index.new_zeros(1), "sum", index.view(-1))
+    return True
+
+
 def checked_index(index: Tensor, size: int | None, limit: str) -> tuple[int, bool]:
     """The number of groups, and whether every entry is known to name one of them."""
     if size is None:
@@ -53,7 +69,9 @@ def checked_index(index: Tensor, size: int | None, limit: str) -> tuple[int, boo
             return largest_size(index.long() + 1), False
         return _highest(index) + 1, True
     if not can_read(index):
-        return size, False
+        if torch.jit.is_scripting():
+            return size, False
+        return size, _asserts_on_device(index, size)
     highest = _highest(index)
     if highest >= size:
         raise RuntimeError(f"index must be below {limit}, {size}, but holds {highest}")
