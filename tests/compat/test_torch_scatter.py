@@ -292,3 +292,10 @@ def test_a_1d_index_makes_one_pass_in_each_direction(expanded, reduce, device):
         result = ts.scatter(src.requires_grad_(), index, 0, dim_size=SIZE, reduce=reduce)
         torch.autograd.grad(result, src, incoming)
     assert [name.split("::")[0] for name in passes.names] == ["reduce"] * 3
+
+
+def test_batches_of_wide_rows_are_not_copied(device):
+    src, index = torch.randn(2, 20, 32, device=device), torch.randint(SIZE, (20,), device=device)
+    with Passes(2 * SIZE * 32) as passes:
+        ts.gather_coo(ts.scatter(src, index, 1, dim_size=SIZE), index[None])
+    assert passes.names == ["reduce::scatter", "reduce::gather"]

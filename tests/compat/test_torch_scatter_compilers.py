@@ -85,6 +85,7 @@ def each_path(src, index, batched, indptr, batched_indptr):
         ts.scatter(rows, index, 0, dim_size=size, reduce="max"),
         *ts.scatter_min(src, index, 1, dim_size=size),
         *ts.scatter_max(src, batched[..., None].expand_as(src).contiguous(), 1, groups.clone()),
+        ts.scatter_mean(src.repeat(1, 1, 6), index, 1, dim_size=size),
         ts.scatter_mul(rows, index, 0, dim_size=size),
         ts.segment_mean_coo(rows.long(), index, dim_size=size),
         *ts.segment_max_csr(rows, indptr),
@@ -103,7 +104,11 @@ def composites(src, index, size):
 def test_every_function_scripts(name, device):
     function, family = getattr(ts, name), name[-3:] if name[-3:] in ("csr", "coo") else "scatter"
     scripted = torch.jit.script(function)
-    layouts = {"scatter": ["first dim", "each element"], "coo": ["coo"], "csr": ["csr, batched"]}
+    layouts = {
+        "scatter": ["first dim", "wide batches", "each element"],
+        "coo": ["coo"],
+        "csr": ["csr, batched"],
+    }
     for case in map(CASES.get, layouts[family]):
         src = tied(*(case.result_shape if "gather" in name else case.shape), device=device)
         arguments = [placed(case.lists, device), *[case.dim] * (family == "scatter")]

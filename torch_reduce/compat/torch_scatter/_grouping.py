@@ -82,27 +82,40 @@ def positions_along_dim(rows: Tensor, grouping: Grouping) -> Tensor:
     return torch.threshold_(rows, -1, members)
 
 
-def _varying_part(src: Tensor, name: str, index: Tensor, dim: int) -> tuple[Tensor, Layout]:
-    """`index` without the dimensions that only repeat it."""
+def _has_wide_batches(src: Tensor, dim: int) -> bool:
+    """Whether a key for each row of each batch costs less than copying `src` and the result."""
+    if dim == 0:
+        return False
+    columns = _product(list(src.shape[dim + 1 :]))
+    # Comparing a symbolic width would narrow the sizes that an exported graph takes.
+    return isinstance(columns, int) and columns >= 16
+
+
+def _varying_part(
+    src: Tensor, name: str, index: Tensor, dim: int, keeps_batches: bool
+) -> tuple[Tensor, Layout]:
+    """`index` with the row dimensions only. `keeps_batches` counts all before `dim` among them."""
     layout = Layout(dim, [dim], [], [])
-    if index.dim() == 1:
+    if index.dim() == 1 and not keeps_batches:
         return index, layout
     part = aligned(index, src.dim(), dim)
     for d in range(src.dim() - 1, -1, -1):
-        size = part.size(d)
         if d == dim:
             continue
-        if size != src.size(d) and size != 1:
+        size = src.size(d)
+        if part.size(d) != size and part.size(d) != 1:
             raise RuntimeError(
                 f"{name} of shape {list(index.shape)} does not broadcast to src of shape "
                 f"{list(src.shape)} in dimension {d}"
             )
-        if size == 1 or (part.stride(d) == 0 and size > 0):
+        repeats = part.size(d) == 1 or (part.stride(d) == 0 and size > 0)
+        if repeats and (d > dim or size == 1 or not keeps_batches):
             part = part.select(d, 0)
         elif d > dim:
             layout.row_dims.insert(1, d)
             layout.after.insert(0, size)
         else:
+            part = part.expand([-1] * d + [size] + [-1] * (part.dim() - d - 1))
             layout.row_dims.insert(0, d)
             layout.before.insert(0, size)
     return part, layout
@@ -140,7 +153,8 @@ def _offset(indptr: Tensor, layout: Layout, members: int) -> Grouping:
 
 def _offsets_of(src: Tensor, indptr: Tensor, out: Tensor | None) -> tuple[Tensor, Layout]:
     check_arguments(src, "indptr", indptr, out)
-    indptr, layout = _varying_part(src, "indptr", indptr, last_dim("indptr", indptr))
+    dim = last_dim("indptr", indptr)
+    indptr, layout = _varying_part(src, "indptr", indptr, dim, keeps_batches=False)
     if indptr.size(-1) == 0:  # It means no groups, as one offset does.
         indptr = torch.nn.functional.pad(indptr, (1, 0))
     return indptr, layout
@@ -152,7 +166,7 @@ def by_index(
     """To reduce `src` along `dim` or, without one, along the last dimension of `index`."""
     check_arguments(src, "index", index, out)
     dim = last_dim("index", index) if dim is None else counted_from_left(dim, src)
-    index, layout = _varying_part(src, "index", index, dim)
+    index, layout = _varying_part(src, "index", index, dim, _has_wide_batches(src, dim))
     place, members = len(layout.before), src.size(dim)
     if index.size(place) != members:
         if index.size(place) != 1:
@@ -184,7 +198,7 @@ def from_index(src: Tensor, index: Tensor, out: Tensor | None) -> Grouping:
     check_arguments(src, "index", index, out)
     dim = last_dim("index", index)
     check_out(out, src, dim, index.size(dim))
-    index, layout = _varying_part(src, "index", index, dim)
+    index, layout = _varying_part(src, "index", index, dim, _has_wide_batches(src, dim))
     return _indexed(index, layout, src.size(dim), "the size of src")
 
 
