@@ -1,5 +1,6 @@
 """What is timed, beside what, and the target for each."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -87,6 +88,17 @@ def mean_case(shape: tuple[int, ...], *targets: tuple[float, str], cuda: bool = 
         others |= {"CUB": peers.kernel("cub_mean"), "textbook": peers.kernel("textbook_mean")}
     name = "mean " + "x".join(map(short, shape))
     return Case(name, normal(*shape), ops.mean, others, list(targets))
+
+
+def dim_case(reduce: str, shape: tuple[int, ...], *dim: int, dtype: str = "float32") -> Case:
+    name = f"{reduce} {'x'.join(map(short, shape))} {dtype}, dim {list(dim)}"
+    return Case(
+        name.replace(" float32", ""),
+        normal(*shape, dtype=getattr(torch, dtype)),
+        functools.partial(getattr(ops, reduce), dim=dim),
+        {"torch": functools.partial(getattr(torch, reduce), dim=dim)},
+        [(1.25, "torch")],
+    )
 
 
 def segment_case(
@@ -226,6 +238,11 @@ def cuda_cases() -> Iterator[Case]:
         {"torch": lambda x, mask: torch.where(mask[:, None], x, 0).sum(0) / mask.sum()},
         [(1.4, "limit")],
     )
+    for dtype in ("float32", "bfloat16"):
+        yield dim_case("sum", (8192, 4096), 0, dtype=dtype)
+        yield dim_case("mean", (32, 197, 768), 1, dtype=dtype)
+        yield dim_case("sum", (1024, 50257), -1, dtype=dtype)
+        yield dim_case("mean", (64, 64, 56, 56), 0, 2, 3, dtype=dtype)
     yield segment_case(10 * M, 3, 16, "mean", (1.3, "limit"))
     yield segment_case(10 * M, 3, 10 * K, "mean", (1.3, "limit"))
     yield segment_case(10 * M, 3, M, "mean", (1, "segment_reduce (wall)"))

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from benchmarks import peers
-from benchmarks.cases import Function, ops, ragged
+from benchmarks.cases import ops, ragged
+from benchmarks.dim_sweep import Point, dim_points
 from benchmarks.peers import weighted_mean
-from benchmarks.timing import Inputs, cold_copies, device_time, wall_time
+from benchmarks.timing import cold_copies, device_time, wall_time
 
 CLIFF = 1.25
-Point = tuple[str, Inputs, Function, Function]
 VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
     "unaligned": lambda x: x.flatten()[1:-2].view(-1, 3),
     "every other row": lambda x: x[::2],
@@ -88,13 +88,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--all", action="store_true", help="print every point, not only cliffs")
+    parser.add_argument("--dim", action="store_true", help="sweep the layouts of `dim` instead")
     options = parser.parse_args()
     on_cpu = options.device == "cpu"
     timer: Callable[..., float] = (
         functools.partial(wall_time, seconds=0.03) if on_cpu else device_time
     )
     ratios = []
-    sweep = points(2**24 if on_cpu else 2**28)
+    sweep = (dim_points if options.dim else points)(2**24 if on_cpu else 2**28)
     while True:
         with torch.device(options.device):
             point = next(sweep, None)

@@ -74,7 +74,14 @@ def run_calls():
     for kind in ("normal", "cancelling"):
         x = hostile.values(rng, kind, (2, 40_001, 3), torch.float32)
         agree(lambda x, lengths: (tr.sum(x), tr.mean(x, lengths)), x, torch.tensor([0, 40_001]))
-    agree(tr.mean, torch.randn(64, 64, 256))
+    # Open outputs in each way to read along axes: redone by one warp, and by several.
+    for dtype in (torch.float16, torch.float32, torch.float64):
+        for layers, rows in [(2, 8), (999, 7), (5, 8000)]:
+            x = hostile.values(rng, "cancelling", (layers * rows, 8), dtype)
+            x = x.view(layers, rows, 2, 4).transpose(1, 2).contiguous()
+            for columns in (1, 2, 4):
+                agree(lambda x: tr.sum(x, dim=(0, 2)), x[..., :columns].contiguous())
+    agree(tr.mean, torch.randn(64, 16, 1024))
     agree(tr.mean, torch.ones(2, 5, 0), torch.tensor([1, 5]))
     agree(
         lambda x: (tr.sum(x), tr.sum(x[:9])), hostile.values(rng, "normal", (30_000,), torch.bool)
@@ -93,6 +100,7 @@ def main():
                 x = hostile.values(rng, kind, (3000, 8), torch.float32)
                 agree(lambda x: (tr.mean(x[1:]), tr.mean(x, skip_nonfinite=True)), x)
                 agree(lambda x, ptr, i: (tr.segment(x, ptr), tr.scatter(x, i, 3)), x, ptr, index)
+                agree(lambda x: tr.sum(x.flatten()[3:].view(3, -1), dim=1), x)
                 agree(lambda x, ptr: tr.segment(x, ptr, "max"), x, ptr)
                 agree(lambda x, index: tr.scatter(x[:, :4], index, 3), x, index)
                 agree(lambda x, index: tr.scatter(x, index, 3001), x, torch.randperm(3000) - 1)

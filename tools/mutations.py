@@ -18,7 +18,7 @@ from processes import ROOT, python
 
 QUICK = [
     *(f"tests/core/test_{name}.py" for name in ("rounding", "float_mode", "vector_loops")),
-    *(f"tests/operators/test_{name}.py" for name in ("sum_and_mean", "groups", "messages")),
+    *(f"tests/operators/test_{name}.py" for name in ("sum_and_mean", "dims", "groups", "messages")),
     *(f"tests/core/test_{name}.py" for name in ("cpu", "differential", "routes", "jobs")),
 ]
 # The file under csrc, a piece of it, and what replaces that piece.
@@ -70,7 +70,22 @@ MUTATIONS = {
         "low == high || bits == round_to",
         "true || bits == round_to",
     ),
+    "float64 sums always decide": (
+        "cuda/accumulate/bracket.cuh",
+        " && bits == round_sum(head, errors.low, kind)",
+        "",
+    ),
     "open strips count as settled": ("cuda/kernels/strips.cu", "open = !rounded.decided;", ""),
+    "open axes count as settled": (
+        "cuda/kernels/axes.cu",
+        "(kWholeWarp, open != 0)) redo",
+        "(kWholeWarp, false)) redo",
+    ),
+    "a warp's exact sum never carries": (
+        "cuda/accumulate/team.cuh",
+        "    Ops::carry(bin(0));\n",
+        "",
+    ),
     "fixed point hides lost bits": (
         "cuda/kernels/scatter_digits.cu",
         "if (low != rint(low)) *table.failed = 1;",

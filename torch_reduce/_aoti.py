@@ -14,8 +14,8 @@ from torch_reduce import _library  # noqa: F401
 
 # Each operator's newest twin, which has all of its arguments.
 _TWINS = {
-    "sum": "_aoti_sum",
-    "mean": "_aoti_mean",
+    "sum": "_aoti_sum_2",
+    "mean": "_aoti_mean_2",
     "bounds": "_aoti_bounds",
     "covariance": "_aoti_covariance",
     "gather": "_aoti_gather",

@@ -4,7 +4,7 @@ torch.compile traces it, and with torch 2.8 cannot trace a `|` in `isinstance`.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,8 +17,12 @@ if TYPE_CHECKING:
 
     Size = float | Sequence[float] | _Array
     Origin = Size | None
+    _Entry = TypeVar("_Entry")
+    BroadcastingList1: TypeAlias = _Entry | Sequence[_Entry]
 else:
     # The forms that TorchScript can take.
+    from torch._jit_internal import BroadcastingList1  # noqa: F401
+
     Size = float | int | list[float]
     Origin = Tensor | list[float] | None
 
@@ -57,7 +61,7 @@ def check_clouds(points: Any, lengths: Any, mask: Any, weights: Any = None) -> N
     if lengths is None and mask is None and weights is None:
         return
     if not _is_tensor(lengths) and _could_be_dim(lengths):
-        advice = ". The second argument is not dim: this always reduces the N of [..., N, C]"
+        advice = ". The second argument is not dim, which only sum and mean take, by name"
         raise _wrong_type("lengths", "a Tensor", lengths, advice)
     check_optional_tensor("lengths", lengths)
     check_optional_tensor("mask", mask)
@@ -75,7 +79,7 @@ def check_sum(x: Any, dtype: Any) -> None:
     check_tensor("x", x)
     # The operator would read some integers as the codes of types.
     if dtype is not None and not _is_tensor(dtype) and _could_be_dim(dtype):
-        advice = ". The second argument is not dim: this adds all elements"
+        advice = ". The second argument is not dim: pass that by name"
         raise _wrong_type("dtype", "a torch.dtype", dtype, advice)
 
 

@@ -1,7 +1,7 @@
 """The operators on whole clouds, in standard ONNX operators."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch_reduce._onnx_graph import (
     DOUBLE,
@@ -19,6 +19,11 @@ ROWS = [-2]
 
 def _count(flags: Value, axes: list[int]) -> Value:
     return op.ReduceSum(op.Cast(flags, to=DOUBLE), axes)
+
+
+def _or_fill(results: Value, count: Value, fill: float | None) -> Value:
+    filler = constant(math.nan if fill is None else float(fill))
+    return op.Where(op.Equal(count, constant(0.0)), filler, results)
 
 
 class Clouds:
@@ -55,15 +60,32 @@ class Clouds:
         return op.ReduceSum(self.only(values), ROWS)
 
     def result(self, row: Value, count: Value, fill: float | None, keepdim: bool, to: int) -> Value:
-        filler = constant(math.nan if fill is None else float(fill))
-        row = op.Where(op.Equal(count, constant(0.0)), filler, row)
+        row = _or_fill(row, count, fill)
         dropped = ([] if keepdim else ROWS) + ([-1] if self.is_flat else [])
         return op.Cast(op.Squeeze(row, dropped) if dropped else row, to=to)
 
 
-def sum(x: Value, dtype: int | None = None) -> Value:
+def _axes(x: Value, dim: Sequence[int] | None) -> list[int]:
+    rank = len(x.shape)
+    return list(range(rank)) if dim is None or rank == 0 else [each % rank for each in dim]
+
+
+def _total(x: Value, axes: list[int], keepdim: bool, to: int) -> Value:
+    values = op.Cast(x, to=to)
+    return op.ReduceSum(values, axes, keepdims=int(keepdim)) if axes else values
+
+
+def sum(
+    x: Value, dtype: int | None = None, dim: Sequence[int] | None = None, keepdim: bool = False
+) -> Value:
     result = result_type(x, dtype, adds=True)
-    return op.Cast(op.ReduceSum(op.Cast(x, to=working_type(result)), keepdims=0), to=result)
+    return op.Cast(_total(x, _axes(x, dim), keepdim, working_type(result)), to=result)
+
+
+def _mean_over(x: Value, axes: list[int], keepdim: bool, fill: float | None) -> Value:
+    count = op.ReduceProd(op.Gather(op.Shape(x), constant(axes, INT64)), keepdims=0)
+    count = op.Cast(count, to=DOUBLE) if axes else constant(1.0)
+    return _or_fill(op.Div(_total(x, axes, keepdim, DOUBLE), count), count, fill)
 
 
 def mean(
@@ -75,7 +97,11 @@ def mean(
     keepdim: bool = False,
     fill: float | None = None,
     dtype: int | None = None,
+    dim: Sequence[int] | None = None,
 ) -> Value:
+    if dim is not None:
+        means = _mean_over(points, _axes(points, dim), keepdim, fill)
+        return op.Cast(means, to=result_type(points, dtype))
     clouds = Clouds(points, lengths, mask, skip_nonfinite)
     terms, divisor = clouds.values, clouds.count
     if weights is not None:

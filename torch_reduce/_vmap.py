@@ -131,10 +131,18 @@ def _group(call: _Call) -> Batched:
     return [own_rows(result, index.size(1)) for result in call.unflattened([order, ptr[:-1]])], 0
 
 
-def _sum(call: _Call) -> Batched:
-    rows = call.batch_at(0)["x"].unsqueeze(-1).flatten(1)
-    ptr = torch.arange(call.size + 1, device=rows.device) * rows.size(1)
-    return [torch.ops.reduce.segment(rows.flatten(), ptr, "sum", dtype=call.given["dtype"])], 0
+def _over_dims(call: _Call) -> Batched:
+    """The batch is one more dimension that is kept."""
+    arguments, name = call.batch_at(0), _names(call.name)[0]
+    if arguments[name].dim() == 1:
+        arguments[name] = arguments[name].unsqueeze(1)
+    rank = arguments[name].dim() - 1
+    arguments["dim"] = [1 + dim % rank for dim in arguments["dim"] or range(rank)]
+    return call.unflattened(_run(call.name, arguments)), 0
+
+
+def _mean(call: _Call) -> Batched:
+    return _clouds(call) if call.given["dim"] is None else _over_dims(call)
 
 
 def _names(operator: str) -> list[str]:
@@ -156,7 +164,7 @@ def _register(rule: Callable[[_Call], Batched], name: str) -> None:
 
 
 for _name in (
-    *("mean", "bounds", "covariance", "partial", "finish"),
+    *("bounds", "covariance", "partial", "finish"),
     *("_kept", "_precise_mean", "_quotient", "_spread_both", "_transform"),
     *("_find_ties", "_ties"),
 ):
@@ -168,4 +176,5 @@ for _name in (
     _register(_groups, _name)
 _register(_gather, "gather")
 _register(_group, "group")
-_register(_sum, "sum")
+_register(_over_dims, "sum")
+_register(_mean, "mean")

@@ -1,11 +1,12 @@
 """The operators on whole clouds. They all compile with TorchScript, so none has a `*`."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 import torch
 from torch import Tensor
 
 from torch_reduce._arguments import (
+    BroadcastingList1,
     Origin,
     Size,
     check_clouds,
@@ -37,11 +38,20 @@ class Voxels(NamedTuple):
     ptr: Tensor
 
 
-def sum(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """The exact sum of all elements, rounded once to `dtype`. Integers give int64."""
+# TorchScript takes an int, a list or a tuple only where the type of `dim` is spelled out so.
+def sum(
+    x: Tensor,
+    dtype: torch.dtype | None = None,
+    dim: Optional[BroadcastingList1[int]] = None,  # noqa: UP045
+    keepdim: bool = False,
+) -> Tensor:
+    """The exact sum, rounded once to `dtype`. Integers give int64.
+
+    It adds all elements, or those along `dim`. `dim` and `keepdim` are as in `torch.sum`.
+    """
     if not torch.jit.is_scripting():
         check_sum(x, dtype)
-    return torch.ops.reduce.sum(x, dtype=dtype)
+    return torch.ops.reduce.sum(x, dtype=dtype, dim=dim, keepdim=keepdim)
 
 
 def mean(
@@ -53,6 +63,7 @@ def mean(
     keepdim: bool = False,
     fill: float | int | None = None,
     dtype: torch.dtype | None = None,
+    dim: Optional[BroadcastingList1[int]] = None,  # noqa: UP045
 ) -> Tensor:
     """The exact centroid of each cloud, rounded once: `[..., N, C]` to `[..., C]`.
 
@@ -65,6 +76,8 @@ def mean(
         keepdim: gives `[..., 1, C]`.
         fill: the result where no point is kept or the weights add up to zero; NaN by default.
         dtype: the result's float type. Integer points need it.
+        dim: the dimensions to reduce in place of N, as in `torch.mean`. It does not combine with
+            `lengths`, `mask`, `weights` or `skip_nonfinite`.
     """
     if not torch.jit.is_scripting():
         check_clouds(points, lengths, mask, weights)
@@ -77,6 +90,7 @@ def mean(
         keepdim=keepdim,
         fill=fill,
         dtype=dtype,
+        dim=dim,
     )
 
 

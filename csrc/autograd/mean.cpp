@@ -2,12 +2,12 @@
 #include <torch/library.h>
 
 #include "autograd/cloud_call.h"
+#include "autograd/dims.h"
 #include "autograd/weighted_mean.h"
 
 namespace reduce::autograd {
 namespace {
 
-constexpr Operator<ops::mean> kMean{"reduce::mean"};
 constexpr Operator<ops::precise_mean> kPreciseMean{"reduce::_precise_mean"};
 
 constexpr Rule kMeanRule{
@@ -80,13 +80,18 @@ constexpr Rule kWeightedMeanRule{
 
 Tensor mean(c10::DispatchKeySet keys, const Tensor& points, const OptionalTensor& lengths,
             const OptionalTensor& mask, const OptionalTensor& weights, bool skip_nonfinite,
-            bool keepdim, const OptionalScalar& fill, OptionalType dtype) {
-  if (needs_derivative(weights))
+            bool keepdim, const OptionalScalar& fill, OptionalType dtype,
+            at::OptionalIntArrayRef dim) {
+  if (needs_derivative(weights) && !dim)
     return std::get<0>(
         kPreciseMean->call(points, lengths, mask, *weights, skip_nonfinite, keepdim, fill, dtype));
   Tensor result = kMean.below_autograd(keys, points, lengths, mask, weights, skip_nonfinite,
-                                       keepdim, fill, dtype);
+                                       keepdim, fill, dtype, dim);
   if (!needs_derivative(points)) return result;
+  if (dim) {
+    attach_over_dims(points, result, dim, /*is_mean=*/true);
+    return result;
+  }
   CloudCall::attach_to(is_given(weights) ? kWeightedMeanRule : kMeanRule, {points, weights},
                        {result}, {lengths, mask, skip_nonfinite, keepdim}, /*needs_points=*/false,
                        weights);

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "cpu/reading.h"
+#include "cpu/nested_rows.h"
 #include "cpu/threads.h"
 
 namespace reduce::cpu {
@@ -15,14 +15,14 @@ template <class Total>
 int64_t add_shared(const Threads& threads, const Loops& loops, const Job& job, const Piece& piece,
                    Total* totals) {
   const int64_t parts = threads.useful_for(piece.rows.size(), piece.outputs);
-  if (parts == 1) return add_piece(loops, job, piece, totals);
+  if (parts == 1) return add_rows(loops, job, piece, totals);
   std::mutex merging;
   int64_t kept = 0;
   threads.split(piece.rows.size(), parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
     Piece part = piece;
     part.rows = {piece.rows.begin + begin, piece.rows.begin + end};
     std::vector<Total> own(totals_of(job, piece));
-    const int64_t own_kept = add_piece(loops, job, part, own.data());
+    const int64_t own_kept = add_rows(loops, job, part, own.data());
     const std::lock_guard<std::mutex> lock(merging);
     kept += own_kept;
     for (size_t i = 0; i < own.size(); ++i) totals[i].merge(own[i]);

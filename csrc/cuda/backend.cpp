@@ -61,6 +61,8 @@ void CudaBackend::follow(Route route, const Job& job) {
       return reduce_by_listed_teams(context_, job);
     case Route::kStrips:
       return reduce_by_strips(context_, job);
+    case Route::kAxes:
+      return reduce_by_axes(context_, job);
     default:
       return;
   }

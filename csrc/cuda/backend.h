@@ -114,6 +114,7 @@ bool try_spread_lines(Context& context, const Members& members, const Spread& sp
                       const Destination& result);
 
 void reduce_by_strips(Context& context, const Job& job);
+void reduce_by_axes(Context& context, const Job& job);
 // A ragged job's long groups overlap its short ones, so `launch_short` is called between taking the
 // scratch and the first launch.
 void reduce_by_blocks(Context& context, const Job& job, Route route,

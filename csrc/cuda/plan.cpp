@@ -22,18 +22,19 @@ struct Planner {
     return kMinScatterReplicas * job.groups * group_bytes <= device.bytes_for_scatter_block();
   }
 
+  bool fits_lone_rows() const {
+    Job segments = job;
+    segments.form = Form::kSegments;
+    return job.combine == Combine::kExactSum && (!job.weights || job.weights_are_ties) &&
+           Planner{segments, device, forced}.fits_listed(4);
+  }
+
   Route for_index() const {
     if (!job.has_results()) return Route::kSort;
     if (takes(Route::kScatterBins, job.are_float_values() && fits_bins()))
       return Route::kScatterBins;
-    Job segments = job;
-    segments.form = Form::kSegments;
-    const bool may_be_lone = job.combine == Combine::kExactSum &&
-                             (!job.weights || job.weights_are_ties) &&
-                             Planner{segments, device, forced}.fits_listed(4);
-    if (takes(Route::kLoneRows, may_be_lone,
-              job.rows <= job.groups && job.rows >= kMinLoneElements / job.columns))
-      return Route::kLoneRows;
+    const bool may_be_lone = job.rows <= job.groups && job.rows >= kMinLoneElements / job.columns;
+    if (takes(Route::kLoneRows, true, may_be_lone) && fits_lone_rows()) return Route::kLoneRows;
     const bool has_digits = is_plain(job) && job.has_narrow_terms() && job.result != nullptr &&
                             job.columns < kMaxDigitFields && job.rows > 0;
     const bool pays = job.rows >= larger(kMinDigitRows, kMinDigitGroupRows * job.groups);
@@ -110,6 +111,28 @@ struct Planner {
            items * job.rows <= kMaxStripTraffic / larger<int64_t>(job.values.row_stride, 2);
   }
 
+  bool axes_pay() const {
+    const int64_t outputs = job.groups * job.columns;
+    const bool is_small = job.rows < ceil_div(kMinAxesElements, outputs);
+    const bool is_plain_view = plain_view(job).has_value();
+    if (is_plain_view && is_small && (is_short() || fits_strips())) return false;
+    if (outputs < kMinAxesOutputs && !is_small) return false;
+    const Nesting nesting = nesting_of(job);
+    const AxesLoad load = axes_load_for(job, nesting);
+    if (load == AxesLoad::kAny && job.are_float_values()) return false;
+    if (!is_plain_view || is_small) return true;
+    // A team loads quads or single values, which is too little of a pair or a half type.
+    if (runs_along_rows(nesting))
+      return job.rows > kLoneShortRows ||
+             (load == AxesLoad::kRows && size_of(job.values.kind) == 2);
+    return job.rows < kMinAxesRows ? load == AxesLoad::kPairs : job.columns >= kMinAxesColumns;
+  }
+
+  bool takes_axes() const {
+    const bool can = job.sums_whole_groups() && job.rows > 0 && job.values.group_offsets == nullptr;
+    return takes(Route::kAxes, can, can && axes_pay());
+  }
+
   Route for_blocks() const {
     const int64_t period = job.values.row_stride;
     const bool adjacent = job.values.column_stride == 1 || job.columns == 1;
@@ -135,6 +158,7 @@ Plan plan_for(const Job& job, const DeviceInfo& device, Route forced) {
     const bool may_have_long = job.rows >> long_rows_log2(job) != 0;
     return {planner.for_teams(), may_have_long ? planner.for_blocks() : Route::kNone};
   }
+  if (job.nesting != nullptr || planner.takes_axes()) return {Route::kAxes};
   if (planner.is_short()) return {planner.for_teams()};
   if (planner.takes(Route::kStrips, planner.fits_strips())) return {Route::kStrips};
   return {Route::kNone, planner.for_blocks()};

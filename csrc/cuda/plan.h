@@ -3,8 +3,7 @@
 
 #include <algorithm>
 
-#include "cuda/tuning.h"
-#include "job/plain_view.h"
+#include "cuda/axes_plan.h"
 
 namespace reduce::cuda {
 
@@ -37,6 +36,7 @@ enum class Route : uint8_t {
   kListedTeams,
   kEndTeams,
   kStrips,
+  kAxes,
   kBlocks,
   kPackedBlocks,
   kDeepBlocks,
@@ -48,7 +48,7 @@ struct Plan {
 };
 
 // A `forced` route is taken wherever it gives the right result, however slowly. Elsewhere the job
-// then takes the general ones: kSort, kTeams and kBlocks.
+// then takes the general ones: kSort, kTeams and kBlocks, or kAxes if it is nested.
 Plan plan_for(const Job& job, const DeviceInfo& device, Route forced = Route::kNone);
 
 // What the plan and the launches must agree on.

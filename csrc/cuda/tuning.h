@@ -94,6 +94,29 @@ inline constexpr int kMaxStrips = 256;
 inline constexpr int kMaxHelpers = 64;
 inline constexpr int64_t kRowsPerHelper = 16384;
 
+// Whole groups, by axes.
+
+// Fewer are bound by latency, which is least with plain teams and strips, and most with blocks.
+inline constexpr int64_t kMinAxesElements = 1 << 20;
+// With fewer long outputs, strips and blocks are as fast, and never read one again alone.
+inline constexpr int64_t kMinAxesOutputs = 32;
+// Narrower rows are one run of memory for the blocks, and fewer rows need no lanes.
+inline constexpr int64_t kMinAxesColumns = 16;
+inline constexpr int64_t kMinAxesRows = 17;
+// From here on, aligned packs outweigh reading the values at a row's two ends one by one.
+inline constexpr int kMinUnalignedRowBytes = 256;
+// Neighbouring threads read this much together. More left fewer lanes, and was no faster.
+inline constexpr int kAxesLineBytes = 128;
+// As many as run at once with the most registers.
+inline constexpr int kAxesThreadsPerSm = 1024;
+inline constexpr int kMaxAxesThreads = 512;
+// Threads that take more steps leave the card idle at the end, and fewer spend theirs on merging.
+inline constexpr int kMaxAxesSteps = 32;
+// A second kernel takes as long as this many steps.
+inline constexpr int kMaxLoneSteps = 4;
+// Warps that wait in case outputs must be read again. Each merges its output's brackets itself.
+inline constexpr int kMaxAxesHelpers = 512;
+
 // Merging.
 
 // The partial results of a whole device then take one round trip to the L2 cache.

@@ -16,6 +16,12 @@ struct Job : Grouping, Terms, Outputs {
   // For each group.
   REDUCE_INLINE int64_t sums() const { return outputs() * sums_per_output(); }
 
+  // Bare values of every row, added to simple outputs.
+  bool sums_whole_groups() const {
+    return form == Form::kPadded && !list && !drops_rows() && are_bare_values() && are_simple() &&
+           combine != Combine::kExtremes;
+  }
+
   // The segments of an index, once `places` of its rows are sorted by group. `order` has their
   // numbers, and `sources` their entries in the values' gather, or the same.
   template <class Row>
@@ -45,6 +51,8 @@ inline const char* why_refused(const Job& job) {
     if (job.form != Form::kPadded && (array.group_stride != 0 || array.group_offsets != nullptr))
       return "only padded groups have rows of their own";
   }
+  if (job.nesting != nullptr && (!job.sums_whole_groups() || job.rows == 0))
+    return "nested axes go only with sums of whole groups, which have rows";
   if (job.mask && job.mask.kind != Kind::kBool) return "the mask is not bool";
   if (job.weights.gather) return "only the values have a gather";
   if (job.weights.has_heads() && job.term != TermKind::kValue) return "only values have heads";

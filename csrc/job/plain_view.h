@@ -8,9 +8,9 @@
 
 namespace reduce {
 
-// The terms are the float values of every row ...
+// The terms are the float values of every row of a matrix ...
 inline bool takes_every_value(const Job& job) {
-  return job.are_float_values() && !job.drops_rows();
+  return job.are_float_values() && !job.drops_rows() && job.nesting == nullptr;
 }
 
 // ... and the rows lie one stride apart.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "job/arrays.h"
+#include "job/nesting.h"
 #include "job/ties.h"
 
 namespace reduce {
@@ -18,6 +19,8 @@ struct Terms {
   bool weights_are_ties = false;
   const double* centre = nullptr;  // [groups, columns], for a formula that subtracts one
   Factor weights;                  // for each row, or each of its heads
+  // In place of the values' row and group strides. It lies in the host's memory.
+  const Nesting* nesting = nullptr;
 
   // For each group.
   REDUCE_INLINE int64_t outputs() const;

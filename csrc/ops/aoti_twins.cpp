@@ -61,6 +61,10 @@ TORCH_LIBRARY_FRAGMENT(reduce, library) {
   twin_of("reduce::group_max",
           "_aoti_group_max(Tensor x, Tensor? index, SymInt? num_groups, Tensor? ptr, "
           "Tensor? order, Scalar fill) -> (Tensor values, Tensor indices)");
+  twin_of("reduce::sum", "_aoti_sum_2(Tensor x, int? dtype, int[]? dim, bool keepdim) -> Tensor");
+  twin_of("reduce::mean",
+          "_aoti_mean_2(Tensor points, Tensor? lengths, Tensor? mask, Tensor? weights, "
+          "bool skip_nonfinite, bool keepdim, Scalar? fill, int? dtype, int[]? dim) -> Tensor");
 
   // For models that take a gradient.
   twin_of("reduce::_collect",

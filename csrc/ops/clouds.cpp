@@ -1,6 +1,7 @@
 // The operators on [..., N, C] clouds: mean, bounds, covariance, partial and finish.
 #include "job/results.h"
 #include "ops/call.h"
+#include "ops/dims.h"
 #include "ops/private_operators.h"
 
 namespace reduce::ops {
@@ -80,8 +81,20 @@ Tensor find_mean(const Tensor& points, const OptionalTensor& lengths, const Opti
 
 Tensor mean(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
             const OptionalTensor& weights, bool skip_nonfinite, bool keepdim,
-            const OptionalScalar& fill, OptionalType dtype) {
-  return find_mean(points, lengths, mask, weights, skip_nonfinite, keepdim, fill, dtype, nullptr);
+            const OptionalScalar& fill, OptionalType dtype, at::OptionalIntArrayRef dim) {
+  if (!dim)
+    return find_mean(points, lengths, mask, weights, skip_nonfinite, keepdim, fill, dtype, nullptr);
+  const Checks checks("mean", "points", points);
+  for (const auto& [name, is_used] : {std::pair{"lengths", is_given(lengths)},
+                                      {"mask", is_given(mask)},
+                                      {"weights", is_given(weights)},
+                                      {"skip_nonfinite", skip_nonfinite}}) {
+    checks.require(!is_used, "dim does not combine with ", name,
+                   "; leave dim out, and move that dimension to the N of [..., N, C]");
+  }
+  const ScalarType type = checks.result_type("mean", dtype);
+  return reduce_dims(checks, Dims(checks, dim), keepdim, "mean", type,
+                     checks.fill_bits(fill, type));
 }
 
 TensorPair precise_mean(const Tensor& points, const OptionalTensor& lengths,

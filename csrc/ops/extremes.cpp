@@ -26,44 +26,55 @@ void find_winners(const Checks& checks, Grouped& grouped, const Tensor& x, const
               MarkWinners{winners, ties.defined() ? ties.mutable_data_ptr<uint8_t>() : nullptr});
 }
 
-// With `first`, ties are there only if they are `wanted`.
-TensorTriple find_extremes(const Tensor& x, const Lists& lists, std::string_view reduce,
-                           const at::Scalar& fill, OptionalType dtype, bool first, bool wanted) {
-  const char* reducer = lists.is(Form::kIndex) ? "scatter" : "segment";
-  const char* picker = reduce == "min" ? "group_min" : "group_max";
-  const Checks checks(first ? picker : reducer, "x", x);
-  const ScalarType type = checks.result_type(reduce, dtype);
-  checks.require(
-      is_end(reduce) && (first ? !dtype && !lists.is(Form::kPadded) : x.is_floating_point()),
-      "these arguments have no ties");
+// The values, the ties if they are wanted, and the winning rows.
+TensorTriple with_winners(const Tensor& x, const Lists& lists, std::string_view reduce,
+                          const at::Scalar& fill, bool wants_ties) {
+  const Checks checks(reduce == "min" ? "group_min" : "group_max", "x", x);
+  const ScalarType type = checks.result_type(reduce, std::nullopt);
   const uint64_t fill_bits = checks.fill_bits(fill, type);
   Grouped grouped(checks, lists, x.sym_sizes());
   Tensor values = new_result(x, grouped.groups_shape(), type);
-  Tensor ties = wanted ? new_result(x, grouped.ties_shape(), at::kByte) : Tensor();
-  Tensor counts = new_result(x, grouped.groups_shape(), first ? at::kLong : grouped.count_type());
+  Tensor indices = new_result(x, grouped.groups_shape(), at::kLong);
+  const Sizes shape = grouped.ties_shape();
+  if (x.is_meta()) return {values, new_result(x, shape, at::kByte), indices};
+
+  grouped.reduce_rows(x, {reduce, values, fill_bits});
+  Tensor ties;
+  if (wants_ties) {
+    // Shrinking keeps the storage, and so the room for a last whole word.
+    ties = at::zeros_symint(c10::multiply_integers(shape) + 3, x.options().dtype(at::kByte))
+               .resize__symint(shape);
+  }
+  find_winners(checks, grouped, x, values, indices, ties);
+  return {values, ties, indices};
+}
+
+// The values, their ties, and how many each has.
+TensorTriple with_ties(const Tensor& x, const Lists& lists, std::string_view reduce,
+                       const at::Scalar& fill, OptionalType dtype) {
+  const Checks checks(lists.public_name(), "x", x);
+  const ScalarType type = checks.result_type(reduce, dtype);
+  const uint64_t fill_bits = checks.fill_bits(fill, type);
+  Grouped grouped(checks, lists, x.sym_sizes());
+  Tensor values = new_result(x, grouped.groups_shape(), type);
+  Tensor ties = new_result(x, grouped.ties_shape(), at::kByte);
+  Tensor counts = new_result(x, grouped.groups_shape(), grouped.count_type());
   if (x.is_meta()) return {values, ties, counts};
 
-  if (first || type != x.scalar_type()) grouped.reduce_rows(x, {reduce, values, fill_bits});
-  if (first) {
-    // Shrinking keeps the storage, and so the room for a last whole word.
-    if (wanted) ties = at::zeros({ties.numel() + 3}, ties.options()).resize_(ties.sizes());
-    find_winners(checks, grouped, x, values, counts, ties);
-  } else {
-    // Values tie before they are rounded to another type.
-    const bool is_own = type == x.scalar_type();
-    const Tensor ends = is_own ? values : new_result(x, grouped.groups_shape(), x.scalar_type());
-    grouped.reduce_rows(x, {.reduce = reduce,
-                            .result = ends,
-                            .fill = is_own ? fill_bits : 0,
-                            .ties = ties_in(ties, counts)});
-  }
+  // Values tie before they are rounded to another type.
+  const bool is_own = type == x.scalar_type();
+  if (!is_own) grouped.reduce_rows(x, {reduce, values, fill_bits});
+  const Tensor ends = is_own ? values : new_result(x, grouped.groups_shape(), x.scalar_type());
+  grouped.reduce_rows(x, {.reduce = reduce,
+                          .result = ends,
+                          .fill = is_own ? fill_bits : 0,
+                          .ties = ties_in(ties, counts)});
   return {values, ties, counts};
 }
 
 TensorPair pick(const Tensor& x, const Lists& lists, std::string_view reduce,
                 const at::Scalar& fill) {
-  const auto [values, ties, indices] =
-      find_extremes(x, lists, reduce, fill, std::nullopt, /*first=*/true, /*wanted=*/false);
+  const auto [values, ties, indices] = with_winners(x, lists, reduce, fill, /*wants_ties=*/false);
   return {values, indices};
 }
 
@@ -74,8 +85,13 @@ TensorPair pick(const Tensor& x, const Lists& lists, std::string_view reduce,
 TensorTriple extremes(const Tensor& x, int64_t form, const OptionalTensor& list,
                       const OptionalTensor& order, c10::SymInt num_groups, std::string_view reduce,
                       const at::Scalar& fill, OptionalType dtype, bool first) {
-  return find_extremes(x, {form, list, order, num_groups}, reduce, fill, dtype, first,
-                       /*wanted=*/true);
+  const Lists lists{form, list, order, num_groups};
+  Checks("_extremes", "x", x)
+      .require(
+          is_end(reduce) && (first ? !dtype && !lists.is(Form::kPadded) : x.is_floating_point()),
+          "these arguments have no ties");
+  return first ? with_winners(x, lists, reduce, fill, /*wants_ties=*/true)
+               : with_ties(x, lists, reduce, fill, dtype);
 }
 
 TensorPair group_min(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,

@@ -4,15 +4,11 @@
 namespace reduce::ops {
 namespace {
 
-const char* public_name(const Lists& lists) {
-  return lists.is(Form::kIndex) ? "scatter" : "segment";
-}
-
 // The second result is there if `is_precise`.
 TensorPair reduce_groups(const Tensor& x, const Lists& lists, std::string_view reduce,
                          const at::Scalar& fill, OptionalType dtype, const OptionalTensor& weights,
                          bool is_precise = false) {
-  const Checks checks(public_name(lists), "x", x);
+  const Checks checks(lists.public_name(), "x", x);
   const ScalarType type = checks.result_type(reduce, dtype);
   const uint64_t fill_bits = checks.fill_bits(fill, type);
   Grouped grouped(checks, lists, x.sym_sizes());

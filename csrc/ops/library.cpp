@@ -17,11 +17,13 @@ TORCH_LIBRARY(reduce, library) {
     for (const auto device : {at::kCPU, at::kCUDA}) library.impl(name.c_str(), device, kernel);
     if (!waits) library.impl(name.c_str(), at::kMeta, kernel);
   };
-  define(TORCH_FN(sum), "sum(Tensor x, *, ScalarType? dtype=None) -> Tensor");
+  define(
+      TORCH_FN(sum),
+      "sum(Tensor x, *, ScalarType? dtype=None, int[1]? dim=None, bool keepdim=False) -> Tensor");
   define(TORCH_FN(mean),
          "mean(Tensor points, Tensor? lengths=None, Tensor? mask=None, Tensor? weights=None, *, "
          "bool skip_nonfinite=False, bool keepdim=False, Scalar? fill=None, "
-         "ScalarType? dtype=None) -> Tensor");
+         "ScalarType? dtype=None, int[1]? dim=None) -> Tensor");
   define(TORCH_FN(bounds),
          "bounds(Tensor points, Tensor? lengths=None, Tensor? mask=None, *, "
          "bool skip_nonfinite=False, bool keepdim=False, Scalar? fill=None) "

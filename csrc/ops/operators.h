@@ -35,11 +35,11 @@ inline bool is_end(std::string_view reduce) { return reduce == "min" || reduce =
 
 namespace ops {
 
-Tensor sum(const Tensor& x, OptionalType dtype);
+Tensor sum(const Tensor& x, OptionalType dtype, at::OptionalIntArrayRef dim, bool keepdim);
 
 Tensor mean(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
             const OptionalTensor& weights, bool skip_nonfinite, bool keepdim,
-            const OptionalScalar& fill, OptionalType dtype);
+            const OptionalScalar& fill, OptionalType dtype, at::OptionalIntArrayRef dim);
 
 TensorPair bounds(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
                   bool skip_nonfinite, bool keepdim, const OptionalScalar& fill);

@@ -26,6 +26,7 @@ struct Lists {
   c10::SymInt num_groups = 0;
 
   bool is(Form other) const { return form == static_cast<int64_t>(other); }
+  const char* public_name() const { return is(Form::kIndex) ? "scatter" : "segment"; }
 };
 
 inline Lists by_mask(const OptionalTensor& mask) {

@@ -1,5 +1,4 @@
 // The private operators that take groups' rows back to their members.
-#include <ATen/ExpandUtils.h>
 
 #include "ops/grouped.h"
 

@@ -45,7 +45,7 @@ def test_reductions(mode, dtype, kind, rows, device):
     x = hostile.values(np.random.default_rng(0), kind, (rows, 3), dtype)
     ptr, index = torch.tensor([0, 2, rows]), torch.arange(rows) % 2
     expected = [
-        *(oracle.mean(x), oracle.flat_sum(x), *oracle.bounds(x), oracle.mean(x)),
+        *(oracle.mean(x), oracle.total(x), *oracle.bounds(x), oracle.mean(x)),
         *(*oracle.covariance(x), oracle.mean(x, weights=x[:, 0])),
         *(oracle.segment(x, ptr), oracle.scatter(x, index, 2)),
     ]

@@ -85,7 +85,7 @@ def test_any_bit_patterns(dtype, result, device, data):
     patterns = st.lists(st.integers(torch.iinfo(bits).min, torch.iinfo(bits).max), max_size=9)
     x = torch.tensor(data.draw(patterns), dtype=bits).view(dtype)
     x = torch.cat([x, -x[: data.draw(st.integers(0, 9))]])
-    assert_same_bits(tr.sum(x.to(device), result), oracle.flat_sum(x, result))
+    assert_same_bits(tr.sum(x.to(device), result), oracle.total(x, result))
     for actual in both_routes(x.to(device), result):
         assert_same_bits(actual, oracle.mean(x, dtype=result))
 

@@ -53,13 +53,22 @@ PLANS = {
     "medium maximum": (Job(cloud(1, 10**6, 3), **MAXIMUM), "packed blocks"),
     "long cloud": (Job(cloud(1, 2**24 // 3, 3)), "packed blocks"),
     "longer cloud": (Job(cloud(1, 2**24 // 3 + 1, 3)), "deep blocks"),
+    "small features": (Job(cloud(1, 1000, 1000)), "plain teams"),
+    "features": (Job(cloud(1, 4096, 768)), "axes"),
+    "few rows of features": (Job(cloud(1, 16, 10**6)), "quad teams"),
+    "last dimension": (Job(cloud(8192, 768, 1)), "plain teams"),
+    "last dimension, half": (Job(cloud(8192, 768, 1, dtype=torch.float16)), "axes"),
+    "long last dimension": (Job(cloud(1024, 50_257, 1)), "axes"),
+    "features, float64 result": (Job(cloud(1, 8192, 768), dtype=torch.float64), "blocks"),
     "large gaps": (Job(cloud(1, 10**7, 12)[..., :3]), "blocks"),
     "weighted": (Job(cloud(1, 10**6, 3), **WEIGHTED), "blocks"),
     "weighted and finite": (Job(cloud(1, 10**6, 3), skip_nonfinite=True, **WEIGHTED), "mark rows"),
     "finite points": (Job(cloud(1, 100, 16), skip_nonfinite=True), "teams"),
     "finite features": (Job(cloud(1, 100, 17), skip_nonfinite=True), "mark rows"),
     "short states": (Job(cloud(1, 5, 3), results=("states",)), "packed blocks"),
-    "offsets past 32 bits": (Job(cloud(1, 1, 3).expand(2**19, 4096, 3)), "teams"),
+    "offsets past 32 bits": (Job(cloud(1, 1, 3).expand(2**19, 4096, 3), **MAXIMUM), "teams"),
+    "small float64": (Job(cloud(1, 10**5, 3, dtype=torch.float64)), "axes"),
+    "triangles in a plane": (Job(cloud(10**6, 3, 2)), "axes"),
     "no columns": (Job(cloud(2, 5, 0), list=cloud(2).int()), "check lists"),
     "few ragged rows": (ragged(1000, 3, 10), "plain teams"),
     "ragged points": (ragged(10**6, 3, 1000), "plain teams, packed blocks"),
@@ -95,7 +104,7 @@ def test_every_route_is_chosen_somewhere_and_is_forced_only_where_it_can_be(card
         return set(job.plan(CARDS[card], forced))
 
     assert set().union(*(chosen(job) for job, _ in PLANS.values())) == set(jobs.ROUTES)
-    for route in ["teams", "plain teams", "quad teams", "strips", "blocks", "deep blocks"]:
+    for route in ["teams", "plain teams", "quad teams", "strips", "axes", "blocks", "deep blocks"]:
         assert chosen(Job(cloud(1, 100, 4)), route) == {route}
         assert chosen(PLANS["weighted"][0], route) == {"blocks"}
 
@@ -103,7 +112,7 @@ def test_every_route_is_chosen_somewhere_and_is_forced_only_where_it_can_be(card
 @pytest.mark.parametrize("route", jobs.ROUTES[1:])
 def test_random_cases_on_a_forced_route(route, cuda):
     with jobs.routes(route) as taken:
-        for name in ("sum", "mean", "bounds", "segment", "scatter"):
+        for name in ("sum", "mean", "dims", "bounds", "segment", "scatter"):
             for seed in range(40):
                 random_cases.check(name, seed, 5000, [cuda])
         for seed in range(20):
@@ -124,7 +133,7 @@ def test_sizes_around_every_boundary(dtype, result, device):
     for size in SIZES:
         x, flat = points[:size], points.flatten()[1 : 1 + size]
         assert_same_bits(tr.mean(x.to(device), dtype=result), oracle.mean(x, dtype=result), size)
-        assert_same_bits(tr.sum(flat.to(device), result), oracle.flat_sum(flat, result), size)
+        assert_same_bits(tr.sum(flat.to(device), result), oracle.total(flat, result), size)
 
 
 def messages(columns, reduce):
@@ -139,6 +148,8 @@ def halves(rows):
 SWITCHES = [
     ("mean", lambda n: [torch.randn(n, 3)], [16_385, 2**24 // 9 + 1, 2**24 // 3 + 1]),
     ("mean", lambda n: [torch.randn(n)], [2**23 + 1, 2**24]),
+    ("mean", lambda n: [torch.randn(n, 256)], [2**12]),
+    ("mean", lambda n: [torch.randn(n, dtype=torch.float64)], [2**20]),
     ("mean", lambda n: [torch.randn(n, 3), None, torch.rand(n) < 0.5], [16_385]),
     ("mean", lambda n: [torch.randn(9, n), None, None, None, True], [17]),
     ("mean", lambda n: [torch.randn(1, 5, n), torch.tensor([2])], [1]),

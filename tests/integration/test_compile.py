@@ -105,7 +105,7 @@ def test_inductor(device):
 @pytest.mark.slow
 def test_inductor_trains(device):
     def loss(x):
-        chosen = ROWS[2:11:2] + ROWS[11:14]
+        chosen = ROWS[2:11:2] + ROWS[11:15]
         return torch.stack([loss_of(row.function(x)) for row in chosen]).sum()
 
     x = cloud(device).requires_grad_()

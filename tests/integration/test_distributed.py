@@ -31,7 +31,7 @@ def run_rank(rank, ranks, backend, device, store):
             with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
                 assert_same_bits(tr.distributed.mean(shard(x)), oracle.mean(x))
             assert [call.args[0].dtype for call in all_reduce.call_args_list] == [torch.int64]
-            assert_same_bits(tr.distributed.sum(shard(x)), oracle.flat_sum(x))
+            assert_same_bits(tr.distributed.sum(shard(x)), oracle.total(x))
     assert tr.distributed.sum(shard(torch.arange(1001))).item() == 500_500
 
     accumulator = tr.Accumulator()

@@ -157,6 +157,31 @@ void check_means(Backend& backend, const Sample<T>& sample) {
   sample.require_means(means, "mean of a state");
 }
 
+// The first rows of the values, as layers that skip a row between them. Nested or gathered, they
+// have the same sums.
+template <class T>
+void check_nesting(Backend& backend, const Sample<T>& sample) {
+  const int64_t inner = 1 + below(sample.rows);
+  const int64_t layers = (sample.rows + 1) / (inner + 1);
+  std::vector<int64_t> order(inner * layers);
+  for (int64_t row = 0; row < inner * layers; ++row) order[row] = row + row / inner;
+  const std::vector<int64_t> ends{0, inner * layers};
+  std::vector<T> expected(sample.columns);
+  Job gathered = sample.job({.result = expected.data()});
+  static_cast<Groups&>(gathered) = {1, ends[1], {ends.data()}, Form::kSegments};
+  gathered.values.gather = {{order.data()}, sample.rows};
+  backend.reduce(gathered);
+
+  const Nesting nesting{{1, {{sample.columns, 1}}},
+                        {2, {{inner, sample.stride}, {layers, (inner + 1) * sample.stride}}}};
+  std::vector<T> sums(sample.columns);
+  Job nested = sample.job({.result = sums.data()});
+  static_cast<Groups&>(nested) = {.groups = 1, .rows = ends[1]};
+  nested.nesting = &nesting;
+  backend.reduce(nested);
+  require(sums == expected, "sum over two axes");
+}
+
 template <class T>
 void check_minima(Backend& backend, const Sample<T>& sample) {
   std::vector<T> minima(sample.sums.size());
@@ -293,7 +318,9 @@ int main() try {
     check_means(backend, wide);
     check_minima(backend, narrow);
     check_minima(backend, wide);
+    check_nesting(backend, narrow);
     if (round % 5 != 0) continue;
+    check_nesting(backend, wide);
     check_weighted_sums(backend, narrow);
     check_derivatives(backend, narrow);
     check_derivatives(backend, wide);

@@ -173,7 +173,7 @@ def test_what_has_no_gradient_says_so(row):
         gradient(row.function, cloud("cpu"))
 
 
-def test_autocast_widens_only_the_flat_sum(device):
+def test_autocast_widens_only_sum(device):
     x = torch.ones(70_000, 1, dtype=torch.float16, device=device)
     with torch.autocast(device):
         assert tr.sum(x).dtype == x.sum().dtype

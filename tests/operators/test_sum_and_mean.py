@@ -37,7 +37,7 @@ def test_hostile_data(kind, rows, dtype, device):
     x = hostile.values(np.random.default_rng(rows), kind, (rows, 3), dtype)
     for result in {dtype, torch.float64}:
         assert_same_bits(tr.mean(x.to(device), dtype=result), oracle.mean(x, dtype=result))
-        assert_same_bits(tr.sum(x.to(device), result), oracle.flat_sum(x, result))
+        assert_same_bits(tr.sum(x.to(device), result), oracle.total(x, result))
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:])
@@ -114,7 +114,7 @@ def test_layout_changes_no_bit(layout, shape, dtype, device):
     x = hostile.values(np.random.default_rng(1), "band", shape, dtype)
     view = hostile.laid_out(x.to(device), layout)
     assert_same_bits(tr.mean(view), oracle.mean(x))
-    assert_same_bits(tr.sum(view), oracle.flat_sum(x))
+    assert_same_bits(tr.sum(view), oracle.total(x))
     assert_same_bits(tr.bounds(view), oracle.bounds(x))
 
 
@@ -165,8 +165,8 @@ def test_result_shapes(shape, result, kept, device):
 @pytest.mark.parametrize("rows", [0, 9, 30_000])
 def test_integers(dtype, rows, device):
     x = hostile.values(np.random.default_rng(2), "normal", (rows, 3), dtype)
-    assert_same_bits(tr.sum(x.to(device)), oracle.flat_sum(x))
-    assert_same_bits(tr.sum(x.to(device)[:, :2], torch.int64), oracle.flat_sum(x[:, :2]))
+    assert_same_bits(tr.sum(x.to(device)), oracle.total(x))
+    assert_same_bits(tr.sum(x.to(device)[:, :2], torch.int64), oracle.total(x[:, :2]))
     assert_same_bits(
         tr.mean(x.to(device), dtype=torch.float32), oracle.mean(x, dtype=torch.float32)
     )

@@ -212,9 +212,15 @@ def group_softmax(g, x, result, index=None, num_groups=None, ptr=None):
 
 
 @quiet
-def flat_sum(g, x, **_):
+def to_each_value(share, x, dim):
+    dims = oracle.listed_dims(x, dim)
+    return share.reshape([1 if d in dims else x.size(d) for d in range(x.dim())]).expand_as(x)
+
+
+def total(g, x, dim=None, **_):
     """A gradient of x's type is passed on as a view, so a NaN keeps its bits."""
-    return {"x": (g if g.dtype == x.dtype else stored(as_array(g), x.new_empty(()))).expand_as(x)}
+    share = g if g.dtype == x.dtype else stored(as_array(g), x.new_empty(g.shape))
+    return {"x": to_each_value(share, x, dim)}
 
 
 def as_groups(points, lengths=None, mask=None, skip_nonfinite=False, **_):
@@ -232,7 +238,12 @@ def cloud_shares(g, points, values, members, reduce):
 
 
 @quiet
-def mean(g, points, weights=None, **choice):
+def mean(g, points, weights=None, dim=None, **choice):
+    if dim is not None:
+        work = working_type(points, g)
+        count = math.prod(points.size(d) for d in oracle.listed_dims(points, dim))
+        share = np.asarray(as_array(g).astype(work) / work(count))
+        return {"points": to_each_value(stored(share, points.new_empty(g.shape)), points, dim)}
     values, members, shape = as_groups(points, **choice)
     if weights is None:
         return {"points": stored(cloud_shares(g, points, values, members, "mean"), points)}

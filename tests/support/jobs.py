@@ -17,7 +17,7 @@ DIVISORS = ["one", "count", "weight", "positive weight"]
 ROUTES = [
     *("check lists", "scatter bins", "mark rows", "sort", "scatter digits", "lone rows"),
     *("teams", "plain teams", "quad teams", "listed teams", "end teams"),
-    *("strips", "blocks", "packed blocks", "deep blocks"),
+    *("strips", "axes", "blocks", "packed blocks", "deep blocks"),
 ]
 
 

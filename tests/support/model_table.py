@@ -53,6 +53,11 @@ def wide_sum(x: Tensor) -> Tensor:
     return tr.sum(x[:, :, :2], torch.float64)
 
 
+def over_dims(x: Tensor) -> Tensor:
+    sums = tr.sum(x, dim=(0, -1), keepdim=True) + ops.sum(x[0, 0, 0], dim=0)
+    return joined([sums, tr.mean(x, dim=-1), ops.mean(x, dim=[2, 0], keepdim=True)])
+
+
 def mean(x: Tensor) -> Tensor:
     return ops.mean(x)
 
@@ -184,6 +189,7 @@ ROWS = [
     Row(weighted_groups),
     Row(group_extremes),
     Row(gathered_softmax),
+    Row(over_dims),
     Row(center, reproducible_gradient=False),
     Row(normalize, only_operators=False, reproducible_gradient=False),
     Row(voxel_downsample, fixed_shapes=False, onnx_refuses="voxelize"),

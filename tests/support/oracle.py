@@ -119,9 +119,22 @@ def rows_of(x, dtype):
     return as_array(rows) if dtype in FORMATS else rows.numpy().astype(object)
 
 
-def flat_sum(x, dtype=None):
-    dtype = result_type(x, "sum", dtype)
-    return as_tensor(combine(rows_of(x.reshape(-1), dtype)[:, 0], "sum", dtype, 0), dtype, ())
+def listed_dims(x, dim):
+    named = range(x.dim()) if dim is None else [dim] if isinstance(dim, int) else dim
+    return sorted(each % x.dim() for each in named if x.dim())
+
+
+def over_dims(x, reduce, dim, keepdim, dtype, fill):
+    dims = listed_dims(x, dim)
+    kept = [d for d in range(x.dim()) if d not in dims]
+    sizes = [math.prod(x.size(d) for d in part) for part in (kept, dims)]
+    rows = rows_of(on_host(x).permute(kept + dims).reshape(sizes), dtype)
+    shape = [1 if d in dims else x.size(d) for d in (range(x.dim()) if keepdim else kept)]
+    return as_tensor([combine(row, reduce, dtype, fill) for row in rows], dtype, shape)
+
+
+def total(x, dtype=None, dim=None, keepdim=False):
+    return over_dims(x, "sum", dim, keepdim, result_type(x, "sum", dtype), 0)
 
 
 def kept_points(points, lengths=None, mask=None, skip_nonfinite=False):
@@ -171,8 +184,11 @@ def mean(
     keepdim=False,
     fill=None,
     dtype=None,
+    dim=None,
 ):
     dtype, fill = dtype or points.dtype, math.nan if fill is None else fill
+    if dim is not None:
+        return over_dims(points, "mean", dim, keepdim, dtype, fill)
     results = [
         combine(column, "mean", dtype, fill)
         if weights is None

@@ -157,7 +157,7 @@ def sum_case(draw):
     for _ in range(draw.pick([0, 0, 1, 2])):
         shape.insert(draw.pick([0, 1]), draw.size(draw.elements // max(int(np.prod(shape)), 1)))
     x = draw.values(tuple(shape), draw.chance(0.15))
-    return torch_reduce.sum, oracle.flat_sum, {"x": x, "dtype": draw.dtype()}
+    return torch_reduce.sum, oracle.total, {"x": x, "dtype": draw.dtype()}
 
 
 def mean_case(draw):
@@ -170,6 +170,29 @@ def mean_case(draw):
         "fill": draw.pick([None, 0.1]),
         "dtype": draw.dtype(integers),
     }
+    return torch_reduce.mean, oracle.mean, case
+
+
+def dims_case(draw):
+    """The kind's pattern runs along the reduced dimensions, taken together."""
+    rank, integers = draw.pick([1, 2, 2, 3, 3, 3, 4, 4, 5, 6]), draw.chance(0.12)
+    order = draw.rng.permutation(rank).tolist()
+    reduced = draw.pick(range(1, rank + 1))
+    sizes = []
+    for place in range(rank - 1, -1, -1):
+        most = draw.elements if place < reduced else min(MOST_RESULTS, draw.elements)
+        left = most // max(math.prod(sizes), 1)
+        size = draw.size(round(left ** (1 if place == 0 else 0.7)))
+        size = size or draw.pick([0, *[2] * 9])
+        sizes.insert(0, size // 8 * 8 if size >= 8 and draw.chance(0.5) else size)
+    rows = draw.rows(math.prod(sizes[:reduced]), sizes[reduced:], integers)
+    x = rows.reshape(sizes).movedim(list(range(rank)), order).contiguous()
+    dim = [d - draw.pick([0, rank]) for d in order[:reduced]]
+    case = {"dim": dim[0] if reduced == 1 and draw.chance(0.5) else dim}
+    case["keepdim"] = draw.chance(0.3)
+    if draw.chance(0.5):
+        return torch_reduce.sum, oracle.total, case | {"x": x, "dtype": draw.dtype()}
+    case |= {"points": x, "fill": draw.pick([None, 0.1]), "dtype": draw.dtype(integers)}
     return torch_reduce.mean, oracle.mean, case
 
 
@@ -287,10 +310,11 @@ CASES = {
     "group": group_case,
     "group_extremes": group_extremes_case,
     "group_softmax": group_softmax_case,
+    "dims": dims_case,
 }
 NOT_ROUNDED = {"voxelize", "gather", "group", "group_softmax"}
 BACKWARD = {
-    torch_reduce.sum: gradient_oracle.flat_sum,
+    torch_reduce.sum: gradient_oracle.total,
     torch_reduce.mean: gradient_oracle.mean,
     torch_reduce.bounds: gradient_oracle.bounds,
     torch_reduce.covariance: gradient_oracle.covariance,

@@ -82,6 +82,14 @@ struct HeadAndBracket {
     return try_round_mean(estimate(), count.value(), kind);
   }
 
+  // With no division: the exact sum lies between `head` plus either end of `errors`. An overflow
+  // decides nothing, as it may have happened on the way.
+  __device__ __forceinline__ Rounded try_round(Kind kind) const {
+    if (special != 0) return {round_to(special, kind), true};
+    const uint64_t bits = round_sum(head, errors.high, kind);
+    return {bits, is_finite(head + errors.high) && bits == round_sum(head, errors.low, kind)};
+  }
+
   __device__ __forceinline__ bool try_store(const Job& job, Target target) const {
     return try_store_estimate(job, target, estimate());
   }
@@ -93,5 +101,11 @@ struct HeadAndBracket {
     errors.add(sum.low);
   }
 };
+
+template <class Term>
+using BracketOf = std::conditional_t<sizeof(Term) == 4, Bracket, HeadAndBracket>;
+
+// Tiny groups are bound by their additions, so those of missing rows are skipped from these on.
+constexpr __device__ bool is_worth_skipping(int row) { return row == 2 || row == 4; }
 
 }  // namespace reduce::cuda

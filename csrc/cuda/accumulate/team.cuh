@@ -7,6 +7,16 @@
 
 namespace reduce::cuda {
 
+template <class Total, int kSlots>
+struct Totals {
+  Total slot[kSlots];
+
+  __device__ __forceinline__ void merge(const Totals& other) {
+#pragma unroll
+    for (int k = 0; k < kSlots; ++k) slot[k].merge(other.slot[k]);
+  }
+};
+
 template <class Reader, Combine kHow>
 class Team {
  public:
@@ -44,12 +54,11 @@ class Team {
   }
 
  private:
-  using Sum = std::conditional_t<sizeof(Term) == 4, Bracket, HeadAndBracket>;
-
   __device__ __forceinline__ void add(const Loaded<Term, Reader::kRows, kSlots>& loaded) {
     if constexpr (!Reader::kKeepsAll) count_.add(__popc(loaded.kept_rows));
 #pragma unroll
     for (int i = 0; i < Reader::kRows; ++i) {
+      if (Reader::kKeepsAll && sizeof(Term) == 8 && is_worth_skipping(i) && !loaded.keeps(i)) break;
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
         if constexpr (kHow == Combine::kExactSum) {
@@ -77,14 +86,9 @@ class Team {
     merge_lanes(warps);
   }
 
-  struct Totals {
-    std::conditional_t<kHow == Combine::kExactSum, Sum, IntegerTotal<kHow, Term>> slot[kSlots];
-
-    __device__ __forceinline__ void merge(const Totals& other) {
-#pragma unroll
-      for (int k = 0; k < kSlots; ++k) slot[k].merge(other.slot[k]);
-    }
-  } totals_;
+  Totals<std::conditional_t<kHow == Combine::kExactSum, BracketOf<Term>, IntegerTotal<kHow, Term>>,
+         kSlots>
+      totals_;
   IntegerSum<int> count_;
 };
 
@@ -123,8 +127,8 @@ __device__ __forceinline__ unsigned store_totals(const Outputs& outputs, int ite
         open |= rounded.decided ? 0U : 1U << slot;
       }
     };
-    // Four sums are worth a branch around their division.
-    if constexpr (kSlots == 4) {
+    // Several sums, or one of float64, are worth a branch around their division.
+    if constexpr (kSlots > 1 || sizeof(Total) > sizeof(Bracket)) {
       outputs.divisor_for(count) <= 1 ? round() : round(outputs.small_divisor_for(count));
     } else {
       round(outputs.small_divisor_for(count));
@@ -141,6 +145,41 @@ struct ExactRoom {
 
   int bins[2 * Ops::kWords];
   int64_t work[kExactWorkSums * Ops::kMergedWords];
+
+  static __device__ __forceinline__ ExactRoom& of_warp() {
+    return dynamic_shared<ExactRoom>()[threadIdx.x / kWarp];
+  }
+
+  __device__ __forceinline__ Bin bin(int sum) const {
+    return {static_cast<int>(bins - dynamic_shared<int>()) + sum * Ops::kWords, 1};
+  }
+
+  // For any number of terms. Each lane counts down its own `budget`, from kBudget, and carries when
+  // that is spent. So between two carries of a word, the warp adds at most half its room to it.
+  static constexpr int kBudget = Ops::kRoom / (2 * kWarp);
+  __device__ __noinline__ int add_carrying(Term term, int budget) {
+    Ops::add(bin(0), term);
+    if (budget > 1) return budget - 1;
+    Ops::carry(bin(0));
+    return kBudget;
+  }
+
+  // The whole warp calls these two.
+
+  __device__ __forceinline__ void clear(int sums) {
+    for (int k = lane_in_warp(); k < sums * Ops::kWords; k += kWarp) bins[k] = 0;
+    __syncwarp();
+  }
+
+  // From the bins to `work`.
+  __device__ __forceinline__ void collect(int sums) {
+    __syncwarp();
+    for (int k = lane_in_warp(); k < sums * Ops::kMergedWords; k += kWarp) {
+      const int* own = bins + k / Ops::kMergedWords * Ops::kWords;
+      work[k] = Ops::merged_word(k % Ops::kMergedWords, [&](int word) { return own[word]; });
+    }
+    __syncwarp();
+  }
 };
 
 // For an output that its bracket left open: the whole warp reads the group again.
@@ -149,10 +188,8 @@ __device__ __noinline__ void redo_exactly(const Job& job, Unit unit, RowRange ro
   using Term = typename Reader::Term;
   using Ops = typename ExactRoom<Term>::Ops;
   static_assert(kLoneShortRows <= Ops::kRoom, "a short group needs no carry");
-  auto& room = dynamic_shared<ExactRoom<Term>>()[threadIdx.x / kWarp];
-  const auto first_word = static_cast<int>(room.bins - dynamic_shared<int>());
-  for (int k = lane_in_warp(); k < Reader::kSlots * Ops::kWords; k += kWarp) room.bins[k] = 0;
-  __syncwarp();
+  auto& room = ExactRoom<Term>::of_warp();
+  room.clear(Reader::kSlots);
   const Reader reader(job, unit);
   IntegerSum<int> count;
 #pragma unroll 1
@@ -160,15 +197,10 @@ __device__ __noinline__ void redo_exactly(const Job& job, Unit unit, RowRange ro
     const auto loaded = reader.read({{row, row + 1}, 1});
     count.add(loaded.keeps(0) ? 1 : 0);
     for (int slot = 0; slot < Reader::kSlots; ++slot)
-      Ops::add({first_word + slot * Ops::kWords, 1}, loaded.term[0][slot]);
+      Ops::add(room.bin(slot), loaded.term[0][slot]);
   }
   merge_in_warp(kWarp, count);
-  __syncwarp();
-  for (int k = lane_in_warp(); k < Reader::kSlots * Ops::kMergedWords; k += kWarp) {
-    const int* bin = room.bins + k / Ops::kMergedWords * Ops::kWords;
-    room.work[k] = Ops::merged_word(k % Ops::kMergedWords, [&](int word) { return bin[word]; });
-  }
-  __syncwarp();
+  room.collect(Reader::kSlots);
   if (lane_in_warp() == 0)
     store_exact(job, {unit.group, unit.number, count.sum}, room.work, layout_for<Term>());
   __syncwarp();

@@ -1,0 +1,106 @@
+// Reads a nested job a stretch of rows at a time: long ones in place, short ones through a buffer.
+#pragma once
+
+#include "cpu/reading.h"
+
+namespace reduce::cpu {
+
+// From this many rows, a stretch outweighs folding its lanes into the totals.
+inline constexpr int64_t kMinStretchRows = 2048;
+
+// Calls `visit(rows before it, first value, rows)` for each stretch along the rows' first axis.
+template <class T, class Visit>
+REDUCE_INLINE void for_each_stretch(const Job& job, const Piece& piece, const Visit& visit) {
+  const Axes& rows = job.nesting->rows;
+  const Axis along = rows.axis[0];
+  const Axis across = rows.axis[1];
+  const T* values = static_cast<const T*>(job.values.data) +
+                    job.nesting->outputs.offset_of(piece.group * job.columns + piece.first_output);
+  for (int64_t row = piece.rows.begin; row < piece.rows.end;) {
+    int64_t skipped = row % along.size;
+    const T* start = values + rows.offset_of(row - skipped);
+    // The second axis needs no division.
+    for (int64_t step = row / along.size % across.size; step < across.size && row < piece.rows.end;
+         ++step, start += across.stride) {
+      const int64_t count = smaller(along.size - skipped, piece.rows.end - row);
+      visit(row - piece.rows.begin, start + std::exchange(skipped, 0) * along.stride, count);
+      row += count;
+    }
+  }
+}
+
+// Calls `visit(row within the piece, column, value)` for each value.
+template <class T, class Visit>
+REDUCE_INLINE void for_each_nested_value(const Job& job, const Piece& piece, const Visit& visit) {
+  const int64_t row_stride = job.nesting->rows.axis[0].stride;
+  const int64_t column_stride = job.values.column_stride;
+  const int columns = piece.outputs;
+  for_each_stretch<T>(job, piece, [=](int64_t place, const T* first, int64_t rows) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int c = 0; c < columns; ++c)
+        visit(place + row, c, first[row * row_stride + c * column_stride]);
+    }
+  });
+}
+
+template <class T, class Term>
+int64_t write_nested(const Job& job, const Piece& piece, Term* __restrict buffer) {
+  const auto term = [](T value) {
+    if constexpr (kIsInteger<T>)
+      return as_double(value);
+    else
+      return value;
+  };
+  const Axis along = job.nesting->rows.axis[0];
+  if (piece.outputs == 1 && along.stride == 1) {
+    with_fixed_count(along.size, [&](auto size) {
+      for_each_stretch<T>(job, piece, [=](int64_t place, const T* first, int64_t rows) {
+        if (rows != size) return void(std::transform(first, first + rows, buffer + place, term));
+        for (int64_t row = 0; row < size; ++row) buffer[place + row] = term(first[row]);
+      });
+    });
+  } else {
+    for_each_nested_value<T>(job, piece, [=, columns = piece.outputs](int64_t row, int c, T value) {
+      buffer[row * columns + c] = term(value);
+    });
+  }
+  return piece.rows.size();
+}
+
+template <class T, class Total>
+void add_nested_values(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
+  const Axis along = job.nesting->rows.axis[0];
+  if constexpr (kIsSum<Total> && kIsInteger<T>) {
+    add_buffered<double>(loops, job, piece, totals, write_nested<T, double>);
+  } else if constexpr (kIsSum<Total>) {
+    const bool fills_vectors = job.values.column_stride == 1 && piece.outputs >= kVectorLanes;
+    if (along.size < (fills_vectors ? kBufferTerms / piece.outputs : kMinStretchRows))
+      return void(add_buffered<T>(loops, job, piece, totals, write_nested<T, T>));
+    for_each_stretch<T>(job, piece, [&](int64_t /*place*/, const T* first, int64_t rows) {
+      add_matrix(loops,
+                 Matrix<T>{first, rows, piece.outputs, along.stride, job.values.column_stride},
+                 totals);
+    });
+  } else if constexpr (kIsInteger<T> && std::is_same_v<Total, IntegerSum<uint64_t>>) {
+    if (piece.outputs == 1 && along.stride == 1)
+      return for_each_stretch<T>(job, piece, [&](int64_t /*place*/, const T* first, int64_t rows) {
+        totals->add(loops.add_integers(first, job.values.kind, rows));
+      });
+    for_each_nested_value<T>(job, piece, [=](int64_t /*row*/, int c, T value) {
+      totals[c].add(static_cast<int64_t>(value));
+    });
+  } else {
+    std::abort();  // No nested job has these totals for this type.
+  }
+}
+
+// As add_piece(), for any job.
+template <class Total>
+int64_t add_rows(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
+  if (job.nesting == nullptr) return add_piece(loops, job, piece, totals);
+  with_element_type(job.values.kind,
+                    [&]<class T>(T /*zero*/) { add_nested_values<T>(loops, job, piece, totals); });
+  return piece.rows.size();
+}
+
+}  // namespace reduce::cpu

@@ -1,0 +1,82 @@
+// Sums and means over any dimensions of a view, read where it lies.
+#include "ops/dims.h"
+
+#include "ops/matrices.h"
+
+namespace reduce::ops {
+namespace {
+
+// Consecutive rows that fill a cache line, so that outputs gain nothing from being read together.
+constexpr int64_t kLineRows = 16;
+
+void run_nested(const Tensor& x, const Nesting& nesting, const Outputs& outputs) {
+  const Axis rows = nesting.rows.axis[0];
+  const Axis first = nesting.outputs.axis[0];
+  const bool reads_alone =
+      rows.size > 1 && rows.stride < first.stride &&
+      (nesting.rows.count > 1 ? rows.size >= kLineRows : nesting.outputs.count == 1);
+  const Axis columns = reads_alone || first.size == 1 ? Axis{1, 1} : first;
+  Call call(x.device());
+  Job& job = call.job;
+  job.columns = columns.size;
+  job.groups = nesting.outputs.size() / columns.size;
+  job.rows = nesting.rows.size();
+  job.values = {{x.const_data_ptr(), *kind_of(x.scalar_type())}, columns.stride};
+  if (nesting.rows.count > 1 || nesting.outputs.count > 2) {
+    job.nesting = &nesting;
+  } else {
+    job.values.row_stride = rows.size > 1 ? rows.stride : columns.size * columns.stride;
+    job.values.group_stride = nesting.outputs.axis[reads_alone ? 0 : 1].stride;
+  }
+  call.reduce(outputs);
+}
+
+// The result is contiguous, and has the other dimensions of `x` in their order.
+void fill_result(const Tensor& x, const Dims& dims, const Tensor& result, std::string_view reduce,
+                 uint64_t fill) {
+  if (x.numel() == 0 || (result.numel() == 1 && x.is_non_overlapping_and_dense())) {
+    const Nesting flat{{.axis = {{result.numel(), 0}}}, {.axis = {{x.numel(), 1}}}};
+    if (result.numel() > 0) run_nested(x, flat, outputs_for(reduce, result, fill));
+    return;
+  }
+  c10::DimVector order = dims_by_stride(x, 0);
+  const auto reduced = std::stable_partition(
+      order.begin(), order.end(), [&](int64_t d) { return x.size(d) > 1 && !dims.has(d); });
+  Nesting nesting;
+  bool fits = true;
+  for (auto d = order.end(); d-- != order.begin();)
+    fits &= (d < reduced ? nesting.outputs : nesting.rows).append({x.size(*d), x.stride(*d)});
+  Tensor copy;
+  if (!fits) {
+    copy = x.permute(order).contiguous();
+    const int64_t rows = x.numel() / result.numel();
+    nesting = {{.axis = {{result.numel(), rows}}}, {.axis = {{rows, 1}}}};
+  }
+  const Tensor& values = fits ? x : copy;
+  if (std::is_sorted(order.begin(), reduced))
+    return run_nested(values, nesting, outputs_for(reduce, result, fill));
+
+  // Outputs go in the order of memory, so that neighbours read the same lines.
+  const Tensor permuted = result.view_symint(dims.result_shape(x.sym_sizes(), true)).permute(order);
+  const Tensor outputs = new_result(x, permuted.sym_sizes(), result.scalar_type());
+  run_nested(values, nesting, outputs_for(reduce, outputs, fill));
+  permuted.copy_(outputs);
+}
+
+}  // namespace
+
+Tensor reduce_dims(const Checks& checks, const Dims& dims, bool keepdim, std::string_view reduce,
+                   ScalarType type, uint64_t fill) {
+  const Tensor& x = checks.input();
+  Tensor result = new_result(x, dims.result_shape(x.sym_sizes(), keepdim), type);
+  if (!x.is_meta()) fill_result(x, dims, result, reduce, fill);
+  return result;
+}
+
+Tensor sum(const Tensor& x, OptionalType dtype, at::OptionalIntArrayRef dim, bool keepdim) {
+  const Checks checks("sum", "x", x);
+  const ScalarType type = checks.result_type("sum", dtype, " (the second argument is not dim)");
+  return reduce_dims(checks, Dims(checks, dim), keepdim, "sum", type, 0);
+}
+
+}  // namespace reduce::ops
