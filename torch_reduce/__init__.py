@@ -1,6 +1,6 @@
 """Fast, correctly rounded reductions for PyTorch. Importing registers `torch.ops.reduce`."""
 
-from torch_reduce import _aoti, _vmap, _voxel_shapes, distributed, onnx  # noqa: F401
+from torch_reduce import _aoti, _vmap, _voxel_shapes, compat, distributed, onnx  # noqa: F401
 from torch_reduce._library import library_path
 from torch_reduce.accumulator import Accumulator
 from torch_reduce.groups import (
@@ -47,6 +47,7 @@ __all__ = [
     "Voxels",
     "bounds",
     "center",
+    "compat",
     "covariance",
     "distributed",
     "finish",

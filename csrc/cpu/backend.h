@@ -24,6 +24,7 @@ class CpuBackend final : public Backend {
  private:
   void run(const Job& job) override;
   void mark_ties(const Job& job) override;
+  void find_winners(const Job& job);
 
   Threads threads_;
   const Loops& loops_;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cpu/threads.h"
+#include "job/job.h"
 #include "maps/members.h"
 
 namespace reduce::cpu {
@@ -13,6 +14,17 @@ inline int64_t group_at(const Groups& groups, int64_t row) {
   return groups.list.visit([&](const auto* offsets) -> int64_t {
     return std::upper_bound(offsets, offsets + groups.groups + 1, row) - offsets - 1;
   });
+}
+
+// A pass that reads each row once asks for a gathered one this far ahead.
+inline constexpr int64_t kLaterRows = 8;
+
+template <class T>
+REDUCE_INLINE void prefetch_gathered_row(const Job& job, const T* values, int64_t row) {
+  if (!job.values.gather) return;
+  const T* later = values + job.values.gather[row] * job.values.row_stride;
+  for (int64_t c = 0; c < smaller<int64_t>(job.columns, 128); c += 64 / sizeof(T))
+    __builtin_prefetch(later + c * job.values.column_stride);
 }
 
 // Lists the members from one of them on.

@@ -132,6 +132,7 @@ void CpuBackend::run(const Job& job) {
   const auto reduce = [&](const Job& ranges) {
     schedule(ranges, threads_, loops_);
     if (ranges.ties) mark_ties(ranges);
+    if (ranges.winners) find_winners(ranges);
   };
   if (job.form != Form::kIndex) return reduce(job);
   with_segments(threads_, job, reduce);

@@ -45,12 +45,7 @@ void mark_members(const Job job, const Members members, RowRange numbers, std::m
   for_each_member(members, numbers, [&](const Member& member) REDUCE_INLINE_LAMBDA {
     if (!member.is_kept()) return;
     const int64_t group = member.group;
-    if (members.gather) {
-      const T* later =
-          values + members.gather[smaller(member.row + 8, last_row)] * job.values.row_stride;
-      for (int64_t c = 0; c < smaller<int64_t>(columns, 128); c += 64 / sizeof(T))
-        __builtin_prefetch(later + c * job.values.column_stride);
-    }
+    prefetch_gathered_row(job, values, smaller(member.row + kLaterRows, last_row));
     Count* own = group == shared[0]   ? apart.data()
                  : group == shared[1] ? apart.data() + columns
                                       : counts + group * columns;

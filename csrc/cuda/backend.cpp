@@ -18,8 +18,10 @@ void CudaBackend::run(const Job& job) {
   } else {
     reduce_by_blocks(context_, job, plan.long_route, std::ref(launch_short));
   }
-  // A sort has handed the ties on to its segments.
-  if (job.ties && plan.route != Route::kSort) mark_other_ties(context_, job, marked_rows);
+  // A sort has handed these on to its segments.
+  if (plan.route == Route::kSort) return;
+  if (job.ties) mark_other_ties(context_, job, marked_rows);
+  if (job.winners) find_other_winners(context_, job, marked_rows);
 }
 
 void CudaBackend::mark_ties(const Job& job) { mark_other_ties(context_, job, -1); }

@@ -102,10 +102,12 @@ OnlyIf scatter_digits(Context& context, const Job& job, const float* ranges);
 void reduce_by_teams(Context& context, const Job& job);
 void reduce_by_plain_teams(Context& context, const Job& job, bool by_quads);
 void reduce_by_listed_teams(Context& context, const Job& job);
-// Also marks the ties of groups with up to the rows that it returns, and clears the others' counts.
+// Also finds the ties or winners of groups with up to the rows that it returns, and clears the
+// others' counts or winners.
 int64_t reduce_by_end_teams(Context& context, const Job& job);
-// Of the groups with over `marked_rows` rows. If that is -1, it clears the counts first.
+// These take the groups with over `marked_rows` rows. If that is -1, they clear them first.
 void mark_other_ties(Context& context, const Job& job, int64_t marked_rows);
+void find_other_winners(Context& context, const Job& job, int64_t marked_rows);
 
 // Two maps have kernels of their own. Each is false, and does nothing, unless rows are whole packs.
 bool try_copy_lines(Context& context, const Members& members, OfGroups rows, void* result,

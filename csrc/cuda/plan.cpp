@@ -62,7 +62,8 @@ struct Planner {
   bool has_aligned_results() const {
     const auto results =
         reinterpret_cast<uintptr_t>(job.result) | reinterpret_cast<uintptr_t>(job.minimum) |
-        reinterpret_cast<uintptr_t>(job.maximum) | reinterpret_cast<uintptr_t>(job.ties.counts);
+        reinterpret_cast<uintptr_t>(job.maximum) | reinterpret_cast<uintptr_t>(job.ties.counts) |
+        reinterpret_cast<uintptr_t>(job.winners.sources);
     return results % 16 == 0;
   }
 
@@ -88,9 +89,9 @@ struct Planner {
     const bool is_plain_view = plain_view(job).has_value();
     const bool has_one_end = (job.minimum != nullptr) != (job.maximum != nullptr) &&
                              job.result_kind == job.values.kind &&
-                             job.ties.count_kind == Kind::kInt32;
+                             job.ties.count_kind == Kind::kInt32 && job.winners.shift == 0;
     if (takes(Route::kEndTeams, has_one_end && fits_listed(kTiesPerByte),
-              !is_plain_view || job.ties))
+              !is_plain_view || job.ties || job.winners))
       return Route::kEndTeams;
     const bool has_listed_sums = job.combine == Combine::kExactSum && has_listed_weights();
     if (takes(Route::kListedTeams, has_listed_sums && fits_listed(4), !is_plain_view))

@@ -53,11 +53,17 @@ Plan plan_for(const Job& job, const DeviceInfo& device, Route forced = Route::kN
 
 // What the plan and the launches must agree on.
 
+// A warp that helps a team reads one column at a time, which is too slow for wide rows.
+inline bool may_help_teams(const Job& job) { return job.sums() < kWarp; }
+
 // Ragged groups of 2^this rows are long. That is well over the average, so that groups of even
 // length stay with the teams.
-inline int long_rows_log2(const Groups& groups) {
-  const int64_t typical = smaller(ceil_div(groups.rows, groups.groups), kShortRows);
-  return bit_width(std::clamp(3 * typical, kMinLongRows, 2 * kShortRows) - 1);
+inline int long_rows_log2(const Job& job) {
+  const int64_t typical = smaller(ceil_div(job.rows, job.groups), kShortRows);
+  const bool starts_early = job.combine == Combine::kExtremes && !may_help_teams(job);
+  const int64_t least = std::clamp(job.rows / kMaxLongGroups,
+                                   starts_early ? kMinLongEndRows : kMinLongRows, kMinLongRows);
+  return bit_width(std::clamp(3 * typical, least, 2 * kShortRows) - 1);
 }
 
 // Whether every row is whole, aligned packs of `count`, a power of two.

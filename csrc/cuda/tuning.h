@@ -73,6 +73,10 @@ inline constexpr int64_t kWideLanesPerSlot = 2;
 inline constexpr int64_t kMaxRowsPerLane = 64;
 // ... and one of this many rows by whole blocks, whose set-up it then outweighs.
 inline constexpr int64_t kMinLongRows = 1024;
+// A team that finds the ends and ties of that many wide rows outlasts a job of middle size. There
+// blocks start earlier, as their records are small, while no more groups than this can be long.
+inline constexpr int64_t kMinLongEndRows = 256;
+inline constexpr int64_t kMaxLongGroups = 2048;
 
 // Listed teams take tiny groups in turns, up to this many rows, while this many blocks are left.
 inline constexpr int kRowsInTurns = 8;

@@ -60,25 +60,4 @@ REDUCE_INLINE constexpr int64_t wrapping_add(int64_t a, int64_t b) {
   return static_cast<int64_t>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b));
 }
 
-// Where many values `may_queue` for one word, a GPU looks first, at the cost of waiting for it.
-REDUCE_INLINE void atomic_min(uint64_t* word, uint64_t value, [[maybe_unused]] bool may_queue) {
-#ifdef __CUDA_ARCH__
-  auto* own = reinterpret_cast<unsigned long long*>(word);
-  if (!may_queue || value < __ldcg(own)) atomicMin(own, value);
-#else
-  uint64_t seen = __atomic_load_n(word, __ATOMIC_RELAXED);
-  while (value < seen && !__atomic_compare_exchange_n(word, &seen, value, true, __ATOMIC_RELAXED,
-                                                      __ATOMIC_RELAXED)) {
-  }
-#endif
-}
-
-REDUCE_INLINE void atomic_or(uint32_t* word, uint32_t bits) {
-#ifdef __CUDA_ARCH__
-  atomicOr(word, bits);
-#else
-  __atomic_fetch_or(word, bits, __ATOMIC_RELAXED);
-#endif
-}
-
 }  // namespace reduce

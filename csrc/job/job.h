@@ -4,12 +4,15 @@
 #include "job/grouping.h"
 #include "job/outputs.h"
 #include "job/terms.h"
+#include "job/winners.h"
 
 namespace reduce {
 
 // Any grouping, terms and outputs go together, except those that why_refused() names.
 struct Job : Grouping, Terms, Outputs {
-  Ties ties;  // with the minimum or the maximum, if they are wanted
+  // One of these may be wanted with the minimum or the maximum.
+  Ties ties;
+  Winners winners;
 
   REDUCE_INLINE bool has_results() const { return groups > 0 && columns > 0; }
 
@@ -36,7 +39,7 @@ struct Job : Grouping, Terms, Outputs {
   // A row's number before sorted(), by which its weights and ties go.
   REDUCE_INLINE int64_t unsorted(int64_t row) const { return weights.gather[row]; }
 
-  // The one that `ties` are found with, as [groups, columns].
+  // The one that `ties` or `winners` are found with, as [groups, columns].
   REDUCE_INLINE void* only_end() const { return minimum != nullptr ? minimum : maximum; }
 
   int64_t source_rows() const { return values.gather ? values.gather.source_rows : rows; }
@@ -61,6 +64,10 @@ inline const char* why_refused(const Job& job) {
       (!job.are_float_values() || job.result_kind != job.values.kind || job.skip_nonfinite ||
        (job.mask && job.is_ragged()) || (job.minimum != nullptr) == (job.maximum != nullptr)))
     return "ties need one end of float values in their own type, and rows that Members can keep";
+  if (job.winners &&
+      (job.ties || job.form == Form::kPadded || job.drops_rows() ||
+       job.result_kind != job.values.kind || (job.minimum != nullptr) == (job.maximum != nullptr)))
+    return "winners need one end in the values' type, of every row of segments or an index";
   if (job.divides_by_weight() && !job.weights) return "there are no weights to divide by";
   if (job.correction <= -(int64_t{1} << 62) ||
       (job.divides_by_weight() && magnitude_of(job.correction) >> 53 != 0))

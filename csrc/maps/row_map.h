@@ -14,8 +14,7 @@ using RowMap =
                  Store<SpreadBoth, double>, Store<Products, float>, Store<Products, double>,
                  Store<SoftmaxStep, float>, Store<SoftmaxStep, double>, Store<Transform, double>,
                  CopyRows<uint8_t>, CopyRows<uint16_t>, CopyRows<uint32_t>, CopyRows<uint64_t>,
-                 MarkKept, Transpose, FindWinners<uint8_t>, FindWinners<uint16_t>,
-                 FindWinners<uint32_t>, FindWinners<uint64_t>, MarkWinners>;
+                 MarkKept, Transpose>;
 
 // Those whose formula goes element by element.
 template <class Map>

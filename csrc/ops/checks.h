@@ -7,6 +7,7 @@
 #include "job/job.h"
 #include "ops/devices.h"
 #include "ops/operators.h"
+#include "ops/strict.h"
 
 namespace reduce::ops {
 
@@ -183,30 +184,34 @@ class Checks {
   // kernels check their own lists.
   void entries(const char* name, const Tensor& tensor, int64_t least, int64_t most,
                const char* limit) const {
-    if (!tensor.is_cpu()) return;
-    const IndexArray list = index_array(tensor);
-    const int64_t count = tensor.numel();
-    const int64_t i = list.visit([&](const auto* entry) -> int64_t {
-      // A pass with no branch vectorises. It raises a false alarm only near INT64_MIN.
-      const int64_t below_zero = least == 0 ? -1 : 0;
-      int64_t signs = 0;
-      for (int64_t k = 0; k < count; ++k)
-        signs |= wrapping_add(wrapping_add(most, 1), ~int64_t{entry[k]}) | (entry[k] & below_zero);
-      if (signs >= 0) return count;
-      const auto is_outside = [=](int64_t value) { return value < least || value > most; };
-      return std::find_if(entry, entry + count, is_outside) - entry;
-    });
-    if (i == count) return;
-    require(false, name, "[", i, "] is ", list[i], ", but must ",
+    const std::optional<int64_t> i = first_outside(tensor, least, most);
+    if (!i) return;
+    require(false, name, "[", *i, "] is ", index_array(tensor)[*i], ", but must ",
             least == INT64_MIN ? "be at most " : "lie in 0..", most, " (", limit, ")");
+  }
+
+  // A contiguous `index` as a grouping, with its entries checked in the same way.
+  Groups index_groups(const Tensor& index, int64_t groups, const char* limit) const {
+    const Groups checked{groups, index.numel(), index_array(index), Form::kIndex,
+                         is_index_strict()};
+    if (!checked.is_strict) {
+      entries("index", index, INT64_MIN, groups - 1, limit);
+    } else if (const std::optional<int64_t> i = first_outside(index, 0, groups - 1)) {
+      const int64_t entry = checked.list[*i];
+      require(entry >= 0, "index must not be negative, but holds ", entry);
+      require(false, "index must be below the size that it indexes, ", groups, ", but holds ",
+              entry);
+    }
+    return checked;
   }
 
   // No groups is nearly always `dim=0` by habit. That is worth a wait, since an assertion on the
   // device would leave CUDA unusable for the rest of the process.
-  void group_entries(const Tensor& index, int64_t groups) const {
-    const bool waits = groups == 0 && index.is_cuda() && !is_capturing(index.device());
-    entries("index", waits ? index.cpu() : index, INT64_MIN, groups - 1,
-            "num_groups - 1; the third argument is not dim");
+  Groups group_entries(const Tensor& index, int64_t groups) const {
+    const char* limit = "num_groups - 1; the third argument is not dim";
+    if (groups == 0 && index.is_cuda() && !is_capturing(index.device()))
+      index_groups(index.cpu(), groups, limit);
+    return index_groups(index, groups, limit);
   }
 
   void rising(const Tensor& ptr) const {
@@ -221,6 +226,22 @@ class Checks {
 
  private:
   static constexpr const char* kFloatTypes = "float16, bfloat16, float32 or float64";
+
+  static std::optional<int64_t> first_outside(const Tensor& list, int64_t least, int64_t most) {
+    if (!list.is_cpu()) return std::nullopt;
+    const int64_t count = list.numel();
+    const int64_t i = index_array(list).visit([&](const auto* entry) -> int64_t {
+      // A pass with no branch vectorises. It raises a false alarm only near INT64_MIN.
+      const int64_t below_zero = least == 0 ? -1 : 0;
+      int64_t signs = 0;
+      for (int64_t k = 0; k < count; ++k)
+        signs |= wrapping_add(wrapping_add(most, 1), ~int64_t{entry[k]}) | (entry[k] & below_zero);
+      if (signs >= 0) return count;
+      const auto is_outside = [=](int64_t value) { return value < least || value > most; };
+      return std::find_if(entry, entry + count, is_outside) - entry;
+    });
+    return i < count ? std::optional(i) : std::nullopt;
+  }
 
   const char* op_;
   const char* input_name_;

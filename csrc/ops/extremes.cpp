@@ -9,23 +9,6 @@ Ties ties_in(const Tensor& bits, const Tensor& counts) {
           *kind_of(counts.scalar_type())};
 }
 
-// `ties`, if defined, has room for whole 32-bit words.
-void find_winners(const Checks& checks, Grouped& grouped, const Tensor& x, const Tensor& ends,
-                  const Tensor& indices, const Tensor& ties) {
-  const Heads heads = grouped.heads();
-  const Members members = grouped.members(heads);
-  const int shift = bit_width(members.size() | 1);
-  checks.require(shift + bit_width(x.size(0) | 1) < 64, "x and order are too long together");
-  indices.fill_(-1);
-  const Winners winners{static_cast<uint64_t*>(indices.mutable_data_ptr()), heads.columns(), shift};
-  const OfRows values = grouped.of_rows(heads, x, true);
-  with_word_type(values.kind, [&]<class Word>(Word /*zero*/) {
-    grouped.map(members, FindWinners<Word>{values, ends.const_data_ptr(), winners});
-  });
-  grouped.map(each_row(members.groups, heads),
-              MarkWinners{winners, ties.defined() ? ties.mutable_data_ptr<uint8_t>() : nullptr});
-}
-
 // The values, the ties if they are wanted, and the winning rows.
 TensorTriple with_winners(const Tensor& x, const Lists& lists, std::string_view reduce,
                           const at::Scalar& fill, bool wants_ties) {
@@ -35,17 +18,15 @@ TensorTriple with_winners(const Tensor& x, const Lists& lists, std::string_view 
   Grouped grouped(checks, lists, x.sym_sizes());
   Tensor values = new_result(x, grouped.groups_shape(), type);
   Tensor indices = new_result(x, grouped.groups_shape(), at::kLong);
-  const Sizes shape = grouped.ties_shape();
-  if (x.is_meta()) return {values, new_result(x, shape, at::kByte), indices};
+  Tensor ties = wants_ties ? new_result(x, grouped.ties_shape(), at::kByte) : Tensor();
+  if (x.is_meta()) return {values, ties, indices};
 
-  grouped.reduce_rows(x, {reduce, values, fill_bits});
-  Tensor ties;
-  if (wants_ties) {
-    // Shrinking keeps the storage, and so the room for a last whole word.
-    ties = at::zeros_symint(c10::multiply_integers(shape) + 3, x.options().dtype(at::kByte))
-               .resize__symint(shape);
-  }
-  find_winners(checks, grouped, x, values, indices, ties);
+  const int shift = is_given(lists.order) ? bit_width(lists.order->size(0) | 1) : 0;
+  checks.require(shift + bit_width(x.size(0) | 1) < 63, "x and order are too long together");
+  const Winners winners{static_cast<uint64_t*>(indices.mutable_data_ptr()),
+                        wants_ties ? ties.zero_().mutable_data_ptr<uint8_t>() : nullptr, shift};
+  grouped.reduce_rows(x,
+                      {.reduce = reduce, .result = values, .fill = fill_bits, .winners = winners});
   return {values, ties, indices};
 }
 

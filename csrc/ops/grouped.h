@@ -17,6 +17,7 @@ struct Reduction {
   Tensor chosen;  // ties, in place of weights
   Tensor precise;
   Ties ties;
+  Winners winners;
 };
 
 class Grouped : public Call {
@@ -118,6 +119,7 @@ class Grouped : public Call {
   void reduce_rows(const Tensor& x, const Reduction& wanted) {
     const Heads heads = heads_of(wanted.weights);
     job.ties = wanted.ties;
+    job.winners = wanted.winners;
     job.weights = {};
     if (wanted.weights.defined()) job.weights = heads.read_weights(*this, wanted.weights);
     job.weights_are_ties = wanted.chosen.defined();
@@ -133,7 +135,7 @@ class Grouped : public Call {
       reduce(outputs);
     };
     // Pieces of a row go only where nothing else is laid out by its columns.
-    if (!is_clouds_ && heads.count() == 1 && !job.weights_are_ties && !job.ties &&
+    if (!is_clouds_ && heads.count() == 1 && !job.weights_are_ties && !job.ties && !job.winners &&
         !wanted.precise.defined()) {
       return for_each_matrix(x, wanted.result, [&](const Tensor& rows, const Tensor& groups) {
         reduce_matrix(rows, groups, {});
@@ -193,8 +195,11 @@ class Grouped : public Call {
       gather_ = {index_array(order), source_rows, job.rows > 0};
     }
     const Tensor list = keep(lists.list->contiguous());
+    if (job.form == Form::kIndex) {
+      static_cast<Groups&>(job) = checks_.group_entries(list, job.groups);
+      return;
+    }
     job.list = index_array(list);
-    if (job.form == Form::kIndex) return checks_.group_entries(list, job.groups);
     checks_.entries("ptr", list, 0, job.rows, has_order_ ? "the length of order" : "the rows of x");
     checks_.rising(list);
   }

@@ -99,8 +99,7 @@ TensorPair group(const Tensor& index, c10::SymInt num_groups) {
   if (index.is_meta()) return {order, ptr};
 
   const Tensor list = index.contiguous();
-  const Groups groups{ptr.size(0) - 1, list.size(0), index_array(list), Form::kIndex};
-  checks.group_entries(list, groups.groups);
+  const Groups groups = checks.group_entries(list, ptr.size(0) - 1);
   run_on(index.device(), [&](Backend& backend) {
     backend.group(groups, order.mutable_data_ptr<int64_t>(), ptr.mutable_data_ptr<int64_t>());
   });
@@ -121,13 +120,12 @@ Tensor gather(const Tensor& x, const Tensor& index, const at::Scalar& fill) {
   if (x.is_meta()) return result;
 
   const Tensor list = index.contiguous();
-  checks.entries("index", list, INT64_MIN, x.size(0) - 1, "the last row of x");
+  const Groups rows = checks.index_groups(list, x.size(0), "the last row of x");
   Call call(x.device());
   const Tensor matrix = x.dim() > 2 ? x.flatten(1) : x;
   call.read_values(matrix);
   const int64_t columns = call.job.columns;
-  const Members members{
-      {{x.size(0), list.numel(), index_array(list), Form::kIndex}}, {}, columns, columns, true};
+  const Members members{{rows}, {}, columns, columns, true};
   with_word_type(call.job.values.kind, [&]<class Word>(Word /*zero*/) {
     call.map(members, CopyRows<Word>{{{call.job.values}}, destination(result, columns), fill_bits});
   });

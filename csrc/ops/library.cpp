@@ -2,6 +2,7 @@
 #include <torch/library.h>
 
 #include "ops/private_operators.h"
+#include "ops/strict.h"
 
 namespace reduce::ops {
 
@@ -99,6 +100,8 @@ TORCH_LIBRARY(reduce, library) {
   define(TORCH_FN(softmax_slope),
          "_softmax_slope(Tensor x, Tensor softmax, int form, Tensor? list, SymInt num_groups) -> "
          "Tensor");
+
+  define_strict_operators(library);
 
   // These have integers or bools on one side, so there is nothing to differentiate.
   for (const char* name :

@@ -7,8 +7,8 @@ import pytest
 import torch
 from processes import python
 
+import torch_reduce
 from torch_reduce.compat import torch_scatter as ts
-from torch_reduce.compat.torch_scatter._entries import LONG_INDEX
 
 BY_INDEX = [name for name in ts.__all__ if "csr" not in name]
 BY_INDPTR = [name for name in ts.__all__ if "csr" in name]
@@ -82,8 +82,10 @@ ASSERTING_CALLS = [
     "ts.gather_coo(ones(2), tensor([0, -1]))",
     "ts.scatter(ones(2, 2), tensor([[0, 2], [0, 1]]), dim_size=2)",
     "ts.segment_csr(ones(2, 2), tensor([[0, 3], [1, 2]]))",
-    f"ts.scatter(ones({LONG_INDEX}), tensor([0] * {LONG_INDEX - 1} + [-1]), dim_size=2)",
-    f"ts.scatter(ones(2, {LONG_INDEX}), tensor([[2], [0]]).repeat(1, {LONG_INDEX}), dim_size=2)",
+    # On the routes of the sort and of digits, and in a softmax's own sort.
+    "ts.scatter(ones(2), tensor([0, -1]), dim_size=9999)",
+    "ts.scatter(ones(2**17), tensor([0] * (2**17 - 1) + [-1]), dim_size=9999)",
+    "ts.scatter_softmax(ones(2**19), tensor([0] * (2**19 - 1) + [-1]), dim_size=2)",
     "torch.compile(ts.scatter, fullgraph=True)(ones(2), tensor([0, -1]), dim_size=2)",
 ]
 if hasattr(torch.jit, "script"):
@@ -122,13 +124,21 @@ def test_no_check_waits_for_the_gpu(name, batches, cuda):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
-def test_the_check_of_a_long_index_passes_a_good_one_and_can_be_captured(dtype, cuda):
-    src = torch.ones(LONG_INDEX, device=cuda)
-    index = torch.arange(LONG_INDEX, dtype=dtype, device=cuda) % 4
-    assert ts.scatter(src, index, dim_size=4).tolist() == [LONG_INDEX / 4] * 4
+@pytest.mark.parametrize(("rows", "size"), [(999, 4), (999, 9999), (2**17 + 3, 9999)])
+def test_the_check_passes_a_good_index_on_each_route_and_can_be_captured(rows, size, dtype, cuda):
+    src, index = torch.ones(rows, device=cuda), torch.arange(rows, dtype=dtype, device=cuda) % 3
+    assert ts.scatter(src, index, dim_size=size)[:4].tolist() == [*index.bincount().tolist(), 0]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        sums = ts.scatter(src, index, dim_size=4)
+        sums = ts.scatter(src, index, dim_size=size)
     index.fill_(3)
     graph.replay()
-    assert sums.tolist() == [0, 0, 0, LONG_INDEX]
+    assert sums[:4].tolist() == [0, 0, 0, rows]
+
+
+def test_our_own_functions_still_leave_out_a_negative_entry():
+    src, index = torch.ones(2), torch.tensor([0, -1])
+    assert ts.scatter(src, index.abs(), dim_size=2).tolist() == [1, 1]
+    with pytest.raises(RuntimeError, match="index must not be negative"):
+        ts.scatter(src, index, dim_size=2)
+    assert torch_reduce.scatter(src, index, 2).tolist() == [1, 0]

@@ -24,6 +24,7 @@ DISTRIBUTIONS = {
     "mostly empty": ([0] * 2500 + [2, 0, 0, 700, 1] * 3 + [0] * 2500, (1, 3)),
     "around each limit": ([*EDGES, 0, 1], (1, 4)),
     "around each limit, odd rows": ([0, *EDGES[::-1], 2], (3, 1)),
+    "wide and skewed": ([255, 256, 257, 130, 700, *[3] * 200], (4, 8)),
     "wide": ([*EDGES[:6], 0, 5], (2, 36)),
 }
 distributions = pytest.mark.parametrize("distribution", DISTRIBUTIONS)

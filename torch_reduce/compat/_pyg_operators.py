@@ -17,7 +17,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch_geometric.typing import SparseTensor
 
 from torch_reduce._library import build_record
-from torch_reduce.compat.torch_scatter._entries import negatives_past_end
+from torch_reduce.compat import _strict
 from torch_reduce.groups import _count_groups
 
 Arguments = ParamSpec("Arguments")
@@ -85,12 +85,11 @@ def _as_rows(src: Tensor, index: Tensor, dim: int, size: int) -> tuple[Tensor, T
     Where rows follow `dim`, a batch of graphs becomes one graph, so that no feature is moved. An
     entry out of range then still is so in the last graph.
     """
-    index = negatives_past_end(index, size)
     if dim == 0:
         return src, index, size
     if dim == src.dim() - 1:
         return src.movedim(dim, 0), index, size
-    graphs = src.flatten(0, dim - 1)
+    graphs, index = src.flatten(0, dim - 1), _strict.negatives_past_end(index, size)
     starts = torch.arange(graphs.size(0), device=index.device) * size
     return graphs.flatten(0, 1), (starts.unsqueeze(1) + index).flatten(), graphs.size(0) * size
 
@@ -117,7 +116,7 @@ def gather(src: Tensor, index: Tensor, dim: int) -> Tensor | None:
         return None
     dim = dim % src.dim()
     rows, sources, _ = _as_rows(src, index, dim, src.size(dim))
-    return _from_rows(torch.ops.reduce.gather(rows, sources), src, dim, index.size(0))
+    return _from_rows(_strict.gather(rows, sources), src, dim, index.size(0))
 
 
 @_unless_refused
@@ -130,7 +129,7 @@ def scatter(
     dim = dim % src.dim()
     size = _count_groups(index) if dim_size is None else dim_size
     rows, targets, total = _as_rows(src, index, dim, size)
-    out = torch.ops.reduce.scatter(rows, targets, total, reduction)
+    out = _strict.scatter(rows, targets, total, reduction)
     return _from_rows(out, src, dim, size)
 
 
@@ -182,7 +181,7 @@ def softmax(
     if ptr is None:
         size = _count_groups(groups) if num_nodes is None else num_nodes
         rows, targets, total = _as_rows(_softmax_type(src), groups, dim, size)
-        out = torch.ops.reduce.group_softmax(rows, targets, total)
+        out = _strict.group_softmax(rows, targets, total)
         return _from_rows(out, src, dim, src.size(dim))
     if not _takes_ptr_along(dim):
         return None

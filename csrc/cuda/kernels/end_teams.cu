@@ -1,5 +1,6 @@
-// The minimum or the maximum of short segments, and its ties while the rows are still in the cache.
-// A thread takes the columns of one byte of ties.
+// The minimum or the maximum of short segments, and its ties or winners while the rows are still in
+// the cache. A thread takes the columns of one byte of ties.
+#include "cuda/kernels/winners.cuh"
 #include "cuda/read/listed_rows.cuh"
 
 namespace reduce::cuda {
@@ -35,7 +36,31 @@ struct TieCounts : Pack<int, kTiesPerByte> {
   }
 };
 
+// The plan has seen to it that a key is a row's number. All ones stands for none.
+struct LeastKeys : Pack<unsigned, kTiesPerByte> {
+  __device__ __forceinline__ void merge(const LeastKeys& other) {
+#pragma unroll
+    for (int k = 0; k < kTiesPerByte; ++k) element[k] = smaller(element[k], other[k]);
+  }
+};
+
 template <class T>
+__device__ __forceinline__ LeastKeys least_keys(const Octets<T>& octets, const Highest& end) {
+  const HoldsEnd<unsigned> holds_end(Kind::kFloat32);
+  LeastKeys keys{LeastKeys::all(~0U)};
+  octets.for_each(
+      [](unsigned number) { return number; },
+      [&](const typename Octets<T>::Raw& octet, unsigned number) {
+#pragma unroll
+        for (int k = 0; k < kTiesPerByte; ++k) {
+          if (holds_end(__float_as_uint(as_real(octet[k])), __float_as_uint(end.slot[k])))
+            keys.element[k] = smaller(keys[k], number);
+        }
+      });
+  return keys;
+}
+
+template <class T, bool kFindsWinners>
 __global__ void __maxnreg__(kTeamRegisters)
     find_end_of_octets(const __grid_constant__ TeamLayout layout, const __grid_constant__ Job job) {
   using Octet = typename Octets<T>::Raw;
@@ -63,7 +88,16 @@ __global__ void __maxnreg__(kTeamRegisters)
     store_unit<T>(job.only_end(), work.item, bits);
   }
 
-  if (job.ties) {
+  if constexpr (kFindsWinners) {
+    LeastKeys keys = least_keys(octets, end);
+    merge_in_warp(lanes, keys);
+    if (work.group < job.groups && leads) {
+      Pack<int64_t, kTiesPerByte>::of([&](int k) {
+        return static_cast<int>(keys[k]);
+      }).store(reinterpret_cast<int64_t*>(job.winners.sources) + work.item * kTiesPerByte);
+      mark_winners(job.winners, layout.units.value, work.unit, keys.element);
+    }
+  } else if (job.ties) {
     TieCounts counts{};
     octets.for_each([](unsigned number) { return number; },
                     [&](const Octet& octet, unsigned number) {
@@ -94,7 +128,8 @@ int64_t reduce_by_end_teams(Context& context, const Job& job) {
   return with_narrow_type(job.values.kind, [&]<class T>(T /*zero*/) {
     auto [layout, shape] = lay_out_teams<Octets<T>, Combine::kExtremes>(context, job, kWarp);
     widen_to_check_gather(context, job, shape);
-    launch(context, find_end_of_octets<T>, shape, layout, job);
+    launch(context, job.winners ? find_end_of_octets<T, true> : find_end_of_octets<T, false>, shape,
+           layout, job);
     return layout.team_rows;
   });
 }

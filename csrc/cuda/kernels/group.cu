@@ -29,7 +29,7 @@ template <class Key, class Row>
 __global__ void make_keys(Groups index, Key* keys, Row* rows) {
   const int64_t row = thread_in_grid();
   if (row >= index.rows) return;
-  const int64_t group = checked_group(index.list[row], index.groups);
+  const int64_t group = checked_group(index, index.list[row]);
   keys[row] = static_cast<Key>(group < 0 ? index.groups : group);
   rows[row] = static_cast<Row>(row);
 }

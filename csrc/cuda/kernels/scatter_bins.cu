@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kScatterThreads, kScatterBlocksPerSm)
     const auto loaded = reader.read(bundle);
 #pragma unroll
     for (int i = 0; i < Reader::kRows; ++i) {
-      if (checked_group(entry[i], job.groups) < 0) continue;
+      if (checked_group(job, entry[i], bundle.has(i)) < 0) continue;
       const auto group = static_cast<int>(entry[i]);
       if (unit == 0) bins.count(group, 1);
 #pragma unroll

@@ -58,7 +58,7 @@ __global__ void add_digits(const __grid_constant__ Job job, Table table) {
   const double scale = power_of_two(-table.unit_of(job, column));
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
-    if (checked_group(entry[i], job.groups) < 0) continue;
+    if (checked_group(job, entry[i], bundle.has(i)) < 0) continue;
     const double scaled = counts ? 1 : as_real(raw[i]) * scale;
     const double high = rint(scaled);
     unsigned long long* word =

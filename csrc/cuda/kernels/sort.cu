@@ -28,7 +28,7 @@ __device__ __forceinline__ auto groups_of(const Groups& index, const Rows& rows)
     return Rows::of([&](int i) { return rows[i] < index.rows ? list[rows[i]] : -1; });
   });
   return Pack<Row, kScatteredPerThread>::of([&](int i) {
-    return static_cast<Row>(larger<int64_t>(checked_group(entries[i], index.groups), -1));
+    return static_cast<Row>(checked_group(index, entries[i], rows[i] < index.rows));
   });
 }
 

@@ -102,8 +102,8 @@ std::pair<TeamLayout, LaunchShape> lay_out_teams(const Context& context, const J
   if (job.is_ragged()) {
     layout.long_rows = int64_t{1} << long_rows_log2(job);
     // A helping warp reads a bundle of one column at a time, which must beat the team's own pace.
-    const bool helps =
-        lanes < kWarp && job.sums() * lanes * Reader::kRows < kWarp * PlainReader<float, 1>::kRows;
+    const bool helps = may_help_teams(job) && lanes < kWarp &&
+                       job.sums() * lanes * Reader::kRows < kWarp * PlainReader<float, 1>::kRows;
     const int64_t most_rows = helps ? larger(kMaxRowsPerLane * lanes, 4 * typical) : INT64_MAX;
     layout.team_rows = static_cast<int>(smaller(layout.long_rows - 1, most_rows));
   }

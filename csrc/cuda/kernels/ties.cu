@@ -13,25 +13,6 @@ __device__ __forceinline__ void add_count(const Ties& ties, int64_t place, int c
   }
 }
 
-// A bit for each of `width` columns.
-template <class T>
-__device__ __forceinline__ unsigned ties_among(const T* values, int64_t stride, const T* ends,
-                                               int width) {
-  using Byte = Pack<T, kTiesPerByte>;
-  unsigned bits = 0;
-  if (width < kTiesPerByte) {
-    for (int i = 0; i < width; ++i)
-      bits |= is_tie(as_real(values[i * stride]), as_real(ends[i])) ? 1U << i : 0U;
-    return bits;
-  }
-  const Byte own = Byte::load(values, stride);
-  const Byte end = Byte::load(ends, 1);
-#pragma unroll
-  for (int i = 0; i < kTiesPerByte; ++i)
-    bits |= is_tie(as_real(own[i]), as_real(end[i])) ? 1U << i : 0U;
-  return bits;
-}
-
 // Where all of a long group ties, as after a ReLU, atomics would queue on its counts. So a block
 // counts its lowest groups in shared memory, and those are the only ones if groups are long.
 template <class T>
@@ -55,16 +36,14 @@ __global__ void __launch_bounds__(kMapThreads)
     if (!member.is_kept()) return;
     const int64_t column = unit * kTiesPerByte;
     const int64_t place = member.group * job.columns + column;
-    const T* values =
-        static_cast<const T*>(job.values.data) + job.values.offset_of(member.group, member.source);
     // One row in flight would leave the thread waiting for memory.
-    const int later = 2 * tiles.down;
-    if (!job.values.gather && member.row + later < job.rows)
-      prefetch(values + later * job.values.row_stride + column * job.values.column_stride);
-    unsigned bits =
-        ties_among(values + column * job.values.column_stride, job.values.column_stride,
-                   static_cast<const T*>(job.only_end()) + place,
-                   static_cast<int>(smaller<int64_t>(kTiesPerByte, job.columns - column)));
+    const int64_t later = member.row + 2 * tiles.down;
+    if (!job.values.gather && later < job.rows) {
+      prefetch(static_cast<const T*>(job.values.data) + job.values.offset_of(member.group, later) +
+               column * job.values.column_stride);
+    }
+    unsigned bits = matches_of_unit<T>(
+        job, member, unit, [](T value, T end) { return is_tie(as_real(value), as_real(end)); });
     job.ties.bits[job.unsorted(member.number) * tiles.units + unit] = static_cast<uint8_t>(bits);
     const auto near = static_cast<uint64_t>(member.group - lowest);
     while (bits != 0) {

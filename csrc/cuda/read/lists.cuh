@@ -15,12 +15,11 @@ inline __device__ __noinline__ void fail_on_order() {
   assert(false && "torch_reduce: order must hold row numbers of x");
 }
 
-inline __device__ __noinline__ void fail_on_index() {
+inline __device__ __noinline__ void fail_on_index(int64_t entry, bool is_strict, bool of_rows) {
+  assert(entry >= 0 && "torch_reduce: index must not be negative");
+  assert(!is_strict && "torch_reduce: index must be below the size that it indexes");
+  assert(!of_rows && "torch_reduce: index must be below the number of rows of x");
   assert(false && "torch_reduce: index must be below num_groups (the third argument is not dim)");
-}
-
-inline __device__ __noinline__ void fail_on_row_index() {
-  assert(false && "torch_reduce: index must be below the number of rows of x");
 }
 
 // None for a bad range. A kernel that leaves the report to a later one needs no stack.
@@ -33,10 +32,11 @@ __device__ __forceinline__ RowRange checked_rows(const Groups& groups, int64_t g
   return {0, 0};
 }
 
-// Negative for a row left out.
-__device__ __forceinline__ int64_t checked_group(int64_t entry, int64_t groups) {
-  if (entry < groups) return entry;
-  fail_on_index();
+// -1 for a row left out, and for one that is not present, whose entry is -1.
+__device__ __forceinline__ int64_t checked_group(const Groups& index, int64_t entry,
+                                                 bool is_present = true, bool of_rows = false) {
+  if (static_cast<uint64_t>(entry) < static_cast<uint64_t>(index.groups)) return entry;
+  if (entry >= 0 || (index.is_strict && is_present)) fail_on_index(entry, index.is_strict, of_rows);
   return -1;
 }
 

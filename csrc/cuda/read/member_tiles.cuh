@@ -151,13 +151,8 @@ struct MemberTiles {
   __device__ __forceinline__ int64_t listed_group(int64_t number, RowRange near) const {
     if (members.form == Form::kPadded)
       return members.if_padded_keeps(number, number / members.rows);
-    if (members.form == Form::kIndex) {
-      const int64_t entry = members.list[number];
-      if (!members.groups_are_rows || entry < members.groups)
-        return checked_group(entry, members.groups);
-      fail_on_row_index();
-      return -1;
-    }
+    if (members.form == Form::kIndex)
+      return checked_group(members, members.list[number], true, members.groups_are_rows);
     if (near.size() <= 0) return -1;
     while (near.size() > 1) {
       const int64_t middle = (near.begin + near.end) / 2;
@@ -177,5 +172,28 @@ struct MemberTiles {
     return -1;
   }
 };
+
+// A bit for each column of byte `unit` of a member's ties in which `matches(value, end)`.
+template <class T, class Matches>
+__device__ __forceinline__ unsigned matches_of_unit(const Job& job, const Member& member,
+                                                    int64_t unit, const Matches& matches) {
+  using Byte = Pack<T, kTiesPerByte>;
+  const int64_t column = unit * kTiesPerByte;
+  const int64_t stride = job.values.column_stride;
+  const T* values = static_cast<const T*>(job.values.data) +
+                    job.values.offset_of(member.group, member.source) + column * stride;
+  const T* ends = static_cast<const T*>(job.only_end()) + member.group * job.columns + column;
+  unsigned bits = 0;
+  if (job.columns - column < kTiesPerByte) {
+    for (int i = 0; i < job.columns - column; ++i)
+      bits |= matches(values[i * stride], ends[i]) ? 1U << i : 0U;
+    return bits;
+  }
+  const Byte own = Byte::load(values, stride);
+  const Byte end = Byte::load(ends, 1);
+#pragma unroll
+  for (int i = 0; i < kTiesPerByte; ++i) bits |= matches(own[i], end[i]) ? 1U << i : 0U;
+  return bits;
+}
 
 }  // namespace reduce::cuda

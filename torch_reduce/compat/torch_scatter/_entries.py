@@ -1,33 +1,16 @@
-"""Checks of what an index holds, and the sizes that follow from it.
-
-The operators leave out a row whose entry is negative, where these functions must fail. If the
-entries cannot be read without a wait, a bad one is moved past the last group, for the operator to
-refuse. An assertion would not do: TorchScript drops it, and so does Inductor in torch 2.8.
-"""
+"""Checks of what an index holds, and the sizes that follow from it."""
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-# From here on, a check that only reads the index saves more than its second launch costs.
-LONG_INDEX = 2**21
-
-
-def _is_plain(entries: Tensor) -> bool:
-    """Not fake, traced or under vmap."""
-    return (
-        not torch.compiler.is_compiling()
-        and not torch.jit.is_tracing()
-        and not is_in_torch_dispatch_mode()
-        and type(entries) is Tensor
-        and torch.func.debug_unwrap(entries, recurse=False) is entries
-    )
+from torch_reduce.compat._strict import is_eager
 
 
 def can_read(entries: Tensor) -> bool:
+    """With no wait, and without fixing what a graph would record."""
     if torch.jit.is_scripting():
         return entries.is_cpu
-    return entries.is_cpu and _is_plain(entries)
+    return entries.is_cpu and is_eager(entries)
 
 
 def largest_size(sizes: Tensor) -> int:
@@ -51,35 +34,20 @@ def _highest(index: Tensor) -> int:
     return int(highest)
 
 
-def _asserts_on_device(index: Tensor, size: int) -> bool:
-    """Whether it queued the operators' check of `order`, which refuses negative entries too.
-
-    That call has no result, so only eager mode would keep it.
-    """
-    if not _is_plain(index) or index.numel() < LONG_INDEX or not index.is_contiguous():
-        return False
-    torch.ops.reduce.segment(index.new_empty((size, 0)), index.new_zeros(1), "sum", index.view(-1))
-    return True
-
-
-def checked_index(index: Tensor, size: int | None, limit: str) -> tuple[int, bool]:
+def checked_index(index: Tensor, size: int | None) -> tuple[int, bool]:
     """The number of groups, and whether every entry is known to name one of them."""
     if size is None:
         if torch.compiler.is_compiling():
             return largest_size(index.long() + 1), False
         return _highest(index) + 1, True
     if not can_read(index):
-        if torch.jit.is_scripting():
-            return size, False
-        return size, _asserts_on_device(index, size)
+        return size, False
     highest = _highest(index)
     if highest >= size:
-        raise RuntimeError(f"index must be below {limit}, {size}, but holds {highest}")
+        raise RuntimeError(
+            f"index must be below the size that it indexes, {size}, but holds {highest}"
+        )
     return size, True
-
-
-def negatives_past_end(index: Tensor, size: int) -> Tensor:
-    return torch.threshold(index, -1, size)
 
 
 def is_outside(entries: Tensor, size: int) -> Tensor:

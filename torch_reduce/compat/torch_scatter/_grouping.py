@@ -21,7 +21,6 @@ from torch_reduce.compat.torch_scatter._entries import (
     has_bad_offset,
     is_outside,
     largest_size,
-    negatives_past_end,
 )
 from torch_reduce.compat.torch_scatter.utils import aligned
 
@@ -40,6 +39,7 @@ class Grouping(NamedTuple):
     num_groups: int  # in all
     num_results: int  # along dim
     num_members: int  # along dim
+    is_unchecked: bool  # an index whose negative entries the operators must refuse
 
 
 def _product(sizes: list[int]) -> int:
@@ -121,12 +121,14 @@ def _varying_part(
     return part, layout
 
 
-def _indexed(index: Tensor, layout: Layout, size: int | None, limit: str) -> Grouping:
-    size, is_checked = checked_index(index, size, limit)
-    members = index.size(len(layout.before))
-    if len(layout.row_dims) == 1:
-        entries = index if is_checked else negatives_past_end(index, size)
-        return Grouping(layout, entries, False, size, size, members)
+def _indexed(index: Tensor, layout: Layout, size: int | None) -> Grouping:
+    members, is_list = index.size(len(layout.before)), len(layout.row_dims) == 1
+    is_checked = False
+    # An eager operator checks a list in passing. A script's message would be less clear.
+    if size is None or not is_list or torch.jit.is_scripting():
+        size, is_checked = checked_index(index, size)
+    if is_list:
+        return Grouping(layout, index, False, size, size, members, not is_checked)
     outer, inner = _product(layout.before), _product(layout.after)
     total = outer * size * inner
     index = index.reshape(outer, members, inner)
@@ -135,7 +137,7 @@ def _indexed(index: Tensor, layout: Layout, size: int | None, limit: str) -> Gro
     if not is_checked:
         # Left as it is, an entry past one column's end would name a group of another.
         entries = entries.masked_fill_(is_outside(index, size), total)
-    return Grouping(layout, entries.flatten(), False, total, size, members)
+    return Grouping(layout, entries.flatten(), False, total, size, members, False)
 
 
 def _offset(indptr: Tensor, layout: Layout, members: int) -> Grouping:
@@ -148,7 +150,7 @@ def _offset(indptr: Tensor, layout: Layout, members: int) -> Grouping:
     starts = torch.arange(batches, device=indptr.device).unsqueeze(1) * size
     entries = (starts + own).masked_fill_(is_outside(own, size), -1)
     entries = entries.masked_fill_(has_bad_offset(indptr, members), total)
-    return Grouping(layout, entries.flatten(), False, total, size, members)
+    return Grouping(layout, entries.flatten(), False, total, size, members, False)
 
 
 def _offsets_of(src: Tensor, indptr: Tensor, out: Tensor | None) -> tuple[Tensor, Layout]:
@@ -177,10 +179,10 @@ def by_index(
         index = index.expand(layout.before + [members] + layout.after)  # noqa: RUF005
     if out is not None:
         check_out(out, src, dim)
-        return _indexed(index, layout, out.size(dim), "the size of out")
+        return _indexed(index, layout, out.size(dim))
     if dim_size is not None:
         dim_size = checked_dim_size(dim_size)
-    return _indexed(index, layout, dim_size, "dim_size")
+    return _indexed(index, layout, dim_size)
 
 
 def by_indptr(src: Tensor, indptr: Tensor, out: Tensor | None) -> Grouping:
@@ -189,7 +191,7 @@ def by_indptr(src: Tensor, indptr: Tensor, out: Tensor | None) -> Grouping:
     size, members = indptr.size(-1) - 1, src.size(layout.dim)
     check_out(out, src, layout.dim, size)
     if indptr.dim() == 1:
-        return Grouping(layout, indptr, True, size, size, members)
+        return Grouping(layout, indptr, True, size, size, members, False)
     return _offset(indptr, layout, members)
 
 
@@ -199,7 +201,7 @@ def from_index(src: Tensor, index: Tensor, out: Tensor | None) -> Grouping:
     dim = last_dim("index", index)
     check_out(out, src, dim, index.size(dim))
     index, layout = _varying_part(src, "index", index, dim, _has_wide_batches(src, dim))
-    return _indexed(index, layout, src.size(dim), "the size of src")
+    return _indexed(index, layout, src.size(dim))
 
 
 def from_indptr(src: Tensor, indptr: Tensor, out: Tensor | None) -> Grouping:

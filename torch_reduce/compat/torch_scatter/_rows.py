@@ -4,13 +4,17 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from torch_reduce.compat import _strict
 from torch_reduce.compat.torch_scatter._checks import check_real
+from torch_reduce.compat.torch_scatter._entries import checked_index
 from torch_reduce.compat.torch_scatter._grouping import Grouping
 
 
 def _reduced(
     rows: Tensor, grouping: Grouping, reduce: str, dtype: torch.dtype | None = None
 ) -> Tensor:
+    if grouping.is_unchecked:
+        return _strict.scatter(rows, grouping.entries, grouping.num_groups, reduce, dtype)
     if grouping.is_ptr:
         return torch.ops.reduce.segment(rows, grouping.entries, reduce, None, 0, dtype)
     return torch.ops.reduce.scatter(rows, grouping.entries, grouping.num_groups, reduce, 0, dtype)
@@ -27,7 +31,16 @@ def reduced(rows: Tensor, grouping: Grouping, reduce: str) -> Tensor:
 
 def gathered(groups: Tensor, grouping: Grouping) -> Tensor:
     check_real(groups)
+    if grouping.is_unchecked:
+        return _strict.gather(groups, grouping.entries)
     return torch.ops.reduce.gather(groups, grouping.entries)
+
+
+def shares(rows: Tensor, grouping: Grouping) -> Tensor:
+    """The softmax over each group of an index."""
+    if grouping.is_unchecked:
+        return _strict.group_softmax(rows, grouping.entries, grouping.num_groups)
+    return torch.ops.reduce.group_softmax(rows, grouping.entries, grouping.num_groups)
 
 
 def along_rows(values: Tensor, rows: Tensor) -> Tensor:
@@ -53,13 +66,19 @@ def products(rows: Tensor, grouping: Grouping, start: Tensor | None) -> Tensor:
         start = rows.new_ones([grouping.num_groups] + list(rows.shape[1:]))  # noqa: RUF005
     else:
         start = start.clone()  # Its gradient needs it, and the caller overwrites it.
-    index = along_rows(grouping.entries.long(), rows).expand_as(rows)
-    return start.scatter_reduce(0, index, rows, "prod")
+    index = grouping.entries.long()
+    if grouping.is_unchecked and not checked_index(index, grouping.num_groups)[1]:
+        index = _strict.negatives_past_end(index, grouping.num_groups)
+    return start.scatter_reduce(0, along_rows(index, rows).expand_as(rows), rows, "prod")
 
 
 def winners(rows: Tensor, grouping: Grouping, reduce: str) -> tuple[Tensor, Tensor]:
     """Each group's minimum or maximum, and the first row that holds it or -1."""
     check_real(rows)
+    if grouping.is_unchecked and reduce == "min":
+        return _strict.group_min(rows, grouping.entries, grouping.num_groups)
+    if grouping.is_unchecked:
+        return _strict.group_max(rows, grouping.entries, grouping.num_groups)
     index: Tensor | None = None if grouping.is_ptr else grouping.entries
     ptr: Tensor | None = grouping.entries if grouping.is_ptr else None
     if reduce == "min":

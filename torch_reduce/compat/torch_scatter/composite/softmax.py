@@ -2,12 +2,11 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from torch_reduce.compat.torch_scatter._checks import check_floats
 from torch_reduce.compat.torch_scatter._grouping import as_members, as_rows, by_index
-from torch_reduce.compat.torch_scatter._rows import ends, gathered, reduced, widened
+from torch_reduce.compat.torch_scatter._rows import ends, gathered, reduced, shares, widened
 
 
 def scatter_softmax(
@@ -16,9 +15,7 @@ def scatter_softmax(
     """The softmax over each group, in the shape of `src`. Arguments are as in `scatter`."""
     grouping = by_index(src, index, dim, None, dim_size)
     check_floats(src)
-    rows = as_rows(src, grouping.layout)
-    shares = torch.ops.reduce.group_softmax(rows, grouping.entries, grouping.num_groups)
-    return as_members(shares, grouping)
+    return as_members(shares(as_rows(src, grouping.layout), grouping), grouping)
 
 
 def scatter_log_softmax(

@@ -1,0 +1,65 @@
+// Finds the row that wins each end, in groups of any length. A thread takes the columns of one byte
+// of ties. Until the second kernel, the winners' sources hold their keys.
+#include "cuda/kernels/winners.cuh"
+#include "cuda/read/member_tiles.cuh"
+
+namespace reduce::cuda {
+namespace {
+
+template <class Word>
+__global__ void __launch_bounds__(kMapThreads)
+    find_least_keys(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Job job) {
+  if (!tiles.find_groups()) return;
+  const HoldsEnd<Word> holds_end(job.values.kind);
+  tiles.for_each([&](const Member& member, int64_t unit, bool /*is_present*/) {
+    if (!member.is_kept()) return;
+    const int64_t place = member.group * job.columns + unit * kTiesPerByte;
+    unsigned holders = matches_of_unit<Word>(job, member, unit, holds_end);
+    // A lone holder among several columns is a sign that ties are few. Where they are many, a look
+    // first spares the queue for one word.
+    const bool may_queue = job.columns < kTiesPerByte || (holders & (holders - 1)) != 0;
+    const uint64_t key = job.winners.key_of(member.source, job.unsorted(member.number));
+    while (holders != 0) {
+      auto* least = reinterpret_cast<unsigned long long*>(job.winners.sources) + place;
+      least += pop_lane(holders);
+      if (!may_queue || key < __ldcg(least)) atomicMin(least, key);
+    }
+  });
+}
+
+__global__ void unpack_keys(const __grid_constant__ Job job, int64_t skipped_rows) {
+  const int64_t units = tie_bytes(job.columns);
+  const int64_t group = thread_in_grid() / units;
+  const int64_t unit = thread_in_grid() % units;
+  if (group >= job.groups || (skipped_rows >= 0 && job.rows_of(group).size() <= skipped_rows))
+    return;
+  uint64_t* sources = job.winners.sources + group * job.columns + unit * kTiesPerByte;
+  const int64_t width = job.columns - unit * kTiesPerByte;
+  uint64_t keys[kTiesPerByte];
+#pragma unroll
+  for (int k = 0; k < kTiesPerByte; ++k) keys[k] = k < width ? sources[k] : Winners::kNone;
+  mark_winners(job.winners, units, unit, keys);
+#pragma unroll
+  for (int k = 0; k < kTiesPerByte; ++k) {
+    if (k < width && job.winners.shift != 0) sources[k] = job.winners.source_of(keys[k]);
+  }
+}
+
+}  // namespace
+
+void find_other_winners(Context& context, const Job& job, int64_t marked_rows) {
+  if (!job.has_results() || job.rows <= marked_rows) return;
+  if (marked_rows < 0) {
+    check(cudaMemsetAsync(job.winners.sources, 0xff, job.groups * job.columns * sizeof(uint64_t),
+                          context.stream()));
+  }
+  auto tiles = MemberTiles::of(context, {job, job.values.gather}, tie_bytes(job.columns));
+  tiles.skipped_rows = marked_rows;
+  with_word_type(job.values.kind, [&]<class Word>(Word /*zero*/) {
+    launch(context, find_least_keys<Word>, tiles.shape(), tiles, job);
+  });
+  if (job.winners.bits != nullptr || job.winners.shift != 0)
+    launch(context, unpack_keys, one_thread_each(job.groups * tiles.units), job, marked_rows);
+}
+
+}  // namespace reduce::cuda

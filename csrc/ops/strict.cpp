@@ -1,0 +1,42 @@
+// Each `_strict_*` operator is its namesake, with the same arguments, and with negative entries of
+// `index` refused by the check that it makes anyway. A graph would record only the namesake, so
+// these are for eager calls alone.
+#include "ops/strict.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/library.h>
+
+namespace reduce::ops {
+namespace {
+
+bool& strictness() {
+  thread_local bool is_strict = false;
+  return is_strict;
+}
+
+struct Strictly : c10::OperatorKernel {
+  explicit Strictly(const c10::OperatorHandle& op) : op(op) {}
+  c10::OperatorHandle op;
+
+  void operator()(const c10::OperatorHandle& /*strict*/, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) const {
+    const auto restore = c10::make_scope_exit(
+        [before = std::exchange(strictness(), true)] { strictness() = before; });
+    op.callBoxed(stack);
+  }
+};
+
+}  // namespace
+
+bool is_index_strict() { return strictness(); }
+
+void define_strict_operators(torch::Library& library) {
+  for (const std::string name : {"scatter", "gather", "group_min", "group_max", "group_softmax"}) {
+    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(("reduce::" + name).c_str(), "");
+    library.def(op.schema().cloneWithName("_strict_" + name, ""),
+                torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Strictly>(op)));
+  }
+}
+
+}  // namespace reduce::ops

@@ -1,0 +1,67 @@
+"""The operators by an index, for libraries that refuse a negative entry where we leave its row out.
+
+An eager call takes a `_strict_*` operator, which refuses it at no cost. A graph cannot hold those,
+so there the entry is moved past the last group, which every operator refuses. An assertion would
+not do: TorchScript drops it, and so does Inductor in torch 2.8.
+"""
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+
+@torch.jit.unused
+def is_eager(index: Tensor) -> bool:
+    """Not compiled, fake, traced or under torch.func."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(index) is not Tensor
+        or torch._C._is_tracing()
+        or is_in_torch_dispatch_mode()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def negatives_past_end(index: Tensor, size: int) -> Tensor:
+    return torch.threshold(index, -1, size)
+
+
+# TorchScript skips a branch only if `is_scripting()` is its whole condition.
+# ruff: noqa: SIM102
+
+
+def scatter(
+    x: Tensor, index: Tensor, size: int, reduce: str, dtype: torch.dtype | None = None
+) -> Tensor:
+    if not torch.jit.is_scripting():
+        if is_eager(index):
+            return torch.ops.reduce._strict_scatter(x, index, size, reduce, 0, dtype)
+    return torch.ops.reduce.scatter(x, negatives_past_end(index, size), size, reduce, 0, dtype)
+
+
+def gather(x: Tensor, index: Tensor) -> Tensor:
+    if not torch.jit.is_scripting():
+        if is_eager(index):
+            return torch.ops.reduce._strict_gather(x, index)
+    return torch.ops.reduce.gather(x, negatives_past_end(index, x.size(0)))
+
+
+def group_min(x: Tensor, index: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    if not torch.jit.is_scripting():
+        if is_eager(index):
+            return torch.ops.reduce._strict_group_min(x, index, size)
+    return torch.ops.reduce.group_min(x, negatives_past_end(index, size), size)
+
+
+def group_max(x: Tensor, index: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    if not torch.jit.is_scripting():
+        if is_eager(index):
+            return torch.ops.reduce._strict_group_max(x, index, size)
+    return torch.ops.reduce.group_max(x, negatives_past_end(index, size), size)
+
+
+def group_softmax(x: Tensor, index: Tensor, size: int) -> Tensor:
+    if not torch.jit.is_scripting():
+        if is_eager(index):
+            return torch.ops.reduce._strict_group_softmax(x, index, size)
+    return torch.ops.reduce.group_softmax(x, negatives_past_end(index, size), size)
