@@ -188,7 +188,8 @@ Job sorted_by_group(Context& context, const Job& job, int* is_crowded) {
   return with_row_number_type(larger(longest, job.source_rows()), [&]<class Row>(Row /*zero*/) {
     const int64_t blocks = smaller(ceil_div(longest, kSortThreads * kScatteredPerThread),
                                    kSortBlocksPerSm * context.multiprocessors());
-    const bool keeps_both = job.values.gather && (job.weights || job.ties);
+    const bool needs_numbers = job.weights || job.ties || job.winners;
+    const bool keeps_both = job.values.gather && needs_numbers;
     Sorting<Row> sorting{context.scratch<Row>(job.groups + 1 + blocks + 2 * job.rows)};
     sorting.is_crowded = is_crowded;
     sorting.totals = sorting.offsets + job.groups + 1;
@@ -200,7 +201,7 @@ Job sorted_by_group(Context& context, const Job& job, int* is_crowded) {
            {.blocks = blocks, .threads = kSortThreads, .is_cooperative = true}, job,
            context.only_if, sorting);
     Job segments = job.sorted(sorting.offsets, job.rows, sorting.order, sorting.sources);
-    if (!job.weights && !job.ties) segments.weights = {};
+    if (!needs_numbers) segments.weights = {};
     return segments;
   });
 }
