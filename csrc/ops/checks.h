@@ -193,7 +193,7 @@ class Checks {
   // A contiguous `index` as a grouping, with its entries checked in the same way.
   Groups index_groups(const Tensor& index, int64_t groups, const char* limit) const {
     const Groups checked{groups, index.numel(), index_array(index), Form::kIndex,
-                         is_index_strict()};
+                         take_strictness()};
     if (!checked.is_strict) {
       entries("index", index, INT64_MIN, groups - 1, limit);
     } else if (const std::optional<int64_t> i = first_outside(index, 0, groups - 1)) {

@@ -21,15 +21,15 @@ struct Strictly : c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& /*strict*/, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) const {
-    const auto restore = c10::make_scope_exit(
-        [before = std::exchange(strictness(), true)] { strictness() = before; });
+    strictness() = true;
+    const auto unless_taken = c10::make_scope_exit([] { strictness() = false; });
     op.callBoxed(stack);
   }
 };
 
 }  // namespace
 
-bool is_index_strict() { return strictness(); }
+bool take_strictness() { return std::exchange(strictness(), false); }
 
 void define_strict_operators(torch::Library& library) {
   for (const std::string name : {"scatter", "gather", "group_min", "group_max", "group_softmax"}) {

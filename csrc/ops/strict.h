@@ -7,8 +7,9 @@ class Library;
 
 namespace reduce::ops {
 
-// Whether this thread is inside one of the `_strict_*` operators, which refuse it too.
-bool is_index_strict();
+// True for the first check of an index within a `_strict_*` operator, which refuses it too. Calls
+// that come later, as from a hook, are not the caller's.
+bool take_strictness();
 
 // Once their namesakes are there.
 void define_strict_operators(torch::Library& library);

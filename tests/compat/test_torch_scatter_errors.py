@@ -141,4 +141,11 @@ def test_our_own_functions_still_leave_out_a_negative_entry():
     assert ts.scatter(src, index.abs(), dim_size=2).tolist() == [1, 1]
     with pytest.raises(RuntimeError, match="index must not be negative"):
         ts.scatter(src, index, dim_size=2)
-    assert torch_reduce.scatter(src, index, 2).tolist() == [1, 0]
+
+    def own(saved):
+        assert torch_reduce.scatter(src, index, 2).tolist() == [1, 0]
+        return saved
+
+    own(src)
+    with torch.autograd.graph.saved_tensors_hooks(own, own):
+        assert ts.scatter(src.clone().requires_grad_(), index.abs(), dim_size=2).tolist() == [1, 1]
