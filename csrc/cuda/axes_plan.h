@@ -32,8 +32,8 @@ inline AxesLoad axes_load_for(const Job& job, const Nesting& nesting) {
   const int64_t outputs = job.groups * job.columns;
   const int64_t reach =
       larger(nesting.outputs.offset_of(outputs - 1), nesting.rows.offset_of(job.rows - 1));
-  if (!job.are_float_values() || job.rows >= SmallCount::kLimit || outputs > kIntLimit ||
-      reach > UINT32_MAX ||
+  if (!job.are_float_values() || job.divisor_for(job.rows) >= SmallCount::kLimit ||
+      larger(outputs, job.rows) > kIntLimit || reach > UINT32_MAX ||
       (job.result_kind != job.values.kind && job.result_kind != Kind::kFloat32))
     return AxesLoad::kAny;
 

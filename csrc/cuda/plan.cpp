@@ -114,16 +114,21 @@ struct Planner {
 
   bool axes_pay() const {
     const int64_t outputs = job.groups * job.columns;
-    const bool is_small = job.rows < ceil_div(kMinAxesElements, outputs);
     const bool is_plain_view = plain_view(job).has_value();
-    if (is_plain_view && is_small && (is_short() || fits_strips())) return false;
-    if (outputs < kMinAxesOutputs && !is_small) return false;
+    // A small job is bound by latency, which is least with plain teams and strips.
+    const bool is_small = job.rows < ceil_div(kMinAxesElements, outputs);
+    if (is_small ? is_plain_view && (is_short() || fits_strips()) : outputs < kMinAxesOutputs)
+      return false;
+    if (!job.are_float_values()) return true;
     const Nesting nesting = nesting_of(job);
     const AxesLoad load = axes_load_for(job, nesting);
-    if (load == AxesLoad::kAny && job.are_float_values()) return false;
-    if (!is_plain_view || is_small) return true;
-    // A team loads quads or single values, which is too little of a pair or a half type.
-    if (runs_along_rows(nesting))
+    if (load == AxesLoad::kAny) return false;
+    if (is_small) return true;
+    const bool is_along = runs_along_rows(nesting);
+    if (job.rows > (is_along ? kMaxAxesRowsAlong : kMaxAxesRowsAcross)) return false;
+    if (!is_plain_view) return true;
+    // What plain teams do badly: long rows, and halves or pairs, which they load one by one.
+    if (is_along)
       return job.rows > kLoneShortRows ||
              (load == AxesLoad::kRows && size_of(job.values.kind) == 2);
     return job.rows < kMinAxesRows ? load == AxesLoad::kPairs : job.columns >= kMinAxesColumns;

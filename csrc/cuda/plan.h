@@ -61,8 +61,9 @@ inline bool may_help_teams(const Job& job) { return job.sums() < kWarp; }
 inline int long_rows_log2(const Job& job) {
   const int64_t typical = smaller(ceil_div(job.rows, job.groups), kShortRows);
   const bool starts_early = job.combine == Combine::kExtremes && !may_help_teams(job);
-  const int64_t least = std::clamp(job.rows / kMaxLongGroups,
-                                   starts_early ? kMinLongEndRows : kMinLongRows, kMinLongRows);
+  const int64_t least = starts_early
+                            ? std::clamp(job.rows / kMaxLongGroups, kMinLongEndRows, kMinLongRows)
+                            : kMinLongRows;
   return bit_width(std::clamp(3 * typical, least, 2 * kShortRows) - 1);
 }
 

@@ -73,8 +73,9 @@ inline constexpr int64_t kWideLanesPerSlot = 2;
 inline constexpr int64_t kMaxRowsPerLane = 64;
 // ... and one of this many rows by whole blocks, whose set-up it then outweighs.
 inline constexpr int64_t kMinLongRows = 1024;
-// A team that finds the ends and ties of that many wide rows outlasts a job of middle size. There
-// blocks start earlier, as their records are small, while no more groups than this can be long.
+// A team takes longer over the ends and ties of that many wide rows than the card does over half a
+// million. So blocks, whose records of ends are small, take such groups earlier, as long as no more
+// than kMaxLongGroups can be long.
 inline constexpr int64_t kMinLongEndRows = 256;
 inline constexpr int64_t kMaxLongGroups = 2048;
 
@@ -100,13 +101,17 @@ inline constexpr int64_t kRowsPerHelper = 16384;
 
 // Whole groups, by axes.
 
-// Fewer are bound by latency, which is least with plain teams and strips, and most with blocks.
+// Fewer are bound by latency, of which blocks have the most.
 inline constexpr int64_t kMinAxesElements = 1 << 20;
 // With fewer long outputs, strips and blocks are as fast, and never read one again alone.
 inline constexpr int64_t kMinAxesOutputs = 32;
 // Narrower rows are one run of memory for the blocks, and fewer rows need no lanes.
 inline constexpr int64_t kMinAxesColumns = 16;
 inline constexpr int64_t kMinAxesRows = 17;
+// With more rows, across or along memory, blocks keep up with torch. They need no float64, and read
+// no data twice.
+inline constexpr int64_t kMaxAxesRowsAcross = 1 << 15;
+inline constexpr int64_t kMaxAxesRowsAlong = 1 << 19;
 // From here on, aligned packs outweigh reading the values at a row's two ends one by one.
 inline constexpr int kMinUnalignedRowBytes = 256;
 // Neighbouring threads read this much together. More left fewer lanes, and was no faster.
@@ -118,8 +123,11 @@ inline constexpr int kMaxAxesThreads = 512;
 inline constexpr int kMaxAxesSteps = 32;
 // A second kernel takes as long as this many steps.
 inline constexpr int kMaxLoneSteps = 4;
-// Warps that wait in case outputs must be read again. Each merges its output's brackets itself.
-inline constexpr int kMaxAxesHelpers = 512;
+// Warps that wait in case outputs must be read again. Each merges its output's brackets itself, so
+// there are only many if that is little beside the job.
+inline constexpr int kMinAxesHelpers = 512;
+inline constexpr int kMaxAxesHelpers = 4096;
+inline constexpr int64_t kAxesElementsPerHelper = 1 << 17;
 
 // Merging.
 

@@ -55,6 +55,7 @@ PLANS = {
     "longer cloud": (Job(cloud(1, 2**24 // 3 + 1, 3)), "deep blocks"),
     "small features": (Job(cloud(1, 1000, 1000)), "plain teams"),
     "features": (Job(cloud(1, 4096, 768)), "axes"),
+    "many rows of features": (Job(cloud(1, 2**15 + 1, 768)), "blocks"),
     "few rows of features": (Job(cloud(1, 16, 10**6)), "quad teams"),
     "last dimension": (Job(cloud(8192, 768, 1)), "plain teams"),
     "last dimension, half": (Job(cloud(8192, 768, 1, dtype=torch.float16)), "axes"),

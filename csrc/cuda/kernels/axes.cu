@@ -28,8 +28,14 @@ template <class Reader>
 inline constexpr bool kIsExact = std::is_integral_v<typename Reader::Term>;
 
 // Adds a warp's exact sum to those of the other helpers. True for the last, which gets the total.
+//
+// Every helper has merged the same brackets in the same order, so all find the same outputs open,
+// and all arrive here. Each may have stored a guess for this output. But the lane that stored it is
+// the one that counts here, after a fence, so the last helper's result comes after every guess.
+//
+// A merged word is two int32 digits, the upper one times 2^16, and so is under 2^48.
 __device__ __forceinline__ bool is_last_helper(unsigned long long* words, int count, int64_t* own) {
-  static_assert(kMaxAxesHelpers <= 1 << 14, "merged words are under 2^48, and must add up");
+  static_assert(kMaxAxesHelpers <= 1 << 14, "their words must add up in an int64");
   for (int k = 0; k < count; ++k) atomicAdd(words + k, static_cast<unsigned long long>(own[k]));
   __threadfence();
   if (atomicAdd(words + count, 1) + 1 != gridDim.y) return false;
@@ -39,8 +45,7 @@ __device__ __forceinline__ bool is_last_helper(unsigned long long* words, int co
 }
 
 // The warp sums exactly the outputs that its lanes left `open`: a bit for each from `first` on. It
-// is one of gridDim.y helpers, which all find the same ones open, and have stored their guesses
-// before they count themselves done. Not inlined, as it is rare.
+// is one of gridDim.y helpers. Not inlined, as it is rare.
 template <class Reader>
 __device__ __noinline__ void redo_open(const Job& job, const Spacing<Reader>& spacing,
                                        typename Reader::Index first, unsigned open) {
@@ -82,7 +87,7 @@ __device__ __forceinline__ void finish(const Job& job, const Spacing<Reader>& sp
     if (stores) store_total(job, target(), totals[0]);
   } else {
     unsigned open = 0;
-    if constexpr (sizeof(item) == 8) {
+    if constexpr (std::is_same_v<Reader, AnyReader<double>>) {
       if (stores && !totals[0].try_store(job, target())) open = 1;
     } else if (stores) {
       const auto store = [&]<class Result>(Result /*zero*/) {
@@ -125,6 +130,7 @@ __global__ void __maxnreg__(Reader::kRegisters)
   let_successor_start();
   const int across = 1 << spacing.across_log2;
   const Index lanes = Index{1} << spacing.lanes_log2;
+  // From the lowest, a thread's bits are: a unit among its neighbours, a lane, further units.
   const Index lane = threadIdx.x >> spacing.across_log2 & (lanes - 1);
   const Index unit = Index{blockIdx.x} * (blockDim.x >> spacing.lanes_log2) +
                      (threadIdx.x >> spacing.lanes_log2 & -across) + (threadIdx.x & (across - 1));
@@ -248,7 +254,9 @@ void run(Context& context, const Job& job, const Nesting& nesting) {
 
   int64_t helpers = 1;
   if constexpr (!kIsExact<Reader>) {
-    helpers = std::clamp<int64_t>(kMaxAxesHelpers / outputs, 1, ceil_div(job.rows, kRowsPerHelper));
+    const int64_t warps = std::clamp<int64_t>(job.rows / kAxesElementsPerHelper * outputs,
+                                              kMinAxesHelpers, kMaxAxesHelpers);
+    helpers = std::clamp<int64_t>(warps / outputs, 1, ceil_div(job.rows, kRowsPerHelper));
     constexpr int kWords = ExactRoom<typename Reader::Term>::Ops::kMergedWords + 1;
     if (helpers > 1) spacing.redo_word_count = static_cast<int>(outputs * kWords);
   }
@@ -258,7 +266,7 @@ void run(Context& context, const Job& job, const Nesting& nesting) {
   spacing.found = reinterpret_cast<Total*>(words);
   spacing.redo_words = words + found_words;
   launch(context, sum_along_axes<Reader>, shape, spacing, job);
-  // A helper's first lane both guesses and counts, so helpers take a warp for each output.
+  // Helpers take a warp for each output, as is_last_helper() needs.
   const int lanes_log2 = ceil_log2(
       helpers > 1 ? kWarp
                   : smaller<int64_t>(kWarp, ceil_div(spacing.sharers, kPartialsPerThread / 2)));

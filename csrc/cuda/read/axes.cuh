@@ -104,11 +104,11 @@ struct PackReader {
     const auto address = static_cast<Index>(reinterpret_cast<uintptr_t>(start));
     const Index head = smaller<Index>((0 - address) / sizeof(T) % kRows, view.row_count);
     const Index loads = (view.row_count - head) / kRows;
-    // Asked for first, so that it travels beside the packs.
     const auto edge = [&](Index number) {
       const Index row = number < head ? number : number + loads * kRows;
       return row < view.row_count ? start[row] : T{};
     };
+    // Asked for first, so that it travels beside the packs.
     const T first_edge = kRows > 1 && turns.first < 2 * kRows ? edge(turns.first) : T{};
     const T* packs = start + head;
     pin(packs);
@@ -129,6 +129,7 @@ struct PackReader {
         for (int k = 0; k < kRows * kColumns; ++k) take(k % kColumns, as_real(raw[i].element[k]));
       }
     }
+    // The edges fall to the lanes whose turn is the first.
     if (kRows == 1 || turns.first >= turns.step) return;
     take(0, as_real(first_edge));
 #pragma unroll 1

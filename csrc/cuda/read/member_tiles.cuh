@@ -152,7 +152,8 @@ struct MemberTiles {
     if (members.form == Form::kPadded)
       return members.if_padded_keeps(number, number / members.rows);
     if (members.form == Form::kIndex)
-      return checked_group(members, members.list[number], true, members.groups_are_rows);
+      return checked_group(members, members.list[number], /*is_present=*/true,
+                           /*of_rows=*/members.groups_are_rows);
     if (near.size() <= 0) return -1;
     while (near.size() > 1) {
       const int64_t middle = (near.begin + near.end) / 2;
