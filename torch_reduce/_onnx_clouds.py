@@ -83,8 +83,10 @@ def sum(
 
 
 def _mean_over(x: Value, axes: list[int], keepdim: bool, fill: float | None) -> Value:
-    count = op.ReduceProd(op.Gather(op.Shape(x), constant(axes, INT64)), keepdims=0)
-    count = op.Cast(count, to=DOUBLE) if axes else constant(1.0)
+    if not axes:
+        return op.Cast(x, to=DOUBLE)
+    sizes = op.Gather(op.Shape(x), constant(axes, INT64))
+    count = op.Cast(op.ReduceProd(sizes, keepdims=0), to=DOUBLE)
     return _or_fill(op.Div(_total(x, axes, keepdim, DOUBLE), count), count, fill)
 
 

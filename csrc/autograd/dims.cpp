@@ -11,22 +11,23 @@ namespace {
 
 constexpr Operator<ops::sum> kSum{"reduce::sum"};
 
-// The options of both rules are the flags of the Dims.
+// The options of both rules are the reduced dimensions, in rising order.
 
-// All values of a result get the same, so a view will do.
-Tensor to_each_value(const Saved& saved, const Tensor& share) {
-  Tensor lined_up = share;
-  for (const int64_t d : ops::Dims(saved.options).list()) {
-    if (share.dim() > 0 && lined_up.dim() < std::ssize(saved.options))
-      lined_up = lined_up.unsqueeze(d);
-  }
-  return lined_up.expand_symint(saved.shapes[0]);
+bool has_kept_dims(const Saved& saved, const Tensor& result) {
+  return result.dim() == std::ssize(saved.shapes[0]);
 }
 
-// The `dim` and `keepdim` that gave `result`. A 0-d input takes dimension 0.
-std::pair<c10::DimVector, bool> arguments_of(const Saved& saved, const Tensor& result) {
-  const c10::DimVector dim = ops::Dims(saved.options).list();
-  return {dim.empty() ? c10::DimVector{0} : dim, result.dim() == std::ssize(saved.options)};
+// All values of a result get the same, so a view will do.
+Tensor to_each_value(const Saved& saved, Tensor share) {
+  if (share.dim() > 0 && !has_kept_dims(saved, share)) {
+    for (const int64_t d : saved.options) share = share.unsqueeze(d);
+  }
+  return share.expand_symint(saved.shapes[0]);
+}
+
+// A 0-d input has none, and takes dimension 0.
+std::vector<int64_t> dim_of(const Saved& saved) {
+  return saved.options.empty() ? std::vector<int64_t>{0} : saved.options;
 }
 
 constexpr Rule kSumRule{
@@ -36,23 +37,22 @@ constexpr Rule kSumRule{
       return {to_each_value(saved, is_own ? gradients[0] : rounded(gradients[0], saved.types[0]))};
     },
     [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
-      const auto [dim, keepdim] = arguments_of(saved, outputs[0]);
-      return {kSum->call(tangents[0], outputs[0].scalar_type(), dim, keepdim)};
+      return {kSum->call(tangents[0], outputs[0].scalar_type(), dim_of(saved),
+                         has_kept_dims(saved, outputs[0]))};
     }};
 
 constexpr Rule kMeanOverDimsRule{
     "ReduceMeanOverDimsBackward",
     [](const Saved& saved, const Tensors& gradients) -> Tensors {
       c10::SymInt count = 1;
-      for (const int64_t d : ops::Dims(saved.options).list()) count *= saved.shapes[0][d];
+      for (const int64_t d : saved.options) count *= saved.shapes[0][d];
       return {
           to_each_value(saved, kQuotient->call(gradients[0], std::nullopt, count, saved.types[0]))};
     },
     [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
-      const auto [dim, keepdim] = arguments_of(saved, outputs[0]);
       return {kMean->call(tangents[0], std::nullopt, std::nullopt, std::nullopt,
-                          /*skip_nonfinite=*/false, keepdim, /*fill=*/0, outputs[0].scalar_type(),
-                          dim)};
+                          /*skip_nonfinite=*/false, has_kept_dims(saved, outputs[0]), /*fill=*/0,
+                          outputs[0].scalar_type(), dim_of(saved))};
     }};
 
 Tensor sum(c10::DispatchKeySet keys, const Tensor& x, OptionalType dtype,
@@ -74,7 +74,7 @@ Tensor sum_under_autocast(const Tensor& x, OptionalType dtype, at::OptionalIntAr
 void attach_over_dims(const Tensor& x, const Tensor& result, at::OptionalIntArrayRef dim,
                       bool is_mean) {
   const ops::Dims dims(ops::Checks(is_mean ? "mean" : "sum", "x", x), dim);
-  attach(is_mean ? kMeanOverDimsRule : kSumRule, {x}, {result}, {}, dims.flags());
+  attach(is_mean ? kMeanOverDimsRule : kSumRule, {x}, {result}, {}, dims.list());
 }
 
 TORCH_LIBRARY_IMPL(reduce, Autograd, library) { library.impl("sum", TORCH_FN(sum)); }

@@ -6,12 +6,14 @@
 namespace reduce::ops {
 namespace {
 
-// Consecutive rows that fill a cache line, so that outputs gain nothing from being read together.
+// Consecutive rows that take a good part of a cache line.
 constexpr int64_t kLineRows = 16;
 
 void run_nested(const Tensor& x, const Nesting& nesting, const Outputs& outputs) {
   const Axis rows = nesting.rows.axis[0];
   const Axis first = nesting.outputs.axis[0];
+  // An output whose rows lie together gains nothing from being read beside the next, and is a group
+  // of its own. But a job that is not nested has only one stride for its groups.
   const bool reads_alone =
       rows.size > 1 && rows.stride < first.stride &&
       (nesting.rows.count > 1 ? rows.size >= kLineRows : nesting.outputs.count == 1);

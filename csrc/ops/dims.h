@@ -23,10 +23,6 @@ class Dims {
     is_reduced_.resize(checks.input().dim());
   }
 
-  // From flags().
-  explicit Dims(at::IntArrayRef flags) : is_reduced_(flags) {}
-
-  at::IntArrayRef flags() const { return is_reduced_; }
   bool has(size_t d) const { return is_reduced_[d] != 0; }
 
   // In rising order.
