@@ -37,6 +37,7 @@ LAYOUTS: list[Layout] = [
 ]
 # Types other than the first two, and results of another type, take these.
 FEWER: list[Layout] = [
+    ((6, 2**21), (0,)),
     ((4096, 768), (0,)),
     ((65536, 512), (0,)),
     ((32, 197, 768), (1,)),

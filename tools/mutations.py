@@ -75,6 +75,11 @@ MUTATIONS = {
         " && bits == round_sum(head, errors.low, kind)",
         "",
     ),
+    "float64 means always decide": (
+        "cuda/accumulate/bracket.cuh",
+        "low == high || mean ==",
+        "true || mean ==",
+    ),
     "open strips count as settled": ("cuda/kernels/strips.cu", "open = !rounded.decided;", ""),
     "open axes count as settled": (
         "cuda/kernels/axes.cu",

@@ -117,8 +117,8 @@ struct Planner {
     const bool is_plain_view = plain_view(job).has_value();
     // A small job is bound by latency, which is least with plain teams and strips.
     const bool is_small = job.rows < ceil_div(kMinAxesElements, outputs);
-    if (is_small ? is_plain_view && (is_short() || fits_strips()) : outputs < kMinAxesOutputs)
-      return false;
+    const bool has_teams = is_plain_view && (is_short() || fits_strips());
+    if (is_small ? has_teams : outputs < kMinAxesOutputs) return false;
     if (!job.are_float_values()) return true;
     const Nesting nesting = nesting_of(job);
     const AxesLoad load = axes_load_for(job, nesting);
@@ -129,7 +129,7 @@ struct Planner {
     if (!is_plain_view) return true;
     // What plain teams do badly: long rows, and halves or pairs, which they load one by one.
     if (is_along)
-      return job.rows > kLoneShortRows ||
+      return !has_teams || job.rows > kLoneShortRows ||
              (load == AxesLoad::kRows && size_of(job.values.kind) == 2);
     return job.rows < kMinAxesRows ? load == AxesLoad::kPairs : job.columns >= kMinAxesColumns;
   }

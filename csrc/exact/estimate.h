@@ -119,22 +119,29 @@ class SmallCount {
 
   REDUCE_INLINE int value() const { return count_; }
 
+  // A quotient within two units, and the remainder. That is under 2^30 such units, and so is exact.
+  REDUCE_INLINE Pair divide_roughly(double sum) const {
+    const double rough = sum * reciprocal_;
+    return {rough, fma(-rough, static_cast<double>(count_), sum)};
+  }
+
+  // A GPU divides in software. One correction is good to 100 bits, which keeps that distance.
+  REDUCE_INLINE double divide_closely(double sum) const {
+    const auto [rough, rest] = divide_roughly(sum);
+    return fabs(rest) > 0 ? fma(rest, reciprocal_, rough) : rough;
+  }
+
   REDUCE_INLINE uint64_t round_mean(double sum, Kind kind) const {
     const double unsigned_zero = sum + 0.0;
 #ifdef __CUDA_ARCH__
-    // A GPU divides in software. One correction is good to 100 bits, which keeps that distance.
-    if (kind != Kind::kFloat64) {
-      const double rough = unsigned_zero * reciprocal_;
-      const double rest = fma(-rough, static_cast<double>(count_), sum);
-      return round_to(fabs(rest) > 0 ? fma(rest, reciprocal_, rough) : rough, kind);
-    }
+    if (kind != Kind::kFloat64) return round_to(divide_closely(unsigned_zero), kind);
 #endif
     return round_to(unsigned_zero / count_, kind);
   }
 
  private:
   int count_;
-  [[maybe_unused]] double reciprocal_;
+  double reciprocal_;
 };
 
 // `count` is positive.

@@ -55,6 +55,23 @@ def test_float32_means_on_and_beside_every_tie_of_a_half_type(dtype, device):
     assert_same_bits(tr.mean(x.repeat(3, 1).to(device), dtype=dtype), x.to(dtype))
 
 
+@pytest.mark.parametrize("count", [3, 4, 6, 7, 49, 1001])
+@pytest.mark.parametrize("scale", [1, -1, 2.0**-845, 2.0**-860, 2.0**975])
+def test_float64_means_on_and_beside_ties(count, scale, device):
+    """Also on each side of a power of two, where the distance between ties changes."""
+    ends = [*range(2**52, 2**52 + 8), *range(2**53 - 8, 2**53)]
+    below = [*ends, *torch.randint(2**52, 2**53, (200,)).tolist()]
+    sums = [count * Fraction(2 * units + 1, 2**53) for units in below]
+    hairs = [0, 2.0**-100, -(2.0**-100), 2.0**-200, -(2.0**-200)]
+    rows = [[float(s), float(s - Fraction(float(s))), hair] for s in sums for hair in hairs]
+    x = torch.tensor(rows, dtype=torch.float64) * scale
+    means = [float(sum(map(Fraction, row)) / count) for row in x.tolist()]
+    expected = torch.tensor(means, dtype=torch.float64)
+    x = torch.nn.functional.pad(x, (0, count - 3)).to(device)
+    assert_same_bits(tr.mean(x, dim=1), expected)
+    assert_same_bits(tr.mean(x.T.contiguous(), dim=0), expected)
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_every_half_value_is_read_exactly(dtype, device):
     every = torch.cat([finite_magnitudes(dtype), -finite_magnitudes(dtype)[1:]])

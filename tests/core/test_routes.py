@@ -59,6 +59,10 @@ PLANS = {
     "few rows of features": (Job(cloud(1, 16, 10**6)), "quad teams"),
     "last dimension": (Job(cloud(8192, 768, 1)), "plain teams"),
     "last dimension, half": (Job(cloud(8192, 768, 1, dtype=torch.float16)), "axes"),
+    "last dimension, float64": (
+        Job(cloud(128, 16_384, 1, dtype=torch.float64)),
+        ["axes"] * 2 + ["plain teams"] * 2,
+    ),
     "long last dimension": (Job(cloud(1024, 50_257, 1)), "axes"),
     "features, float64 result": (Job(cloud(1, 8192, 768), dtype=torch.float64), "blocks"),
     "large gaps": (Job(cloud(1, 10**7, 12)[..., :3]), "blocks"),

@@ -77,9 +77,21 @@ struct HeadAndBracket {
     return {head, errors.high, errors.high - errors.low};
   }
 
+  // The exact mean is a rough quotient plus rest / count, for a rest between `low` and `high`. Near
+  // the rough quotient, each tie is a few quarter units from it. That distance has few bits, so by
+  // SmallCount's proof a close quotient lies on it, or beside it, just as the true one does. An end
+  // that is not near rounds to another result than `high`, which always is, and decides nothing.
   __device__ __forceinline__ Rounded try_round(SmallCount count, Kind kind) const {
     if (special != 0) return {round_to(special, kind), true};
-    return try_round_mean(estimate(), count.value(), kind);
+    const Pair sum = two_sum(head, errors.high);
+    if (sum.high == 0) return {0, errors.low == errors.high};
+    if (kind != Kind::kFloat64 || !is_moderate(sum.high))
+      return try_round_mean(estimate(), count.value(), kind);
+    const auto [rough, remainder] = count.divide_roughly(sum.high);
+    const double high = __dadd_ru(remainder, sum.low);
+    const double low = __dadd_rd(__dadd_rd(remainder, sum.low), __dsub_rd(errors.low, errors.high));
+    const double mean = rough + count.divide_closely(high);
+    return {round_to(mean, kind), low == high || mean == rough + count.divide_closely(low)};
   }
 
   // With no division: the exact sum lies between `head` plus either end of `errors`. An overflow
