@@ -41,6 +41,7 @@ def index_case(
 def cuda_forward_cases() -> Iterator[Case]:
     yield index_case("sum", 2 * M, 128, 100 * K)
     yield index_case("max", 2 * M, 128, 100 * K, expanded=True)
+    yield index_case("max", M, 128, 250 * K)
     yield index_case("mean", 10 * M, 3, M)
 
 

@@ -35,7 +35,7 @@ void find_in_groups(const Job job, RowRange groups) {
     }
     uint64_t* sources = winners.sources + group * columns;
     for (int64_t c = 0; c < columns; ++c)
-      sources[c] = least[c] == kNoKey ? Winners::kNone : least[c] >> winners.shift;
+      sources[c] = least[c] == kNoKey ? winners.fill : least[c] >> winners.shift;
     for (int64_t c = 0; winners.bits != nullptr && c < columns; ++c) {
       if (least[c] == kNoKey) continue;
       winners.bits[winners.number_of(least[c]) * tie_bytes(columns) + c / kTiesPerByte] |=

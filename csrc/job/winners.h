@@ -31,9 +31,10 @@ class HoldsEnd {
 struct Winners {
   static constexpr uint64_t kNone = ~uint64_t{0};
 
-  uint64_t* sources = nullptr;  // [groups, columns], with kNone for an empty group
+  uint64_t* sources = nullptr;  // [groups, columns]
   uint8_t* bits = nullptr;  // if wanted: as Ties::bits, and clear, for each winner to set its own
   int shift = 0;
+  uint64_t fill = kNone;  // the source of an empty group
 
   REDUCE_INLINE explicit operator bool() const { return sources != nullptr; }
 
@@ -41,7 +42,9 @@ struct Winners {
     return static_cast<uint64_t>(source) << shift | static_cast<uint64_t>(number);
   }
 
-  REDUCE_INLINE uint64_t source_of(uint64_t key) const { return key == kNone ? key : key >> shift; }
+  REDUCE_INLINE uint64_t source_of(uint64_t key) const {
+    return key == kNone ? fill : key >> shift;
+  }
 
   REDUCE_INLINE uint64_t number_of(uint64_t key) const {
     return shift == 0 ? key : key & ((uint64_t{1} << shift) - 1);

@@ -24,7 +24,8 @@ TensorTriple with_winners(const Tensor& x, const Lists& lists, std::string_view 
   const int shift = is_given(lists.order) ? bit_width(lists.order->size(0) | 1) : 0;
   checks.require(shift + bit_width(x.size(0) | 1) < 63, "x and order are too long together");
   const Winners winners{static_cast<uint64_t*>(indices.mutable_data_ptr()),
-                        wants_ties ? ties.zero_().mutable_data_ptr<uint8_t>() : nullptr, shift};
+                        wants_ties ? ties.zero_().mutable_data_ptr<uint8_t>() : nullptr, shift,
+                        grouped.job.is_strict ? static_cast<uint64_t>(x.size(0)) : Winners::kNone};
   grouped.reduce_rows(x,
                       {.reduce = reduce, .result = values, .fill = fill_bits, .winners = winners});
   return {values, ties, indices};

@@ -200,6 +200,7 @@ class Grouped : public Call {
       return;
     }
     job.list = index_array(list);
+    job.is_strict = take_strictness();
     checks_.entries("ptr", list, 0, job.rows, has_order_ ? "the length of order" : "the rows of x");
     checks_.rising(list);
   }

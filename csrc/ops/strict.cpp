@@ -1,6 +1,7 @@
-// Each `_strict_*` operator is its namesake, with the same arguments, and with negative entries of
-// `index` refused by the check that it makes anyway. A graph would record only the namesake, so
-// these are for eager calls alone.
+// Each `_strict_*` operator is its namesake, with the same arguments and two conventions of other
+// libraries that would otherwise cost a pass each: negative entries of `index` are refused, and an
+// empty group's winner is the row past the last. A graph would record only the namesake, so these
+// are for eager calls alone.
 #include "ops/strict.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>

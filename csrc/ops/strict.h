@@ -7,8 +7,8 @@ class Library;
 
 namespace reduce::ops {
 
-// True for the first check of an index within a `_strict_*` operator, which refuses it too. Calls
-// that come later, as from a hook, are not the caller's.
+// True for the first grouping within a `_strict_*` operator. Calls that come later, as from a hook,
+// are not the caller's.
 bool take_strictness();
 
 // Once their namesakes are there.

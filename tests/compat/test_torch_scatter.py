@@ -258,6 +258,20 @@ def test_a_result_may_be_changed_in_place_before_backward(case, device):
         assert_close(gradient, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize("columns", [3, 16])
+@pytest.mark.parametrize("repeats", [1, 50])
+def test_empty_groups_among_short_and_long_ones(dtype, columns, repeats, device):
+    sizes = torch.tensor([0, 1, 0, 300, 9000, 0] + [0, 2] * repeats)
+    index, ptr = torch.repeat_interleave(sizes), torch.cat([sizes[:1], sizes]).cumsum(0)
+    src = torch.arange(len(index))[:, None].repeat(1, columns).to(device, dtype)
+    last_rows = torch.where(sizes > 0, ptr[1:] - 1, len(src))[:, None].expand(-1, columns)
+    for trains in {False, dtype.is_floating_point}:
+        src.requires_grad_(trains)
+        assert_same_bits(ts.scatter_max(src, index.to(device), 0)[1], last_rows)
+        assert_same_bits(ts.segment_max_csr(src, ptr.to(device))[1], last_rows)
+
+
 def test_vmap_over_the_index(device):
     src, index = values((3, 9), device), torch.randint(SIZE, (3, 9), device=device)
     mapped = torch.vmap(lambda s, i: ts.scatter_mean(s, i, dim_size=SIZE))(src, index)

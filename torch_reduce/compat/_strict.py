@@ -46,18 +46,23 @@ def gather(x: Tensor, index: Tensor) -> Tensor:
     return torch.ops.reduce.gather(x, negatives_past_end(index, x.size(0)))
 
 
-def group_min(x: Tensor, index: Tensor, size: int) -> tuple[Tensor, Tensor]:
+def group_end(
+    x: Tensor, entries: Tensor, is_ptr: bool, size: int, reduce: str, is_strict: bool
+) -> tuple[Tensor, Tensor, bool]:
+    """`group_min` or `group_max`, and whether an empty group's row is `x.size(0)` and not -1."""
+    index: Tensor | None = None if is_ptr else entries
+    ptr: Tensor | None = entries if is_ptr else None
     if not torch.jit.is_scripting():
-        if is_eager(index):
-            return torch.ops.reduce._strict_group_min(x, index, size)
-    return torch.ops.reduce.group_min(x, negatives_past_end(index, size), size)
-
-
-def group_max(x: Tensor, index: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    if not torch.jit.is_scripting():
-        if is_eager(index):
-            return torch.ops.reduce._strict_group_max(x, index, size)
-    return torch.ops.reduce.group_max(x, negatives_past_end(index, size), size)
+        if is_strict and is_eager(entries):
+            values, rows = getattr(torch.ops.reduce, f"_strict_group_{reduce}")(x, index, size, ptr)
+            return values, rows, True
+    if is_strict and index is not None:
+        index = negatives_past_end(index, size)
+    if reduce == "min":
+        values, rows = torch.ops.reduce.group_min(x, index, size, ptr)
+    else:
+        values, rows = torch.ops.reduce.group_max(x, index, size, ptr)
+    return values, rows, False
 
 
 def group_softmax(x: Tensor, index: Tensor, size: int) -> Tensor:

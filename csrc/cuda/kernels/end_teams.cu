@@ -92,8 +92,10 @@ __global__ void __maxnreg__(kTeamRegisters)
     LeastKeys keys = least_keys(octets, end);
     merge_in_warp(lanes, keys);
     if (work.group < job.groups && leads) {
+      // A group that does not fit starts its search from kNone.
+      const bool is_empty = work.fits && work.count == 0;
       Pack<int64_t, kTiesPerByte>::of([&](int k) {
-        return static_cast<int>(keys[k]);
+        return is_empty ? static_cast<int64_t>(job.winners.fill) : static_cast<int>(keys[k]);
       }).store(reinterpret_cast<int64_t*>(job.winners.sources) + work.item * kTiesPerByte);
       mark_winners(job.winners, layout.units.value, work.unit, keys.element);
     }

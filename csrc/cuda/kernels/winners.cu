@@ -41,7 +41,8 @@ __global__ void unpack_keys(const __grid_constant__ Job job, int64_t skipped_row
   mark_winners(job.winners, units, unit, keys);
 #pragma unroll
   for (int k = 0; k < kTiesPerByte; ++k) {
-    if (k < width && job.winners.shift != 0) sources[k] = job.winners.source_of(keys[k]);
+    const uint64_t source = job.winners.source_of(keys[k]);
+    if (k < width && source != keys[k]) sources[k] = source;
   }
 }
 
@@ -58,7 +59,8 @@ void find_other_winners(Context& context, const Job& job, int64_t marked_rows) {
   with_word_type(job.values.kind, [&]<class Word>(Word /*zero*/) {
     launch(context, find_least_keys<Word>, tiles.shape(), tiles, job);
   });
-  if (job.winners.bits != nullptr || job.winners.shift != 0)
+  const bool fills = marked_rows < 0 && job.winners.fill != Winners::kNone;
+  if (job.winners.bits != nullptr || job.winners.shift != 0 || fills)
     launch(context, unpack_keys, one_thread_each(job.groups * tiles.units), job, marked_rows);
 }
 

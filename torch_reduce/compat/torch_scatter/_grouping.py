@@ -74,12 +74,13 @@ def as_members(rows: Tensor, grouping: Grouping) -> Tensor:
 
 
 def positions_along_dim(rows: Tensor, grouping: Grouping) -> Tensor:
-    """Overwrites row numbers with positions, and an empty group's -1 with the one past the last."""
-    members = grouping.num_members
-    if len(grouping.layout.row_dims) > 1 and members > 0:
-        positions = rows // _product(grouping.layout.after) % members
-        return positions.masked_fill_(rows < 0, members)
-    return torch.threshold_(rows, -1, members)
+    """Row numbers as positions. The row past the last becomes the position past the last."""
+    layout, members = grouping.layout, grouping.num_members
+    if len(layout.row_dims) == 1 or members == 0:
+        return rows
+    inner = _product(layout.after)
+    is_past_end = rows == _product(layout.before) * members * inner
+    return (rows // inner % members).masked_fill_(is_past_end, members)
 
 
 def _has_wide_batches(src: Tensor, dim: int) -> bool:

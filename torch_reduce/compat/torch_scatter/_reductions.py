@@ -38,13 +38,13 @@ def _means(rows: Tensor, grouping: Grouping, start: Tensor | None, rounding: str
 def _contest(
     rows: Tensor, grouping: Grouping, reduce: str, start: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """As `winners`, with `start` ahead of each group's rows. Where it wins, the row is -1."""
+    """As `winners`, with `start` ahead of each group's rows. Where it wins, no row does."""
     values, found = winners(rows, grouping, reduce)
     if start is None:
         return values, found
     holds = start <= values if reduce == "min" else start >= values
-    stays = holds | start.isnan() | (found < 0)
-    return torch.where(stays, start, values), found.masked_fill(stays, -1)
+    stays = holds | start.isnan() | (found == rows.size(0))
+    return torch.where(stays, start, values), found.masked_fill(stays, rows.size(0))
 
 
 def extremes(

@@ -72,18 +72,19 @@ def products(rows: Tensor, grouping: Grouping, start: Tensor | None) -> Tensor:
     return start.scatter_reduce(0, along_rows(index, rows).expand_as(rows), rows, "prod")
 
 
-def winners(rows: Tensor, grouping: Grouping, reduce: str) -> tuple[Tensor, Tensor]:
-    """Each group's minimum or maximum, and the first row that holds it or -1."""
+def _group_end(rows: Tensor, grouping: Grouping, reduce: str) -> tuple[Tensor, Tensor, bool]:
     check_real(rows)
-    if grouping.is_unchecked and reduce == "min":
-        return _strict.group_min(rows, grouping.entries, grouping.num_groups)
-    if grouping.is_unchecked:
-        return _strict.group_max(rows, grouping.entries, grouping.num_groups)
-    index: Tensor | None = None if grouping.is_ptr else grouping.entries
-    ptr: Tensor | None = grouping.entries if grouping.is_ptr else None
-    if reduce == "min":
-        return torch.ops.reduce.group_min(rows, index, grouping.num_groups, ptr)
-    return torch.ops.reduce.group_max(rows, index, grouping.num_groups, ptr)
+    # Keys that we made ourselves are negative for the rows of no group.
+    is_given = len(grouping.layout.row_dims) == 1
+    return _strict.group_end(
+        rows, grouping.entries, grouping.is_ptr, grouping.num_groups, reduce, is_given
+    )
+
+
+def winners(rows: Tensor, grouping: Grouping, reduce: str) -> tuple[Tensor, Tensor]:
+    """Each group's minimum or maximum, and the first row that holds it or `rows.size(0)`."""
+    values, found, is_past_end = _group_end(rows, grouping, reduce)
+    return values, found if is_past_end else torch.threshold_(found, -1, rows.size(0))
 
 
 def _may_be_differentiated(rows: Tensor) -> bool:
@@ -101,6 +102,6 @@ def _may_be_differentiated(rows: Tensor) -> bool:
 def ends(rows: Tensor, grouping: Grouping, reduce: str) -> Tensor:
     """The values of `winners`. Only a derivative needs the rows, which take longer to find."""
     if _may_be_differentiated(rows):
-        return winners(rows, grouping, reduce)[0]
+        return _group_end(rows, grouping, reduce)[0]
     check_real(rows)
     return _reduced(rows, grouping, reduce)
