@@ -125,7 +125,7 @@ class SmallCount {
     return {rough, fma(-rough, static_cast<double>(count_), sum)};
   }
 
-  // A GPU divides in software. One correction is good to 100 bits, which keeps that distance.
+  // A GPU divides in software. One correction is good to 100 bits, so the proof above still holds.
   REDUCE_INLINE double divide_closely(double sum) const {
     const auto [rough, rest] = divide_roughly(sum);
     return fabs(rest) > 0 ? fma(rest, reciprocal_, rough) : rough;

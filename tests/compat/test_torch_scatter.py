@@ -13,6 +13,7 @@ from oracle import FLOATS, assert_same_bits
 from scatter_oracle import CASES, SIZE
 from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_reduce.compat import torch_scatter as ts
@@ -246,7 +247,9 @@ def test_gradients_reach_src_and_what_out_held(case, device):
             call(case, src, reduce, out)
             return out
 
-        assert torch.autograd.gradcheck(through_out, (src, start), fast_mode=True)
+        # On CUDA, torch multiplies in no fixed order.
+        drift = 1e-12 if reduce == "mul" else 0
+        assert torch.autograd.gradcheck(through_out, (src, start), fast_mode=True, nondet_tol=drift)
 
 
 @cases(FAMILIES)
@@ -270,6 +273,12 @@ def test_empty_groups_among_short_and_long_ones(dtype, columns, repeats, device)
         src.requires_grad_(trains)
         assert_same_bits(ts.scatter_max(src, index.to(device), 0)[1], last_rows)
         assert_same_bits(ts.segment_max_csr(src, ptr.to(device))[1], last_rows)
+
+
+def test_each_part_of_a_tensor_subclass_marks_its_empty_groups(device):
+    src, index = torch.tensor([1.0, 3, 2], device=device), torch.tensor([0, 2, 2], device=device)
+    positions = ts.scatter_max(TwoTensor(src, src.clone()), index)[1]
+    assert positions.a.tolist() == positions.b.tolist() == [0, 3, 1]
 
 
 def test_vmap_over_the_index(device):

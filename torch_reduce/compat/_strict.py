@@ -53,7 +53,8 @@ def group_end(
     index: Tensor | None = None if is_ptr else entries
     ptr: Tensor | None = entries if is_ptr else None
     if not torch.jit.is_scripting():
-        if is_strict and is_eager(entries):
+        # A subclass may make several calls, of which only the first would be strict.
+        if is_strict and is_eager(entries) and type(x) in (Tensor, torch.nn.Parameter):
             values, rows = getattr(torch.ops.reduce, f"_strict_group_{reduce}")(x, index, size, ptr)
             return values, rows, True
     if is_strict and index is not None:

@@ -77,10 +77,12 @@ struct HeadAndBracket {
     return {head, errors.high, errors.high - errors.low};
   }
 
-  // The exact mean is a rough quotient plus rest / count, for a rest between `low` and `high`. Near
-  // the rough quotient, each tie is a few quarter units from it. That distance has few bits, so by
-  // SmallCount's proof a close quotient lies on it, or beside it, just as the true one does. An end
-  // that is not near rounds to another result than `high`, which always is, and decides nothing.
+  // The exact mean is rough + rest / count, for a rest between `low` and `high`. A unit is the last
+  // place of `rough`. high / count is under 4 units, as `remainder` and `sum.low` are each at most
+  // about 2 * count units. Within 8 units, a tie lies a whole number of quarter units from `rough`.
+  // That offset has at most 6 bits, so by SmallCount's proof the close quotient is below, on or
+  // above it just as the true one is. A `low` further off rounds to another result, and decides
+  // nothing. is_moderate() keeps these offsets from underflow.
   __device__ __forceinline__ Rounded try_round(SmallCount count, Kind kind) const {
     if (special != 0) return {round_to(special, kind), true};
     const Pair sum = two_sum(head, errors.high);
