@@ -23,6 +23,8 @@ TORCH_RELEASE = ".".join(torch.__version__.split(".")[:2])
 CXX_FLAGS = ["-std=c++20", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fopenmp"]
 NVCC_FLAGS = ["-std=c++20", "-O3", "--fmad=false", "-Xcompiler=-ffp-contract=off"]
 HIDDEN = "-fvisibility=hidden"
+# conda's Python passes on -flto, with which the linker compiles everything again, on one core.
+NO_LTO = "-fno-lto"
 # Symbols and line numbers, for debuggers, profilers and sanitizers. The code stays optimised.
 DEBUG = os.environ.get("TORCH_REDUCE_DEBUG") == "1"
 
@@ -43,7 +45,7 @@ def library(with_cuda: bool) -> Extension:
         include_dirs=[str(SOURCES.resolve())],
         define_macros=[("REDUCE_WITH_CUDA", None)] if with_cuda else [],
         extra_compile_args={
-            "cxx": [*CXX_FLAGS, HIDDEN, "-g" if DEBUG else "-g0"],
+            "cxx": [*CXX_FLAGS, HIDDEN, NO_LTO, "-g" if DEBUG else "-g0"],
             "nvcc": [*NVCC_FLAGS, f"-Xcompiler={HIDDEN}", *(["-g", "-lineinfo"] if DEBUG else [])],
         },
         extra_link_args=["-fopenmp", *([] if DEBUG else ["-s"])],
