@@ -13,7 +13,7 @@ VARIABLES = [
     *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"),
 ]
 INEXACT = re.compile(
-    r"-Ofast|-ffast-math|-ffp-model=(fast|aggressive)|-mdaz-ftz"
+    r"-Ofast(?!-compile)|-ffast-math|-ffp-model=(fast|aggressive)|-mdaz-ftz"
     r"|-f(unsafe-math-optimizations|associative-math|reciprocal-math|finite-math-only|approx-func)"
     r"|-fno-(signed-zeros|honor-nans|honor-infinities)|-fsingle-precision-constant"
     r"|-use_fast_math|-(ftz|fmad)[= ]+true|-prec-(div|sqrt)[= ]+false"

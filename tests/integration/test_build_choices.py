@@ -111,7 +111,9 @@ def test_the_sources_refuse_inexact_arithmetic(compiler, flags):
     ],
 )
 def test_the_build_refuses_inexact_flags(variable, flag, monkeypatch):
-    monkeypatch.setenv(variable, "-O2 -fno-fast-math -fno-math-errno -ftz=false")
+    monkeypatch.setenv(
+        variable, "-O2 -fno-fast-math -fno-math-errno -ftz=false --Ofast-compile=max"
+    )
     float_flags.refuse_inexact_flags()
     monkeypatch.setenv(variable, f"{os.environ[variable]} {flag}")
     with pytest.raises(SystemExit, match=f"take {flag} out of {variable}"):
