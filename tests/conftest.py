@@ -24,6 +24,11 @@ def pytest_addoption(parser):
     parser.addoption("--install", action="store_true", help="also build and install packages")
 
 
+def pytest_collection_modifyitems(items):
+    """Slow tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
