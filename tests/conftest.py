@@ -25,8 +25,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    """Slow tests go first, so that no worker is left alone with one at the end."""
+    """The slowest go first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+    items.sort(key=lambda item: item.path.name != "test_install.py")
 
 
 @pytest.fixture(params=DEVICES)
