@@ -39,6 +39,14 @@ def run_training(rng):
         agree(trained(tr.gather), x, order - 1)
 
 
+def accumulated(points, features):
+    accumulator = tr.VoxelAccumulator(0.5)
+    for chunk in zip(points.split(900), features.split(900), strict=True):
+        accumulator.update(*chunk)
+    accumulator.merge(accumulator)
+    return accumulator.result()
+
+
 def run_calls():
     for name in random_cases.CASES:
         for seed in range(8):
@@ -64,6 +72,11 @@ def run_calls():
                 order,
             )
             agree(lambda x, index: tr.scatter(x, index, 5), x, order % 6 - 1)
+            agree(trained(lambda x: tr.normalize(x).points), x)
+            agree(
+                trained(lambda x, p, o: tr.group_covariance(x, ptr=p, order=o).cov), x, ptr, order
+            )
+            agree(accumulated, torch.randn(3000, 3), x[:3000])
     for kind in ("normal", "wide"):
         x = hostile.values(rng, kind, (2**17, 3), torch.float32)
         agree(lambda x, index: tr.scatter(x, index, 999), x, torch.randint(-1, 999, (len(x),)))
@@ -103,6 +116,10 @@ def main():
                 agree(lambda x: tr.sum(x.flatten()[3:].view(3, -1), dim=1), x)
                 agree(lambda x, ptr: tr.segment(x, ptr, "max"), x, ptr)
                 agree(lambda x, index: tr.scatter(x[:, :4], index, 3), x, index)
+                agree(lambda x: tr.voxelize(x[:, :3].clamp(-9, 9), 0.1), x)
+                agree(lambda x, i: tr.scatter(x > 0, i, 3, "mode"), x, index)
+                agree(lambda x: (tr.center(x), *tr.normalize(x.view(8, -1, 3))), x)
+                agree(lambda x, ptr: tr.group_covariance(x[:, :3], ptr=ptr), x, ptr)
                 agree(lambda x, index: tr.scatter(x, index, 3001), x, torch.randperm(3000) - 1)
         assert route in taken, f"{route} was forced but not taken"
         met |= taken

@@ -19,6 +19,7 @@ from processes import ROOT, python
 QUICK = [
     *(f"tests/core/test_{name}.py" for name in ("rounding", "float_mode", "vector_loops")),
     *(f"tests/operators/test_{name}.py" for name in ("sum_and_mean", "dims", "groups", "messages")),
+    *(f"tests/operators/test_{name}.py" for name in ("centring", "covariance", "voxels")),
     *(f"tests/core/test_{name}.py" for name in ("cpu", "differential", "routes", "jobs")),
 ]
 # The file under csrc, a piece of it, and what replaces that piece.
@@ -40,6 +41,24 @@ MUTATIONS = {
     "inexact lanes fill exact sums": ("cpu/summing.h", "(sum.error == 0)", "(sum.error < 1e300)"),
     "subnormals flushed": ("cpu/float_mode.h", "_mm_setcsr(kDefault);", "{}"),
     "products have no margin": ("cpu/simd/short_groups.h", "* 0x1p-51;", "* 0;"),
+    "small squares underflow": ("job/centring.h", "size < 0x1p-900", "size < 0"),
+    "radii round to nearest": ("job/centring.h", "< distance ? 1 : 0", "< distance ? 0 : 0"),
+    "integer cells round": ("job/voxel_grid.h", ") >= kIntegerLimit &&", ") < 0 &&"),
+    "inexact sums give centres": (
+        "cuda/kernels/covariance_teams.cu",
+        "is_settled &= !(sum.low < sum.high);",
+        "",
+    ),
+    "open products count as settled": (
+        "cuda/kernels/covariance_teams.cu",
+        "open |= rounded.decided ? 0U : 1U << k;",
+        "",
+    ),
+    "open centroids count as settled": (
+        "cuda/kernels/centring.cu",
+        "open |= mean.decided ? 0U : 1U << (first + slot);",
+        "",
+    ),
     "products round to nearest": (
         "cuda/accumulate/bracket.cuh",
         "low = __fma_rd(a, b, low);",

@@ -17,7 +17,8 @@ _TWINS = {
     "sum": "_aoti_sum_2",
     "mean": "_aoti_mean_2",
     "bounds": "_aoti_bounds",
-    "covariance": "_aoti_covariance",
+    "covariance": "_aoti_covariance_2",
+    "group_covariance": "_aoti_group_covariance",
     "gather": "_aoti_gather",
     "segment": "_aoti_segment_2",
     "scatter": "_aoti_scatter_2",
@@ -30,7 +31,7 @@ _TWINS |= {
     name: f"_aoti{name}"
     for name in (
         *("_collect", "_spread", "_spread_both", "_dots", "_quotient", "_extremes"),
-        *("_precise_mean", "_precise_group_mean", "_transform"),
+        *("_precise_mean", "_precise_group_mean", "_transform", "_quadratic"),
     )
 }
 # The values of c10::ScalarType.

@@ -96,10 +96,15 @@ def _sizes(size: Any) -> list[float]:
     return [float(entry) for entry in entries]
 
 
+def _are_integers(points: Any) -> bool:
+    return isinstance(points, Tensor) and not points.is_floating_point()
+
+
 def _corner(points: Tensor, origin: Any) -> Tensor:
     if isinstance(origin, Tensor):
+        # Only for integer points does the operator have to see that it is exact.
         is_whole = not origin.is_floating_point() and not origin.is_complex()
-        return origin.double() if is_whole else origin
+        return origin.double() if is_whole and not _are_integers(points) else origin
     # torch takes no reversed or big-endian array, and torch.compile no list made from an array.
     if not torch.compiler.is_compiling() and hasattr(origin, "tolist"):
         origin = origin.tolist()
@@ -112,8 +117,20 @@ def _no_numbers(name: str, given: Any) -> ArgumentTypeError:
     )
 
 
+def _check_exact(name: str, given: Any) -> None:
+    """Integer points are divided exactly, but these numbers go to the operator as float64."""
+    if hasattr(given, "tolist") and not torch.compiler.is_compiling():
+        given = None if isinstance(given, Tensor) and name == "origin" else given.tolist()
+    for entry in given if isinstance(given, (list, tuple)) else [given]:
+        if type(entry) is int and abs(entry) > 2**53:
+            raise RuntimeError(f"an integer {name} must not pass 2^53 in size, but has {entry}")
+
+
 def plain_grid(points: Tensor, size: Size, origin: Origin) -> tuple[list[float], Tensor | None]:
     """`size` and `origin` as the operator takes them."""
+    if _are_integers(points):
+        _check_exact("size", size)
+        _check_exact("origin", origin)
     try:
         sizes = _sizes(size)
     except (TypeError, ValueError):

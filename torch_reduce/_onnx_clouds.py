@@ -8,9 +8,10 @@ from torch_reduce._onnx_graph import (
     INT64,
     Value,
     constant,
+    filler,
     op,
     result_type,
-    transposed,
+    whole,
     working_type,
 )
 
@@ -60,7 +61,9 @@ class Clouds:
         return op.ReduceSum(self.only(values), ROWS)
 
     def result(self, row: Value, count: Value, fill: float | None, keepdim: bool, to: int) -> Value:
-        row = _or_fill(row, count, fill)
+        return self.shaped(_or_fill(row, count, fill), keepdim, to)
+
+    def shaped(self, row: Value, keepdim: bool, to: int) -> Value:
         dropped = ([] if keepdim else ROWS) + ([-1] if self.is_flat else [])
         return op.Cast(op.Squeeze(row, dropped) if dropped else row, to=to)
 
@@ -113,6 +116,21 @@ def mean(
     return clouds.result(row, divisor, fill, keepdim, result_type(points, dtype))
 
 
+def _integer_bounds(
+    points: Value, clouds: Clouds, keepdim: bool, fill: float
+) -> tuple[Value, Value]:
+    """In int64, since float64 does not hold all of those."""
+    values = op.Reshape(op.Cast(points, to=INT64), op.Shape(clouds.values), allowzero=1)
+    is_empty = op.Equal(clouds.count, constant(0.0))
+
+    def end(reduce: Callable[..., Value], neutral: int) -> Value:
+        kept = values if clouds.kept is None else op.Where(clouds.kept, values, whole(neutral))
+        row = op.Where(is_empty, filler(fill, INT64), reduce(kept, ROWS))
+        return clouds.shaped(row, keepdim, points.dtype)
+
+    return end(op.ReduceMin, 2**63 - 1), end(op.ReduceMax, -(2**63))
+
+
 def bounds(
     points: Value,
     lengths: Value = None,
@@ -122,6 +140,8 @@ def bounds(
     fill: float | None = None,
 ) -> tuple[Value, Value]:
     clouds = Clouds(points, lengths, mask, skip_nonfinite)
+    if not points.dtype.is_floating_point():
+        return _integer_bounds(points, clouds, keepdim, fill or 0)
     # ONNX leaves open what a minimum does with NaN.
     has_nan = op.Greater(_count(op.IsNaN(clouds.only(clouds.values)), ROWS), constant(0.0))
 
@@ -131,22 +151,3 @@ def bounds(
         return clouds.result(row, clouds.count, fill, keepdim, points.dtype)
 
     return end(op.ReduceMin, math.inf), end(op.ReduceMax, -math.inf)
-
-
-def covariance(
-    points: Value,
-    lengths: Value = None,
-    mask: Value = None,
-    skip_nonfinite: bool = False,
-    correction: int = 1,
-    dtype: int | None = None,
-) -> tuple[Value, Value]:
-    clouds = Clouds(points, lengths, mask, skip_nonfinite)
-    result = result_type(points, dtype)
-    centre = op.Div(clouds.total(clouds.values), clouds.count)
-    offsets = clouds.only(op.Sub(clouds.values, centre))
-    across = transposed(offsets, len(points.shape))
-    matrix = op.Div(op.MatMul(across, offsets), op.Sub(clouds.count, constant(float(correction))))
-    enough = op.Greater(clouds.count, constant(float(max(correction, 0))))
-    matrix = op.Where(enough, matrix, constant(math.nan))
-    return clouds.result(centre, clouds.count, None, False, result), op.Cast(matrix, to=result)

@@ -9,7 +9,7 @@ from onnxscript import ir
 
 from torch_reduce import _onnx_clouds as clouds
 from torch_reduce import _onnx_groups as groups
-from torch_reduce._joining import CLOUDS, PTR
+from torch_reduce._joining import CLOUDS
 from torch_reduce._onnx_graph import (
     DOUBLE,
     Value,
@@ -17,10 +17,9 @@ from torch_reduce._onnx_graph import (
     op,
     result_type,
     size,
-    transposed,
     whole,
 )
-from torch_reduce._onnx_grouping import Grouping, Listed, Padded
+from torch_reduce._onnx_grouping import Listed, grouping_of, index_and_ptr
 
 
 def _wide(values: Value) -> Value:
@@ -29,19 +28,6 @@ def _wide(values: Value) -> Value:
 
 def _divided(x: Value, divisors: Value) -> Value:
     return op.Where(op.Equal(divisors, constant(0.0)), constant(0.0), op.Div(x, divisors))
-
-
-def _index_and_ptr(form: int, entries: Value) -> tuple[Value, Value]:
-    return (None, entries) if form == PTR else (entries, None)
-
-
-def _grouping(
-    x: Value, form: int, entries: Value, order: Value, num_groups: Value, rank: int | None = None
-) -> Grouping:
-    if form == CLOUDS:
-        return Padded(x, rank or len(x.shape), entries)
-    index, ptr = _index_and_ptr(form, entries)
-    return Listed(x, DOUBLE, index, num_groups, ptr, order, rank)
 
 
 def refuse_ties(*arguments: Value) -> Value:
@@ -64,7 +50,7 @@ def collect(
 ) -> Value:
     if ties is not None:
         refuse_ties()
-    rows = _grouping(x, form, entries, order, num_groups)
+    rows = grouping_of(x, form, entries, order, num_groups)
     return rows.reduced("mean" if mean else "sum", 0, weights, dtype)
 
 
@@ -88,7 +74,7 @@ def spread(
         shape = [size(num_rows), op.Shape(shares, start=1)]
     rank = len(shares.shape) + (form == CLOUDS)
     blank = op.Expand(constant(0.0), op.Concat(*shape, axis=0))
-    rows = _grouping(blank, form, entries, order, op.Shape(shares, end=1), rank)
+    rows = grouping_of(blank, form, entries, order, op.Shape(shares, end=1), rank)
     terms = rows.spread(_divided(_wide(shares), rows.sizes()) if mean else _wide(shares))
     terms = rows.only(terms if weights is None else op.Mul(terms, rows.factors(weights)))
     if order is not None:
@@ -106,7 +92,7 @@ def dots(
     shape: list[Value],
     dtype: ir.DataType,
 ) -> Value:
-    rows = _grouping(x, form, entries, order, op.Shape(shares, end=1))
+    rows = grouping_of(x, form, entries, order, op.Shape(shares, end=1))
     values, factors = rows.values, rows.spread(_wide(shares))
     if centre is not None:
         # A group with no total weight has a zero share, and a NaN for its centre.
@@ -139,10 +125,10 @@ def extremes(
 ) -> tuple[Value, Value, Value]:
     """Whatever would read the ties or their counts is refused, so they are only stand-ins."""
     if first:
-        index, ptr = _index_and_ptr(form, entries)
+        index, ptr = index_and_ptr(form, entries)
         values, indices = groups.extreme(reduce, x, index, num_groups, ptr, order, fill)
         return values, whole(0), indices
-    rows = _grouping(x, form, entries, order, num_groups)
+    rows = grouping_of(x, form, entries, order, num_groups)
     return rows.reduced(reduce, fill, None, result_type(x, dtype)), whole(0), whole(0)
 
 
@@ -174,22 +160,12 @@ def precise_group_mean(
     fill: float,
     dtype: int | None,
 ) -> tuple[Value, Value]:
-    rows = _grouping(x, form, entries, order, num_groups)
+    rows = grouping_of(x, form, entries, order, num_groups)
     mean = rows.reduced("mean", fill, weights, result_type(x, dtype))
     return mean, rows.reduced("mean", math.nan, weights, DOUBLE)
 
 
-def transform(
-    points: Value, mask: Value, centre: Value, matrix: Value, shift: Value, dtype: ir.DataType
-) -> Value:
-    rows = Padded(points, len(points.shape), mask)
-    symmetric = op.Add(matrix, transposed(matrix, rows.rank))
-    moved = op.MatMul(op.Sub(rows.values, rows.spread(centre)), symmetric)
-    moved = moved if shift is None else op.Add(moved, rows.spread(shift))
-    return op.Cast(rows.only(moved), to=dtype)
-
-
 def softmax_slope(x: Value, softmax: Value, form: int, entries: Value, num_groups: Value) -> Value:
-    rows, shares = _grouping(x, form, entries, None, num_groups), _wide(softmax)
+    rows, shares = grouping_of(x, form, entries, None, num_groups), _wide(softmax)
     centred = op.Sub(rows.values, rows.spread(rows.total(op.Mul(shares, rows.values))))
     return op.Cast(rows.only(op.Mul(shares, centred)), to=softmax.dtype)

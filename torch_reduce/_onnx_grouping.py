@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 
 from onnxscript import ir
 
+from torch_reduce._joining import CLOUDS, PTR
 from torch_reduce._onnx_graph import DOUBLE, INT64, Value, constant, filler, op, size, whole
 
 
@@ -69,6 +70,10 @@ class Grouping(ABC):
         return op.Cast(op.Where(op.Equal(sizes, constant(0, self.working)), fill, groups), to=to)
 
     def reduced(self, reduce: str, fill: float, weights: Value, to: ir.DataType) -> Value:
+        if reduce == "mode":
+            raise NotImplementedError(
+                'reduce="mode" has no form in standard ONNX operators; call it outside the model'
+            )
         terms, sizes = self.values, self.sizes()
         if weights is not None:
             factors = self.factors(weights)
@@ -136,3 +141,16 @@ class Padded(Grouping):
 
     def only(self, terms: Value) -> Value:
         return self._kept_or(terms, constant(0.0))
+
+
+def index_and_ptr(form: int, entries: Value) -> tuple[Value, Value]:
+    return (None, entries) if form == PTR else (entries, None)
+
+
+def grouping_of(
+    x: Value, form: int, entries: Value, order: Value, num_groups: Value, rank: int | None = None
+) -> Grouping:
+    if form == CLOUDS:
+        return Padded(x, rank or len(x.shape), entries)
+    index, ptr = index_and_ptr(form, entries)
+    return Listed(x, DOUBLE, index, num_groups, ptr, order, rank)

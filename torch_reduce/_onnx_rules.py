@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
+from torch_reduce import _onnx_centring as centring
 from torch_reduce import _onnx_clouds as clouds
+from torch_reduce import _onnx_covariance as covariance
 from torch_reduce import _onnx_derivatives as derivatives
 from torch_reduce import _onnx_groups as groups
 from torch_reduce._onnx_graph import Value
@@ -21,7 +23,9 @@ RULES: dict[str, Callable[..., Value]] = {
     "sum": clouds.sum,
     "mean": clouds.mean,
     "bounds": clouds.bounds,
-    "covariance": clouds.covariance,
+    "covariance": covariance.of_clouds,
+    "center": centring.center,
+    "normalize": centring.normalize,
     "gather": groups.gather,
     "group": groups.group,
     "segment": groups.segment,
@@ -29,7 +33,9 @@ RULES: dict[str, Callable[..., Value]] = {
     "group_min": groups.group_min,
     "group_max": groups.group_max,
     "group_softmax": groups.group_softmax,
+    "group_covariance": covariance.of_groups,
     **{name: _refusal(name) for name in ("voxelize", "partial", "finish")},
+    **{name: _refusal("voxelize") for name in ("_counted_voxelize", "_squared_distances")},
     "_collect": derivatives.collect,
     "_spread": derivatives.spread,
     "_dots": derivatives.dots,
@@ -38,7 +44,10 @@ RULES: dict[str, Callable[..., Value]] = {
     "_kept": derivatives.kept,
     "_precise_mean": derivatives.precise_mean,
     "_precise_group_mean": derivatives.precise_group_mean,
-    "_transform": derivatives.transform,
+    "_transform": covariance.transform,
+    "_quadratic": covariance.quadratic,
+    "_marked_normalize": centring.marked_normalize,
+    "_rescale": centring.rescale,
     "_softmax_slope": derivatives.softmax_slope,
     "_ties": derivatives.refuse_ties,
     "_find_ties": derivatives.refuse_ties,

@@ -19,57 +19,85 @@ FLOAT_TYPES = {
 FORMAT_VERSION = 1
 
 
+def type_name(dtype: torch.dtype | None) -> str | None:
+    return None if dtype is None else str(dtype).removeprefix("torch.")
+
+
+def carry_of(limbs: Tensor) -> Tensor:
+    """What goes to the next limb, if these are to fit an int32."""
+    return (limbs + 2**31) >> 32
+
+
 def carried(state: Tensor) -> Tensor:
     """The same sums with words as small as a single state's, ready for 2^30 more additions."""
     state = state.clone()
-    carry = (state[..., : LIMBS - 1] + 2**31) >> 32
+    carry = carry_of(state[..., : LIMBS - 1])
     state[..., : LIMBS - 1] -= carry << 32
     state[..., 1:LIMBS] += carry
     state[..., LIMBS:-1].clamp_(max=1)
     return state
 
 
-def _checksum(state: Tensor | None, type_name: str | None) -> int:
+class StoredState:
+    """The checks that both accumulators' stored formats share."""
+
+    def __init__(
+        self, entries: Mapping[str, Any], owner: str, newest: int, keys: list[str]
+    ) -> None:
+        self.entries, self._owner = entries, owner
+        self.require(isinstance(entries, Mapping), f"it is a {type(entries).__name__}, not a dict")
+        version = entries.get("format_version")
+        self.require(type(version) is int and version >= 1, f"format_version is {version!r}")
+        if entries["format_version"] > newest:
+            raise ValueError(
+                f"state_dict has format version {version}, but this torch_reduce reads up to "
+                f"{newest}; upgrade it"
+            )
+        keys = ["format_version", *keys, "checksum"]
+        self.require(entries.keys() == set(keys), f"its keys are {list(entries)}, not {keys}")
+
+    def require(self, condition: bool, problem: str) -> None:
+        if not condition:
+            raise ValueError(f"state_dict is damaged or is not {self._owner}'s: {problem}")
+
+    def require_entry(self, key: str, condition: bool) -> None:
+        self.require(condition, f"{key} is {self.entries[key]!r}")
+
+    def tensor(self, key: str, dtype: torch.dtype) -> Tensor:
+        value: Tensor = self.entries[key]
+        is_tensor = isinstance(value, Tensor) and value.dtype == dtype
+        self.require(is_tensor, f"{key} is not {type_name(dtype)}")
+        is_dense = value.layout == torch.strided and not value.is_nested
+        self.require(is_dense and not value.is_meta, f"{key} is not a dense tensor with data")
+        return value
+
+    def require_checksum(self, expected: int) -> None:
+        checksum = self.entries["checksum"]
+        self.require(type(checksum) is int and checksum == expected, "its checksum does not match")
+
+
+def _checksum(state: Tensor | None, name: str | None) -> int:
     words = [] if state is None else [*state.shape, *state.flatten().tolist()]
-    return zlib.crc32(" ".join(map(str, [type_name, *words])).encode())
+    return zlib.crc32(" ".join(map(str, [name, *words])).encode())
 
 
 def encode(state: Tensor | None, dtype: torch.dtype | None) -> dict[str, Any]:
-    type_name = None if dtype is None else str(dtype).removeprefix("torch.")
     stored = None if state is None else carried(state)
     return {
         "format_version": FORMAT_VERSION,
-        "dtype": type_name,
+        "dtype": type_name(dtype),
         "state": stored,
-        "checksum": _checksum(stored, type_name),
+        "checksum": _checksum(stored, type_name(dtype)),
     }
 
 
-def decode(stored: Mapping[str, Any]) -> tuple[Tensor | None, torch.dtype | None]:
-    def require(condition: bool, problem: str) -> None:
-        if not condition:
-            raise ValueError(f"state_dict is damaged or is not an Accumulator's: {problem}")
-
-    require(isinstance(stored, Mapping), f"it is a {type(stored).__name__}, not a dict")
-    version = stored.get("format_version")
-    require(type(version) is int and version >= 1, f"format_version is {version!r}")
-    if stored["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"state_dict has format version {version}, but this torch_reduce reads up to "
-            f"{FORMAT_VERSION}; upgrade it"
-        )
-    keys = encode(None, None).keys()
-    require(stored.keys() == keys, f"its keys are {list(stored)}, not {list(keys)}")
-    state, type_name = stored["state"], stored["dtype"]
-    if state is not None or type_name is not None:
-        require(isinstance(type_name, str) and type_name in FLOAT_TYPES, f"dtype is {type_name!r}")
-        is_state = isinstance(state, Tensor) and state.dtype == torch.int64
-        require(is_state, f"state is not int64 [..., {WORDS}]")
-        is_dense = state.layout == torch.strided and not state.is_nested
-        require(is_dense and not state.is_meta, "state is not a dense tensor with data")
-        has_shape = state.shape[-1:] == (WORDS,) and state.shape[-2:-1] != (0,)
-        require(has_shape, f"state is not int64 [..., {WORDS}] with a column")
-    checksum = stored["checksum"]
-    matches = type(checksum) is int and checksum == _checksum(state, type_name)
-    require(matches, "its checksum does not match")
-    return (None, None) if state is None else (state.clone(), FLOAT_TYPES[type_name])
+def decode(entries: Mapping[str, Any]) -> tuple[Tensor | None, torch.dtype | None]:
+    stored = StoredState(entries, "an Accumulator", FORMAT_VERSION, ["dtype", "state"])
+    state, name = entries["state"], entries["dtype"]
+    if state is not None or name is not None:
+        stored.require_entry("dtype", isinstance(name, str) and name in FLOAT_TYPES)
+        shape = stored.tensor("state", torch.int64).shape
+        has_shape = shape[-1:] == (WORDS,) and shape[-2:-1] != (0,)
+        stored.require(has_shape, f"state is not int64 [..., {WORDS}] with a column")
+    stored.require_checksum(_checksum(state, name))
+    return (None, None) if state is None else (state.clone(), FLOAT_TYPES[name])

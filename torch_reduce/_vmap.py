@@ -77,7 +77,8 @@ def _joined_groups(call: _Call) -> Batched:
     order = batch.get("order")
     ptr = batch["list"] if batch.get("form") == PTR else batch.get("ptr")
     if ptr is None:
-        groups = batch["shares"].size(1) if "shares" in batch else batch["num_groups"]
+        by_group = batch.get("shares", batch.get("centre"))
+        groups = batch["num_groups"] if by_group is None else by_group.size(1)
         index = joined_index(batch["list" if "list" in batch else "index"], groups)
     else:
         groups = ptr.size(1) - 1
@@ -111,6 +112,11 @@ def _groups(call: _Call) -> Batched:
     if has_ties or any(key in call.dims for key in _LISTS):
         return _joined_groups(call)
     return _run(call.name, call.batch_at(1, but=_LISTS)), 1
+
+
+def _whole_rows(call: _Call) -> Batched:
+    """Its columns act on each other, so samples cannot be more of them."""
+    return _clouds(call) if call.given.get("form") == CLOUDS else _joined_groups(call)
 
 
 def _gather(call: _Call) -> Batched:
@@ -164,9 +170,9 @@ def _register(rule: Callable[[_Call], Batched], name: str) -> None:
 
 
 for _name in (
-    *("bounds", "covariance", "partial", "finish"),
-    *("_kept", "_precise_mean", "_quotient", "_spread_both", "_transform"),
-    *("_find_ties", "_ties"),
+    *("bounds", "covariance", "center", "normalize", "partial", "finish"),
+    *("_kept", "_precise_mean", "_quotient", "_spread_both", "_find_ties", "_ties"),
+    *("_marked_normalize", "_rescale"),
 ):
     _register(_clouds, _name)
 for _name in (
@@ -174,6 +180,8 @@ for _name in (
     *("_collect", "_dots", "_extremes", "_precise_group_mean", "_softmax_slope", "_spread"),
 ):
     _register(_groups, _name)
+for _name in ("group_covariance", "_transform", "_quadratic"):
+    _register(_whole_rows, _name)
 _register(_gather, "gather")
 _register(_group, "group")
 _register(_over_dims, "sum")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_reduce import _state
 from torch_reduce.ops import finish, partial
+from torch_reduce.preprocessing import point_mean_type
 
 # Far below the 2^30 states that may add up, so that any two accumulators can merge.
 _SUMMANDS_BEFORE_CARRY = 2**16
@@ -18,8 +19,9 @@ _SUMMANDS_BEFORE_CARRY = 2**16
 class Accumulator:
     """Each column's sum and mean over chunks, with the bits of one call on all of them.
 
-    Chunks may differ in type and device; results lie on the first one's device. A method that
-    raises leaves the accumulator as it was. It has no lock: give each thread its own, and merge.
+    Chunks may differ in type and device, and integers count as float64. Results lie on the first
+    one's device. A method that raises leaves the accumulator as it was. It has no lock: give each
+    thread its own, and merge.
     """
 
     def __init__(self) -> None:
@@ -36,7 +38,7 @@ class Accumulator:
         state = partial(points, lengths, mask, skip_nonfinite)
         if state.shape[-2:-1] == (0,):
             raise ValueError(f"points must have a column, but has shape {list(points.shape)}")
-        self._add("points", state, points.dtype, 1)
+        self._add("points", state, point_mean_type(points.dtype), 1)
 
     def merge(self, other: "Accumulator") -> None:
         """Adds what `other` has seen, and leaves `other` as it is."""

@@ -18,6 +18,11 @@ class Extreme(NamedTuple):
     indices: Tensor
 
 
+class Covariance(NamedTuple):
+    mean: Tensor
+    cov: Tensor
+
+
 def _count_groups(index: Tensor) -> int:
     # torch has no maximum for some types, and the operator refuses all others by name.
     if index.numel() == 0 or (index.dtype != torch.int32 and index.dtype != torch.int64):
@@ -72,7 +77,8 @@ def segment(
     Args:
         x: the rows.
         ptr: G + 1 offsets that do not decrease.
-        reduce: "sum", "mean", "min" or "max".
+        reduce: "sum", "mean", "min" or "max". Integers and bool also take "mode": the most
+            frequent value, and the smallest on a tie.
         order: M row numbers; the result is that of `x[order]`, without the copy.
         fill: the result of a group with no row, and of a mean whose weights add up to zero.
         dtype: the result's type.
@@ -167,3 +173,29 @@ def group_softmax(
     if not torch.jit.is_scripting():
         check_groups(x, index, ptr)
     return torch.ops.reduce.group_softmax(x, index, _groups_of(index, num_groups), ptr)
+
+
+def group_covariance(
+    x: Tensor,
+    index: Tensor | None = None,
+    num_groups: int | None = None,
+    ptr: Tensor | None = None,
+    order: Tensor | None = None,
+    weights: Tensor | None = None,
+    correction: int = 1,
+    fill: float | int | None = None,
+    dtype: torch.dtype | None = None,
+) -> Covariance:
+    """`covariance` of each group's rows: `[N, C]` to a mean `[G, C]` and a matrix `[G, C, C]`.
+
+    For neighbourhoods, pass the neighbours' row numbers as `order`, which copies no point.
+    `weights` has an entry for each row of `x`, or of `x[order]`. The groups are given as in
+    `group_min`.
+    """
+    if not torch.jit.is_scripting():
+        check_groups(x, index, ptr, order)
+        check_optional_tensor("weights", weights)
+    means, matrices = torch.ops.reduce.group_covariance(
+        x, index, _groups_of(index, num_groups), ptr, order, weights, correction, fill, dtype
+    )
+    return Covariance(means, matrices)

@@ -9,7 +9,7 @@ import torch
 def translation_table() -> dict[Any, Callable[..., Any]]:
     """The `custom_translation_table` for `torch.onnx.export`. It needs onnxscript.
 
-    `voxelize`, `partial` and `finish` have no standard form, and are refused by name.
+    `voxelize`, `partial`, `finish` and "mode" have no standard form, and are refused by name.
     """
     from torch_reduce._onnx_rules import RULES
 

@@ -16,7 +16,8 @@ from torch_reduce._arguments import (
     plain_grid,
 )
 
-# Released programs and pickles find these two here.
+# Released programs and pickles find these three here.
+from torch_reduce.groups import Covariance as Covariance
 from torch_reduce.groups import scatter as scatter
 from torch_reduce.groups import segment as segment
 
@@ -24,11 +25,6 @@ from torch_reduce.groups import segment as segment
 class Bounds(NamedTuple):
     min: Tensor
     max: Tensor
-
-
-class Covariance(NamedTuple):
-    mean: Tensor
-    cov: Tensor
 
 
 class Voxels(NamedTuple):
@@ -71,7 +67,7 @@ def mean(
         points: the clouds. A 1-D tensor is N scalars.
         lengths: `[...]`; keeps that many leading points of each cloud.
         mask: bool, broadcastable to `[..., N]`; keeps the points where it is true.
-        weights: float, broadcastable to `[..., N]`.
+        weights: broadcastable to `[..., N]`.
         skip_nonfinite: keeps the points whose C values are all finite.
         keepdim: gives `[..., 1, C]`.
         fill: the result where no point is kept or the weights add up to zero; NaN by default.
@@ -102,7 +98,10 @@ def bounds(
     keepdim: bool = False,
     fill: float | int | None = None,
 ) -> Bounds:
-    """Each column's minimum and maximum, in one pass. Arguments are as in `mean`."""
+    """Each column's minimum and maximum, in one pass. Arguments are as in `mean`.
+
+    Integers keep their type, and their `fill` is 0 by default.
+    """
     if not torch.jit.is_scripting():
         check_clouds(points, lengths, mask)
     lowest, highest = torch.ops.reduce.bounds(
@@ -118,36 +117,27 @@ def covariance(
     skip_nonfinite: bool = False,
     correction: int = 1,
     dtype: torch.dtype | None = None,
+    weights: Tensor | None = None,
+    fill: float | int | None = None,
 ) -> Covariance:
     """The mean `[..., C]` and the covariance `[..., C, C]` about it, for C up to 16.
 
-    The sum of products is divided by the number of points less `correction`. Other arguments
+    The sum of products is divided by the number of points, or their total weight, less
+    `correction`. Where that is not positive, the covariance is `fill`. Weights count repeats, so
+    normalised ones need `correction=0`. N scalars give a 0-d mean and variance. Other arguments
     are as in `mean`.
     """
     if not torch.jit.is_scripting():
-        check_clouds(points, lengths, mask)
+        check_clouds(points, lengths, mask, weights)
     centroid, matrix = torch.ops.reduce.covariance(
-        points, lengths, mask, skip_nonfinite=skip_nonfinite, correction=correction, dtype=dtype
+        points, lengths, mask, skip_nonfinite, correction, dtype, weights, fill
     )
     return Covariance(centroid, matrix)
 
 
-def voxelize(
-    points: Tensor,
-    size: Size,
-    batch: Tensor | None = None,
-    origin: Origin = None,
-) -> Voxels:
-    """Groups `[N, D]` points by the cell floor((point - origin) / size), for D from 1 to 4.
-
-    Points that are not finite, or whose `batch` entry is negative, are left out. Outside
-    TorchScript, `size` and `origin` may each be one number, a sequence, an array or a tensor.
-
-    Returns:
-        cells: `[V, D]` in sorted order, or `[V, 1 + D]` with the batch number first.
-        inverse: `[N]`, each point's row in `cells`, or -1.
-        order, ptr: the kept rows by voxel, and V + 1 offsets, as `segment` takes them.
-    """
+def checked_grid(
+    points: Tensor, size: Size, batch: Tensor | None, origin: Origin
+) -> tuple[list[float], Tensor | None]:
     if not torch.jit.is_scripting():
         check_tensor("points", points)
         check_optional_tensor("batch", batch)
@@ -160,6 +150,28 @@ def voxelize(
             corner = origin
         else:
             corner = torch.tensor(origin, dtype=torch.float64, device=points.device)
+    return sizes, corner
+
+
+def voxelize(
+    points: Tensor,
+    size: Size,
+    batch: Tensor | None = None,
+    origin: Origin = None,
+) -> Voxels:
+    """Groups `[N, D]` points by the cell floor((point - origin) / size), for D from 1 to 4.
+
+    Every column is a coordinate, so leave out any intensity. Points that are not finite, or whose
+    `batch` entry is negative, are left out. Integers with a whole `size` and `origin` are divided
+    exactly. Outside TorchScript, `size` and `origin` may each be one number, a sequence, an array
+    or a tensor.
+
+    Returns:
+        cells: `[V, D]` in sorted order, or `[V, 1 + D]` with the batch number first.
+        inverse: `[N]`, each point's row in `cells`, or -1.
+        order, ptr: the kept rows by voxel, and V + 1 offsets, as `segment` takes them.
+    """
+    sizes, corner = checked_grid(points, size, batch, origin)
     cells, inverse, order, ptr = torch.ops.reduce.voxelize(points, sizes, batch, corner)
     return Voxels(cells, inverse, order, ptr)
 

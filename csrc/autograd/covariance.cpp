@@ -1,118 +1,211 @@
-// The derivatives of covariance, in float64 as the forward pass is. Centred points add up to zero,
-// so the mean's own derivative drops out of the matrix's.
-#include <ATen/ops/stack.h>
-#include <ATen/ops/zeros_like.h>
+// The derivatives of covariances, in float64 as the forward pass is. With offsets d from the mean,
+// weights w that add up to W, and a correction k,
+//
+//   mean = Σ w x / W      cov = Σ w d dᵀ / (W - k)
+//
+// Since Σ w d is zero, the mean's own derivative drops out of the matrix's. A result that was
+// filled gets a divisor of zero here, which gives it no derivative.
 #include <torch/library.h>
 
 #include "autograd/cloud_call.h"
+#include "autograd/moments.h"
+#include "autograd/weighted_mean.h"
 
 namespace reduce::autograd {
 namespace {
 
 constexpr Operator<ops::covariance> kCovariance{"reduce::covariance"};
-constexpr Operator<ops::transform> kTransform{"reduce::_transform"};
+constexpr Operator<ops::group_covariance> kGroupCovariance{"reduce::group_covariance"};
 
-// Divides [..., C] or [..., C, C] by the points kept less `correction`. That gives zero where too
-// few points made the result NaN.
-Tensor over_count(const CloudCall& call, const Tensor& x, int64_t correction, ScalarType type) {
-  if (!call.mask)
-    return kQuotient->call(x, std::nullopt, call.rows_shape().back() - correction, type);
-  return divided(x, Linear::with_rank(call.mask->sum(-1).sub(correction).clamp_min(0), x.dim()),
-                 type);
+// For clouds and groups alike. N scalars come and go as one column.
+class CovarianceCall {
+ public:
+  CovarianceCall(Linear sum, const Tensor& x, bool is_flat, int64_t correction)
+      : sum_(std::move(sum)),
+        x_(x.is_floating_point() ? x : x.to(at::kDouble)),
+        is_flat_(is_flat),
+        correction_(correction) {
+    if (is_flat) x_ = x_.reshape_symint({x.sym_size(0), 1});
+    const ops::Lists& lists = sum_.lists;
+    if (sum_.weights) {
+      total_ = sum_.total_of(*sum_.weights, x_.dim());
+    } else if (!sum_.is_clouds()) {
+      const c10::SymInt members = (lists.order ? *lists.order : x_).sym_size(0);
+      total_ = sum_.total_of(x_.new_ones({}).expand_symint({members}), 2);
+    } else if (lists.list) {
+      total_ = lists.list->sum(-1, /*keepdim=*/true);
+    }
+  }
+
+  // A result that is not wanted has no type.
+  Tensors backward(const Tensors& gradients, OptionalType x_type, OptionalType weights_type) const {
+    const Tensor of_mean =
+        gradients[0].defined() && is_flat_ ? gradients[0].unsqueeze(-1) : gradients[0];
+    Tensors results(2);
+    if (gradients[1].defined()) {
+      const Tensor centre = mean_of(x_);
+      const Tensor shift = of_mean.defined() ? over_total(of_mean) : Tensor();
+      const Tensor matrix = over_divisor(as_matrices(gradients[1]), at::kDouble);
+      if (x_type) results[0] = transformed(sum_, x_, centre, matrix, shift, *x_type);
+      if (weights_type) {
+        std::vector<c10::SymInt> shape = matrix.sym_sizes().vec();
+        shape.resize(shape.size() - 2);
+        const Tensor constant = summed_products(matrix, covariance(), shape, at::kDouble).neg();
+        results[1] = quadratic_of(sum_, x_, centre, matrix, shift, constant, *weights_type);
+      }
+    } else if (sum_.weights) {
+      results = WeightedMean(sum_, x_.sym_sizes(), x_, weights_type ? mean_of(x_) : Tensor())
+                    .backward(of_mean, x_type, weights_type);
+    } else {
+      results[0] = unweighted_mean().spread(of_mean, x_.sym_sizes(), *x_type);
+    }
+    if (is_flat_ && results[0].defined()) results[0] = results[0].squeeze(-1);
+    return results;
+  }
+
+  Tensors jvp(const Tensor& x_tangent, const Tensor& weights_tangent, ScalarType type) const {
+    const Tensor offsets = offsets_of(sum_, x_, mean_of(x_));
+    Tensor mean;
+    Tensor matrix;
+    if (x_tangent.defined()) {
+      const Tensor rows = x_tangent.reshape_as(x_);
+      mean = mean_of(rows);
+      matrix = cross_products(sum_, weighed(offsets, sum_.weights), offsets_of(sum_, rows, mean));
+    }
+    if (weights_tangent.defined()) {
+      const Linear moved = sum_.of_members().weighted_by(weights_tangent);
+      mean = plus(mean, over_total(moved.collect(offsets, at::kDouble)));
+      const Tensor total = moved.total_of(weights_tangent, x_.dim()).unsqueeze(-1);
+      const Tensor whole = cross_products(sum_, weighed(offsets, weights_tangent), offsets)
+                               .sub(times(covariance(), total));
+      matrix = plus(matrix, whole.div(2));
+    }
+    mean = rounded(mean, type);
+    matrix = over_divisor(plus_transpose(matrix), type);
+    if (is_flat_) return {mean.squeeze(-1), matrix.squeeze(-1).squeeze(-1)};
+    return {mean, matrix};
+  }
+
+ private:
+  Linear unweighted_mean() const { return {.lists = sum_.lists, .mean = true}; }
+
+  Tensor as_matrices(const Tensor& x) const { return is_flat_ ? x.unsqueeze(-1).unsqueeze(-1) : x; }
+
+  // These two give zeros in place of `fill`.
+
+  Tensor mean_of(const Tensor& rows) const {
+    if (!sum_.weights) return unweighted_mean().collect(rows, at::kDouble);
+    const ops::Lists& lists = sum_.lists;
+    return std::get<0>(kPreciseGroupMean->call(rows, lists.form, lists.list, lists.order,
+                                               lists.num_groups, *sum_.weights, 0, at::kDouble));
+  }
+
+  Tensor covariance() const {
+    const ops::Lists& lists = sum_.lists;
+    if (sum_.is_clouds()) {
+      return std::get<1>(kCovariance->call(x_, std::nullopt, lists.list, false, correction_,
+                                           at::kDouble, sum_.weights, 0));
+    }
+    const bool has_index = lists.is(Form::kIndex);
+    return std::get<1>(kGroupCovariance->call(x_, has_index ? lists.list : std::nullopt,
+                                              lists.num_groups,
+                                              has_index ? std::nullopt : lists.list, lists.order,
+                                              sum_.weights, correction_, 0, at::kDouble));
+  }
+
+  Tensor over_total(const Tensor& x) const {
+    if (total_.defined()) return divided(x, total_, at::kDouble);
+    return kQuotient->call(x, std::nullopt, x_.sym_size(-2), at::kDouble);
+  }
+
+  Tensor over_divisor(const Tensor& matrices, ScalarType type) const {
+    if (!total_.defined())
+      return kQuotient->call(matrices, std::nullopt, x_.sym_size(-2) - correction_, type);
+    Tensor divisors = total_.sub(correction_).clamp_min(0);
+    if (correction_ < 0) divisors = divisors.mul(total_.ne(0));
+    return divided(matrices, divisors.unsqueeze(-1), type);
+  }
+
+  Linear sum_;
+  Tensor x_;
+  bool is_flat_;
+  int64_t correction_;
+  Tensor total_;  // as [..., 1], unless it is N for every cloud
+};
+
+CovarianceCall of_clouds(const Saved& saved, const CloudCall& call) {
+  Linear sum = call.sum();
+  if (saved.given(CloudCall::kTensors))
+    sum.weights = call.for_each_row(saved.tensors[CloudCall::kTensors]);
+  return {sum, saved.tensors[0], saved.shapes[0].size() == 1, saved.options[2]};
 }
 
-Tensor plus_transpose(const Tensor& matrix) { return matrix.add(matrix.mT()); }
-
-Tensor less_centre(const Tensor& cloud, const Tensor& centre) {
-  return cloud.sub(centre.unsqueeze(-2));
-}
-
-// The exact aᵀb over the points that are kept.
-Tensor cross_products(const Linear& sum, const Tensor& a, const Tensor& b) {
-  Tensors rows;
-  for (const Tensor& column : a.unbind(-1))
-    rows.push_back(sum.weighted_by(column).collect(b, at::kDouble));
-  return rows.empty() ? a.mT().matmul(b.to(at::kDouble)) : at::stack(rows, -2);
-}
-
+// Both rules' inputs are the rows and the weights, and they save both.
 constexpr Rule kCovarianceRule{
     "ReduceCovarianceBackward",
-    [](const Saved& saved, const Tensors& gradients) -> Tensors {
+    [](const Saved& saved, const Tensors& gradients) {
       const CloudCall call(saved, saved.tensors[0]);
-      if (!gradients[1].defined())
-        return {call.mean().spread(gradients[0], call.shape, saved.types[0])};
-      const Tensor shift =
-          gradients[0].defined() ? over_count(call, gradients[0], 0, at::kDouble) : Tensor();
-      const Tensor matrix = over_count(call, gradients[1], saved.options[2], at::kDouble);
-      return {kTransform->call(call.points, call.mask,
-                               call.mean().collect(call.points, at::kDouble), matrix, shift,
-                               saved.types[0])};
+      return call.with_summed_weights(saved, [&](OptionalType weights_type) {
+        return of_clouds(saved, call).backward(gradients, type_if_wanted(saved, 0), weights_type);
+      });
     },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
-      const CloudCall call(saved, tangents[0]);
-      const auto centred = [&](const Tensor& cloud) {
-        return less_centre(cloud, call.mean().collect(cloud, at::kDouble));
-      };
-      const ScalarType type = outputs[0].scalar_type();
-      return {call.mean().collect(tangents[0], type),
-              over_count(call,
-                         plus_transpose(cross_products(call.sum(), centred(call.points),
-                                                       centred(tangents[0]))),
-                         saved.options[2], type)};
+    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) {
+      const CloudCall call(saved, saved.tensors[0]);
+      return of_clouds(saved, call)
+          .jvp(tangents[0], call.for_each_row(tangents[1]), outputs[0].scalar_type());
     }};
 
-// Its inputs are the points, the centre, the matrix and the shift. It saves the mask, then the
-// first three.
-constexpr Rule kTransformRule{
-    "ReduceTransformBackward",
+// `like` has a row for each group.
+CovarianceCall of_groups(const Saved& saved, const Tensor& like) {
+  return {Linear::from(saved, like.sym_sizes()), saved.tensors[Linear::kTensors],
+          saved.shapes[0].size() == 1, saved.options[2]};
+}
+
+constexpr Rule kGroupCovarianceRule{
+    "ReduceGroupCovarianceBackward",
     [](const Saved& saved, const Tensors& gradients) {
-      const Linear sum{ops::by_mask(saved.given(0))};
-      const Tensor& centre = saved.tensors[2];
-      const Tensor moved = kTransform->call(gradients[0], saved.given(0), at::zeros_like(centre),
-                                            saved.tensors[3], std::nullopt, at::kDouble);
-      Tensors results{
-          moved.to(saved.types[0]), sum.collect(moved, at::kDouble).neg(),
-          plus_transpose(cross_products(sum, less_centre(saved.tensors[1], centre), gradients[0]))};
-      if (saved.wanted[3]) results.push_back(sum.collect(gradients[0], at::kDouble));
-      return results;
+      return of_groups(saved, gradients[gradients[0].defined() ? 0 : 1])
+          .backward(gradients, type_if_wanted(saved, 0), type_if_wanted(saved, 1));
     },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
-      const auto tangent = [&](size_t input) {
-        return tangents[input].defined() ? tangents[input]
-                                         : at::zeros_like(saved.tensors[1 + input]);
-      };
-      const Tensor by_points = kTransform->call(tangent(0), saved.given(0), tangent(1),
-                                                saved.tensors[3], tangents[3], at::kDouble);
-      const Tensor by_matrix = kTransform->call(saved.tensors[1], saved.given(0), saved.tensors[2],
-                                                tangent(2), std::nullopt, at::kDouble);
-      return {rounded(by_points.add(by_matrix), outputs[0].scalar_type())};
+    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) {
+      return of_groups(saved, outputs[0]).jvp(tangents[0], tangents[1], outputs[0].scalar_type());
     }};
 
 TensorPair covariance(c10::DispatchKeySet keys, const Tensor& points, const OptionalTensor& lengths,
                       const OptionalTensor& mask, bool skip_nonfinite, int64_t correction,
-                      OptionalType dtype) {
-  const auto [mean, matrix] =
-      kCovariance.below_autograd(keys, points, lengths, mask, skip_nonfinite, correction, dtype);
-  if (needs_derivative(points)) {
-    CloudCall::attach_to(kCovarianceRule, {points}, {mean, matrix},
-                         {lengths, mask, skip_nonfinite, false, correction}, /*needs_points=*/true);
+                      OptionalType dtype, const OptionalTensor& weights,
+                      const OptionalScalar& fill) {
+  const auto [mean, matrix] = kCovariance.below_autograd(
+      keys, points, lengths, mask, skip_nonfinite, correction, dtype, weights, fill);
+  if (needs_derivative(points) || needs_derivative(weights)) {
+    CloudCall::attach_to(kCovarianceRule, {points, weights}, {mean, matrix},
+                         {lengths, mask, skip_nonfinite, false, correction}, /*needs_points=*/true,
+                         weights);
   }
   return {mean, matrix};
 }
 
-Tensor transform(c10::DispatchKeySet keys, const Tensor& points, const OptionalTensor& mask,
-                 const Tensor& centre, const Tensor& matrix, const OptionalTensor& shift,
-                 ScalarType dtype) {
-  Tensor result = kTransform.below_autograd(keys, points, mask, centre, matrix, shift, dtype);
-  attach(kTransformRule, {points, centre, matrix, shift}, {result}, {mask, points, centre, matrix});
-  return result;
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature.
+TensorPair group_covariance(c10::DispatchKeySet keys, const Tensor& x, const OptionalTensor& index,
+                            OptionalSize num_groups, const OptionalTensor& ptr,
+                            const OptionalTensor& order, const OptionalTensor& weights,
+                            int64_t correction, const OptionalScalar& fill, OptionalType dtype) {
+  const auto [mean, matrix] = kGroupCovariance.below_autograd(
+      keys, x, index, num_groups, ptr, order, weights, correction, fill, dtype);
+  if (needs_derivative(x) || needs_derivative(weights)) {
+    const ops::Lists lists =
+        ops::by_index_or_ptr("group_covariance", x, index, num_groups, ptr, order);
+    attach(kGroupCovarianceRule, {x, weights}, {mean, matrix},
+           {lists.list, order, weights, {}, {}, x}, {lists.form, 0, correction});
+  }
+  return {mean, matrix};
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(reduce, Autograd, library) {
   library.impl("covariance", TORCH_FN(covariance));
-  library.impl("_transform", TORCH_FN(transform));
+  library.impl("group_covariance", TORCH_FN(group_covariance));
 }
 
 }  // namespace reduce::autograd

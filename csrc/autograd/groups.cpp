@@ -9,7 +9,6 @@ namespace {
 
 constexpr Operator<ops::segment> kSegment{"reduce::segment"};
 constexpr Operator<ops::scatter> kScatter{"reduce::scatter"};
-constexpr Operator<ops::gather> kGather{"reduce::gather"};
 constexpr Operator<ops::group_min> kGroupMin{"reduce::group_min"};
 constexpr Operator<ops::group_max> kGroupMax{"reduce::group_max"};
 

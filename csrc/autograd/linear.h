@@ -7,6 +7,7 @@
 
 namespace reduce::autograd {
 
+inline constexpr Operator<ops::gather> kGather{"reduce::gather"};
 inline constexpr Operator<ops::collect> kCollect{"reduce::_collect"};
 inline constexpr Operator<ops::spread> kSpread{"reduce::_spread"};
 inline constexpr Operator<ops::dots> kDots{"reduce::_dots"};
@@ -43,9 +44,9 @@ struct Linear {
 
   void attach_with(const Rule& rule, at::ArrayRef<OptionalTensor> inputs, const Tensors& outputs,
                    const OptionalTensor& first = {}, const OptionalTensor& second = {},
-                   const OptionalTensor& third = {}) const {
+                   const OptionalTensor& third = {}, const OptionalTensor& fourth = {}) const {
     attach(rule, inputs, outputs,
-           {lists.list, lists.order, weights, ties, counts, first, second, third},
+           {lists.list, lists.order, weights, ties, counts, first, second, third, fourth},
            {lists.form, mean ? 1 : 0});
   }
 

@@ -18,8 +18,7 @@ constexpr Rule kMeanRule{
       if (call.mask)
         return {call.as_points(call.mean().spread(gradient, call.shape, saved.types[0]))};
       // All rows get the same, so a view will do.
-      const Tensor share =
-          kQuotient->call(gradient, std::nullopt, call.rows_shape().back(), saved.types[0]);
+      const Tensor share = call.over_count(gradient, saved.types[0]);
       return {call.as_points(share.unsqueeze(-2).expand_symint(call.shape))};
     },
     [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
@@ -27,20 +26,6 @@ constexpr Rule kMeanRule{
       return {call.as_result(
           call.mean().collect(call.as_cloud(tangents[0]), outputs[0].scalar_type()))};
     }};
-
-// The dimensions of `full` that `shape` is broadcast along, then the others.
-std::pair<c10::DimVector, int64_t> broadcast_dims_first(c10::SymIntArrayRef shape,
-                                                        c10::SymIntArrayRef full) {
-  const size_t missing = full.size() - shape.size();
-  c10::DimVector dims(full.size());
-  std::iota(dims.begin(), dims.end(), 0);
-  const auto* end = std::stable_partition(dims.begin(), dims.end(), [&](size_t d) {
-    return d < missing || (TORCH_GUARD_OR_FALSE(shape[d - missing].sym_eq(1)) &&
-                           !TORCH_GUARD_OR_FALSE(full[d].sym_eq(1)));
-  });
-  const int64_t count = end - dims.begin();
-  return {dims, count};
-}
 
 WeightedMean weighted_clouds(const Saved& saved, const CloudCall& call) {
   return {call.sum().weighted_by(call.for_each_row(saved.tensors[CloudCall::kTensors])), call.shape,
@@ -53,20 +38,10 @@ constexpr Rule kWeightedMeanRule{
     [](const Saved& saved, const Tensors& gradients) -> Tensors {
       const Tensor gradient = both_gradients(gradients);
       const CloudCall call(saved, gradient);
-      const auto [dims, broadcast] = broadcast_dims_first(saved.shapes[1], call.rows_shape());
-      const bool is_summed = saved.wanted[1] && broadcast > 0;
-      Tensors results = weighted_clouds(saved, call)
-                            .backward(call.as_groups(gradient), type_if_wanted(saved, 0),
-                                      is_summed ? at::kDouble : type_if_wanted(saved, 1));
-      if (is_summed) {
-        const Tensor entries = results[1].permute(dims);
-        const Tensor rows =
-            entries.reshape_symint({c10::multiply_integers(entries.sym_sizes().slice(0, broadcast)),
-                                    c10::multiply_integers(saved.shapes[1])});
-        results[1] = Linear{ops::by_mask(std::nullopt)}
-                         .collect(rows, saved.types[1])
-                         .reshape_symint(saved.shapes[1]);
-      }
+      const Tensors results = call.with_summed_weights(saved, [&](OptionalType weights_type) {
+        return weighted_clouds(saved, call)
+            .backward(call.as_groups(gradient), type_if_wanted(saved, 0), weights_type);
+      });
       return {call.as_points(results[0]), results[1]};
     },
     [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) {

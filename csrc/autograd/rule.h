@@ -28,6 +28,10 @@ struct Saved {
   }
 };
 
+inline OptionalType type_if_wanted(const Saved& saved, size_t input) {
+  return saved.wanted[input] ? OptionalType(saved.types[input]) : std::nullopt;
+}
+
 // Both directions are written with differentiable operators, so they nest. An undefined tensor
 // stands for zeros; at least one of `gradients` or `tangents` is defined.
 struct Rule {

@@ -89,8 +89,4 @@ inline Tensor both_gradients(const Tensors& gradients) {
   return gradients.size() == 1 ? gradients[0] : plus(gradients[0], gradients[1]);
 }
 
-inline OptionalType type_if_wanted(const Saved& saved, size_t input) {
-  return saved.wanted[input] ? OptionalType(saved.types[input]) : std::nullopt;
-}
-
 }  // namespace reduce::autograd

@@ -12,6 +12,7 @@ class CpuBackend final : public Backend {
   CpuBackend(int64_t threads, Threads::Launch launch, const Loops& loops)
       : threads_{threads, launch, FloatMode::current()}, loops_(loops) {}
 
+  void centre(const Job& means, const Centring& centring) override;
   void finish(const Job& job) override;
   void map(const Members& members, const RowMap& map) override;
   void dots(const Members& members, const Dots& dots) override;
@@ -20,11 +21,14 @@ class CpuBackend final : public Backend {
   Survey survey(const VoxelGrid& grid) override;
   void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
                 const VoxelAllocator& allocate) override;
+  void for_each(int64_t items, const TableStep& step) override;
 
  private:
   void run(const Job& job) override;
+  void run_covariance(const Job& means, const Outputs& matrices) override;
   void mark_ties(const Job& job) override;
   void find_winners(const Job& job);
+  void find_modes(const Job& job);
 
   Threads threads_;
   const Loops& loops_;

@@ -130,12 +130,23 @@ void schedule(const Job& job, const Threads& pool, const Loops& loops) {
 void CpuBackend::run(const Job& job) {
   if (!job.has_results()) return;
   const auto reduce = [&](const Job& ranges) {
+    if (ranges.combine == Combine::kMode) return find_modes(ranges);
     schedule(ranges, threads_, loops_);
     if (ranges.ties) mark_ties(ranges);
     if (ranges.winners) find_winners(ranges);
   };
   if (job.form != Form::kIndex) return reduce(job);
   with_segments(threads_, job, reduce);
+}
+
+void CpuBackend::run_covariance(const Job& means, const Outputs& matrices) {
+  if (!means.has_results()) return;
+  const auto reduce = [&](const Job& ranges) {
+    run(ranges);
+    run(ranges.about_means(matrices));
+  };
+  if (means.form != Form::kIndex) return reduce(means);
+  with_segments(threads_, means, reduce);
 }
 
 void CpuBackend::group(const Groups& index, int64_t* order, int64_t* offsets) {

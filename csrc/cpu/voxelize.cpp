@@ -11,16 +11,6 @@ namespace {
 // The write positions of 2^11 buckets still fit the L1 cache.
 constexpr int kMaxDigitBits = 11;
 
-// Compiles `loop` once more for float32 N×3 points, where it then asks nothing about the grid.
-template <class Loop>
-__attribute__((flatten)) void with_fixed_shape(const VoxelGrid& grid, const Loop& loop) {
-  VoxelGrid fixed = grid;
-  if (grid.points.kind != Kind::kFloat32 || grid.dimensions != 3) return loop(fixed);
-  fixed.points.kind = Kind::kFloat32;
-  fixed.dimensions = 3;
-  loop(fixed);
-}
-
 template <class Key, class Row>
 struct KeyedRows {
   int64_t size;
@@ -36,7 +26,7 @@ void sort_by(const Threads& threads, const VoxelGrid& grid, const KeyWord& word,
   threads.split(list.size, parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
     with_fixed_shape(grid, [&, own = word](const VoxelGrid& fixed) {
       for (int64_t place = begin; place < end; ++place)
-        list.keys[place] = static_cast<Key>(own.key(fixed, list.rows[place]));
+        list.keys[place] = static_cast<Key>(own.key(fixed, fixed.point(list.rows[place])));
     });
   });
   const int64_t digit_bits = ceil_div(word.key_bits(), ceil_div(word.key_bits(), kMaxDigitBits));
@@ -79,9 +69,10 @@ void write_voxels(const Threads& threads, const VoxelGrid& grid, const SortedRow
       // These writes land anywhere, so their lines are asked for early.
       __builtin_prefetch(voxels.inverse + sorted.rows[std::min(place + 32, end - 1)], 1);
       voxels.inverse[sorted.rows[place]] = place < kept ? voxel : -1;
-      if (place < kept) sorted.write(grid, kept, place, voxel, starts, voxels);
+      if (place < kept) sorted.write(grid, kept, place, sorted.rows[place], voxel, starts, voxels);
     }
   });
+  for (int64_t voxel = 0; voxel < started_before.back(); ++voxel) voxels.write_count(voxel);
 }
 
 }  // namespace
@@ -93,7 +84,7 @@ Survey CpuBackend::survey(const VoxelGrid& grid) {
   threads_.split(grid.rows, parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
     Survey own;
     with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
-      for (int64_t row = begin; row < end; ++row) own.add(fixed, row);
+      for (int64_t row = begin; row < end; ++row) own.add(fixed, fixed.point(row));
     });
     const std::lock_guard<std::mutex> lock(merging);
     survey.merge(own);

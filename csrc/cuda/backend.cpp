@@ -3,11 +3,17 @@
 
 namespace reduce::cuda {
 
-void CudaBackend::run(const Job& job) {
-  const Plan plan = plan_for(job, context_.device(), forced_route);
+Plan CudaBackend::planned(const Job& job, Sequel sequel) const {
+  const Plan plan = plan_for(job, context_.device(), forced_route, sequel);
   const unsigned routes =
       1U << static_cast<int>(plan.route) | 1U << static_cast<int>(plan.long_route);
   if ((routes & ~routes_taken) != 0) routes_taken |= routes;
+  return plan;
+}
+
+void CudaBackend::run(const Job& job) { run(job, planned(job)); }
+
+void CudaBackend::run(const Job& job, Plan plan) {
   int64_t marked_rows = -1;
   const auto launch_short = [&] {
     if (plan.route != Route::kEndTeams) return follow(plan.route, job);
@@ -24,6 +30,32 @@ void CudaBackend::run(const Job& job) {
   if (job.winners) find_other_winners(context_, job, marked_rows);
 }
 
+void CudaBackend::run_covariance(const Job& means, const Outputs& matrices) {
+  // Covariance teams divide by a SmallCount.
+  const bool is_usual = magnitude_of(matrices.correction) < SmallCount::kLimit / 2;
+  const Plan plan = planned(means, is_usual ? Sequel::kCovariance : Sequel::kNone);
+  if (plan.route == Route::kSort) return run_covariance(sorted_by_group(context_, means), matrices);
+  if (plan.route == Route::kMarkRows)
+    return run_covariance(with_rows_marked(context_, means), matrices);
+  const Job products = means.about_means(matrices);
+  if (plan.route != Route::kCovarianceTeams) {
+    run(means, plan);
+    return run(products);
+  }
+  const auto launch_short = [&] { reduce_by_covariance_teams(context_, means, products); };
+  if (plan.long_route == Route::kNone) return launch_short();
+  reduce_by_blocks(context_, means, plan.long_route, std::ref(launch_short));
+  // Its scratch makes the first launch serial, which it must be to read the centres.
+  reduce_by_blocks(context_, products, Route::kBlocks, [] {});
+}
+
+void CudaBackend::centre(const Job& means, const Centring& centring) {
+  const Plan plan = planned(means, Sequel::kCentring);
+  if (plan.route == Route::kCentringTeams) return centre_by_teams(context_, means, centring);
+  run(means, plan);
+  centre_by_stretches(context_, means, centring);
+}
+
 void CudaBackend::mark_ties(const Job& job) { mark_other_ties(context_, job, -1); }
 
 void CudaBackend::follow(Route route, const Job& job) {
@@ -32,6 +64,8 @@ void CudaBackend::follow(Route route, const Job& job) {
       return check_lists(context_, job);
     case Route::kScatterBins:
       return scatter_to_bins(context_, job);
+    case Route::kModes:
+      return find_modes(context_, job);
     case Route::kMarkRows:
       return run(with_rows_marked(context_, job));
     case Route::kScatterDigits: {

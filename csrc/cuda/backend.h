@@ -64,11 +64,25 @@ class Context {
   bool owns_its_memory_ = false;
 };
 
+// What one launch leaves of a small cloud. The arrays hold only if it found any voxels.
+struct SmallSort {
+  struct Outcome {
+    Survey survey;
+    int64_t voxels;
+  };
+
+  Outcome outcome;
+  const uint64_t* keys;
+  const int* rows;
+  const int* started;  // the voxels that start at or before each kept place
+};
+
 // Checks lengths, offsets, order and index on the device. Only the voxel steps wait for it.
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(Context context) : context_(std::move(context)) {}
 
+  void centre(const Job& means, const Centring& centring) override;
   void finish(const Job& job) override;
   void map(const Members& members, const RowMap& map) override;
   void dots(const Members& members, const Dots& dots) override;
@@ -77,13 +91,18 @@ class CudaBackend final : public Backend {
   Survey survey(const VoxelGrid& grid) override;
   void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
                 const VoxelAllocator& allocate) override;
+  void for_each(int64_t items, const TableStep& step) override;
 
  private:
   void run(const Job& job) override;
+  void run_covariance(const Job& means, const Outputs& matrices) override;
   void mark_ties(const Job& job) override;
+  Plan planned(const Job& job, Sequel sequel = Sequel::kNone) const;
+  void run(const Job& job, Plan plan);
   void follow(Route route, const Job& job);
 
   Context context_;
+  std::optional<SmallSort> small_sort_;  // from survey() to voxelize()
 };
 
 // The launches in `kernels` behind each route. Each trusts that the plan chose it.
@@ -95,6 +114,7 @@ Job sorted_by_group(Context& context, const Job& job, int* is_crowded = nullptr)
 // Does all the work unless they are crowded.
 OnlyIf copy_lone_rows(Context& context, const Job& segments, const int* is_crowded);
 void scatter_to_bins(Context& context, const Job& job);
+void find_modes(Context& context, const Job& job);
 // `ranges` has each column's minimum, then each one's maximum.
 OnlyIf scatter_digits(Context& context, const Job& job, const float* ranges);
 
@@ -102,6 +122,7 @@ OnlyIf scatter_digits(Context& context, const Job& job, const float* ranges);
 void reduce_by_teams(Context& context, const Job& job);
 void reduce_by_plain_teams(Context& context, const Job& job, bool by_quads);
 void reduce_by_listed_teams(Context& context, const Job& job);
+void reduce_by_covariance_teams(Context& context, const Job& means, const Job& products);
 // Also finds the ties or winners of groups with up to the rows that it returns, and clears the
 // others' counts or winners.
 int64_t reduce_by_end_teams(Context& context, const Job& job);
@@ -114,6 +135,12 @@ bool try_copy_lines(Context& context, const Members& members, OfGroups rows, voi
                     uint64_t fill);
 bool try_spread_lines(Context& context, const Members& members, const Spread& spread,
                       const Destination& result);
+
+// The first also finds the means, which the second needs.
+void centre_by_teams(Context& context, const Job& means, const Centring& centring);
+void centre_by_stretches(Context& context, const Job& means, const Centring& centring);
+
+SmallSort sort_small_cloud(Context& context, const VoxelGrid& grid);
 
 void reduce_by_strips(Context& context, const Job& job);
 void reduce_by_axes(Context& context, const Job& job);

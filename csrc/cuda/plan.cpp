@@ -105,6 +105,26 @@ struct Planner {
     return takes(Route::kPlainTeams, true) ? Route::kPlainTeams : Route::kTeams;
   }
 
+  // Float points whose rows, strides and threads fit 32 bits.
+  bool has_point_rows() const {
+    return job.are_float_values() && job.columns <= kPointColumns &&
+           larger(larger(job.rows, job.source_rows()), job.values.row_stride) <= kIntLimit &&
+           job.groups + job.row_lists() * job.rows <= kIntLimit;
+  }
+
+  bool takes_covariance_teams() const {
+    const bool is_short = job.is_ragged() || job.rows <= kLoneShortRows;
+    return takes(Route::kCovarianceTeams, is_short && has_point_rows(),
+                 job.is_ragged() || job.rows <= kShortRows || job.groups >= device.multiprocessors);
+  }
+
+  bool takes_centring_teams() const {
+    const bool can = job.rows <= kLoneShortRows && job.columns <= kMaxCentredColumns;
+    return can && takes(Route::kCentringTeams, true,
+                        job.rows * job.columns <=
+                            smaller(kMaxCentredCloud, kMaxCentredElements / job.groups));
+  }
+
   bool fits_strips() const {
     const int64_t items = job.groups * job.columns;
     return job.combine == Combine::kExactSum && job.has_narrow_terms() && plain_view(job) &&
@@ -155,15 +175,19 @@ struct Planner {
 
 }  // namespace
 
-Plan plan_for(const Job& job, const DeviceInfo& device, Route forced) {
+Plan plan_for(const Job& job, const DeviceInfo& device, Route forced, Sequel sequel) {
   const Planner planner{job, device, forced};
-  if (job.form == Form::kIndex) return {planner.for_index()};
+  if (job.combine == Combine::kMode && job.has_results()) return {Route::kModes};
+  const bool is_covariance = sequel == Sequel::kCovariance;
+  if (job.form == Form::kIndex) return {is_covariance ? Route::kSort : planner.for_index()};
   if (!job.has_results()) return {job.list ? Route::kCheckLists : Route::kNone};
-  if (planner.marks_rows()) return {Route::kMarkRows};
-  if (job.is_ragged()) {
-    const bool may_have_long = job.rows >> long_rows_log2(job) != 0;
-    return {planner.for_teams(), may_have_long ? planner.for_blocks() : Route::kNone};
-  }
+  if (planner.marks_rows() || (is_covariance && job.skip_nonfinite)) return {Route::kMarkRows};
+  const bool may_have_long = job.is_ragged() && job.rows >> long_rows_log2(job) != 0;
+  const Route long_route = may_have_long ? planner.for_blocks() : Route::kNone;
+  if (is_covariance && planner.takes_covariance_teams())
+    return {Route::kCovarianceTeams, long_route};
+  if (sequel == Sequel::kCentring && planner.takes_centring_teams()) return {Route::kCentringTeams};
+  if (job.is_ragged()) return {planner.for_teams(), long_route};
   if (job.nesting != nullptr || planner.takes_axes()) return {Route::kAxes};
   if (planner.is_short()) return {planner.for_teams()};
   if (planner.takes(Route::kStrips, planner.fits_strips())) return {Route::kStrips};

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cuda/axes_plan.h"
+#include "job/voxel_grid.h"
 
 namespace reduce::cuda {
 
@@ -25,6 +26,7 @@ enum class Route : uint8_t {
   kNone,
   kCheckLists,
   kScatterBins,
+  kModes,
   // These four make another job of this one, which gets a plan of its own.
   kMarkRows,
   kSort,
@@ -35,6 +37,8 @@ enum class Route : uint8_t {
   kQuadTeams,
   kListedTeams,
   kEndTeams,
+  kCovarianceTeams,
+  kCentringTeams,
   kStrips,
   kAxes,
   kBlocks,
@@ -47,9 +51,31 @@ struct Plan {
   Route long_route = Route::kNone;  // by blocks: for all padded groups, or the long ragged ones
 };
 
+// What follows a job for means. Some routes do both.
+enum class Sequel : uint8_t { kNone, kCovariance, kCentring };
+
 // A `forced` route is taken wherever it gives the right result, however slowly. Elsewhere the job
 // then takes the general ones: kSort, kTeams and kBlocks, or kAxes if it is nested.
-Plan plan_for(const Job& job, const DeviceInfo& device, Route forced = Route::kNone);
+Plan plan_for(const Job& job, const DeviceInfo& device, Route forced = Route::kNone,
+              Sequel sequel = Sequel::kNone);
+
+// Under any forced route, small clouds take the ways of large ones.
+
+inline bool sorts_at_once(const VoxelGrid& grid, const DeviceInfo& device, Route forced) {
+  return forced == Route::kNone && grid.rows > 0 &&
+         grid.rows <= kVoxelSortRows * device.multiprocessors;
+}
+
+// In how many stretches scattered writes to `inverse` would stay in the cache.
+inline int64_t inverse_passes(const VoxelGrid& grid, const DeviceInfo& device) {
+  return ceil_div(grid.rows * int64_t{sizeof(int64_t)} * kInverseCacheDivisor, device.l2_bytes);
+}
+
+inline bool looks_up_voxels(const VoxelGrid& grid, int64_t voxels, const DeviceInfo& device,
+                            Route forced) {
+  return voxels <= device.l2_bytes / kCacheBytesPerVoxel &&
+         (forced != Route::kNone || inverse_passes(grid, device) > 1);
+}
 
 // What the plan and the launches must agree on.
 

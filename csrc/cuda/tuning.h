@@ -83,6 +83,21 @@ inline constexpr int64_t kMaxLongGroups = 2048;
 inline constexpr int kRowsInTurns = 8;
 inline constexpr int64_t kMinTurnBlocksPerSm = 64;
 
+// A team for a covariance takes this many columns, and one that centres takes this many at a time.
+inline constexpr int kPointColumns = 3;
+// The first kind needs this many registers for a bundle of points and all their totals.
+inline constexpr int kPointTeamRegisters = 96;
+inline constexpr int kPointTeamLanes = 256;
+// The second kind saves launches. With more to do than this, in a cloud or in all, those pay.
+inline constexpr int64_t kMaxCentredColumns = 16;
+inline constexpr int64_t kMaxCentredCloud = 3 * kLoneShortRows;
+inline constexpr int64_t kMaxCentredElements = 1 << 21;
+// Loads in flight for each thread that measures rows, and for each that moves values.
+inline constexpr int kCentredRows = 4;
+inline constexpr int kCentredElements = 6;
+// A block's share of a long cloud: two rounds of the first, and four of the second.
+inline constexpr int64_t kStretchElements = 2 * kCentredRows * 3 * kSimpleThreads;
+
 // Medium groups, by strips.
 
 // Elements times their stride, as a team takes one column from each line that it reads. Past here
@@ -167,6 +182,9 @@ inline constexpr int64_t kMinLoneElements = 1 << 23;
 // Counts of this many groups are kept in shared memory, where their atomics do not queue.
 inline constexpr int64_t kSharedCounts = 4096;
 
+// Modes take as many columns at once as have this many elements, to bound their table.
+inline constexpr int64_t kModeElements = 1 << 22;
+
 // Maps.
 
 inline constexpr int kMapThreads = 256;
@@ -187,6 +205,13 @@ inline constexpr int kSharedTieCounts = 4 * kScatterThreads;
 
 // Voxels.
 
+// A block's tile of a cloud that is sorted in one launch, with at most a block to a multiprocessor.
+inline constexpr int kVoxelSortThreads = 512;
+inline constexpr int kVoxelSortRows = 4 * kVoxelSortThreads;
+// Leaves a thread room for four points and its survey.
+inline constexpr int kSurveyBlocksPerSm = 3;
+// Rows look up their voxels while the keys and their directory take about half of the L2 cache.
+inline constexpr int64_t kCacheBytesPerVoxel = 24;
 // Scattered writes are several times faster while their target fits this share of the L2 cache,
 // which pays for reading their source up to kMaxInversePasses times.
 inline constexpr int kInverseCacheDivisor = 2;

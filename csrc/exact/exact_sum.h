@@ -7,6 +7,12 @@ namespace reduce {
 
 inline constexpr int kLimbBits = 32;
 
+// What a term adds to three limbs, from `lowest` on. Each is under 2^32 in size.
+struct Digits {
+  int lowest;
+  int64_t digit[3];
+};
+
 // An accumulator is `limbs` signed words, limb k weighing 2^(lowest_bit + 32k), then three words
 // that are not zero once a NaN, a +inf or a -inf was added. Two of them merge word by word.
 struct ExactLayout {
@@ -18,6 +24,15 @@ struct ExactLayout {
   REDUCE_INLINE int special_word(double value) const {
     if (is_nan(value)) return limbs;
     return value > 0 ? limbs + 1 : limbs + 2;
+  }
+
+  REDUCE_INLINE Digits digits_of(Scaled<int64_t> term) const {
+    const int position = term.exponent - lowest_bit;
+    const int shift = position % kLimbBits;
+    const int64_t upper = term.integer >> (kLimbBits - shift);
+    return {position / kLimbBits,
+            {static_cast<uint32_t>(static_cast<uint64_t>(term.integer) << shift),
+             static_cast<uint32_t>(upper), upper >> kLimbBits}};
   }
 };
 
@@ -41,15 +56,9 @@ struct ExactView {
     for (int k = 0; k < layout.words(); ++k) word[k] = 0;
   }
 
-  // Changes three limbs, each by less than 2^32.
   REDUCE_INLINE void add(Scaled<int64_t> term) const {
-    const int position = term.exponent - layout.lowest_bit;
-    const int shift = position % kLimbBits;
-    int64_t* limb = word + position / kLimbBits;
-    const int64_t upper = term.integer >> (kLimbBits - shift);
-    limb[0] += static_cast<uint32_t>(static_cast<uint64_t>(term.integer) << shift);
-    limb[1] += static_cast<uint32_t>(upper);
-    limb[2] += upper >> kLimbBits;
+    const auto [lowest, digit] = layout.digits_of(term);
+    for (int i = 0; i < 3; ++i) word[lowest + i] += digit[i];
   }
 
   // Brings every limb but the top one into [floor, floor + 2^32) and keeps the value.

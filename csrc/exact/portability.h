@@ -20,11 +20,13 @@ static_assert(FLT_EVAL_METHOD == 0, "each operation must round to its own type")
 
 #ifdef __CUDACC__
 #define REDUCE_INLINE __host__ __device__ __forceinline__
+#define REDUCE_FLATTEN REDUCE_INLINE
 #define REDUCE_OUTLINE inline __host__ __device__ __noinline__
 // For a template that is given host functions on the host, and device functions on the device.
 #define REDUCE_CALLS_EITHER_SIDE _Pragma("nv_exec_check_disable")
 #else
 #define REDUCE_INLINE inline __attribute__((always_inline))
+#define REDUCE_FLATTEN __attribute__((flatten))
 #define REDUCE_OUTLINE inline
 #define REDUCE_CALLS_EITHER_SIDE
 #endif

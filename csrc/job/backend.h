@@ -6,8 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "job/job.h"
+#include "job/centring.h"
 #include "job/voxel_grid.h"
+#include "job/voxel_table.h"
 #include "maps/dots.h"
 #include "maps/row_map.h"
 
@@ -45,6 +46,14 @@ class Backend {
   // Only the ties of a padded job, whose end is there already.
   void find_ties(const Job& job) { mark_ties(accepted(job)); }
 
+  // Two jobs that share one sort, or one kernel. `means` has precise results, which may stay unset.
+  void covariance(const Job& means, const Outputs& matrices) {
+    accepted(means.about_means(matrices));
+    run_covariance(accepted(means), matrices);
+  }
+
+  virtual void centre(const Job& means, const Centring& centring) = 0;
+
   virtual void finish(const Job& job) = 0;
 
   virtual void map(const Members& members, const RowMap& map) = 0;
@@ -59,6 +68,7 @@ class Backend {
   // `words` runs from the highest to the lowest, and `kept` is positive.
   virtual void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
                         const VoxelAllocator& allocate) = 0;
+  virtual void for_each(int64_t items, const TableStep& step) = 0;
 
  private:
   static const Job& accepted(const Job& job) {
@@ -68,6 +78,7 @@ class Backend {
   }
 
   virtual void run(const Job& job) = 0;
+  virtual void run_covariance(const Job& means, const Outputs& matrices) = 0;
   virtual void mark_ties(const Job& job) = 0;
 };
 

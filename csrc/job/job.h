@@ -22,7 +22,7 @@ struct Job : Grouping, Terms, Outputs {
   // Bare values of every row, added to simple outputs.
   bool sums_whole_groups() const {
     return form == Form::kPadded && !list && !drops_rows() && are_bare_values() && are_simple() &&
-           combine != Combine::kExtremes;
+           (combine == Combine::kExactSum || combine == Combine::kIntegerSum);
   }
 
   // The segments of an index, once `places` of its rows are sorted by group. `order` has their
@@ -34,6 +34,15 @@ struct Job : Grouping, Terms, Outputs {
     segments.values.gather = {IndexArray::of(sources), source_rows()};
     segments.weights.gather = {IndexArray::of(order), rows};
     return segments;
+  }
+
+  // Of the job for means with precise results: the one for the covariances about them.
+  Job about_means(const Outputs& matrices) const {
+    Job products = *this;
+    products.term = TermKind::kOuter;
+    products.centre = precise_result;
+    static_cast<Outputs&>(products) = matrices;
+    return products;
   }
 
   // A row's number before sorted(), by which its weights and ties go.
@@ -68,6 +77,9 @@ inline const char* why_refused(const Job& job) {
       (job.ties || job.form == Form::kPadded || job.drops_rows() ||
        job.result_kind != job.values.kind || (job.minimum != nullptr) == (job.maximum != nullptr)))
     return "winners need one end in the values' type, of every row of segments or an index";
+  if (job.combine == Combine::kMode &&
+      (job.form == Form::kPadded || job.drops_rows() || is_float(job.values.kind)))
+    return "modes need integers, and every row of segments or an index";
   if (job.divides_by_weight() && !job.weights) return "there are no weights to divide by";
   if (job.correction <= -(int64_t{1} << 62) ||
       (job.divides_by_weight() && magnitude_of(job.correction) >> 53 != 0))

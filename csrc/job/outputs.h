@@ -9,6 +9,7 @@ enum class Combine : uint8_t {
   kExactSum,    // gives `result`, or else `states`
   kExtremes,    // gives `minimum`, `maximum` or both
   kIntegerSum,  // gives `result`; it wraps around, as torch's does
+  kMode,        // gives `result`: the lowest of the most frequent integers
 };
 
 // A total weight of zero gives `fill`, and so does a divisor of zero. A negative divisor gives

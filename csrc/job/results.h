@@ -133,9 +133,9 @@ REDUCE_INLINE Ends float_ends(Extremes<Key> extremes, Kind kind) {
   return {round_to(lowest, kind), round_to(highest, kind)};
 }
 
-// The key whose extremes are found, or the term that an integer sum adds.
+// The key whose extremes or mode are found, or the term that an integer sum adds.
 REDUCE_INLINE uint64_t integer_term(const Job& job, int64_t value) {
-  const bool is_key = job.combine == Combine::kExtremes && job.values.kind != Kind::kUInt64;
+  const bool is_key = job.combine != Combine::kIntegerSum && job.values.kind != Kind::kUInt64;
   return is_key ? key_of(value) : static_cast<uint64_t>(value);
 }
 

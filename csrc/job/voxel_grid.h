@@ -10,6 +10,20 @@ inline constexpr int kMaxDimensions = 4;
 inline constexpr int kMaxCellColumns = kMaxDimensions + 1;
 // Cell numbers stay below 2^62 in size, so that the difference of two fits in 63 bits.
 inline constexpr double kCellLimit = 0x1p62;
+// Up to here float64 holds every integer.
+inline constexpr double kIntegerLimit = 0x1p53;
+
+// One row, as it is read. Axes past the grid's are 0, as is the batch number if there is none.
+struct VoxelPoint {
+  double position[kMaxDimensions];
+  int64_t batch;
+
+  REDUCE_INLINE bool is_kept() const {
+    bool kept = batch >= 0;
+    for (const double own : position) kept &= is_finite(own);
+    return kept;
+  }
+};
 
 struct VoxelGrid {
   RowArray points;
@@ -26,34 +40,88 @@ struct VoxelGrid {
   REDUCE_INLINE int columns() const { return first_axis_column() + dimensions; }
 
   REDUCE_INLINE double coordinate(int64_t row, int axis) const {
-    return load_float(points.data, points.kind, row * points.row_stride + axis * column_stride);
+    return load_position(points, row * points.row_stride + axis * column_stride);
   }
 
   REDUCE_INLINE double origin_at(int axis) const {
-    return origin ? load_float(origin.data, origin.kind, axis * origin.row_stride) : 0.0;
+    return origin ? load_position(origin, axis * origin.row_stride) : 0.0;
   }
 
-  REDUCE_INLINE bool keeps(int64_t row) const {
-    bool kept = !has_batch || batch[row] >= 0;
-    for (int axis = 0; axis < dimensions; ++axis) kept &= is_finite(coordinate(row, axis));
-    return kept;
+  REDUCE_INLINE VoxelPoint point(int64_t row) const {
+    VoxelPoint own{{}, has_batch ? batch[row] : 0};
+    for (int d = 0; d < kMaxDimensions; ++d) {
+      if (d < dimensions) own.position[d] = coordinate(row, d);
+    }
+    return own;
   }
 
-  // Rises with `position`, so the extreme positions have the extreme cells.
-  REDUCE_INLINE double cell_of(double position, double axis_origin, int axis) const {
-    // Chosen, not indexed: an index would move a kernel's copy of the grid to local memory.
-    const double step =
-        axis < 2 ? (axis == 0 ? size[0] : size[1]) : (axis == 2 ? size[2] : size[3]);
-    return floor((position - axis_origin) / step);
+  // Chosen, not indexed: an index would move a kernel's copy of the grid to local memory.
+  REDUCE_INLINE double size_at(int axis) const {
+    return axis < 2 ? (axis == 0 ? size[0] : size[1]) : (axis == 2 ? size[2] : size[3]);
   }
 
-  // For a kept row, once the cells are known to be in range.
+  REDUCE_INLINE double rounded_cell(double position, double axis_origin, int axis) const {
+    return floor((position - axis_origin) / size_at(axis));
+  }
+
+  REDUCE_INLINE bool fits_cell(double position, double axis_origin, int axis) const {
+    return fabs(rounded_cell(position, axis_origin, axis)) < kCellLimit &&
+           (is_float(points.kind) || fabs(position) <= kIntegerLimit);
+  }
+
+  // For a position that fits. It rises with `position`, so the extreme positions
+  // have the extreme cells.
+  //
+  // For whole numbers with a difference d under 2^53, rounded_cell() is exact too. d / size lies at
+  // least 1 / size from any whole number but itself, which is over 2^-53 of it, so it rounds to
+  // none.
+  REDUCE_INLINE int64_t cell_of(double position, double axis_origin, int axis) const {
+    if (!is_float(points.kind) && fabs(position - axis_origin) >= kIntegerLimit &&
+        is_small_integer(axis_origin) && is_small_integer(size_at(axis))) {
+      return floor_div(static_cast<int64_t>(position) - static_cast<int64_t>(axis_origin),
+                       static_cast<int64_t>(size_at(axis)));
+    }
+    return static_cast<int64_t>(rounded_cell(position, axis_origin, axis));
+  }
+
+  // For a kept row.
   REDUCE_INLINE int64_t cell(int64_t row, int column) const {
     const int axis = column - first_axis_column();
-    if (axis < 0) return batch[row];
-    return static_cast<int64_t>(cell_of(coordinate(row, axis), origin_at(axis), axis));
+    return axis < 0 ? batch[row] : cell_of(coordinate(row, axis), origin_at(axis), axis);
+  }
+
+ private:
+  static REDUCE_INLINE bool is_small_integer(double number) {
+    return fabs(number) < kCellLimit && number == floor(number);
+  }
+
+  static REDUCE_OUTLINE int64_t floor_div(int64_t a, int64_t b) {
+    return a / b - (a % b < 0 ? 1 : 0);
+  }
+
+  // 2^53 + 1 would round to the limit, and pass for it. So it is rounded away from zero.
+  static REDUCE_INLINE double load_position(const RowArray& array, int64_t offset) {
+    const double position = load_double(array.data, array.kind, offset);
+    if (array.kind < Kind::kUInt64 || fabs(position) != kIntegerLimit) return position;
+    return (load_as<int64_t>(array.data, offset) & 1) == 0 ? position : position * (1 + 0x1p-52);
   }
 };
+
+// Compiles `loop` again for N×3 points of float32 and of float64, where it then asks nothing about
+// their shape.
+REDUCE_CALLS_EITHER_SIDE
+template <class Loop>
+REDUCE_FLATTEN void with_fixed_shape(const VoxelGrid& grid, const Loop& loop) {
+  const auto run_as = [&](Kind kind) REDUCE_INLINE_LAMBDA {
+    VoxelGrid fixed = grid;
+    fixed.points.kind = kind;
+    fixed.dimensions = 3;
+    loop(fixed);
+  };
+  if (grid.dimensions == 3 && grid.points.kind == Kind::kFloat32) return run_as(Kind::kFloat32);
+  if (grid.dimensions == 3 && grid.points.kind == Kind::kFloat64) return run_as(Kind::kFloat64);
+  loop(VoxelGrid(grid));
+}
 
 // What the first pass over the points finds. Zeros are the empty state.
 struct Survey {
@@ -62,12 +130,12 @@ struct Survey {
   uint64_t kept = 0;
   double origin[kMaxDimensions] = {};
 
-  REDUCE_INLINE void add(const VoxelGrid& grid, int64_t row) {
-    if (!grid.keeps(row)) return;
+  REDUCE_INLINE void add(const VoxelGrid& grid, const VoxelPoint& point) {
+    if (!point.is_kept()) return;
     ++kept;
-    if (grid.has_batch) batch.add(static_cast<uint64_t>(grid.batch[row]));
+    if (grid.has_batch) batch.add(static_cast<uint64_t>(point.batch));
     for (int d = 0; d < kMaxDimensions; ++d) {
-      if (d < grid.dimensions) axis[d].add(key_of(grid.coordinate(row, d)));
+      if (d < grid.dimensions) axis[d].add(key_of(point.position[d]));
     }
   }
 
@@ -79,6 +147,27 @@ struct Survey {
     kept += other.kept;
     batch.merge(other.batch);
     for (int d = 0; d < kMaxDimensions; ++d) axis[d].merge(other.axis[d]);
+  }
+
+  // The rest is for a survey with a kept point.
+
+  REDUCE_INLINE double end_of(int d, bool is_highest) const {
+    return value_of_key<double>(is_highest ? axis[d].highest : axis[d].lowest());
+  }
+
+  // Whether every cell fits its number. ops/voxelize.cpp says what else is wrong.
+  REDUCE_INLINE bool is_in_range(const VoxelGrid& grid) const {
+    bool fits = true;
+    for (int d = 0; d < grid.dimensions; ++d) {
+      for (int end = 0; end < 2; ++end) fits &= grid.fits_cell(end_of(d, end != 0), origin[d], d);
+    }
+    return fits;
+  }
+
+  REDUCE_INLINE int64_t end_cell(const VoxelGrid& grid, int column, bool is_highest) const {
+    const int d = column - grid.first_axis_column();
+    if (d < 0) return static_cast<int64_t>(is_highest ? batch.highest : batch.lowest());
+    return grid.cell_of(end_of(d, is_highest), origin[d], d);
   }
 };
 
@@ -92,14 +181,31 @@ struct KeyWord {
   int bits[kMaxCellColumns] = {};
   int64_t lowest[kMaxCellColumns] = {};
 
+  // The word that starts at this column, for a survey that is in range.
+  static REDUCE_INLINE KeyWord from(const VoxelGrid& grid, const Survey& survey, int column) {
+    KeyWord word{column, column, 0, static_cast<int64_t>(survey.kept) < grid.rows};
+    for (; column < grid.columns(); word.end_column = ++column) {
+      const int64_t lowest = survey.end_cell(grid, column, false);
+      const int64_t highest = survey.end_cell(grid, column, true);
+      const int bits = lowest == highest ? 0 : bit_width(highest - lowest);
+      if (word.cell_bits + bits > 63) break;
+      word.cell_bits += bits;
+      word.bits[column] = bits;
+      word.lowest[column] = lowest;
+    }
+    return word;
+  }
+
   REDUCE_INLINE int key_bits() const { return larger(1, cell_bits + (drops_rows ? 1 : 0)); }
 
-  REDUCE_INLINE uint64_t key(const VoxelGrid& grid, int64_t row) const {
-    if (drops_rows && !grid.keeps(row)) return uint64_t{1} << cell_bits;
-    uint64_t packed = 0;
-    for (int column = first_column; column < end_column; ++column) {
-      packed =
-          packed << bits[column] | static_cast<uint64_t>(grid.cell(row, column) - lowest[column]);
+  REDUCE_INLINE uint64_t key(const VoxelGrid& grid, const VoxelPoint& point) const {
+    if (drops_rows && !point.is_kept()) return uint64_t{1} << cell_bits;
+    uint64_t packed = grid.has_batch && first_column == 0 ? point.batch - lowest[0] : 0;
+    for (int d = 0; d < kMaxDimensions; ++d) {
+      const int column = grid.first_axis_column() + d;
+      if (d >= grid.dimensions || column < first_column || column >= end_column) continue;
+      const int64_t cell = grid.cell_of(point.position[d], grid.origin_at(d), d);
+      packed = packed << bits[column] | static_cast<uint64_t>(cell - lowest[column]);
     }
     return packed;
   }
@@ -118,6 +224,12 @@ struct Voxels {
   int64_t* inverse;
   int64_t* order;
   int64_t* offsets;
+  int64_t* counts;  // if wanted
+
+  // Once the offsets are there.
+  REDUCE_INLINE void write_count(int64_t voxel) const {
+    if (counts != nullptr) counts[voxel] = offsets[voxel + 1] - offsets[voxel];
+  }
 };
 
 // The rows after sorting: their numbers, and their keys in `word`, the highest word.
@@ -128,17 +240,25 @@ struct SortedRows {
   KeyWord word;
 
   REDUCE_INLINE bool starts_voxel(const VoxelGrid& grid, int64_t place) const {
-    if (place == 0 || keys[place] != keys[place - 1]) return true;
+    return has_new_key(place) || has_new_rest(grid, place);
+  }
+
+  REDUCE_INLINE bool has_new_key(int64_t place) const {
+    return place == 0 || keys[place] != keys[place - 1];
+  }
+
+  // In the columns of the lower words.
+  REDUCE_INLINE bool has_new_rest(const VoxelGrid& grid, int64_t place) const {
     for (int column = word.end_column; column < grid.columns(); ++column) {
       if (grid.cell(rows[place], column) != grid.cell(rows[place - 1], column)) return true;
     }
     return false;
   }
 
-  // For one of the first `kept` places, which lies in `voxel`. Leaves `inverse` to the caller.
-  REDUCE_INLINE void write(const VoxelGrid& grid, int64_t kept, int64_t place, int64_t voxel,
-                           bool starts, const Voxels& voxels) const {
-    const int64_t row = rows[place];
+  // For one of the first `kept` places, which holds `row` and lies in `voxel`. Leaves `inverse` and
+  // `counts` to the caller.
+  REDUCE_INLINE void write(const VoxelGrid& grid, int64_t kept, int64_t place, int64_t row,
+                           int64_t voxel, bool starts, const Voxels& voxels) const {
     voxels.order[place] = row;
     if (place == kept - 1) voxels.offsets[voxel + 1] = kept;
     if (!starts) return;

@@ -14,8 +14,7 @@ REDUCE_INLINE Work share_of(Work whole, Work divisor) {
   return divisor == 0 ? 0 : share;
 }
 
-// A formula gives the values of a Tile. All but Transform go element by element, and so take the
-// CPU's blocks too.
+// A formula gives the values of a Tile. Those that go element by element take the CPU's blocks too.
 
 // A group's row, over its divisor, times the member's weight: the adjoint of a grouped sum.
 struct Spread {
@@ -91,36 +90,31 @@ struct Products {
   }
 };
 
-// (row - centre) times its group's matrix and that one's transpose, plus a shift: the gradient of a
-// covariance. All but the values are contiguous.
-struct Transform {
+// (value - centre) / radius + pull * unit + shift: the derivative of normalize in both directions.
+// A radius of 0 scales nothing.
+struct Rescale {
   OfRows values;
-  int64_t columns = 0;
-  const double* centres = nullptr;
-  const double* matrices = nullptr;
-  const double* shifts = nullptr;
+  OfGroups centres;
+  OfGroups radii;
+  OfRows pulls;
+  OfRows units;
+  OfGroups shifts;
 
   template <class Tile>
   REDUCE_INLINE auto operator()(const Tile& tile) const {
-    using Values = Pack<double, Tile::kCount>;
-    const int64_t start = tile.member.group * columns;
-    Values total = shifts != nullptr ? Values::load(shifts + start + tile.first, 1) : Values{};
-    const double* matrix = matrices + start * columns;
-    const auto add = [&](int64_t k, double value) REDUCE_INLINE_LAMBDA {
-      const double offset = value - centres[start + k];
-      total = Values::of([&](int i) REDUCE_INLINE_LAMBDA {
-        const int64_t column = tile.first + i;
-        return total[i] + offset * (matrix[k * columns + column] + matrix[column * columns + k]);
-      });
-    };
-    if (Tile::kCount == 3 && columns == 3) {
-      const auto point = reduce::Tile<double, 3>{tile.member, 0}.load(values);
-      for (int k = 0; k < 3; ++k) add(k, point[k]);
-    } else {
-      for (int64_t k = 0; k < columns; ++k)
-        add(k, reduce::Tile<double, 1>{tile.member, k}.load(values)[0]);
+    auto own = tile.load(values);
+    const auto centre = tile.load(centres);
+    const auto radius = tile.load(radii);
+    const auto pull = tile.load(pulls);
+    const auto unit = tile.load(units);
+    tile.set(own, [&](int i) REDUCE_INLINE_LAMBDA {
+      return (own[i] - centre[i]) / (radius[i] == 0 ? 1 : radius[i]) + pull[i] * unit[i];
+    });
+    if (shifts) {
+      const auto shift = tile.load(shifts);
+      tile.set(own, [&](int i) REDUCE_INLINE_LAMBDA { return own[i] + shift[i]; });
     }
-    return total;
+    return own;
   }
 };
 

@@ -31,7 +31,6 @@ struct MarkKept {
   uint8_t* kept = nullptr;
 
   template <int kCount>
-    requires(kCount == 1)
   REDUCE_INLINE void apply(const Member& member, int64_t /*column*/) const {
     bool keeps = member.is_kept();
     for (int64_t c = 0; keeps && c < columns; ++c)
@@ -48,7 +47,6 @@ struct Transpose {
   void* gather = nullptr;
 
   template <int kCount>
-    requires(kCount == 1)
   REDUCE_INLINE void apply(const Member& member, int64_t /*column*/) const {
     store_as(kind, index, member.number, member.is_kept() ? member.source : -1);
     store_as(kind, gather, member.number, member.is_kept() ? member.group : 0);

@@ -6,23 +6,29 @@
 
 #include "maps/formulas.h"
 #include "maps/indexing.h"
+#include "maps/whole_rows.h"
 
 namespace reduce {
 
 using RowMap =
     std::variant<Store<Spread, float>, Store<Spread, double>, Store<SpreadBoth, float>,
                  Store<SpreadBoth, double>, Store<Products, float>, Store<Products, double>,
-                 Store<SoftmaxStep, float>, Store<SoftmaxStep, double>, Store<Transform, double>,
-                 CopyRows<uint8_t>, CopyRows<uint16_t>, CopyRows<uint32_t>, CopyRows<uint64_t>,
-                 MarkKept, Transpose>;
+                 Store<SoftmaxStep, float>, Store<SoftmaxStep, double>, Store<Rescale, float>,
+                 Store<Rescale, double>, Store<Transform, double>, Store<Quadratic, double>,
+                 Store<SquaredDistance, double>, CopyRows<uint8_t>, CopyRows<uint16_t>,
+                 CopyRows<uint32_t>, CopyRows<uint64_t>, MarkKept, Transpose>;
+
+template <class T, class... Others>
+inline constexpr bool kIsOneOf = (std::is_same_v<T, Others> || ...);
+
+// The others take only single columns.
+template <class Map>
+inline constexpr bool kTakesTiles =
+    !kIsOneOf<Map, Store<Quadratic, double>, Store<SquaredDistance, double>, MarkKept, Transpose>;
 
 // Those whose formula goes element by element.
 template <class Map>
-inline constexpr bool kTakesBlocks =
-    requires(Map map) { map.formula; } && !std::is_same_v<Map, Store<Transform, double>>;
-
-// Some take only single columns.
-template <class Map>
-inline constexpr bool kTakesTiles = requires(Map map) { map.template apply<4>(Member{}, 0); };
+inline constexpr bool kTakesBlocks = requires(Map map) { map.formula; } && kTakesTiles<Map> &&
+                                     !std::is_same_v<Map, Store<Transform, double>>;
 
 }  // namespace reduce

@@ -65,6 +65,14 @@ TORCH_LIBRARY_FRAGMENT(reduce, library) {
   twin_of("reduce::mean",
           "_aoti_mean_2(Tensor points, Tensor? lengths, Tensor? mask, Tensor? weights, "
           "bool skip_nonfinite, bool keepdim, Scalar? fill, int? dtype, int[]? dim) -> Tensor");
+  twin_of(
+      "reduce::covariance",
+      "_aoti_covariance_2(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite, "
+      "int correction, int? dtype, Tensor? weights, Scalar? fill) -> (Tensor mean, Tensor cov)");
+  twin_of("reduce::group_covariance",
+          "_aoti_group_covariance(Tensor x, Tensor? index, SymInt? num_groups, Tensor? ptr, "
+          "Tensor? order, Tensor? weights, int correction, Scalar? fill, int? dtype) "
+          "-> (Tensor mean, Tensor cov)");
 
   // For models that take a gradient.
   twin_of("reduce::_collect",
@@ -93,8 +101,11 @@ TORCH_LIBRARY_FRAGMENT(reduce, library) {
           "_aoti_precise_group_mean(Tensor x, int form, Tensor? list, Tensor? order, SymInt "
           "num_groups, Tensor weights, Scalar fill, int? dtype) -> (Tensor mean, Tensor precise)");
   twin_of("reduce::_transform",
-          "_aoti_transform(Tensor points, Tensor? mask, Tensor centre, Tensor matrix, Tensor? "
-          "shift, int dtype) -> Tensor");
+          "_aoti_transform(Tensor x, int form, Tensor? list, Tensor? order, Tensor? weights, "
+          "Tensor centre, Tensor matrix, Tensor? shift, int dtype) -> Tensor");
+  twin_of("reduce::_quadratic",
+          "_aoti_quadratic(Tensor x, int form, Tensor? list, Tensor? order, Tensor centre, "
+          "Tensor matrix, Tensor? shift, Tensor? constant, int dtype) -> Tensor");
 }
 
 }  // namespace reduce::ops

@@ -37,6 +37,7 @@ inline Outputs outputs_for(std::string_view reduce, const Tensor& result, uint64
     return outputs;
   }
   if (!is_float(outputs.result_kind)) outputs.combine = Combine::kIntegerSum;
+  if (reduce == "mode") outputs.combine = Combine::kMode;
   if (reduce == "mean") outputs.divide_by = DivideBy::kCount;
   outputs.result = result.mutable_data_ptr();
   return outputs;

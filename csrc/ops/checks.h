@@ -54,6 +54,7 @@ class Checks {
       : op_(op), input_name_(input_name), input_(input) {}
 
   const Tensor& input() const { return input_; }
+  const char* input_name() const { return input_name_; }
 
   template <class... Parts>
   void require(bool condition, const Parts&... parts) const {
@@ -70,9 +71,9 @@ class Checks {
             ", ", input_.device(), ", but is on ", tensor.device());
   }
 
-  void floats(const char* name, const Tensor& tensor) const {
+  void floats(const char* name, const Tensor& tensor, const char* advice = "") const {
     require(is_float_type(tensor.scalar_type()), name, " must be ", kFloatTypes, ", but is ",
-            TypeName{tensor.scalar_type()});
+            TypeName{tensor.scalar_type()}, advice);
   }
 
   void real(const char* name, const Tensor& tensor) const {
@@ -134,10 +135,13 @@ class Checks {
   // Checks `reduce`, the input's type and `dtype`. `advice` ends the message for a bad `dtype`.
   ScalarType result_type(std::string_view reduce, OptionalType dtype,
                          const char* advice = "") const {
-    require(reduce == "sum" || reduce == "mean" || reduce == "min" || reduce == "max",
-            R"(reduce must be "sum", "mean", "min" or "max", but is ")", reduce, "\"");
+    require(reduce == "sum" || reduce == "mean" || is_end(reduce) || reduce == "mode",
+            R"(reduce must be "sum", "mean", "min", "max" or "mode", but is ")", reduce, "\"");
     const ScalarType input = input_.scalar_type();
     real(input_name_, input_);
+    require(reduce != "mode" || !is_float_type(input),
+            R"(reduce "mode" takes integers or bool, but )", input_name_, " is ", TypeName{input},
+            "; convert labels with .long()");
     const bool integer_sum = !is_float_type(input) && reduce == "sum";
     if (dtype) {
       require(is_float_type(*dtype) || (integer_sum && *dtype == at::kLong), "dtype must be ",
@@ -149,10 +153,10 @@ class Checks {
     return integer_sum ? at::kLong : input;
   }
 
-  // The bits of `fill` in the result type. It is NaN if there is none.
+  // The bits of `fill` in the result type. If there is none, it is NaN, or 0 for integers.
   uint64_t fill_bits(const OptionalScalar& fill, ScalarType type) const {
     const Kind kind = *kind_of(type);
-    if (!fill) return format_of(kind).nan();
+    if (!fill) return is_float(kind) ? format_of(kind).nan() : 0;
     require(!fill->isComplex(), "fill must be a real number, but is ", *fill);
     if (fill->isSymbolic()) return 0;  // Only tracing passes one, and it runs no kernel.
     const cpu::DefaultFloatMode mode;

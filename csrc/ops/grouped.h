@@ -214,6 +214,12 @@ class Grouped : public Call {
   Gather gather_;
 };
 
+// Maps read floats alone.
+inline Tensor as_floats(const OptionalTensor& tensor) {
+  if (!is_given(tensor)) return {};
+  return tensor->is_floating_point() ? *tensor : tensor->to(at::kDouble);
+}
+
 // Each row is a group of its own.
 inline Members each_row(int64_t rows, const Heads& heads) {
   return {{{rows, 1}}, {}, heads.columns(), heads.tile_span()};

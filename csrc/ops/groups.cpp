@@ -1,4 +1,4 @@
-// Sums, means, minima and maxima of groups of rows, and the two ways to list them.
+// Sums, means, minima, maxima and modes of groups of rows, and the two ways to list them.
 #include "ops/grouped.h"
 
 namespace reduce::ops {
@@ -13,8 +13,8 @@ TensorPair reduce_groups(const Tensor& x, const Lists& lists, std::string_view r
   const uint64_t fill_bits = checks.fill_bits(fill, type);
   Grouped grouped(checks, lists, x.sym_sizes());
   if (is_given(weights)) {
-    checks.require(!is_end(reduce), R"(weights go with "sum" and "mean", but reduce is ")", reduce,
-                   "\"");
+    checks.require(reduce == "sum" || reduce == "mean",
+                   R"(weights go with "sum" and "mean", but reduce is ")", reduce, "\"");
     checks.require(is_float_type(type), "x is ", TypeName{x.scalar_type()},
                    "; with weights, pass a float type as dtype");
     grouped.check_weights(*weights);

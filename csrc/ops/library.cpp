@@ -30,9 +30,15 @@ TORCH_LIBRARY(reduce, library) {
          "bool skip_nonfinite=False, bool keepdim=False, Scalar? fill=None) "
          "-> (Tensor min, Tensor max)");
   define(TORCH_FN(covariance),
-         "covariance(Tensor points, Tensor? lengths=None, Tensor? mask=None, *, "
-         "bool skip_nonfinite=False, int correction=1, ScalarType? dtype=None) "
-         "-> (Tensor mean, Tensor cov)");
+         "covariance(Tensor points, Tensor? lengths=None, Tensor? mask=None, "
+         "bool skip_nonfinite=False, int correction=1, ScalarType? dtype=None, "
+         "Tensor? weights=None, Scalar? fill=None) -> (Tensor mean, Tensor cov)");
+  define(TORCH_FN(center),
+         "center(Tensor points, Tensor? lengths=None, Tensor? mask=None, "
+         "bool skip_nonfinite=False) -> Tensor");
+  define(TORCH_FN(normalize),
+         "normalize(Tensor points, Tensor? lengths=None, Tensor? mask=None, "
+         "bool skip_nonfinite=False) -> (Tensor points, Tensor centroid, Tensor radius)");
   define(TORCH_FN(segment),
          "segment(Tensor x, Tensor ptr, str reduce=\"mean\", Tensor? order=None, Scalar fill=0, "
          "ScalarType? dtype=None, Tensor? weights=None) -> Tensor");
@@ -50,6 +56,10 @@ TORCH_LIBRARY(reduce, library) {
   define(TORCH_FN(group_softmax),
          "group_softmax(Tensor x, Tensor? index=None, SymInt? num_groups=None, Tensor? ptr=None) "
          "-> Tensor");
+  define(TORCH_FN(group_covariance),
+         "group_covariance(Tensor x, Tensor? index=None, SymInt? num_groups=None, "
+         "Tensor? ptr=None, Tensor? order=None, Tensor? weights=None, int correction=1, "
+         "Scalar? fill=None, ScalarType? dtype=None) -> (Tensor mean, Tensor cov)");
   define(TORCH_FN(partial),
          "partial(Tensor points, Tensor? lengths=None, Tensor? mask=None, *, "
          "bool skip_nonfinite=False) -> Tensor");
@@ -57,6 +67,10 @@ TORCH_LIBRARY(reduce, library) {
   define(TORCH_FN(voxelize),
          "voxelize(Tensor points, float[] size, Tensor? batch=None, Tensor? origin=None) "
          "-> (Tensor cells, Tensor inverse, Tensor order, Tensor ptr)",
+         /*waits=*/true);
+  define(TORCH_FN(counted_voxelize),
+         "_counted_voxelize(Tensor points, float[] size, Tensor? batch, Tensor? origin) "
+         "-> (Tensor cells, Tensor inverse, Tensor order, Tensor ptr, Tensor counts)",
          /*waits=*/true);
   library.def("_check_voxelize(Tensor points, float[] size, Tensor? batch, Tensor? origin) -> ()");
   library.impl("_check_voxelize", at::kMeta, TORCH_FN(check_voxelize));
@@ -95,17 +109,29 @@ TORCH_LIBRARY(reduce, library) {
          "_precise_group_mean(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, "
          "Tensor weights, Scalar fill, ScalarType? dtype) -> (Tensor mean, Tensor precise)");
   define(TORCH_FN(transform),
-         "_transform(Tensor points, Tensor? mask, Tensor centre, Tensor matrix, Tensor? shift, "
-         "ScalarType dtype) -> Tensor");
+         "_transform(Tensor x, int form, Tensor? list, Tensor? order, Tensor? weights, "
+         "Tensor centre, Tensor matrix, Tensor? shift, ScalarType dtype) -> Tensor");
+  define(TORCH_FN(quadratic),
+         "_quadratic(Tensor x, int form, Tensor? list, Tensor? order, Tensor centre, "
+         "Tensor matrix, Tensor? shift, Tensor? constant, ScalarType dtype) -> Tensor");
+  define(TORCH_FN(marked_normalize),
+         "_marked_normalize(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) "
+         "-> (Tensor points, Tensor centroid, Tensor radius, Tensor farthest)");
+  define(TORCH_FN(rescale),
+         "_rescale(Tensor points, Tensor? mask, Tensor centre, Tensor radius, Tensor pulls, "
+         "Tensor units, Tensor? shift) -> Tensor");
+  define(TORCH_FN(squared_distances),
+         "_squared_distances(Tensor x, Tensor index, Tensor centre) -> Tensor");
   define(TORCH_FN(softmax_slope),
          "_softmax_slope(Tensor x, Tensor softmax, int form, Tensor? list, SymInt num_groups) -> "
          "Tensor");
 
   define_strict_operators(library);
 
-  // These have integers or bools on one side, so there is nothing to differentiate.
-  for (const char* name :
-       {"partial", "finish", "voxelize", "group", "_ties", "_find_ties", "_kept"})
+  // These have integers or bools on one side, or only serve to choose rows, so there is nothing to
+  // differentiate.
+  for (const char* name : {"partial", "finish", "voxelize", "_counted_voxelize", "group", "_ties",
+                           "_find_ties", "_kept", "_squared_distances"})
     library.impl(name, c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
 }
 

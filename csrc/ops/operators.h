@@ -17,6 +17,8 @@ using OptionalType = std::optional<ScalarType>;
 using OptionalSize = std::optional<c10::SymInt>;
 using TensorPair = std::tuple<Tensor, Tensor>;
 using TensorTriple = std::tuple<Tensor, Tensor, Tensor>;
+using FourTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+using FiveTensors = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
 using Sizes = c10::SmallVector<c10::SymInt, 6>;
 
 // Of [batch..., N, C] or [N].
@@ -46,7 +48,14 @@ TensorPair bounds(const Tensor& points, const OptionalTensor& lengths, const Opt
 
 TensorPair covariance(const Tensor& points, const OptionalTensor& lengths,
                       const OptionalTensor& mask, bool skip_nonfinite, int64_t correction,
-                      OptionalType dtype);
+                      OptionalType dtype, const OptionalTensor& weights,
+                      const OptionalScalar& fill);
+
+Tensor center(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
+              bool skip_nonfinite);
+
+TensorTriple normalize(const Tensor& points, const OptionalTensor& lengths,
+                       const OptionalTensor& mask, bool skip_nonfinite);
 
 Tensor partial(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
                bool skip_nonfinite);
@@ -76,9 +85,13 @@ TensorPair group_max(const Tensor& x, const OptionalTensor& index, OptionalSize 
 Tensor group_softmax(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,
                      const OptionalTensor& ptr);
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> voxelize(const Tensor& points, at::ArrayRef<double> size,
-                                                    const OptionalTensor& batch,
-                                                    const OptionalTensor& origin);
+TensorPair group_covariance(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,
+                            const OptionalTensor& ptr, const OptionalTensor& order,
+                            const OptionalTensor& weights, int64_t correction,
+                            const OptionalScalar& fill, OptionalType dtype);
+
+FourTensors voxelize(const Tensor& points, at::ArrayRef<double> size, const OptionalTensor& batch,
+                     const OptionalTensor& origin);
 
 // For voxelize's fake kernel, which is in Python because its shapes depend on the data.
 void check_voxelize(const Tensor& points, at::ArrayRef<double> size, const OptionalTensor& batch,

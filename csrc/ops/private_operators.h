@@ -99,11 +99,36 @@ TensorPair precise_group_mean(const Tensor& x, int64_t form, const OptionalTenso
                               const OptionalTensor& order, c10::SymInt num_groups,
                               const Tensor& weights, const at::Scalar& fill, OptionalType dtype);
 
-// For clouds: (points - centre) @ (matrix + matrixᵀ) + shift, and 0 where the mask is false.
-// `matrix` is
-// [..., C, C], and it and the two [..., C] are float64.
-Tensor transform(const Tensor& points, const OptionalTensor& mask, const Tensor& centre,
+// Of [N, C] rows or clouds. Each source row gets the sum over its members of
+// weight * ((x - centre) @ (matrix + matrixᵀ) + shift). `weights` has one entry for each member.
+// The other three go by group and are float64, with a C×C matrix for each.
+Tensor transform(const Tensor& x, int64_t form, const OptionalTensor& list,
+                 const OptionalTensor& order, const OptionalTensor& weights, const Tensor& centre,
                  const Tensor& matrix, const OptionalTensor& shift, ScalarType dtype);
+
+// For each member, with d = x - centre: d · (matrix @ d + shift) + constant. Arguments are as in
+// transform(), and `constant` has one entry for each group.
+Tensor quadratic(const Tensor& x, int64_t form, const OptionalTensor& list,
+                 const OptionalTensor& order, const Tensor& centre, const Tensor& matrix,
+                 const OptionalTensor& shift, const OptionalTensor& constant, ScalarType dtype);
+
+// normalize(), and which points are kept and lie at the radius, as a bool [..., N].
+FourTensors marked_normalize(const Tensor& points, const OptionalTensor& lengths,
+                             const OptionalTensor& mask, bool skip_nonfinite);
+
+// For clouds: (points - centre) / radius + pulls * units + shift, and 0 where the mask is false. A
+// radius of 0 counts as 1. `radius` [...] and `units` have the points' type. `pulls` [..., N] and
+// the two [..., C] are float32 or float64, and no narrower than that.
+Tensor rescale(const Tensor& points, const OptionalTensor& mask, const Tensor& centre,
+               const Tensor& radius, const Tensor& pulls, const Tensor& units,
+               const OptionalTensor& shift);
+
+// voxelize(), and the points in each voxel. To find them from `ptr` takes a tenth of a small call.
+FiveTensors counted_voxelize(const Tensor& points, at::ArrayRef<double> size,
+                             const OptionalTensor& batch, const OptionalTensor& origin);
+
+// The squared distance in float64 of each row of [N, C] from its group's `centre`, or 0.
+Tensor squared_distances(const Tensor& x, const Tensor& index, const Tensor& centre);
 
 // softmax * (x - the group's sum of softmax * x): the derivative of a softmax in both directions.
 Tensor softmax_slope(const Tensor& x, const Tensor& softmax, int64_t form,

@@ -5,12 +5,6 @@
 namespace reduce::ops {
 namespace {
 
-// Maps read floats alone.
-Tensor as_floats(const OptionalTensor& tensor) {
-  if (!is_given(tensor)) return {};
-  return tensor->is_floating_point() ? *tensor : tensor->to(at::kDouble);
-}
-
 ScalarType type_or_float(const Tensor& tensor) {
   return tensor.defined() ? tensor.scalar_type() : at::kFloat;
 }
@@ -209,28 +203,20 @@ Tensor dots(const Tensor& shares, const Tensor& x, int64_t form, const OptionalT
   return result;
 }
 
-Tensor transform(const Tensor& points, const OptionalTensor& mask, const Tensor& centre,
-                 const Tensor& matrix, const OptionalTensor& shift, ScalarType dtype) {
-  const Checks checks("_transform", "points", points);
-  checks.floats("points", points);
-  checks.result_type("mean", dtype);
-  Grouped grouped(checks, by_mask(mask), points.sym_sizes());
-  Sizes shape = grouped.groups_shape();
-  checks.typed("centre", centre, at::kDouble, shape);
-  if (is_given(shift)) checks.typed("shift", *shift, at::kDouble, shape);
-  shape.push_back(points.sym_size(-1));
-  checks.typed("matrix", matrix, at::kDouble, shape);
-  Tensor result = new_result(points, points.sym_sizes(), dtype);
-  if (points.is_meta()) return result;
+Tensor squared_distances(const Tensor& x, const Tensor& index, const Tensor& centre) {
+  const Checks checks("_squared_distances", "x", x);
+  checks.real("x", x);
+  checks.require(x.dim() == 2 && centre.dim() == 2, "x and centre must be matrices");
+  Grouped grouped(checks, by_index(index, centre.sym_size(0), std::nullopt), x.sym_sizes());
+  checks.typed("centre", centre, at::kDouble, grouped.groups_shape());
+  Tensor result = new_result(x, index.sym_sizes(), at::kDouble);
+  if (x.is_meta()) return result;
 
-  const Heads heads = grouped.heads();
-  const auto data = [&](const Tensor& tensor) {
-    return grouped.keep(tensor.contiguous()).const_data_ptr<double>();
-  };
-  const Transform formula{grouped.of_rows(heads, points), heads.columns(), data(centre),
-                          data(matrix), is_given(shift) ? data(*shift) : nullptr};
-  grouped.map(grouped.members(heads),
-              Store<Transform, double>{formula, destination(result, heads.columns())});
+  grouped.read_rows(x);
+  const SquaredDistance formula{grouped.job.values, x.size(1),
+                                grouped.keep(centre.contiguous()).const_data_ptr<double>()};
+  grouped.map(grouped.single_column(),
+              Store<SquaredDistance, double>{formula, destination(result, 1)});
   return result;
 }
 

@@ -1,73 +1,38 @@
 // voxelize: checks, the range of cells, and how they pack into sort keys.
 #include "ops/call.h"
+#include "ops/private_operators.h"
 
 namespace reduce::ops {
 namespace {
 
-// Of the kept points, in one column of the cells.
-std::pair<int64_t, int64_t> lowest_and_highest(const Checks& checks, const VoxelGrid& grid,
-                                               const Survey& survey, int column) {
-  const int axis = column - grid.first_axis_column();
-  if (axis < 0) return {survey.batch.lowest(), survey.batch.highest};
-  // The devices find each point's cell in this mode, and those must lie in the range.
-  const cpu::DefaultFloatMode mode;
-  const auto cell_at = [&](uint64_t key) {
-    const auto position = value_of_key<double>(key);
-    const double cell = grid.cell_of(position, survey.origin[axis], axis);
-    checks.require(std::fabs(cell) < kCellLimit,
-                   "cell numbers must stay under 2^62 in size, but points has ", position,
-                   " on axis ", axis, ", which at size ", grid.size[axis], " is cell ", cell,
-                   "; use a larger size or a nearer origin");
-    return static_cast<int64_t>(cell);
-  };
-  return {cell_at(survey.axis[axis].lowest()), cell_at(survey.axis[axis].highest)};
+void check_range(const Checks& checks, const VoxelGrid& grid, const Survey& survey) {
+  for (int axis = 0; axis < grid.dimensions; ++axis) {
+    for (const double position : {survey.end_of(axis, false), survey.end_of(axis, true)}) {
+      if (grid.fits_cell(position, survey.origin[axis], axis)) continue;
+      checks.require(is_float(grid.points.kind) || std::fabs(position) <= kIntegerLimit,
+                     "integer points must not pass 2^53 in size, but points has ", position,
+                     " on axis ", axis, "; subtract an offset first");
+      checks.require(false, "cell numbers must stay under 2^62 in size, but points has ", position,
+                     " on axis ", axis, ", which at size ", grid.size[axis], " is cell ",
+                     grid.rounded_cell(position, survey.origin[axis], axis),
+                     "; use a larger size or a nearer origin");
+    }
+  }
 }
 
 std::vector<KeyWord> key_words(const Checks& checks, const VoxelGrid& grid, const Survey& survey) {
+  // The devices find each point's cell in this mode, and those must lie in the range.
+  const cpu::DefaultFloatMode mode;
+  check_range(checks, grid, survey);
   std::vector<KeyWord> words;
-  for (int column = 0; column < grid.columns(); ++column) {
-    const auto [lowest, highest] = lowest_and_highest(checks, grid, survey, column);
-    const int bits = lowest == highest ? 0 : bit_width(highest - lowest);
-    if (words.empty() || words.back().cell_bits + bits > 63)
-      words.push_back({column, column, 0, static_cast<int64_t>(survey.kept) < grid.rows});
-    KeyWord& word = words.back();
-    word.end_column = column + 1;
-    word.cell_bits += bits;
-    word.bits[column] = bits;
-    word.lowest[column] = lowest;
-  }
+  for (int column = 0; column < grid.columns(); column = words.back().end_column)
+    words.push_back(KeyWord::from(grid, survey, column));
   return words;
 }
 
-}  // namespace
-
-void check_voxelize(const Tensor& points, at::ArrayRef<double> size, const OptionalTensor& batch,
-                    const OptionalTensor& origin) {
-  const Checks checks("voxelize", "points", points);
-  checks.floats("points", points);
-  checks.require(points.dim() == 2 && holds(points.sym_size(1).sym_ge(1)) &&
-                     holds(points.sym_size(1).sym_le(kMaxDimensions)),
-                 "points must have shape [N, D] with D from 1 to ", kMaxDimensions,
-                 ", but has shape ", points.sym_sizes());
-  const c10::SymInt dimensions = points.sym_size(1);
-  checks.require(size.size() == 1 || holds(dimensions.sym_eq(static_cast<int64_t>(size.size()))),
-                 "size must have 1 or ", dimensions, " entries, but has ", size.size());
-  for (const double entry : size) {
-    // By its bits, so that a subnormal counts in any floating-point mode.
-    checks.require(std::bit_cast<int64_t>(entry) > 0 && is_finite(entry),
-                   "size must be positive and finite, but has ", entry);
-  }
-  if (is_given(batch)) checks.one_for_each_row("batch", *batch);
-  if (is_given(origin)) {
-    checks.floats("origin", *origin);
-    checks.same_device("origin", *origin);
-    checks.shape("origin", *origin, {dimensions});
-  }
-}
-
-std::tuple<Tensor, Tensor, Tensor, Tensor> voxelize(const Tensor& points, at::ArrayRef<double> size,
-                                                    const OptionalTensor& batch,
-                                                    const OptionalTensor& origin) {
+FiveTensors find_voxels(const Tensor& points, at::ArrayRef<double> size,
+                        const OptionalTensor& batch, const OptionalTensor& origin,
+                        bool wants_counts) {
   check_voxelize(points, size, batch, origin);
   const Checks checks("voxelize", "points", points);
   Call call(points.device());
@@ -84,24 +49,73 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> voxelize(const Tensor& points, at::Ar
   Tensor inverse = at::empty({grid.rows}, options);
   Tensor order;
   Tensor offsets;
+  Tensor counts;
   run_on(points.device(), [&](Backend& backend) {
     const Survey survey = backend.survey(grid);
-    for (const double entry : survey.origin)
+    for (const double entry : survey.origin) {
       checks.require(is_finite(entry), "origin must be finite, but has ", entry);
+      checks.require(is_float(grid.origin.kind) || std::fabs(entry) <= kIntegerLimit,
+                     "an integer origin must not pass 2^53 in size, but has ", entry);
+    }
     const auto kept = static_cast<int64_t>(survey.kept);
     order = at::empty({kept}, options);
     const auto allocate = [&](int64_t voxels) {
       cells = at::empty({voxels, grid.columns()}, options);
       offsets = at::empty({voxels + 1}, options);
+      if (wants_counts) counts = at::empty({voxels}, options);
       return Voxels{cells.mutable_data_ptr<int64_t>(), inverse.mutable_data_ptr<int64_t>(),
-                    order.mutable_data_ptr<int64_t>(), offsets.mutable_data_ptr<int64_t>()};
+                    order.mutable_data_ptr<int64_t>(), offsets.mutable_data_ptr<int64_t>(),
+                    wants_counts ? counts.mutable_data_ptr<int64_t>() : nullptr};
     };
     if (kept > 0) return backend.voxelize(grid, key_words(checks, grid, survey), kept, allocate);
     allocate(0);
     inverse.fill_(-1);
     offsets.zero_();
   });
-  return {cells, inverse, order, offsets};
+  return {cells, inverse, order, offsets, counts};
+}
+
+}  // namespace
+
+void check_voxelize(const Tensor& points, at::ArrayRef<double> size, const OptionalTensor& batch,
+                    const OptionalTensor& origin) {
+  const Checks checks("voxelize", "points", points);
+  checks.real("points", points);
+  const char* advice =
+      points.dim() > 2 ? ". For one cloud, such as an H×W×3 image, pass points.flatten(0, -2). For "
+                         "B×N×3 clouds, also pass batch=torch.arange(B).repeat_interleave(N)"
+      : points.dim() == 2 ? ". Pass only the coordinates, as points[:, :3], and any other columns "
+                            "as features; if the channels come first, pass points.T"
+                          : ". For N scalars, pass points[:, None]";
+  checks.require(points.dim() == 2 && holds(points.sym_size(1).sym_ge(1)) &&
+                     holds(points.sym_size(1).sym_le(kMaxDimensions)),
+                 "points must have shape [N, D] with D from 1 to ", kMaxDimensions,
+                 ", but has shape ", points.sym_sizes(), advice);
+  const c10::SymInt dimensions = points.sym_size(1);
+  checks.require(size.size() == 1 || holds(dimensions.sym_eq(static_cast<int64_t>(size.size()))),
+                 "size must have 1 or ", dimensions, " entries, but has ", size.size());
+  for (const double entry : size) {
+    // By its bits, so that a subnormal counts in any floating-point mode.
+    checks.require(std::bit_cast<int64_t>(entry) > 0 && is_finite(entry),
+                   "size must be positive and finite, but has ", entry);
+  }
+  if (is_given(batch)) checks.one_for_each_row("batch", *batch);
+  if (is_given(origin)) {
+    checks.real("origin", *origin);
+    checks.shape("origin", *origin, {dimensions});
+  }
+}
+
+FourTensors voxelize(const Tensor& points, at::ArrayRef<double> size, const OptionalTensor& batch,
+                     const OptionalTensor& origin) {
+  const auto [cells, inverse, order, ptr, counts] =
+      find_voxels(points, size, batch, origin, /*wants_counts=*/false);
+  return {cells, inverse, order, ptr};
+}
+
+FiveTensors counted_voxelize(const Tensor& points, at::ArrayRef<double> size,
+                             const OptionalTensor& batch, const OptionalTensor& origin) {
+  return find_voxels(points, size, batch, origin, /*wants_counts=*/true);
 }
 
 }  // namespace reduce::ops

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import platform
 
+import cloud_oracle
 import hostile
 import numpy as np
 import oracle
@@ -46,8 +47,9 @@ def test_reductions(mode, dtype, kind, rows, device):
     ptr, index = torch.tensor([0, 2, rows]), torch.arange(rows) % 2
     expected = [
         *(oracle.mean(x), oracle.total(x), *oracle.bounds(x), oracle.mean(x)),
-        *(*oracle.covariance(x), oracle.mean(x, weights=x[:, 0])),
+        *(*cloud_oracle.covariance(x), oracle.mean(x, weights=x[:, 0])),
         *(oracle.segment(x, ptr), oracle.scatter(x, index, 2)),
+        *tr.normalize(x),
     ]
     x, ptr, index = x.to(device), ptr.to(device), index.to(device)
     with under(mode):
@@ -55,6 +57,7 @@ def test_reductions(mode, dtype, kind, rows, device):
             *(tr.mean(x), tr.sum(x), *tr.bounds(x), tr.finish(tr.partial(x), "mean", dtype)),
             *(*tr.covariance(x), tr.mean(x, weights=x[:, 0])),
             *(tr.segment(x, ptr), tr.scatter(x, index, 2)),
+            *tr.normalize(x),
         ]
     assert_same_bits(actual, expected)
 
@@ -71,6 +74,8 @@ def training_calls(x):
         Call(tr.mean, {"points": x, "weights": weights}),
         Call(tr.bounds, {"points": x}),
         Call(tr.covariance, {"points": x}),
+        Call(tr.group_covariance, edges),
+        Call(tr.center, {"points": x}),
         Call(tr.segment, {"x": x, "ptr": ptr}),
         Call(tr.segment, {"x": x, "ptr": ptr, "reduce": "sum", "weights": weights}),
         Call(tr.scatter, groups | {"reduce": "max"}),
@@ -127,7 +132,7 @@ def test_a_subnormal_below_zero_has_its_own_cell(device):
 )
 def test_voxels(mode, points, size, origin, dtype, device):
     points, origin = torch.tensor(points, dtype=dtype)[:, None], torch.tensor([origin], dtype=dtype)
-    expected = oracle.voxelize(points, [size], origin=origin)
+    expected = cloud_oracle.voxelize(points, [size], origin=origin)
     points, origin = points.to(device), origin.to(device)
     with under(mode):
         actual = tr.voxelize(points, size, origin=origin)

@@ -93,6 +93,16 @@ PLANS = {
     "features of one row": (indexed(10**6, 16, 10**6), "lone rows"),
     "many maxima": (indexed(10**6, 3, 10**4, **MAXIMUM), "sort"),
     "weighted groups": (indexed(10**6, 3, 16, weights=cloud(10**6)), "sort"),
+    "labels": (indexed(10**6, 1, 16, combine="mode"), "modes"),
+    "neighbourhoods": (Job(cloud(10**6, 16, 3), sequel="covariance"), "covariance teams"),
+    "wide neighbourhoods": (Job(cloud(10**3, 16, 4), sequel="covariance"), "plain teams"),
+    "ragged moments": (
+        ragged(10**6, 3, 10**5, sequel="covariance"),
+        "covariance teams, packed blocks",
+    ),
+    "moments of an index": (indexed(10**6, 3, 16, sequel="covariance"), "sort"),
+    "clouds to centre": (Job(cloud(32, 16_384, 3), sequel="centring"), "centring teams"),
+    "a long cloud to centre": (Job(cloud(1, 16_385, 3), sequel="centring"), "strips"),
 }
 
 
@@ -120,8 +130,9 @@ def test_random_cases_on_a_forced_route(route, cuda):
         for name in ("sum", "mean", "dims", "bounds", "segment", "scatter"):
             for seed in range(40):
                 random_cases.check(name, seed, 5000, [cuda])
-        for seed in range(20):
-            random_cases.check("messages", seed, 5000, [cuda])
+        for name, seeds in [("messages", 20), ("covariance", 8), ("centring", 8), ("modes", 2)]:
+            for seed in range(seeds):
+                random_cases.check(name, seed, 5000, [cuda])
     assert route in taken
 
 
@@ -179,5 +190,7 @@ def test_both_sides_of_each_switch_between_routes(device):
                 sides.append(taken)
             assert device == "cpu" or sides[0] != sides[1], f"{name} does not switch at {switch}"
             met |= sides[0] | sides[1]
-    # The oracle is too slow for lone rows, which test_large_groups.py has.
-    assert met == (set(jobs.ROUTES) - {"lone rows"} if device == "cuda" else set())
+    # The oracle is too slow for lone rows, which test_large_groups.py has. The others serve one
+    # operator each, whose tests have both sides.
+    elsewhere = {"lone rows", "modes", "covariance teams", "centring teams"}
+    assert met == (set(jobs.ROUTES) - elsewhere if device == "cuda" else set())

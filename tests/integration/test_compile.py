@@ -40,7 +40,7 @@ def _fresh_compiler():
 
 def assert_rows_agree(actual, x, rows=ROWS):
     for row, result in zip(rows, actual, strict=True):
-        (assert_same_bits if row.only_operators else assert_close)(result, row.function(x))
+        assert_same_bits(result, row.function(x))
 
 
 class OurCalls(TorchDispatchMode):
@@ -89,7 +89,7 @@ def test_one_graph_serves_every_size(row, device):
         actual, expected = compiled(x), row.function(x)
         assert_same_bits(actual, expected)
         if row.differentiable:
-            row.assert_gradient(*(torch.autograd.grad(loss_of(y), x) for y in (actual, expected)))
+            assert_same_bits(*(torch.autograd.grad(loss_of(y), x) for y in (actual, expected)))
     assert counter.frame_count == 1
 
 
@@ -142,7 +142,7 @@ def test_compiled_autograd(row, device):
     compiler = torch.compile(backend=counter, fullgraph=True, dynamic=True)
     for points in (11, 40):
         x = cloud(device, points)
-        row.assert_gradient(compiled_gradient(row.function, x, compiler), gradient(row.function, x))
+        assert_same_bits(compiled_gradient(row.function, x, compiler), gradient(row.function, x))
         graphs.add(counter.frame_count)
     assert 0 not in graphs
     assert len(graphs) == 1 or not row.fixed_shapes

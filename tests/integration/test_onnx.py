@@ -48,6 +48,7 @@ def test_a_model_that_takes_gradients():
     functions = [
         *(mean, table.chosen_mean, table.weighted_mean, table.covariance),
         *(table.weighted_groups, table.gathered_softmax, double_weights),
+        *(table.weighted_covariance, table.group_covariance, table.center, table.normalize),
     ]
     forces, x = table.traced_gradients(functions, cloud("cpu")), cloud("cpu", 57)
     assert_close(export(Model(forces), cloud("cpu"))(x), forces(x))
@@ -85,6 +86,11 @@ def test_integers_ties_and_empty_clouds():
             tr.mean(x, none, fill=3),
             tr.bounds(x, none).min,
             tr.covariance(x, none + 1).cov,
+            *tr.bounds(whole.long() + 2**60, mask=index > 0),
+            tr.bounds(whole[None].expand(2, -1, -1), none, fill=4).max,
+            *tr.covariance(whole, weights=index, dtype=torch.float64, fill=3),
+            *tr.normalize(x, none),
+            *tr.normalize(x[0, :, 0].double() * torch.tensor(1e200, dtype=torch.float64)),
         ]
 
     x = cloud("cpu", 57)
@@ -94,7 +100,7 @@ def test_integers_ties_and_empty_clouds():
 @pytest.mark.parametrize("row", [row for row in ROWS if row.onnx_refuses])
 def test_what_has_no_standard_form_is_refused_by_name(row):
     with pytest.raises(
-        torch.onnx.OnnxExporterError, match=f"reduce::{row.onnx_refuses} has no form"
+        torch.onnx.OnnxExporterError, match=f'reduce(::|="){row.onnx_refuses}"? has no form'
     ):
         export(row.module(), cloud("cpu"))
 

@@ -98,7 +98,7 @@ def test_backward_does_not_wait_for_the_device(row, cuda):
     assert x.grad.isfinite().all()
 
 
-@rows(fixed_shapes=True, reproducible_gradient=True, differentiable=True)
+@rows(fixed_shapes=True, differentiable=True)
 @sizes
 def test_a_captured_backward_replays_with_the_bits_of_the_cpu(row, points, cuda):
     x = cloud(cuda, points)

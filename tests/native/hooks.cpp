@@ -65,7 +65,8 @@ std::vector<int64_t> plan_job(const Arrays& arrays, const Numbers& numbers, cons
       .shared_bytes_per_sm = static_cast<size_t>(device.at("shared_bytes_per_sm")),
       .reserved_bytes_per_block = static_cast<size_t>(device.at("reserved_bytes_per_block"))};
   const cuda::Plan plan =
-      cuda::plan_for(call_of(arrays, numbers).job, info, static_cast<cuda::Route>(forced));
+      cuda::plan_for(call_of(arrays, numbers).job, info, static_cast<cuda::Route>(forced),
+                     static_cast<cuda::Sequel>(numbers.at("sequel")));
   return {static_cast<int64_t>(plan.route), static_cast<int64_t>(plan.long_route)};
 }
 

@@ -66,6 +66,14 @@ def test_2_to_the_30_states_add_up(device):
     assert_same_bits(tr.finish(many, "mean", torch.float64), oracle.mean(x))
 
 
+def test_integers_count_as_float64(device):
+    accumulator = tr.Accumulator()
+    accumulator.update(torch.tensor([[2**24 + 1]], dtype=torch.int32, device=device))
+    accumulator.update(torch.tensor([[0.5]], device=device))
+    accumulator.load_state_dict(accumulator.state_dict())
+    assert_same_bits(accumulator.sum(), torch.tensor([2**24 + 1.5], dtype=torch.float64))
+
+
 def test_the_empty_state(device):
     zeros = torch.zeros_like(tr.partial(torch.ones(4, device=device)))
     assert_same_bits(tr.finish(zeros, "sum", torch.float32), torch.tensor(0.0))
@@ -123,7 +131,7 @@ FAILURES = {
     "not a dense": with_state(lambda state: torch.nested.as_nested_tensor([state])),
     "with a column": with_state(lambda state: state[:0]),
     "points must give results of shape": lambda a, _: a.update(torch.ones(2, 4).double()),
-    "points must be float16": lambda a, _: a.update(torch.ones(2, 3).long()),
+    "points must be float16": lambda a, _: a.update(torch.ones(2, 3) * 1j),
     "points must have a column": lambda a, _: a.update(torch.ones(2, 0)),
     "lengths.0. is 3": lambda a, _: a.update(torch.ones(2, 3), torch.tensor(3)),
     "other must give results of shape": lambda a, _: a.merge(holding(torch.ones(3))),

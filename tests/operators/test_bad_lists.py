@@ -30,6 +30,10 @@ CALLS = {
     "softmax by ptr": "tr.group_softmax(x, ptr=ptr)",
     "mean": "tr.mean(x, lengths)",
     "covariance": "tr.covariance(x, lengths).cov",
+    "covariance by ptr": "tr.group_covariance(x[:, :3], ptr=ptr, order=order).cov",
+    "covariance by index": "tr.group_covariance(x[:, :3], index, 3).cov",
+    "center": "tr.center(x, lengths)",
+    "normalize": "tr.normalize(x, lengths).points",
 }
 BAD_ENTRIES = {
     "index": ["index.data[1] = 3", "index.data[5] = 2**40"],

@@ -37,18 +37,35 @@ BAD_CALLS = {
     r"lengths must have shape \[\].*\[1\]": lambda: ops.bounds(x(4, 3), i(1)),
     "mask must be bool.*int64": lambda: ops.mean(x(4, 3), None, i(4)),
     r"mask must broadcast to \[4\].*\[4, 1\]": lambda: ops.partial(x(4, 3), None, i(4, 1).bool()),
-    "weights must be float16.*int64": lambda: ops.mean(x(4, 3), None, None, i(4)),
+    "weights must be float16.*complex": lambda: ops.mean(x(4, 3), None, None, x(4) * 1j),
     r"weights must broadcast to \[4\].*\[3\]": lambda: ops.mean(x(4, 3), None, None, x(3)),
     "fill must be a real number": lambda: ops.mean(x(4, 3), fill=1j),
     "fill must fit.*int64": lambda: ops.segment(i(4), i(2), "max", fill=-math.inf),
     "fill must fit.*uint8": lambda: ops.segment(i(4).byte(), i(2), "max", fill=-1),
-    "bounds: points must be float16": lambda: ops.bounds(i(4, 3)),
-    "partial: points must be float16": lambda: ops.partial(i(4, 3)),
-    "covariance: points must be float16": lambda: ops.covariance(i(4, 3), dtype=torch.float32),
-    r"points must have shape \[..., N, C\], but": lambda: ops.covariance(x(4)),
+    "bounds: points must be float16": lambda: ops.bounds(x(4, 3) * 1j),
+    "partial: points must be float16": lambda: ops.partial(x(4, 3) * 1j),
+    "bounds: fill must fit.*int64": lambda: ops.bounds(i(4, 3), fill=math.nan),
+    "covariance: points is torch.int64.*pass dtype": lambda: ops.covariance(i(4, 3)),
+    "covariance: points must have shape": lambda: ops.covariance(x()),
+    "covariance: weights must broadcast": lambda: ops.covariance(x(4, 3), weights=x(3)),
+    "with weights, correction": lambda: ops.covariance(x(4), correction=2**53, weights=x(4)),
+    r"x must have shape \[N, C\].*use covariance": lambda: ops.group_covariance(
+        x(4, 2, 3), i(4), 1
+    ),
+    "x must have at most 16 columns": lambda: ops.group_covariance(x(4, 17), ptr=i(2)),
+    "group_covariance: pass exactly one": lambda: ops.group_covariance(x(4, 3)),
+    r"weights must have shape \[5\] to match order": lambda: ops.group_covariance(
+        x(4, 3), ptr=i(2), order=i(5), weights=x(4)
+    ),
+    "center: points must have shape": lambda: ops.center(x()),
+    "normalize: lengths must have shape": lambda: ops.normalize(x(2, 4, 3), i(3)),
+    '"mode" takes integers or bool, but x is': lambda: ops.segment(x(4), i(2), "mode"),
+    'weights go with.*"mode"': lambda: ops.segment(i(4), i(2), "mode", weights=x(4)),
+    r"H×W×3.*points.flatten.*B×N×3.*batch=": lambda: ops.voxelize(x(2, 5, 3), [1]),
+    r"points\[:, :3\].*points.T": lambda: ops.voxelize(x(3, 50), [1]),
     "points must have at most 16 columns.*17": lambda: ops.covariance(x(4, 17)),
     "correction must be above": lambda: ops.covariance(x(4, 3), correction=-(2**63)),
-    'reduce must be .*"max", but is "amax"': lambda: ops.segment(x(4), i(2), "amax"),
+    'reduce must be .*"mode", but is "amax"': lambda: ops.segment(x(4), i(2), "amax"),
     "x must have shape": lambda: ops.segment(x(), i(2)),
     "x is torch.bool.*pass dtype": lambda: ops.scatter(i(4).bool(), i(4), 1),
     "ptr must be int32 or int64": lambda: ops.segment(x(4), x(2)),
@@ -61,7 +78,7 @@ BAD_CALLS = {
     r"state must have shape.*\[3, 5\]": lambda: ops.finish(i(3, 5), "sum", torch.float32),
     'reduce must be "sum" or "mean"': lambda: ops.finish(i(72), "max", torch.float32),
     "finish: dtype must be float16": lambda: ops.finish(i(72), "sum", torch.int64),
-    "voxelize: points must be float16": lambda: ops.voxelize(i(4, 3), [1.0]),
+    "voxelize: points must be float16": lambda: ops.voxelize(x(4, 3) * 1j, [1.0]),
     "points must have shape.*D from 1 to 4": lambda: ops.voxelize(x(4, 5), [1.0]),
     "size must have 1 or 3 entries.*2": lambda: ops.voxelize(x(4, 3), [1.0, 1.0]),
     "size must be positive.*has 0": lambda: ops.voxelize(x(4, 3), [0.0]),
@@ -70,7 +87,7 @@ BAD_CALLS = {
     "size must be positive.*has inf": lambda: ops.voxelize(x(4, 3), [math.inf]),
     r"batch must have shape \[4\]": lambda: ops.voxelize(x(4, 3), [1.0], i(3)),
     r"origin must have shape \[3\]": lambda: ops.voxelize(x(4, 3), [1.0], None, x(2)),
-    "origin must be float16": lambda: ops.voxelize(x(4, 3), [1.0], None, i(3)),
+    "origin must be float16": lambda: ops.voxelize(x(4, 3), [1.0], None, x(3) * 1j),
     "gather: x must have shape": lambda: ops.gather(x(), i(2)),
     "gather: x must be float16": lambda: ops.gather(x(4, dtype=torch.complex64), i(2)),
     "gather: index must be int32 or int64.*bool": lambda: ops.gather(x(4), i(4).bool()),
@@ -298,6 +315,9 @@ ARRAY = np.ones((4, 3), np.float32)
         *(("ptr", f"group_{f}(x(4), ptr=wrong)") for f in ["min", "max", "softmax"]),
         *(("order", f"group_{f}(x(4), i(4), order=wrong)") for f in ["min", "max"]),
         ("points", "voxelize(wrong, 1, origin=[0, 0, 0])"),
+        ("points", "voxel_sample(wrong, 1)"),
+        ("weights", "covariance(x(4, 3), weights=wrong)"),
+        ("weights", "group_covariance(x(4, 3), i(4), weights=wrong)"),
         ("batch", "voxelize(x(4, 3), 1, wrong)"),
         ("points", "voxel_downsample(wrong, 1, x(4, 2))"),
         ("features", "voxel_downsample(x(4, 3), 1, wrong)"),
@@ -321,7 +341,7 @@ def test_an_index_of_the_wrong_type_with_no_num_groups(dtype, device):
 
 @pytest.mark.parametrize("function", [torch_reduce.center, torch_reduce.normalize])
 def test_integer_points_are_not_told_to_pass_dtype(function):
-    with pytest.raises(RuntimeError, match=r"^points must have a float type.*points.double\(\)$"):
+    with pytest.raises(RuntimeError, match=r"points must be float16.*points.double\(\)$"):
         function(i(4, 3))
 
 

@@ -32,7 +32,7 @@ def test_torch_func(row, device):
     def loss(x):
         return loss_of(row.function(x))
 
-    row.assert_gradient(torch.func.grad(loss)(x), gradient(row.function, x))
+    assert_same_bits(torch.func.grad(loss)(x), gradient(row.function, x))
     assert_close(torch.autograd.functional.jacobian(row.function, x, vectorize=True), jacobian)
     assert_close(torch.func.jacrev(row.function)(x), jacobian)
     assert_close(torch.func.jacfwd(row.function)(x), jacobian)
@@ -57,7 +57,7 @@ def test_vmap(row, dim, device):
 def test_per_sample_gradients(row, device):
     clouds = torch.stack([cloud(device) for _ in range(3)])
     batched = torch.vmap(torch.func.grad(lambda x: loss_of(row.function(x))))(clouds)
-    row.assert_gradient(batched, torch.stack([gradient(row.function, x) for x in clouds]))
+    assert_same_bits(batched, torch.stack([gradient(row.function, x) for x in clouds]))
 
 
 def random_arguments():
@@ -81,6 +81,14 @@ CALLS = {
     "mean of scalars": lambda x, mask, masses: tr.mean(x[:, 0, 0], None, mask, masses),
     "bounds": lambda x, mask: torch.stack(tr.bounds(x.transpose(0, 1), None, mask)),
     "covariance": lambda x, mask: tr.covariance(x.transpose(0, 1), None, mask).cov,
+    "weighted covariance": lambda x, masses: tr.covariance(x[:, 0], weights=masses, fill=0).cov,
+    "group_covariance": lambda x, target, order, weights: tr.group_covariance(
+        x[:, 0], target, 3, order=order, weights=weights[:, 0], correction=0, fill=0
+    )[::-1],
+    "variance by ptr": lambda x, ptr: tr.group_covariance(x[:, 0, 0], ptr=ptr, fill=0).cov,
+    "center": lambda x, mask: tr.center(x[:, 0, 0], mask=mask),
+    "normalize": lambda x, lengths, mask: tr.normalize(x.transpose(0, 1), lengths, mask),
+    "mode": lambda index, ptr: tr.segment(index, ptr, "mode"),
     "gather": lambda x, index: tr.gather(x, index.view(3, 3), 0.5),
     "group": lambda index: tr.group(index, 3),
     "segment": lambda x, ptr: tr.segment(x, ptr, fill=2),
@@ -155,14 +163,14 @@ def test_modes_change_nothing(row, device):
         assert_same_bits(row.function(x), result)
     with torch.autocast(device):
         assert_same_bits(row.function(x), result)
-        row.assert_gradient(gradient(row.function, x), expected)
+        assert_same_bits(gradient(row.function, x), expected)
     recomputed = gradient(lambda x: checkpoint(row.function, x, use_reentrant=False), x)
-    row.assert_gradient(recomputed, expected)
-    row.assert_gradient(gradient(row.function, x, create_graph=True), expected)
+    assert_same_bits(recomputed, expected)
+    assert_same_bits(gradient(row.function, x, create_graph=True), expected)
     torch.use_deterministic_algorithms(True)
     try:
         assert_same_bits(row.function(x), result)
-        row.assert_gradient(gradient(row.function, x), expected)
+        assert_same_bits(gradient(row.function, x), expected)
     finally:
         torch.use_deterministic_algorithms(False)
 

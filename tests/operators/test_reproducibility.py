@@ -64,6 +64,17 @@ CALLS = SUMS | {
     "weighted mean": lambda n: cloud_call(tr.mean, n, weights=values(n).abs()),
     "bounds": lambda n: cloud_call(tr.bounds, n),
     "covariance": lambda n: cloud_call(tr.covariance, n),
+    "weighted covariance": lambda n: cloud_call(tr.covariance, n, weights=values(n).abs()),
+    "neighbourhoods": lambda n: rows_call(
+        tr.group_covariance,
+        n,
+        x=values(NODES, 5),
+        order=nodes(n),
+        weights=values(n).abs() + 1,
+        fill=0,
+    ),
+    "center": lambda n: cloud_call(tr.center, n),
+    "normalize": lambda n: cloud_call(tr.normalize, n),
 }
 
 
@@ -113,7 +124,7 @@ def test_device_threads_and_order_of_rows_change_no_bit(name, rows, dtype, threa
     expected, shuffle = derivatives(name, function, inputs), torch.randperm(rows)
 
     def shuffled(tensor):
-        return (tensor[shuffle] if len(tensor) == rows else tensor).to(device)
+        return (tensor[shuffle] if tensor.shape[:1] == (rows,) else tensor).to(device)
 
     threads(3)
     actual = derivatives(name, function, mapped(shuffled, inputs))

@@ -202,6 +202,8 @@ def test_more_than_2_to_the_31_elements(device):
     assert_same_bits(tr.mean(x, dtype=torch.float64), sums / rows)
     assert tr.bounds(x).max.tolist() == [2, 4, 8]
     ptr = torch.tensor([0, rows - 2, rows], device=device)
+    if device == "cuda":
+        assert tr.normalize(x).points[-1].tolist() == (x[-1] / 9.1875).tolist()
     assert tr.segment(x, ptr, "sum").tolist() == [[1, 1, 1], [2, 4, 8]]
     assert tr.segment(x.flatten(), 3 * ptr, "sum").tolist() == [3, 14]
     assert tr.segment(x, ptr.new_tensor([0, 1]), order=ptr[2:] - 1).tolist() == [[2, 4, 8]]

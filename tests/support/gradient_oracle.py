@@ -253,10 +253,10 @@ def mean(g, points, weights=None, dim=None, **choice):
     entries = np.broadcast_to(np.arange(weights.numel()).reshape(weights.shape), shape).flatten()
     factors, heads = as_array(weights).reshape(-1, 1)[entries], np.zeros(values.shape[1], int)
     share, of_weights = weighted_shares(incoming, values, factors, heads, members, "mean")
-    if weights.shape != shape:
+    if weights.shape != shape and weights.is_floating_point():
         readers = Members(members.rows, entries, weights.numel())
         of_weights = exact_sums(of_weights, readers, weights.dtype)
-    gradients = {"weights": stored(of_weights, weights)}
+    gradients = {"weights": stored(of_weights, weights)} if weights.is_floating_point() else {}
     if points.is_floating_point():
         gradients["points"] = stored(kept(share * factors, members), points)
     return gradients
@@ -271,7 +271,9 @@ def bounds(g, points, **choice):
 
 
 @quiet
-def covariance(g, points, correction=1, **choice):
+def covariance(g, points, correction=1, weights=None, **choice):
+    if weights is not None:
+        return {}
     values, members, _ = as_groups(points, **choice)
     if not is_tame(*g, torch.from_numpy(kept(values, members))):
         return {}

@@ -56,6 +56,8 @@ def calls():
     yield tr.mean, x
     yield tr.mean, x.double()
     yield tr.covariance, x
+    yield lambda x, ptr: tr.group_covariance(x, ptr=ptr), x, many
+    yield tr.normalize, x
     yield tr.partial, x
     yield lambda x: tr.mean(x, skip_nonfinite=True), wide
     for ptr, reduce in itertools.product([few, many], ["sum", "max"]):

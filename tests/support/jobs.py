@@ -12,11 +12,13 @@ HOOKS = torch.ops.reduce_tests
 # Each in the order of its enum.
 FORMS = ["padded", "segments", "index"]
 TERMS = ["value", "outer"]
-COMBINES = ["exact sum", "extremes", "integer sum"]
+COMBINES = ["exact sum", "extremes", "integer sum", "mode"]
+SEQUELS = [None, "covariance", "centring"]
 DIVISORS = ["one", "count", "weight", "positive weight"]
 ROUTES = [
-    *("check lists", "scatter bins", "mark rows", "sort", "scatter digits", "lone rows"),
+    *("check lists", "scatter bins", "modes", "mark rows", "sort", "scatter digits", "lone rows"),
     *("teams", "plain teams", "quad teams", "listed teams", "end teams"),
+    *("covariance teams", "centring teams"),
     *("strips", "axes", "blocks", "packed blocks", "deep blocks"),
 ]
 
@@ -44,6 +46,7 @@ class Job:
     correction: int = 0
     results: tuple[str, ...] = ("result",)
     dtype: torch.dtype | None = None
+    sequel: str | None = None  # only for a plan
     fill: int = field(default=1, init=False)
 
     def __post_init__(self):
@@ -66,6 +69,7 @@ class Job:
             "combine": COMBINES.index(self.combine),
             "divide_by": DIVISORS.index(self.divide_by),
             "correction": self.correction,
+            "sequel": SEQUELS.index(self.sequel),
         }
 
     def run(self, device):

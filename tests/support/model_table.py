@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from oracle import assert_same_bits
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.testing import assert_close
 
 import torch_reduce as tr
 
@@ -84,6 +82,18 @@ def covariance(x: Tensor) -> Tensor:
     return joined([moments.mean, moments.cov])
 
 
+def weighted_covariance(x: Tensor) -> Tensor:
+    moments = tr.covariance(x[:, :, :2], mask=mask_of(x), weights=x[0, :, 2].abs() + 1, fill=0)
+    return joined([moments.mean, moments.cov, tr.covariance(x[1, :, 2], correction=0).cov])
+
+
+def group_covariance(x: Tensor) -> Tensor:
+    weights = x[1, 1:, 0].abs() + 1
+    near = tr.group_covariance(x[0], index_of(x)[1:], 4, None, order_of(x), weights, 0, 0.5)
+    scalars = tr.group_covariance(x[1, :, 1], ptr=ptr_of(x), fill=0)
+    return joined([near.mean, near.cov, scalars.mean, scalars.cov])
+
+
 def segment(x: Tensor) -> Tensor:
     return torch.stack([tr.segment(x[0], ptr_of(x)), ops.segment(x[1], ptr_of(x), "max", fill=-1)])
 
@@ -134,6 +144,20 @@ def voxel_downsample(x: Tensor) -> Tensor:
     return voxels.points + features
 
 
+def voxel_sample(x: Tensor) -> Tensor:
+    nearest, first = tr.voxel_sample(x[0], 2), tr.voxel_sample(x[0], 2, "first")
+    labels = tr.voxel_downsample((x[0] * 9).int(), 18, x[1] > 0, reduce="mode").features
+    assert labels is not None
+    return joined([nearest.indices, first.indices, nearest.counts, labels.long()])
+
+
+def labels(x: Tensor) -> Tensor:
+    whole = (x * 2).long()
+    return joined(
+        [tr.scatter(whole[0], index_of(x), 4, "mode"), tr.bounds(whole, lengths_of(x)).max]
+    )
+
+
 def states(x: Tensor) -> Tensor:
     return tr.finish(tr.partial(x) + tr.partial(x, mask=mask_of(x)), "mean", torch.float64)
 
@@ -143,15 +167,10 @@ class Row:
     function: Callable[[Tensor], Tensor]
     differentiable: bool = True
     fixed_shapes: bool = True  # and so it runs under vmap and in CUDA graphs
-    only_operators: bool = True  # or else Inductor may fuse its arithmetic, and round differently
-    reproducible_gradient: bool = True  # or else it goes through torch's own sums
     onnx_refuses: str | None = None
 
     def module(self):
         return Model(self.function)
-
-    def assert_gradient(self, actual, expected):
-        (assert_same_bits if self.reproducible_gradient else assert_close)(actual, expected)
 
 
 class Model(torch.nn.Module):
@@ -190,8 +209,12 @@ ROWS = [
     Row(group_extremes),
     Row(gathered_softmax),
     Row(over_dims),
-    Row(center, reproducible_gradient=False),
-    Row(normalize, only_operators=False, reproducible_gradient=False),
+    Row(weighted_covariance),
+    Row(group_covariance),
+    Row(center),
+    Row(normalize),
+    Row(voxel_sample, differentiable=False, fixed_shapes=False, onnx_refuses="voxelize"),
+    Row(labels, differentiable=False, onnx_refuses="mode"),
     Row(voxel_downsample, fixed_shapes=False, onnx_refuses="voxelize"),
     Row(states, differentiable=False, onnx_refuses="partial"),
 ]

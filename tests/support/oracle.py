@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -98,6 +99,9 @@ def combine(column, reduce, dtype, fill):
     """One result, from a 1-D array of float64 or, for an integer result, of Python ints."""
     if len(column) == 0:
         return round_to(fill, dtype) if dtype in FORMATS else round(fill)
+    if reduce == "mode":
+        column = [min(statistics.multimode(column.tolist()))]
+        return round_to(float(column[0]), dtype) if dtype in FORMATS else column[0]
     if dtype not in FORMATS:
         wrapped = (sum(column.tolist()) + 2**63) % 2**64 - 2**63
         return {"sum": wrapped, "min": min(column), "max": max(column)}[reduce]
@@ -206,24 +210,14 @@ def column_results(reduce, points, lengths, mask, skip_nonfinite, fill, dtype, k
 
 
 def bounds(points, lengths=None, mask=None, skip_nonfinite=False, keepdim=False, fill=None):
-    options = (skip_nonfinite, math.nan if fill is None else fill, points.dtype, keepdim)
-    return tuple(column_results(end, points, lengths, mask, *options) for end in ("min", "max"))
-
-
-def covariance(points, lengths=None, mask=None, skip_nonfinite=False, correction=1, dtype=None):
-    dtype, results = dtype or points.dtype, []
-    for rows, _ in kept_clouds(points, lengths, mask, skip_nonfinite):
-        centre = [combine(column, "mean", torch.float64, math.nan) for column in rows.T]
-        divisor = len(rows) - correction if len(rows) else 0
-        with np.errstate(all="ignore"):
-            offsets = (rows - np.array(centre)).T
-            results += [
-                round_to(exact_sum(a * b) / divisor, dtype) if divisor > 0 else math.nan
-                for a in offsets
-                for b in offsets
-            ]
-    means = mean(points, lengths, mask, skip_nonfinite=skip_nonfinite, dtype=dtype)
-    return means, as_tensor(results, dtype, (*means.shape, points.size(-1)))
+    if points.is_floating_point():
+        options = (skip_nonfinite, math.nan if fill is None else fill, points.dtype, keepdim)
+        return tuple(column_results(end, points, lengths, mask, *options) for end in ("min", "max"))
+    values, kept = kept_points(points, lengths, mask)
+    whole = on_host(points).numpy().astype(object).reshape(values.shape)
+    columns = [c for batch in np.ndindex(*kept.shape[:-1]) for c in whole[batch][kept[batch]].T]
+    ends = ([combine(c, end, points.dtype, fill or 0) for c in columns] for end in ("min", "max"))
+    return tuple(as_tensor(end, points.dtype, cloud_shape(points, keepdim)) for end in ends)
 
 
 @dataclass
@@ -270,7 +264,7 @@ def weighted_sum(column, weights, dtype, fill):
 
 def grouped(x, members, reduce, fill, dtype, weights=None):
     dtype = result_type(x, reduce, dtype)
-    rows, results = rows_of(x, dtype), []
+    rows, results = rows_of(x, x.dtype if reduce == "mode" else dtype), []
     if weights is not None:
         factors, heads = rows_of(weights, torch.float64), heads_of(weights, x)
         weighted = {"sum": weighted_sum, "mean": weighted_mean}[reduce]
@@ -362,23 +356,3 @@ def group_softmax(x, index=None, num_groups=None, ptr=None):
             allowed += np.maximum(shares, info.tiny) * info.eps / 2
         slack[own] = np.where(np.isfinite(rows[own]), np.nan_to_num(allowed), 0)
     return Near(values.reshape(x.shape), slack.reshape(x.shape), x.dtype)
-
-
-def voxelize(points, size, batch=None, origin=None):
-    corner = 0.0 if origin is None else as_array(origin)
-    with np.errstate(all="ignore"):
-        floors = np.floor((as_array(points) - corner) / np.array(size)).tolist()
-    prefixes = [()] * len(floors) if batch is None else [(b,) for b in batch.tolist()]
-    members = {}
-    for row, (prefix, cell) in enumerate(zip(prefixes, floors, strict=True)):
-        if all(map(math.isfinite, cell)) and all(b >= 0 for b in prefix):
-            members.setdefault((*prefix, *map(int, cell)), []).append(row)
-    cells, inverse, order, ptr = sorted(members), [-1] * len(floors), [], [0]
-    for voxel, cell in enumerate(cells):
-        for row in members[cell]:
-            inverse[row] = voxel
-        order += members[cell]
-        ptr.append(len(order))
-    width = points.size(1) + (batch is not None)
-    lists = (torch.tensor(entries, dtype=torch.int64) for entries in (inverse, order, ptr))
-    return torch.tensor(cells, dtype=torch.int64).reshape(len(cells), width), *lists

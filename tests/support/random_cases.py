@@ -2,14 +2,15 @@
 
 import math
 import os
-from dataclasses import dataclass
 
+import cloud_oracle
 import gradient_oracle
 import hostile
 import numpy as np
 import oracle
 import torch
 from calls import Call, float_arguments
+from draws import INTEGERS, MOST_RESULTS, Draw
 
 import torch_reduce
 from torch_reduce._library import build_record
@@ -27,129 +28,20 @@ def devices():
 
 
 DEVICES = devices()
-INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
-COLUMNS = [1, 2, 3, 3, 3, 3, 4, 5, 6, 7, 8, 13, 16, 17, 33, 64, 65, 128, 130, 260, 1027]
-# The oracle rounds about 30,000 results a second.
-MOST_RESULTS = 3000
 
 
-def via_states(points, lengths=None, mask=None, skip_nonfinite=False, reduce="sum", dtype=None):
-    return torch_reduce.finish(
-        torch_reduce.partial(points, lengths, mask, skip_nonfinite), reduce, dtype
-    )
+def via_states(points, reduce, dtype, module=torch_reduce, **choice):
+    return module.finish(module.partial(points, **choice), reduce, dtype)
+
+
+def downsampled(module=torch_reduce, **arguments):
+    result = module.voxel_downsample(**arguments)
+    return result.points, result.inverse, result.counts
 
 
 def states_oracle(points, lengths=None, mask=None, skip_nonfinite=False, reduce="sum", dtype=None):
     fill = 0 if reduce == "sum" else float("nan")
     return oracle.column_results(reduce, points, lengths, mask, skip_nonfinite, fill, dtype)
-
-
-@dataclass
-class Draw:
-    """The random choices of one case, which has up to `elements` values."""
-
-    rng: np.random.Generator
-    elements: int
-
-    def pick(self, options):
-        return options[self.rng.integers(len(options))]
-
-    def chance(self, probability):
-        return bool(self.rng.random() < probability)
-
-    def size(self, most):
-        """Even on a log scale, and often next to a power of two."""
-        size = int(np.exp(self.rng.uniform(0, np.log(most + 2)))) - 1
-        if self.chance(0.3):
-            size = 2 ** size.bit_length() // 2 + self.pick([-1, 0, 1])
-        return most if self.chance(0.1) else min(max(size, 0), most)
-
-    def values(self, shape, integers=False, dtype=None):
-        dtype = dtype or self.pick(INTEGERS if integers else [*oracle.FLOATS, torch.float32])
-        return hostile.values(self.rng, self.pick(list(hostile.KINDS)), shape, dtype)
-
-    def indices(self, array):
-        return torch.from_numpy(np.asarray(array)).to(self.pick([torch.int32, torch.int64]))
-
-    def dtype(self, needed=False):
-        return self.pick(oracle.FLOATS) if needed or self.chance(0.25) else None
-
-    def clouds(self, most_columns=2000, integers=False, flat=True):
-        columns = self.pick([c for c in COLUMNS if c <= most_columns])
-        results = columns if flat else columns**2
-        batch = self.pick([(), (), (self.size(MOST_RESULTS // results),), (2, 3)])
-        rows = self.size(self.elements // max(results * int(np.prod(batch)), 1))
-        shape = (rows,) if flat and not batch and self.chance(0.1) else (*batch, rows, columns)
-        case = {"points": self.values(shape, integers), "skip_nonfinite": self.chance(0.2)}
-        if self.chance(0.2):
-            case["lengths"] = self.indices(self.rng.integers(0, rows + 1, batch))
-        if self.chance(0.2):
-            share = self.pick([0.01, 0.5, 0.99])
-            case["mask"] = torch.from_numpy(self.rng.random(self.row_shape(batch, rows)) < share)
-        return case, (batch, rows)
-
-    def row_shape(self, batch, rows):
-        return self.pick([(*batch, rows), (*batch, rows), (rows,), (*batch, 1), (*batch[1:], rows)])
-
-    def groups(self):
-        columns = self.pick(COLUMNS)
-        rows = self.size(self.elements // columns)
-        integers, reduce = self.chance(0.15), self.pick(["sum", "mean", "mean", "min", "max"])
-        halves = (2, columns // 2) if columns % 2 == 0 else (1, columns)
-        trailing = self.pick([(columns,), (columns,), halves]) if columns > 1 else ()
-        x = self.values((rows, columns), integers).reshape(rows, *trailing)
-        dtype = self.dtype(integers and reduce == "mean")
-        case = {"x": x, "reduce": reduce, "fill": self.pick([0, 1]), "dtype": dtype}
-        return case, rows, self.size(MOST_RESULTS // columns)
-
-    def skewed(self, size):
-        """In [0, 1): even, or crowded so that groups differ greatly in length."""
-        return self.rng.random(size) ** self.pick([1, 1, 4, 40])
-
-    def ptr(self, rows, groups):
-        ptr = np.sort((self.skewed(groups + 1) * (rows + 1)).astype(np.int64))
-        if self.chance(0.7):
-            ptr[0], ptr[-1] = 0, rows
-        return self.indices(ptr)
-
-    def index(self, rows, groups):
-        index = (self.skewed(rows) * groups).astype(np.int64)
-        index[self.rng.random(rows) < (self.pick([0, 0, 0.2]) if groups else 1)] = -3
-        return self.indices(np.sort(index) if self.chance(0.3) else index)
-
-    def grouping(self, rows, columns):
-        groups = self.size(MOST_RESULTS // columns)
-        if self.chance(0.5):
-            return {"ptr": self.ptr(rows, groups)}
-        return {"index": self.index(rows, groups), "num_groups": groups}
-
-    def rows(self, rows, trailing, integers=False, dtype=None):
-        """`[rows, *trailing]`, with the pattern of its kind along the rows."""
-        return self.values((rows, math.prod(trailing)), integers, dtype).reshape(rows, *trailing)
-
-    def features(self, integers=False):
-        """Rows of one or several heads, and how many such rows a case may read."""
-        heads, width = self.pick([1, 1, 2, 3, 4, 8]), self.pick([*COLUMNS[:-1], 12, 24, 32, 40])
-        trailing = self.pick([(), (width,), (width,), (heads, width), (heads, width)])
-        most = self.elements // math.prod(trailing)
-        return self.rows(self.size(most), trailing, integers), most
-
-    def order(self, rows, most):
-        return self.indices((self.skewed(self.size(most) if rows else 0) * rows).astype(np.int64))
-
-    def like(self, tensor):
-        """An incoming gradient or a tangent, which may be expanded."""
-        expands = self.chance(0.2)
-        shape = [min(size, 1) if expands and self.chance(0.6) else size for size in tensor.shape]
-        rows = self.rows(math.prod(shape[:1]), shape[1:], dtype=tensor.dtype)
-        return rows.reshape(shape).expand(tensor.shape)
-
-    def layout(self):
-        return self.pick(["contiguous"] * 4 + list(hostile.LAYOUTS))
-
-    def some(self, options):
-        """At least one of them, and most often all."""
-        return options if self.chance(0.6) else [self.pick(options)]
 
 
 def sum_case(draw):
@@ -164,7 +56,7 @@ def mean_case(draw):
     integers = draw.chance(0.1)
     case, shape = draw.clouds(integers=integers)
     if draw.chance(0.3):
-        case["weights"] = draw.values((*draw.row_shape(*shape), 1)).squeeze(-1)
+        case["weights"] = draw.cloud_weights(shape)
     case |= {
         "keepdim": draw.chance(0.2),
         "fill": draw.pick([None, 0.1]),
@@ -197,20 +89,64 @@ def dims_case(draw):
 
 
 def bounds_case(draw):
-    case = draw.clouds()[0] | {"keepdim": draw.chance(0.2), "fill": draw.pick([None, -7])}
-    return torch_reduce.bounds, oracle.bounds, case
+    integers = draw.chance(0.2)
+    case = draw.clouds(integers=integers)[0] | {"keepdim": draw.chance(0.2)}
+    return (
+        torch_reduce.bounds,
+        oracle.bounds,
+        case | {"fill": draw.pick([None, 1 if integers else -7])},
+    )
+
+
+def moment_options(draw, integers):
+    correction, fill = draw.pick([0, 1, 3, -1]), draw.pick([None, 0.1])
+    return {"correction": correction, "fill": fill, "dtype": draw.dtype(integers)}
 
 
 def covariance_case(draw):
-    case = draw.clouds(16, flat=False)[0] | {
-        "correction": draw.pick([0, 1, 3, -1]),
-        "dtype": draw.dtype(),
-    }
-    return torch_reduce.covariance, oracle.covariance, case
+    integers = draw.chance(0.1)
+    case, shape = draw.clouds(draw.pick([3, 16]), integers, flat=False)
+    if draw.chance(0.3):
+        case["weights"] = draw.cloud_weights(shape)
+    return torch_reduce.covariance, cloud_oracle.covariance, case | moment_options(draw, integers)
+
+
+def group_covariance_case(draw):
+    integers, trailing = draw.chance(0.1), draw.pick([(), (1,), (2,), (3,), (3,), (3,), (4,), (7,)])
+    results = 2 * math.prod(trailing) ** 2
+    most = draw.elements // results
+    case = {"x": draw.rows(draw.size(most), trailing, integers)} | moment_options(draw, integers)
+    if draw.chance(0.5):
+        case["order"] = draw.order(len(case["x"]), most)
+    rows = len(case.get("order", case["x"]))
+    if draw.chance(0.3):
+        case["weights"] = draw.rows(rows, (), draw.chance(0.15))
+    case |= draw.grouping(rows, results)
+    return torch_reduce.group_covariance, cloud_oracle.group_covariance, case
+
+
+def centring_case(draw):
+    draw.elements //= 4  # The oracle takes each row by itself.
+    name = draw.pick(["center", "normalize", "normalize"])
+    return getattr(torch_reduce, name), getattr(cloud_oracle, name), draw.clouds(65)[0]
+
+
+def modes_case(draw):
+    x, most = draw.features(integers=True)
+    if x.dtype != torch.bool and draw.chance(0.8):
+        x = x[torch.from_numpy(draw.rng.integers(0, draw.pick([2, 9]), len(x))) % max(len(x), 1)]
+    case = {"x": x, "reduce": "mode", "fill": draw.pick([0, 1]), "dtype": draw.dtype()}
+    if draw.chance(0.4):
+        case["order"] = draw.order(len(x), most)
+    case |= draw.grouping(len(case.get("order", x)), math.prod(x.shape[1:]))
+    if "ptr" in case:
+        return torch_reduce.segment, oracle.segment, case
+    return torch_reduce.scatter, oracle.scatter, case
 
 
 def states_case(draw):
-    case = draw.clouds()[0] | {"reduce": draw.pick(["sum", "mean"]), "dtype": draw.dtype(True)}
+    case = draw.clouds(integers=draw.chance(0.15))[0]
+    case |= {"reduce": draw.pick(["sum", "mean"]), "dtype": draw.dtype(True)}
     return via_states, states_oracle, case
 
 
@@ -286,14 +222,24 @@ def voxelize_case(draw):
     rows, dimensions = draw.size(draw.elements // 16), draw.pick([1, 2, 3, 3, 4])
     kind = draw.pick(["normal", "offset", "whole", "special"])
     case = {"points": hostile.values(draw.rng, kind, (rows, dimensions), draw.pick(oracle.FLOATS))}
-    case["size"] = [
-        draw.pick([1e-11, 0.01, 0.1, 1.0, 30.0]) for _ in range(draw.pick([1, dimensions]))
-    ]
+    sizes = [1e-11, 0.01, 0.1, 1.0, 30.0]
+    if draw.chance(0.25):
+        case["points"] = draw.values((rows, dimensions), dtype=draw.pick(INTEGERS[:-1]))
+        sizes = [0.1, 1.0, 7.0, 100.0, 2.0**29 + 1]
+    case["size"] = [draw.pick(sizes) for _ in range(draw.pick([1, dimensions]))]
     if draw.chance(0.4):
         case["batch"] = draw.indices(draw.rng.integers(-1, 4, rows) * draw.pick([1, 2**28]))
     if draw.chance(0.4):
         case["origin"] = hostile.values(draw.rng, "normal", (dimensions,), draw.pick(oracle.FLOATS))
-    return torch_reduce.voxelize, oracle.voxelize, case
+    return torch_reduce.voxelize, cloud_oracle.voxelize, case
+
+
+def voxel_steps_case(draw):
+    case = voxelize_case(draw)[2]
+    if draw.chance(0.5):
+        return downsampled, cloud_oracle.voxel_downsample, case
+    case["keep"] = draw.pick(["nearest", "nearest", "first"])
+    return torch_reduce.voxel_sample, cloud_oracle.voxel_sample, case
 
 
 CASES = {
@@ -311,8 +257,12 @@ CASES = {
     "group_extremes": group_extremes_case,
     "group_softmax": group_softmax_case,
     "dims": dims_case,
+    "group_covariance": group_covariance_case,
+    "centring": centring_case,
+    "modes": modes_case,
+    "voxel_steps": voxel_steps_case,
 }
-NOT_ROUNDED = {"voxelize", "gather", "group", "group_softmax"}
+NOT_ROUNDED = {"voxelize", "gather", "group", "group_softmax", "centring", "modes", "voxel_steps"}
 BACKWARD = {
     torch_reduce.sum: gradient_oracle.total,
     torch_reduce.mean: gradient_oracle.mean,
@@ -324,6 +274,11 @@ BACKWARD = {
     torch_reduce.group_min: gradient_oracle.group_min,
     torch_reduce.group_max: gradient_oracle.group_max,
     torch_reduce.group_softmax: gradient_oracle.group_softmax,
+    # Their own tests compare these with torch's. Here they must have the same bits everywhere.
+    **dict.fromkeys(
+        [torch_reduce.group_covariance, torch_reduce.center, torch_reduce.normalize],
+        lambda *_, **arguments: {},
+    ),
 }
 
 

@@ -17,6 +17,34 @@ struct Totals {
   }
 };
 
+// Every thread of the block calls these three.
+
+__device__ __forceinline__ void sync_team(int lanes) {
+  lanes > kWarp ? __syncthreads() : __syncwarp();
+}
+
+__device__ __forceinline__ bool any_in_warp_or_team(int lanes, bool holds) {
+  return (lanes > kWarp ? __syncthreads_or(holds) : __any_sync(kWholeWarp, holds)) != 0;
+}
+
+// Leaves every lane with the team's totals.
+template <class... Total>
+__device__ __forceinline__ void merge_in_team(int lanes, Total&... totals) {
+  merge_in_warp(smaller(lanes, kWarp), totals...);
+  if (lanes <= kWarp) return;
+  const auto merge_warps = [&]<class Own>(Own& total) {
+    __shared__ __align__(8) char storage[kMaxTeam / kWarp * sizeof(Own)];
+    auto* found = reinterpret_cast<Own*>(storage);
+    const int warp = thread_in_block() / kWarp;
+    if (lane_in_warp() == 0) found[warp] = total;
+    __syncthreads();
+    total = found[warp ^ (lane_in_warp() & (lanes / kWarp - 1))];
+    __syncthreads();
+    merge_in_warp(lanes / kWarp, total);
+  };
+  (merge_warps(totals), ...);
+}
+
 template <class Reader, Combine kHow>
 class Team {
  public:
@@ -39,6 +67,7 @@ class Team {
   }
 
   __device__ __forceinline__ const auto& totals() const { return totals_.slot; }
+  __device__ __forceinline__ int count() const { return count_.sum; }
 
   // For a unit of one output. False if that is left open.
   __device__ __forceinline__ bool try_store(const Job& job, Unit unit) const {

@@ -29,9 +29,6 @@ __global__ void __launch_bounds__(kMapThreads)
   });
 }
 
-template <class T, class... Others>
-constexpr bool kIsOneOf = (std::is_same_v<T, Others> || ...);
-
 // Results are fresh tensors, so with whole quads in a row, each is aligned.
 template <class Map>
 void run_map(Context& context, const Members& members, const Map& map) {
@@ -45,7 +42,7 @@ void run_map(Context& context, const Members& members, const Map& map) {
   if constexpr (kTakesTiles<Map>) {
     if (members.span % 4 == 0) return in_tiles_of(std::integral_constant<int, 4>{});
   }
-  if constexpr (kIsOneOf<Map, Store<Spread, float>, Store<Spread, double>,
+  if constexpr (kIsOneOf<Map, Store<Spread, float>, Store<Spread, double>, Store<Rescale, float>,
                          Store<Transform, double>>) {
     if (members.columns == 3) return in_tiles_of(std::integral_constant<int, 3>{});
   }

@@ -40,7 +40,33 @@ __device__ __noinline__ void help_teams(const Job& job, const TeamLayout& layout
   }
 }
 
-// What a team of a kernel with 32-bit row numbers takes.
+// Teams check the entries of the gather that they read, and this checks the others.
+inline __device__ __noinline__ void check_unread_gather(const Job& job) {
+  const RowRange used{job.list[0], job.list[job.groups]};
+  if (!job.holds(used)) return fail_on_rows(job);
+  check_gather_outside(job, used);
+}
+
+// What a team takes.
+struct GroupWork {
+  Unit unit;
+  RowRange rows;  // none unless it fits
+  bool fits;      // or else the warp helps, or blocks do it
+  bool stores;    // this lane does, or has the warp do so
+
+  __device__ __forceinline__ GroupWork(const TeamLayout& layout, const Groups& groups, Unit own)
+      : unit(own) {
+    const bool has_group = unit.group < groups.groups;
+    unit.group = has_group ? unit.group : 0;
+    rows = checked_rows(groups, unit.group);
+    fits = has_group && rows.size() <= layout.team_rows;
+    stores = has_group && rows.size() < layout.long_rows &&
+             (thread_in_block() & ((1 << layout.lanes_log2) - 1)) == 0;
+    if (!fits) rows.end = rows.begin;
+  }
+};
+
+// The same for a kernel with 32-bit row numbers.
 struct TeamWork {
   int item;  // the unit's number among those of all groups
   int group;
@@ -91,10 +117,11 @@ int lanes_log2_for(const Context& context, const Job& job, int64_t units, int64_
 
 template <class Reader, Combine kHow>
 std::pair<TeamLayout, LaunchShape> lay_out_teams(const Context& context, const Job& job,
-                                                 int most_ragged_lanes = 2 * kShortThreads) {
+                                                 int most_ragged_lanes = 2 * kShortThreads,
+                                                 int most_lanes = Team<Reader, kHow>::kMaxThreads) {
   const int64_t units = ceil_div(job.sums(), Reader::kSlots);
   const int64_t typical = job.is_ragged() ? ceil_div(job.rows, job.groups) : job.rows;
-  const int most = job.is_ragged() ? most_ragged_lanes : Team<Reader, kHow>::kMaxThreads;
+  const int most = job.is_ragged() ? most_ragged_lanes : most_lanes;
   TeamLayout layout{FastDivisor<int64_t>(units),
                     lanes_log2_for<Reader>(context, job, units, typical, most), kLoneShortRows,
                     INT64_MAX, context.only_if};

@@ -1,17 +1,19 @@
-// Sorts rows by voxel with CUB, and marks where each voxel starts.
+// Sorts rows by voxel with CUB, unless voxel_sort.cu has, and writes the voxels out.
 #include "cuda/kernels/radix_sort.cuh"
 #include "cuda/kernels/running_sum.cuh"
+#include "cuda/kernels/voxel_steps.cuh"
 
 namespace reduce::cuda {
 namespace {
 
-template <class T>
-T read_back(const Context& context, const T* on_device) {
-  T value;
-  check(cudaMemcpyAsync(&value, on_device, sizeof(T), cudaMemcpyDeviceToHost, context.stream()));
-  check(cudaStreamSynchronize(context.stream()));
-  return value;
+// Each thread takes this many rows or places, so that its loads go out together.
+constexpr int kOwn = kScatteredPerThread;
+
+__device__ __forceinline__ int64_t own_item(int i) {
+  return (int64_t{blockIdx.x} * kOwn + i) * kSimpleThreads + threadIdx.x;
 }
+
+LaunchShape shape_for(int64_t items) { return one_thread_each(ceil_div(items, kOwn)); }
 
 __device__ void merge_atomically(Survey* into, const Survey& survey) {
   const auto word = [](uint64_t& value) { return reinterpret_cast<unsigned long long*>(&value); };
@@ -25,111 +27,244 @@ __device__ void merge_atomically(Survey* into, const Survey& survey) {
 }
 
 // CUB's reduction in its place adds about 30 µs to a call on an H100.
-__global__ void survey_points(const __grid_constant__ VoxelGrid grid, Survey* total) {
-  __shared__ __align__(8) char storage[kSimpleThreads / kWarp * sizeof(Survey)];
-  auto* warps = reinterpret_cast<Survey*>(storage);
+__global__ void __launch_bounds__(kSimpleThreads, kSurveyBlocksPerSm)
+    survey_points(const __grid_constant__ VoxelGrid grid, Survey* total) {
   Survey own;
-  for (int64_t row = thread_in_grid(); row < grid.rows; row += threads_in_grid())
-    own.add(grid, row);
-  merge_in_warp(kWarp, own);
-  if (lane_in_warp() == 0) warps[threadIdx.x / kWarp] = own;
-  __syncthreads();
+  with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
+    for (int64_t first = 0; first + own_item(0) < grid.rows; first += kOwn * threads_in_grid())
+      add_rows<kOwn>(fixed, own, [&](int i) { return first + own_item(i); });
+  });
+  merge_in_block<kSimpleThreads>(own);
   if (threadIdx.x != 0) return;
-  for (int warp = 1; warp < kSimpleThreads / kWarp; ++warp) own.merge(warps[warp]);
   merge_atomically(total, own);
   if (blockIdx.x == 0) total->read_origin(grid);
+}
+
+// The keys of the thread's items, whose rows are `row_of(item)`. Missing items repeat the last.
+template <class Key, class RowOf>
+__device__ __forceinline__ Pack<Key, kOwn> own_keys(const VoxelGrid& grid, const KeyWord& word,
+                                                    const RowOf& row_of) {
+  Pack<Key, kOwn> keys;
+  with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
+    VoxelPoint point[kOwn];
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i)
+      point[i] = fixed.point(row_of(smaller(own_item(i), grid.rows - 1)));
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) keys.element[i] = static_cast<Key>(word.key(fixed, point[i]));
+  });
+  return keys;
 }
 
 template <class Key, class Row>
 __global__ void make_keys(const __grid_constant__ VoxelGrid grid,
                           const __grid_constant__ KeyWord word, bool first_sort, Key* keys,
                           Row* rows) {
-  const int64_t place = thread_in_grid();
-  if (place >= grid.rows) return;
-  if (first_sort) rows[place] = static_cast<Row>(place);
-  keys[place] = static_cast<Key>(word.key(grid, first_sort ? place : rows[place]));
+  const auto own =
+      own_keys<Key>(grid, word, [&](int64_t place) { return first_sort ? place : rows[place]; });
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    const int64_t place = own_item(i);
+    if (place >= grid.rows) return;
+    if (first_sort) rows[place] = static_cast<Row>(place);
+    keys[place] = own[i];
+  }
 }
 
-// Marking inside the scan, through an iterator, adds about 6 µs to 120k points on an H100.
 template <class Key, class Row>
 __global__ void mark_starts(const __grid_constant__ VoxelGrid grid,
                             const __grid_constant__ SortedRows<Key, Row> sorted, int64_t kept,
                             Row* starts) {
-  const int64_t place = thread_in_grid();
-  if (place < kept) starts[place] = sorted.starts_voxel(grid, place) ? 1 : 0;
+  bool differs[kOwn];
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) differs[i] = sorted.has_new_key(smaller(own_item(i), kept - 1));
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    const int64_t place = own_item(i);
+    if (place < kept) starts[place] = differs[i] || sorted.has_new_rest(grid, place) ? 1 : 0;
+  }
 }
 
-// `started` counts the voxels that start at or before each kept place.
+// The sorted rows, and how many voxels start at or before each kept place.
+template <class Key, class Row>
+struct Numbered : SortedRows<Key, Row> {
+  const Row* started;
+  int64_t kept;
+  int64_t voxels;
+};
+
+// It also lists each voxel's key, if there is room for them.
 template <class Key, class Row>
 __global__ void write_voxels(const __grid_constant__ VoxelGrid grid,
-                             const __grid_constant__ SortedRows<Key, Row> sorted, int64_t kept,
-                             const Row* started, Voxels voxels) {
-  const int64_t place = thread_in_grid();
-  if (place >= kept) return;
-  const bool starts = place == 0 || started[place - 1] != started[place];
-  sorted.write(grid, kept, place, started[place] - 1, starts, voxels);
+                             const __grid_constant__ Numbered<Key, Row> sorted, Voxels voxels,
+                             Key* voxel_keys) {
+  Row row[kOwn];
+  Row through[kOwn];
+  Row before[kOwn];
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    const int64_t place = smaller(own_item(i), sorted.kept - 1);
+    row[i] = sorted.rows[place];
+    through[i] = sorted.started[place];
+    before[i] = place > 0 ? sorted.started[place - 1] : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    const int64_t place = own_item(i);
+    if (place >= sorted.kept) return;
+    const bool starts = through[i] != before[i];
+    sorted.write(grid, sorted.kept, place, row[i], through[i] - 1, starts, voxels);
+    if (starts && voxel_keys != nullptr) voxel_keys[before[i]] = sorted.keys[place];
+  }
+}
+
+// There are no more voxels than rows, so the kernel that writes `inverse` can do this too.
+__device__ __forceinline__ void write_counts(int64_t count, const Voxels& voxels) {
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    if (own_item(i) < count) voxels.write_count(own_item(i));
+  }
 }
 
 // Pass blockIdx.y writes one stretch of `inverse`.
-template <class Row>
-__global__ void write_inverse(const Row* rows, const Row* started, int64_t places, int64_t kept,
-                              int64_t stretch, int64_t* inverse) {
-  const int64_t first = int64_t{blockIdx.x} * kSimpleThreads * kScatteredPerThread + threadIdx.x;
-  Row row[kScatteredPerThread];
-  Row through[kScatteredPerThread];
+template <class Key, class Row>
+__global__ void scatter_inverse(const __grid_constant__ Numbered<Key, Row> sorted, int64_t places,
+                                int64_t stretch, Voxels voxels) {
+  Row row[kOwn];
+  Row through[kOwn];
 #pragma unroll
-  for (int i = 0; i < kScatteredPerThread; ++i) {
-    const int64_t place = first + i * kSimpleThreads;
-    row[i] = place < places ? __ldcs(rows + place) : -1;
-    through[i] = place < kept ? __ldcs(started + place) : 0;
+  for (int i = 0; i < kOwn; ++i) {
+    row[i] = own_item(i) < places ? __ldcs(sorted.rows + own_item(i)) : -1;
+    through[i] = own_item(i) < sorted.kept ? __ldcs(sorted.started + own_item(i)) : 0;
   }
 #pragma unroll
-  for (int i = 0; i < kScatteredPerThread; ++i) {
+  for (int i = 0; i < kOwn; ++i) {
     if (row[i] >= blockIdx.y * stretch && row[i] < (blockIdx.y + 1) * stretch)
-      inverse[row[i]] = through[i] - 1;
+      voxels.inverse[row[i]] = through[i] - 1;
   }
+  if (blockIdx.y == 0) write_counts(sorted.voxels, voxels);
+}
+
+// The voxels' keys, which rise, and for each value of their top bits the first voxel that has it or
+// a higher one.
+template <class Key>
+struct Directory {
+  Key* keys;
+  int* firsts;
+  int buckets;
+  int shift;
+
+  // The first voxel in [low, high) whose key is not below `key`, or else `high`.
+  __device__ __forceinline__ int search(uint64_t key, int low, int high) const {
+    while (low < high) {
+      const int middle = (low + high) / 2;
+      const bool is_below = keys[middle] < key;
+      low = is_below ? middle + 1 : low;
+      high = is_below ? high : middle;
+    }
+    return low;
+  }
+};
+
+template <class Key>
+__global__ void fill_directory(Directory<Key> directory, int voxels) {
+  const auto bucket = static_cast<uint64_t>(thread_in_grid());
+  if (bucket <= directory.buckets)
+    directory.firsts[bucket] = directory.search(bucket << directory.shift, 0, voxels);
+}
+
+// Each row finds its own voxel, since scattered reads take a third of the time of scattered writes.
+template <class Key>
+__global__ void look_up_inverse(const __grid_constant__ VoxelGrid grid,
+                                const __grid_constant__ KeyWord word, Directory<Key> directory,
+                                int64_t count, Voxels voxels) {
+  const auto keys = own_keys<Key>(grid, word, [](int64_t row) { return row; });
+  int low[kOwn];
+  int high[kOwn];
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    const uint64_t bucket = uint64_t{keys[i]} >> directory.shift;
+    const bool is_kept = bucket < directory.buckets;
+    low[i] = is_kept ? directory.firsts[bucket] : -1;
+    // The key is there, so the bucket's last needs no look.
+    high[i] = is_kept && directory.shift > 0 ? directory.firsts[bucket + 1] - 1 : -1;
+  }
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    if (own_item(i) < grid.rows)
+      __stcs(voxels.inverse + own_item(i), int64_t{directory.search(keys[i], low[i], high[i])});
+  }
+  write_counts(count, voxels);
 }
 
 template <class Key, class Row>
-void sort_and_write(Context& context, const VoxelGrid& grid, const std::vector<KeyWord>& words,
-                    int64_t kept, const VoxelAllocator& allocate) {
-  const LaunchShape shape = one_thread_each(grid.rows);
+void write_all(Context& context, const VoxelGrid& grid, const Numbered<Key, Row>& sorted,
+               bool looks_up, const VoxelAllocator& allocate) {
+  const Voxels voxels = allocate(sorted.voxels);
+  Directory<Key> directory{looks_up ? context.scratch<Key>(sorted.voxels) : nullptr};
+  launch(context, write_voxels<Key, Row>, shape_for(sorted.kept), grid, sorted, voxels,
+         directory.keys);
+  LaunchShape shape = shape_for(grid.rows);
+  if (looks_up) {
+    const int bits = smaller(sorted.word.cell_bits, bit_width(sorted.voxels));
+    directory.buckets = 1 << bits;
+    directory.shift = sorted.word.cell_bits - bits;
+    directory.firsts = context.scratch<int>(directory.buckets + 1);
+    launch(context, fill_directory<Key>, one_thread_each(directory.buckets + 1), directory,
+           static_cast<int>(sorted.voxels));
+    return launch(context, look_up_inverse<Key>, shape, grid, sorted.word, directory, sorted.voxels,
+                  voxels);
+  }
+  shape.blocks_y = inverse_passes(grid, context.device());
+  if (shape.blocks_y > kMaxInversePasses) shape.blocks_y = 1;
+  launch(context, scatter_inverse<Key, Row>, shape, sorted, grid.rows,
+         ceil_div(grid.rows, shape.blocks_y), voxels);
+}
+
+template <class Key, class Row>
+Numbered<Key, Row> sort_and_number(Context& context, const VoxelGrid& grid,
+                                   const std::vector<KeyWord>& words, int64_t kept) {
   cub::DoubleBuffer<Key> keys(context.scratch<Key>(grid.rows), context.scratch<Key>(grid.rows));
   cub::DoubleBuffer<Row> rows(context.scratch<Row>(grid.rows), context.scratch<Row>(grid.rows));
   for (auto word = words.rbegin(); word != words.rend(); ++word) {
-    launch(context, make_keys<Key, Row>, shape, grid, *word, word == words.rbegin(), keys.Current(),
-           rows.Current());
+    launch(context, make_keys<Key, Row>, shape_for(grid.rows), grid, *word, word == words.rbegin(),
+           keys.Current(), rows.Current());
     sort_stably(context, keys, rows, grid.rows, word->key_bits());
   }
   const SortedRows<Key, Row> sorted{keys.Current(), rows.Current(), words.front()};
   Row* started = rows.Alternate();
-  launch(context, mark_starts<Key, Row>, shape, grid, sorted, kept, started);
+  launch(context, mark_starts<Key, Row>, shape_for(kept), grid, sorted, kept, started);
   running_sum(context, started, kept);
-  const Voxels voxels = allocate(read_back(context, started + kept - 1));
-  launch(context, write_voxels<Key, Row>, shape, grid, sorted, kept, started, voxels);
-
-  LaunchShape passes = one_thread_each(ceil_div(grid.rows, kScatteredPerThread));
-  passes.blocks_y = ceil_div(grid.rows * int64_t{sizeof(int64_t)} * kInverseCacheDivisor,
-                             context.device().l2_bytes);
-  if (passes.blocks_y > kMaxInversePasses) passes.blocks_y = 1;
-  launch(context, write_inverse<Row>, passes, sorted.rows, started, grid.rows, kept,
-         ceil_div(grid.rows, passes.blocks_y), voxels.inverse);
+  return {sorted, started, kept, read_back(context, started + kept - 1)};
 }
 
 }  // namespace
 
 Survey CudaBackend::survey(const VoxelGrid& grid) {
+  if (sorts_at_once(grid, context_.device(), forced_route)) {
+    small_sort_ = sort_small_cloud(context_, grid);
+    return small_sort_->outcome.survey;
+  }
   auto* total = cleared_scratch<Survey>(context_, 1);
-  const int64_t wanted = ceil_div(grid.rows + 1, 4 * kSimpleThreads);
-  launch(context_, survey_points, {smaller(wanted, 8 * context_.multiprocessors()), kSimpleThreads},
-         grid, total);
+  LaunchShape shape = shape_for(grid.rows + 1);
+  shape.blocks = smaller(shape.blocks, kSurveyBlocksPerSm * context_.multiprocessors());
+  launch(context_, survey_points, shape, grid, total);
   return read_back(context_, total);
 }
 
 void CudaBackend::voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
                            const VoxelAllocator& allocate) {
-  with_sort_types(grid, words, [&](auto key, auto row) {
-    sort_and_write<decltype(key), decltype(row)>(context_, grid, words, kept, allocate);
+  if (small_sort_ && small_sort_->outcome.voxels > 0) {
+    const auto& [outcome, keys, rows, started] = *small_sort_;
+    return write_all<uint64_t, int>(context_, grid,
+                                    {{keys, rows, words[0]}, started, kept, outcome.voxels},
+                                    /*looks_up=*/false, allocate);
+  }
+  with_sort_types(grid, words, [&]<class Key, class Row>(Key /*zero*/, Row /*zero*/) {
+    const auto sorted = sort_and_number<Key, Row>(context_, grid, words, kept);
+    const bool looks_up =
+        words.size() == 1 && looks_up_voxels(grid, sorted.voxels, context_.device(), forced_route);
+    write_all(context_, grid, sorted, looks_up, allocate);
   });
 }
 

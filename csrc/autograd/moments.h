@@ -1,0 +1,53 @@
+// Rows about their groups' centres, in float64, for the derivatives of covariances.
+#pragma once
+
+#include <ATen/ops/stack.h>
+
+#include "autograd/linear.h"
+
+namespace reduce::autograd {
+
+inline constexpr Operator<ops::transform> kTransform{"reduce::_transform"};
+inline constexpr Operator<ops::quadratic> kQuadratic{"reduce::_quadratic"};
+
+inline Tensor plus_transpose(const Tensor& matrix) { return matrix.add(matrix.mT()); }
+
+// Each row of `x` times its weight, if there are weights.
+inline Tensor weighed(const Tensor& x, const OptionalTensor& weights) {
+  return is_given(weights) ? times(x, weights->unsqueeze(-1)) : x;
+}
+
+// Source rows as members. With an order, only forward mode and higher derivatives make this copy.
+inline Tensor as_members(const Linear& sum, const Tensor& x) {
+  return sum.lists.order ? kGather->call(x, *sum.lists.order, 0) : x;
+}
+
+inline Tensor offsets_of(const Linear& sum, const Tensor& x, const Tensor& centre) {
+  if (sum.is_clouds()) return x.sub(centre.unsqueeze(-2));
+  const Tensor members = as_members(sum, x);
+  return members.sub(sum.of_members().spread(centre, members.sym_sizes(), at::kDouble));
+}
+
+// The exact aᵀb over each group's members.
+inline Tensor cross_products(const Linear& sum, const Tensor& a, const Tensor& b) {
+  Tensors rows;
+  for (const Tensor& column : a.unbind(-1))
+    rows.push_back(sum.of_members().weighted_by(column).collect(b, at::kDouble));
+  return rows.empty() ? sum.of_members().collect(b, at::kDouble).unsqueeze(-1)
+                      : at::stack(rows, -2);
+}
+
+inline Tensor transformed(const Linear& sum, const Tensor& x, const Tensor& centre,
+                          const Tensor& matrix, const OptionalTensor& shift, ScalarType type) {
+  return kTransform->call(x, sum.lists.form, sum.lists.list, sum.lists.order, sum.weights, centre,
+                          matrix, shift, type);
+}
+
+inline Tensor quadratic_of(const Linear& sum, const Tensor& x, const Tensor& centre,
+                           const Tensor& matrix, const OptionalTensor& shift,
+                           const OptionalTensor& constant, ScalarType type) {
+  return kQuadratic->call(x, sum.lists.form, sum.lists.list, sum.lists.order, centre, matrix, shift,
+                          constant, type);
+}
+
+}  // namespace reduce::autograd

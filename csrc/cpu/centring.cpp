@@ -1,0 +1,130 @@
+// Moves clouds to their centroids, and scales them by their radii.
+#include <mutex>
+
+#include "cpu/backend.h"
+
+namespace reduce::cpu {
+namespace {
+
+// `Count` is a constant for packed points, whose loops then vectorise.
+template <class T, class Count>
+class Cloud {
+ public:
+  static constexpr bool kIsPacked = !std::is_integral_v<Count>;
+
+  Cloud(const Job& job, const Centring& centring, int64_t group, Count columns)
+      : job_(job),
+        centring_(centring),
+        group_(group),
+        columns_(columns),
+        values_(static_cast<const T*>(job.values.data) + job.values.start_of(group)),
+        centroid_(static_cast<const T*>(job.result) + group * columns),
+        length_(job.rows_of(group).end) {}
+
+  // `share(task)` calls `task(rows)` on parts of the cloud.
+  template <class Share>
+  void run(const Share& share) const {
+    Reach farthest;
+    if (centring_.radii != nullptr) {
+      std::mutex merging;
+      share([&](RowRange rows) {
+        const Reach own = measure(rows);
+        const std::lock_guard<std::mutex> lock(merging);
+        farthest.merge(own);
+      });
+    }
+    share([&](RowRange rows) { write(rows, farthest); });
+  }
+
+ private:
+  bool keeps(int64_t row) const {
+    return row < length_ && (!job_.mask || job_.mask_at(group_, row));
+  }
+
+  T at(int64_t row, int64_t column) const {
+    if constexpr (kIsPacked) return values_[row * columns_ + column];
+    return values_[row * job_.values.row_stride + column * job_.values.column_stride];
+  }
+
+  REDUCE_INLINE Reach reach_of(int64_t row) const {
+    return Reach::of_row<T>(columns_, [&](int64_t c) REDUCE_INLINE_LAMBDA {
+      return centred(at(row, c), centroid_[c]);
+    });
+  }
+
+  Reach measure(RowRange rows) const {
+    Reach farthest;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      if (keeps(row)) farthest.merge(reach_of(row));
+    }
+    return farthest;
+  }
+
+  void write(RowRange rows, Reach farthest) const {
+    const T radius = farthest.radius<T>();
+    if (centring_.radii != nullptr && rows.begin == 0)
+      static_cast<T*>(centring_.radii)[group_] = radius;
+    T* __restrict points = static_cast<T*>(centring_.points) + group_ * job_.rows * columns_;
+    const RealOf<T> divisor = as_real(radius);
+    const int64_t end = smaller(rows.end, length_);
+    const auto move = [&](RealOf<T> own) REDUCE_INLINE_LAMBDA {
+      for (int64_t row = rows.begin; row < end; ++row) {
+        for (int64_t c = 0; c < columns_; ++c)
+          points[row * columns_ + c] = moved(at(row, c), centroid_[c], own);
+      }
+    };
+    divisor == 0 ? move(0) : move(divisor);
+    for (int64_t row = job_.mask ? rows.begin : larger(rows.begin, end); row < rows.end; ++row) {
+      for (int64_t c = 0; !keeps(row) && c < columns_; ++c) points[row * columns_ + c] = at(row, c);
+    }
+    for (int64_t row = rows.begin; centring_.farthest != nullptr && row < rows.end; ++row)
+      centring_.farthest[group_ * job_.rows + row] =
+          keeps(row) && reach_of(row).bits == farthest.bits ? 1 : 0;
+  }
+
+  const Job& job_;
+  const Centring& centring_;
+  int64_t group_;
+  Count columns_;
+  const T* values_;
+  const T* centroid_;
+  int64_t length_;
+};
+
+// Threads take whole clouds if there are enough of them, and else parts of each.
+template <class T, class Count>
+void centre_clouds(const Threads& threads, const Job& job, const Centring& centring,
+                   Count columns) {
+  const int64_t parts = threads.useful_for(job.rows, job.columns);
+  if (parts == 1 || job.groups >= 4 * threads.count) {
+    threads.split(job.groups, threads.useful_for(job.groups * job.rows, job.columns),
+                  [&](int64_t /*part*/, int64_t begin, int64_t end) {
+                    for (int64_t group = begin; group < end; ++group) {
+                      Cloud<T, Count>(job, centring, group, columns).run([&](const auto& task) {
+                        task(RowRange{0, job.rows});
+                      });
+                    }
+                  });
+    return;
+  }
+  for (int64_t group = 0; group < job.groups; ++group) {
+    Cloud<T, Count>(job, centring, group, columns).run([&](const auto& task) {
+      threads.split(job.rows, parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
+        task(RowRange{begin, end});
+      });
+    });
+  }
+}
+
+}  // namespace
+
+void CpuBackend::centre(const Job& means, const Centring& centring) {
+  reduce(means);
+  with_float_type(means.values.kind, [&]<class T>(T /*zero*/) {
+    if (means.columns == 3 && means.values.row_stride == 3 && means.values.column_stride == 1)
+      return centre_clouds<T>(threads_, means, centring, std::integral_constant<int64_t, 3>{});
+    centre_clouds<T>(threads_, means, centring, means.columns);
+  });
+}
+
+}  // namespace reduce::cpu

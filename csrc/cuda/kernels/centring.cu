@@ -1,0 +1,232 @@
+// Moves clouds to their centroids, and scales them by their radii. A team takes a short cloud
+// through all steps in one launch, and reads it again from the cache. Other clouds get their means
+// as any job does, and are then cut into stretches of rows: one launch measures those, and one
+// writes them.
+#include "cuda/kernels/team_layout.cuh"
+
+namespace reduce::cuda {
+namespace {
+
+// What a team's lane does to some rows of one cloud.
+template <class T>
+class Stretch {
+ public:
+  // `rows` has under 2^31 rows and elements, unless it is one row.
+  __device__ __forceinline__ Stretch(const Job& job, int64_t group, RowRange rows, int lanes)
+      : job_(job),
+        group_(group),
+        first_(rows.begin),
+        rows_(static_cast<int>(rows.size())),
+        // The kernel that finds the mean reports a bad length.
+        length_(static_cast<int>(larger<int64_t>(
+            smaller(checked_rows<false>(job, group).end, rows.end) - rows.begin, 0))),
+        lane_(thread_in_block() & (lanes - 1)),
+        lanes_(lanes),
+        values_(start_in<T>(job.values, group) + rows.begin * job.values.row_stride),
+        centroid_(static_cast<const T*>(job.result) + group * job.columns) {}
+
+  __device__ __forceinline__ Reach measure() const {
+    Reach farthest;
+    for_each_reach([&](int /*row*/, Reach reach) { farthest.merge(reach); });
+    return farthest;
+  }
+
+  __device__ __forceinline__ void write(const Centring& centring, Reach farthest) const {
+    const T radius = farthest.radius<T>();
+    if (centring.radii != nullptr && first_ == 0 && lane_ == 0)
+      static_cast<T*>(centring.radii)[group_] = radius;
+    T* points = static_cast<T*>(centring.points) + (group_ * job_.rows + first_) * job_.columns;
+    if (job_.columns == 3) {
+      move(points, std::integral_constant<int, 3>{}, as_real(radius));
+    } else {
+      move(points, job_.columns, as_real(radius));
+    }
+    if (centring.farthest == nullptr) return;
+    uint8_t* marks = centring.farthest + group_ * job_.rows + first_;
+    for (int row = lane_; row < rows_; row += lanes_) marks[row] = 0;
+    for_each_reach([&](int row, Reach reach) {
+      if (reach.bits == farthest.bits) marks[row] = 1;
+    });
+  }
+
+ private:
+  __device__ __forceinline__ bool keeps(int row) const {
+    return row < length_ && (!job_.mask || job_.mask_at(group_, first_ + row));
+  }
+
+  __device__ __forceinline__ T at(int row, int64_t column) const {
+    return values_[row * job_.values.row_stride + column * job_.values.column_stride];
+  }
+
+  // For the lane's kept rows.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_reach(const Visit& visit) const {
+    if (job_.columns != 3 || length_ == 0) {
+      for (int row = lane_; row < length_; row += lanes_) {
+        const auto offset = [&](int64_t c) { return centred(at(row, c), centroid_[c]); };
+        if (keeps(row)) visit(row, Reach::of_row<T>(job_.columns, offset));
+      }
+      return;
+    }
+    const auto centroid = Pack<T, 3>::load(centroid_, 1);
+#pragma unroll 1
+    for (int first = lane_; first < length_; first += kCentredRows * lanes_) {
+      Pack<T, 3> point[kCentredRows] = {};
+      bool is_kept[kCentredRows];
+#pragma unroll
+      for (int i = 0; i < kCentredRows; ++i) {
+        const int row = first + i * lanes_;
+        if (row < length_) point[i] = Pack<T, 3>::of([&](int c) { return at(row, c); });
+        is_kept[i] = keeps(row);
+      }
+#pragma unroll
+      for (int i = 0; i < kCentredRows; ++i) {
+        const auto offset = [&](int64_t c) { return centred(point[i][c], centroid[c]); };
+        if (is_kept[i])
+          visit(first + i * lanes_, Reach::of_row<T>(std::integral_constant<int, 3>{}, offset));
+      }
+    }
+  }
+
+  // Lanes lie along the result's elements, so that its stores coalesce.
+  template <class Count>
+  __device__ __forceinline__ void move(T* points, Count columns, RealOf<T> radius) const {
+    using Number = decltype(+columns);
+    struct Place {
+      int row;
+      Number column;
+    };
+    const int width = static_cast<int>(smaller<Number>(columns, lanes_ + 1));
+    const Place step{lanes_ / width, lanes_ % width};
+    Place next{lane_ / width, lane_ % width};
+#pragma unroll 1
+    for (points += lane_; next.row < rows_; points += kCentredElements * lanes_) {
+      Place place[kCentredElements];
+      T value[kCentredElements] = {};
+#pragma unroll
+      for (int i = 0; i < kCentredElements; ++i) {
+        place[i] = next;
+        if (next.row < rows_) value[i] = at(next.row, next.column);
+        next = {next.row + step.row, next.column + step.column};
+        if (next.column >= columns) next = {next.row + 1, next.column - columns};
+      }
+#pragma unroll
+      for (int i = 0; i < kCentredElements; ++i) {
+        if (place[i].row >= rows_) break;
+        points[i * lanes_] =
+            keeps(place[i].row) ? moved(value[i], centroid_[place[i].column], radius) : value[i];
+      }
+    }
+  }
+
+  const Job& job_;
+  int64_t group_;
+  int64_t first_;
+  int rows_;
+  int length_;
+  int lane_;
+  int lanes_;
+  const T* values_;
+  const T* centroid_;
+};
+
+template <class T>
+__global__ void __maxnreg__(kTeamRegisters)
+    centre_short_clouds(const __grid_constant__ TeamLayout layout, const __grid_constant__ Job job,
+                        const __grid_constant__ Centring centring) {
+  const int lanes = 1 << layout.lanes_log2;
+  const GroupWork work(layout, job, {thread_in_grid() >> layout.lanes_log2});
+  unsigned open = 0;
+  for (int first = 0; first < job.columns; first += kPointColumns) {
+    Team<ValueReader<T, kPointColumns>, Combine::kExactSum> team;
+    team.reduce({job, {work.unit.group, first / kPointColumns, false}}, work.rows, lanes);
+    const SmallCount divisor = job.small_divisor_for(team.count());
+#pragma unroll
+    for (int slot = 0; slot < kPointColumns; ++slot) {
+      if (!work.stores || first + slot >= job.columns) break;
+      const Rounded mean = team.totals()[slot].try_round(divisor, kKindOf<T>);
+      store_as(kKindOf<T>, job.result, work.unit.group * job.columns + first + slot,
+               job.or_fill(team.count(), mean.bits));
+      open |= mean.decided ? 0U : 1U << (first + slot);
+    }
+    sync_team(lanes);
+  }
+  if (__any_sync(kWholeWarp, open != 0))
+    help_teams<ValueReader<T, 1>, Combine::kExactSum>(job, layout, thread_in_grid(),
+                                                      kMaxCentredColumns, open);
+  sync_team(lanes);
+
+  const Stretch<T> cloud(job, work.unit.group, {0, work.fits ? job.rows : 0}, lanes);
+  Reach farthest;
+  if (centring.radii != nullptr) {
+    farthest = cloud.measure();
+    merge_in_team(lanes, farthest);
+  }
+  if (work.fits) cloud.write(centring, farthest);
+}
+
+struct Stretches {
+  FastDivisor<int64_t> in_cloud;
+  int64_t rows;  // of each
+  int lanes_log2;
+  unsigned long long* reaches;  // of each cloud, if it has a radius
+};
+
+// Measuring goes backwards, since the cache still holds what the launch before read last.
+template <class T, bool kWrites>
+__global__ void __launch_bounds__(kSimpleThreads)
+    centre_stretches(const __grid_constant__ Stretches stretches, const __grid_constant__ Job job,
+                     const __grid_constant__ Centring centring) {
+  const int lanes = 1 << stretches.lanes_log2;
+  const int64_t block = kWrites ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+  const int64_t number = (block * kSimpleThreads + threadIdx.x) >> stretches.lanes_log2;
+  const bool is_present = stretches.in_cloud.quotient(number) < job.groups;
+  const int64_t group = is_present ? stretches.in_cloud.quotient(number) : 0;
+  const int64_t first = stretches.in_cloud.remainder(number) * stretches.rows;
+  const Stretch<T> stretch(
+      job, group, {first, is_present ? smaller(job.rows, first + stretches.rows) : first}, lanes);
+  if constexpr (kWrites) {
+    if (is_present)
+      stretch.write(centring, {stretches.reaches != nullptr ? stretches.reaches[group] : 0});
+  } else {
+    Reach farthest = stretch.measure();
+    merge_in_team(lanes, farthest);
+    if ((thread_in_block() & (lanes - 1)) == 0 && farthest.bits > __ldcg(stretches.reaches + group))
+      atomicMax(stretches.reaches + group, farthest.bits);
+  }
+}
+
+}  // namespace
+
+void centre_by_teams(Context& context, const Job& means, const Centring& centring) {
+  static_assert(kMaxCentredColumns <= kWarp, "a lane keeps a bit for each open column");
+  Job unit = means;
+  unit.columns = 1;  // One team takes them all.
+  with_float_type(means.values.kind, [&]<class T>(T /*zero*/) {
+    const auto [layout, shape] =
+        lay_out_teams<ValueReader<T, kPointColumns>, Combine::kExactSum>(context, unit);
+    launch(context, centre_short_clouds<T>, shape, layout, means, centring);
+  });
+}
+
+void centre_by_stretches(Context& context, const Job& means, const Centring& centring) {
+  unsigned long long* reaches = centring.radii != nullptr
+                                    ? cleared_scratch<unsigned long long>(context, means.groups)
+                                    : nullptr;
+  const auto run = [&](auto kernel, int64_t rows, int64_t bundles) {
+    const int lanes_log2 = bit_width(std::clamp<int64_t>(bundles, 1, kSimpleThreads)) - 1;
+    const int64_t count = larger<int64_t>(ceil_div(means.rows, rows), 1);
+    launch(context, kernel, one_thread_each(means.groups * count << lanes_log2),
+           Stretches{FastDivisor<int64_t>(count), rows, lanes_log2, reaches}, means, centring);
+  };
+  with_float_type(means.values.kind, [&]<class T>(T /*zero*/) {
+    const int64_t rows = larger<int64_t>(kStretchElements / larger<int64_t>(means.columns, 1), 1);
+    const int64_t measured = larger<int64_t>(rows, kCentredRows * kWarp);
+    if (reaches != nullptr)
+      run(centre_stretches<T, false>, measured, smaller(measured, means.rows) / kCentredRows);
+    run(centre_stretches<T, true>, rows,
+        smaller(rows, means.rows) * means.columns / kCentredElements);
+  });
+}
+
+}  // namespace reduce::cuda

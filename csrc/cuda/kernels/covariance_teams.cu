@@ -1,0 +1,176 @@
+// The mean and the covariance of short groups of points, in one kernel. A team takes all outputs of
+// a group, and most often reads its rows once.
+#include "cuda/kernels/team_layout.cuh"
+#include "cuda/read/points.cuh"
+
+namespace reduce::cuda {
+namespace {
+
+constexpr int kColumns = kPointColumns;
+constexpr int kProducts = OuterTerm::outputs(kColumns);
+using Centre = Pack<double, kColumns>;
+
+// A Bracket serves for narrow values with results of their type. The products then lie within
+// 2^±600, so it neither overflows nor underflows. Larger totals leave room for fewer rows.
+template <class Total>
+constexpr bool kIsQuick = std::is_same_v<Total, Bracket>;
+template <class T, class Total>
+using PointsFor = OwnPoints<T, kIsQuick<Total> ? kRowsPerLane : kRowsPerLane / 2>;
+
+// What lay_out_teams() asks of a reader.
+struct TeamShape {
+  using Term = double;
+  static constexpr int kSlots = kColumns;
+  static constexpr int kRows = kRowsPerLane;
+};
+
+// What the lanes of a team all know.
+struct Group {
+  int number;
+  int begin;
+  int rows;
+  int lanes;
+  int kept;
+  bool stores;  // this lane
+};
+
+// Returns a bit for each product that is left open.
+template <class T, class Total>
+__device__ __forceinline__ unsigned store_products(const Job& job, const Group& group,
+                                                   PointsFor<T, Total>& points, bool is_again,
+                                                   const Centre& centre) {
+  Totals<Total, kProducts> totals;
+  points.for_each(is_again, [&](const auto& point) {
+    const Centre offset = Centre::of([&](int c) { return as_double(point[c]) - centre[c]; });
+#pragma unroll
+    for (int first = 0, k = 0; first < kColumns; ++first) {
+#pragma unroll
+      for (int second = 0; second <= first; ++second)
+        totals.slot[k++].add(offset[first] * offset[second]);
+    }
+  });
+  merge_in_team(group.lanes, totals);
+  if (!group.stores) return 0;
+  const auto columns = static_cast<int>(job.columns);
+  const Kind kind = kIsQuick<Total> ? kKindOf<T> : job.result_kind;
+  void* matrix =
+      static_cast<char*>(job.result) + int64_t{group.number} * (columns * columns * size_of(kind));
+  const SmallCount divisor = job.small_divisor_for(group.kept);
+  const bool fills = job.divisor_for(group.kept) <= 0;
+  unsigned open = 0;
+#pragma unroll
+  for (int first = 0, k = 0; first < kColumns; ++first) {
+#pragma unroll
+    for (int second = 0; second <= first; ++second, ++k) {
+      if (first >= columns) continue;
+      const Rounded rounded =
+          fills ? Rounded{job.fill, true} : totals.slot[k].try_round(divisor, kind);
+      open |= rounded.decided ? 0U : 1U << k;
+      store_as(kind, matrix, first * columns + second, rounded.bits);
+      if (first != second) store_as(kind, matrix, second * columns + first, rounded.bits);
+    }
+  }
+  return open;
+}
+
+// On a lattice, most products cancel to zero, which no bracket of rounded sums settles.
+template <class T>
+__device__ __noinline__ unsigned store_products_closely(const Job& job, Group group,
+                                                        Centre centre) {
+  PointsFor<T, HeadAndBracket> points(job, group.number, group.begin, group.rows, group.lanes);
+  return store_products<T, HeadAndBracket>(job, group, points, /*is_again=*/false, centre);
+}
+
+// Stores the means, and says whether they and the centre are settled.
+template <class T, class Total, class Sum>
+__device__ __forceinline__ bool store_means(const Job& job, const Group& group,
+                                            const Totals<Sum, kColumns>& sums, Centre& centre) {
+  const auto columns = static_cast<int>(job.columns);
+  const Kind kind = kIsQuick<Total> ? kKindOf<T> : job.result_kind;
+  const SmallCount divisor = job.small_divisor_for(group.kept);
+  bool is_settled = true;
+#pragma unroll
+  for (int c = 0; c < kColumns; ++c) {
+    const Sum& sum = sums.slot[c];
+    uint64_t bits = 0;
+    if constexpr (std::is_same_v<Sum, Bracket>) {
+      // Only an exact sum settles a float64. By SmallCount's proof, that may be rounded again.
+      is_settled &= !(sum.low < sum.high);
+      centre.element[c] = (sum.high + 0.0) / divisor.value();
+      bits = round_to(centre[c], kind);
+    } else {
+      const Rounded precise = sum.try_round(divisor, Kind::kFloat64);
+      const Rounded mean = kind == Kind::kFloat64 ? precise : sum.try_round(divisor, kind);
+      is_settled &= precise.decided && mean.decided;
+      centre.element[c] = std::bit_cast<double>(precise.bits);
+      bits = mean.bits;
+    }
+    if (group.stores && c < columns)
+      store_as(kind, job.result, int64_t{group.number} * columns + c,
+               job.or_fill(group.kept, bits));
+  }
+  if constexpr (std::is_same_v<Sum, Bracket>) return is_settled;
+  // Each lane has rounded the centre for itself. Near overflow, a two_sum() may fail in only some.
+  IntegerSum<int> unsettled{is_settled ? 0 : 1};
+  merge_in_team(group.lanes, unsettled);
+  return unsettled.sum == 0;
+}
+
+// The warp does what is `open` as any other job, for which the centre must be in memory.
+__device__ __noinline__ void help_covariances(const TeamLayout& layout, const Job& means,
+                                              const Job& products, unsigned open) {
+  const auto columns = static_cast<int>(means.columns);
+  help_teams<TermReader<ValueTerm, 1>, Combine::kExactSum>(means, layout, thread_in_grid(), columns,
+                                                           open != 0 ? (1U << columns) - 1 : 0);
+  __syncwarp();
+  help_teams<TermReader<OuterTerm, 1>, Combine::kExactSum>(products, layout, thread_in_grid(),
+                                                           kProducts, open);
+}
+
+template <class T, class Total>
+__global__ void __maxnreg__(kIsQuick<Total> ? kPointTeamRegisters : 2 * kTeamRegisters)
+    find_covariances(const __grid_constant__ TeamLayout layout, const __grid_constant__ Job means,
+                     const __grid_constant__ Job products) {
+  let_successor_start();
+  if (means.values.gather.is_given) check_unread_gather(means);
+  const TeamWork work(layout, means);
+  const int lanes = 1 << layout.lanes_log2;
+  const bool is_first = work.stores && (thread_in_block() & (lanes - 1)) == 0;
+  PointsFor<T, Total> points(means, work.group, work.begin, work.count, lanes);
+  Totals<BracketOf<RealOf<T>>, kColumns> sums;
+  IntegerSum<int> kept;
+  points.for_each(/*is_again=*/false, [&](const auto& point) {
+    kept.add(1);
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) sums.slot[c].add(as_double(point[c]));
+  });
+  merge_in_team(lanes, sums, kept);
+
+  const Group group{work.group, work.begin, work.count, lanes, kept.sum, is_first && work.fits};
+  Centre centre;
+  const bool is_settled = store_means<T, Total>(means, group, sums, centre) && work.fits;
+  unsigned open = store_products<T, Total>(products, group, points, /*is_again=*/true, centre);
+  if constexpr (kIsQuick<Total>) {
+    if (any_in_warp_or_team(lanes, open != 0))
+      open = store_products_closely<T>(products, group, centre);
+  }
+  if (is_first && !is_settled) open = (1U << OuterTerm::outputs(means.columns)) - 1;
+  if (__any_sync(kWholeWarp, open != 0)) help_covariances(layout, means, products, open);
+}
+
+}  // namespace
+
+void reduce_by_covariance_teams(Context& context, const Job& means, const Job& products) {
+  auto [layout, shape] = lay_out_teams<TeamShape, Combine::kExactSum>(
+      context, means, kPointTeamLanes, kPointTeamLanes);
+  shape.shared_bytes = shape.threads / kWarp * sizeof(ExactRoom<double>);
+  with_float_type(means.values.kind, [&]<class T>(T /*zero*/) {
+    if constexpr (sizeof(T) < 8) {
+      if (means.result_kind == kKindOf<T>)
+        return launch(context, find_covariances<T, Bracket>, shape, layout, means, products);
+    }
+    launch(context, find_covariances<T, HeadAndBracket>, shape, layout, means, products);
+  });
+}
+
+}  // namespace reduce::cuda

@@ -1,0 +1,204 @@
+// A small cloud from its survey to its numbered voxels in one cooperative launch, since launches
+// and waits would be most of its time. Each block keeps one tile of the rows.
+//
+// The sort takes 8 bits of the keys at a time, lowest first. A row's new place counts the rows with
+// a lower digit, then those with its own in earlier blocks, in earlier warps of its block, and
+// earlier in its warp. So it is stable, and rows end up by voxel and then by number.
+#include <cooperative_groups.h>
+
+#include <cub/block/block_scan.cuh>
+
+#include "cuda/kernels/voxel_steps.cuh"
+
+namespace reduce::cuda {
+namespace {
+
+constexpr int kDigitBits = 8;
+constexpr int kDigits = 1 << kDigitBits;
+constexpr int kWarps = kVoxelSortThreads / kWarp;
+constexpr int kRows = kVoxelSortRows / kVoxelSortThreads;
+static_assert(kVoxelSortThreads >= kDigits, "a thread adds up each digit");
+using Scan = cub::BlockScan<int, kVoxelSortThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+struct Workspace {
+  SmallSort::Outcome* outcome;
+  Survey* surveys;  // for each block
+  uint64_t* keys[2];
+  int* rows[2];
+  int* started;
+  int* counts;  // for each block and digit
+};
+
+// A warp's places follow each other, and a thread's i-th ones follow its earlier ones.
+__device__ __forceinline__ int place_of(int i) {
+  const int warp = static_cast<int>(blockIdx.x) * kWarps + thread_in_block() / kWarp;
+  return (warp * kRows + i) * kWarp + lane_in_warp();
+}
+
+// Whether the cells fit one word, which is then in `word`. The host reports why else they do not.
+__device__ __forceinline__ bool survey_all(const VoxelGrid& grid, const Workspace& space,
+                                           Survey& survey, KeyWord& word) {
+  Survey own;
+  with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
+    for (int64_t first = 0; first < grid.rows; first += int64_t{gridDim.x} * kVoxelSortRows) {
+      add_rows<kRows>(fixed, own, [&](int i) { return first + place_of(i); });
+    }
+  });
+  merge_in_block<kVoxelSortThreads>(own);
+  if (threadIdx.x == 0) space.surveys[blockIdx.x] = own;
+  cooperative_groups::this_grid().sync();
+  bool fits = false;
+  if (thread_in_block() < kWarp) {
+    own = {};
+    for (unsigned block = threadIdx.x; block < gridDim.x; block += kWarp)
+      own.merge(space.surveys[block]);
+    merge_in_warp(kWarp, own);
+    if (threadIdx.x == 0) {
+      survey = own;
+      survey.read_origin(grid);
+      // The stream may have only a part of the card.
+      fits = gridDim.x * int64_t{kVoxelSortRows} >= grid.rows && own.kept > 0 &&
+             survey.is_in_range(grid);
+      if (fits) word = KeyWord::from(grid, survey, 0);
+      fits = fits && word.end_column == grid.columns();
+    }
+  }
+  return __syncthreads_or(fits) != 0;
+}
+
+// Moves the thread's keys and rows to their places by the digit at `shift`.
+__device__ __forceinline__ void sort_by_digit(const Workspace& space, int size, int shift, int side,
+                                              const uint64_t (&key)[kRows], const int (&row)[kRows],
+                                              Scan::TempStorage& scanning) {
+  __shared__ int before[kWarps][kDigits];
+  const int warp = thread_in_block() / kWarp;
+  for (int digit = lane_in_warp(); digit < kDigits; digit += kWarp) before[warp][digit] = 0;
+  const auto digit_of = [&](int i) { return static_cast<int>(key[i] >> shift) & (kDigits - 1); };
+  int rank[kRows];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const bool is_present = place_of(i) < size;
+    const unsigned peers = __match_any_sync(kWholeWarp, is_present ? digit_of(i) : -1);
+    const int earlier = __popc(peers & ((1U << lane_in_warp()) - 1));
+    __syncwarp();
+    rank[i] = before[warp][digit_of(i)] + earlier;
+    __syncwarp();
+    if (is_present && earlier == 0) before[warp][digit_of(i)] += __popc(peers);
+  }
+  __syncthreads();
+  const int digit = thread_in_block();
+  if (digit < kDigits) {
+    int count = 0;
+    for (auto& own : before) count += std::exchange(own[digit], count);
+    space.counts[blockIdx.x * kDigits + digit] = count;
+  }
+  cooperative_groups::this_grid().sync();
+
+  int total = 0;
+  int in_earlier_blocks = 0;
+#pragma unroll 16
+  for (unsigned block = 0; block < (digit < kDigits ? gridDim.x : 0); ++block) {
+    const int count = space.counts[block * kDigits + digit];
+    total += count;
+    in_earlier_blocks += block < blockIdx.x ? count : 0;
+  }
+  __shared__ int starts[kDigits];
+  Scan(scanning).ExclusiveSum(total, total);
+  if (digit < kDigits) starts[digit] = total + in_earlier_blocks;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    if (place_of(i) >= size) continue;
+    const int place = starts[digit_of(i)] + before[warp][digit_of(i)] + rank[i];
+    space.keys[side][place] = key[i];
+    space.rows[side][place] = row[i];
+  }
+  cooperative_groups::this_grid().sync();
+}
+
+// Counts the voxels that start at or before each kept place. Returns them all to the last block.
+__device__ __forceinline__ int number_voxels(const Workspace& space, int kept,
+                                             Scan::TempStorage& scanning) {
+  const int first = static_cast<int>(thread_in_grid()) * kRows;
+  int started[kRows];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const int place = first + i;
+    started[i] =
+        place < kept && (place == 0 || space.keys[0][place] != space.keys[0][place - 1]) ? 1 : 0;
+  }
+  int own = 0;
+  Scan(scanning).InclusiveSum(started, started, own);
+  if (threadIdx.x == 0) space.counts[blockIdx.x] = own;
+  cooperative_groups::this_grid().sync();
+  int part = 0;
+  for (unsigned block = threadIdx.x; block < blockIdx.x; block += kVoxelSortThreads)
+    part += space.counts[block];
+  int earlier = 0;
+  Scan(scanning).ExclusiveSum(part, part, earlier);
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    if (first + i < kept) space.started[first + i] = earlier + started[i];
+  }
+  return earlier + own;
+}
+
+__global__ void __launch_bounds__(kVoxelSortThreads)
+    survey_and_sort(const __grid_constant__ VoxelGrid grid,
+                    const __grid_constant__ Workspace space) {
+  __shared__ __align__(8) char survey_storage[sizeof(Survey)];
+  __shared__ __align__(8) char word_storage[sizeof(KeyWord)];
+  __shared__ Scan::TempStorage scanning;
+  auto& survey = *reinterpret_cast<Survey*>(survey_storage);
+  auto& word = *reinterpret_cast<KeyWord*>(word_storage);
+  int voxels = 0;
+  if (survey_all(grid, space, survey, word)) {
+    const auto size = static_cast<int>(grid.rows);
+    uint64_t key[kRows];
+    int row[kRows];
+    with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        row[i] = smaller(place_of(i), size - 1);
+        key[i] = word.key(fixed, fixed.point(row[i]));
+      }
+    });
+    // The sides alternate so that the last pass writes side 0.
+    for (int left = static_cast<int>(ceil_div(word.key_bits(), kDigitBits)) - 1, shift = 0;;
+         --left, shift += kDigitBits) {
+      sort_by_digit(space, size, shift, left & 1, key, row, scanning);
+      if (left == 0) break;
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        key[i] = space.keys[left & 1][smaller(place_of(i), size - 1)];
+        row[i] = space.rows[left & 1][smaller(place_of(i), size - 1)];
+      }
+    }
+    voxels = number_voxels(space, static_cast<int>(survey.kept), scanning);
+  }
+  if (blockIdx.x + 1 == gridDim.x && threadIdx.x == 0) *space.outcome = {survey, voxels};
+}
+
+}  // namespace
+
+SmallSort sort_small_cloud(Context& context, const VoxelGrid& grid) {
+  const int64_t blocks = ceil_div(grid.rows, kVoxelSortRows);
+  // One allocation, as each costs the host time.
+  const size_t bytes = sizeof(SmallSort::Outcome) +
+                       blocks * (sizeof(Survey) + kDigits * sizeof(int)) +
+                       grid.rows * (2 * sizeof(uint64_t) + 3 * sizeof(int));
+  Workspace space{
+      reinterpret_cast<SmallSort::Outcome*>(context.scratch<char>(static_cast<int64_t>(bytes)))};
+  space.surveys = reinterpret_cast<Survey*>(space.outcome + 1);
+  space.keys[0] = reinterpret_cast<uint64_t*>(space.surveys + blocks);
+  space.keys[1] = space.keys[0] + grid.rows;
+  space.rows[0] = reinterpret_cast<int*>(space.keys[1] + grid.rows);
+  space.rows[1] = space.rows[0] + grid.rows;
+  space.started = space.rows[1] + grid.rows;
+  space.counts = space.started + grid.rows;
+  launch(context, survey_and_sort,
+         {.blocks = blocks, .threads = kVoxelSortThreads, .is_cooperative = true}, grid, space);
+  return {read_back(context, space.outcome), space.keys[0], space.rows[0], space.started};
+}
+
+}  // namespace reduce::cuda

@@ -1,0 +1,100 @@
+// center and normalize, and the map behind the derivatives of normalize.
+#include "ops/clouds.h"
+#include "ops/grouped.h"
+
+namespace reduce::ops {
+namespace {
+
+struct Centred {
+  Tensor points;
+  Tensor centroid;
+  Tensor radius;
+  Tensor farthest;
+};
+
+enum class Steps : uint8_t { kCentre, kScale, kScaleAndMark };
+
+Centred centre_clouds(Steps steps, const Tensor& points, const OptionalTensor& lengths,
+                      const OptionalTensor& mask, bool skip_nonfinite) {
+  const Checks checks(steps == Steps::kCentre ? "center" : "normalize", "points", points);
+  checks.floats("points", points,
+                at::isIntegralType(points.scalar_type(), /*includeBool=*/true)
+                    ? "; convert integers with points.double()"
+                    : "");
+  Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
+  const ScalarType type = points.scalar_type();
+  Centred results{new_result(points, points.sym_sizes(), type),
+                  new_result(points, clouds.result_shape(false), type)};
+  if (steps != Steps::kCentre) results.radius = new_result(points, clouds.batch_shape(), type);
+  if (steps == Steps::kScaleAndMark)
+    results.farthest = new_result(points, clouds.rows_shape(), at::kBool);
+  if (points.is_meta()) return results;
+
+  const Outputs outputs = outputs_for("mean", results.centroid, checks.fill_bits({}, type));
+  Job& job = clouds.job;
+  if (!job.has_results()) {
+    clouds.reduce(outputs);  // It checks the lengths.
+    if (results.radius.defined()) results.radius.zero_();
+    if (results.farthest.defined()) results.farthest.zero_();
+    return results;
+  }
+  if (std::exchange(job.skip_nonfinite, false))
+    job.mask = clouds.for_each_row(clouds.keep(kept(points, lengths, mask, true)));
+  static_cast<Outputs&>(job) = outputs;
+  const auto data = [](const Tensor& result) {
+    return result.defined() ? result.mutable_data_ptr() : nullptr;
+  };
+  const Centring centring{data(results.points), data(results.radius),
+                          static_cast<uint8_t*>(data(results.farthest))};
+  run_on(points.device(), [&](Backend& backend) { backend.centre(job, centring); });
+  return results;
+}
+
+}  // namespace
+
+Tensor center(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
+              bool skip_nonfinite) {
+  return centre_clouds(Steps::kCentre, points, lengths, mask, skip_nonfinite).points;
+}
+
+TensorTriple normalize(const Tensor& points, const OptionalTensor& lengths,
+                       const OptionalTensor& mask, bool skip_nonfinite) {
+  const Centred results = centre_clouds(Steps::kScale, points, lengths, mask, skip_nonfinite);
+  return {results.points, results.centroid, results.radius};
+}
+
+FourTensors marked_normalize(const Tensor& points, const OptionalTensor& lengths,
+                             const OptionalTensor& mask, bool skip_nonfinite) {
+  const Centred results =
+      centre_clouds(Steps::kScaleAndMark, points, lengths, mask, skip_nonfinite);
+  return {results.points, results.centroid, results.radius, results.farthest};
+}
+
+Tensor rescale(const Tensor& points, const OptionalTensor& mask, const Tensor& centre,
+               const Tensor& radius, const Tensor& pulls, const Tensor& units,
+               const OptionalTensor& shift) {
+  const Checks checks("_rescale", "points", points);
+  checks.floats("points", points);
+  checks.floats("centre", centre);
+  Grouped grouped(checks, by_mask(mask), points.sym_sizes());
+  const ScalarType type = points.scalar_type();
+  const ScalarType work = working_type(type, centre.scalar_type());
+  const c10::SymIntArrayRef shape = points.sym_sizes();
+  checks.typed("centre", centre, work, grouped.groups_shape());
+  if (is_given(shift)) checks.typed("shift", *shift, work, grouped.groups_shape());
+  checks.typed("radius", radius, type, shape.slice(0, shape.size() - 2));
+  checks.typed("pulls", pulls, work, shape.slice(0, shape.size() - 1));
+  checks.typed("units", units, type, shape);
+  Tensor result = new_result(points, shape, type);
+  if (points.is_meta()) return result;
+
+  const Heads heads = grouped.heads();
+  Rescale formula{grouped.of_rows(heads, points), grouped.of_groups(heads, centre),
+                  grouped.of_groups(heads, radius.unsqueeze(-1).expand_as(centre)),
+                  grouped.of_rows(heads, pulls), grouped.of_rows(heads, units)};
+  if (is_given(shift)) formula.shifts = grouped.of_groups(heads, *shift);
+  grouped.map(grouped.members(heads), storing(formula, work, destination(result, heads.columns())));
+  return result;
+}
+
+}  // namespace reduce::ops

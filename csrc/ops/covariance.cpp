@@ -1,0 +1,168 @@
+// The covariances of clouds and of groups, and the maps behind their gradients.
+#include "ops/clouds.h"
+#include "ops/grouped.h"
+
+namespace reduce::ops {
+namespace {
+
+// The rest of a call whose rows are read, and whose weights are. `shape` is that of the means.
+TensorPair find_covariance(const Checks& checks, Job& job, Sizes shape, int64_t correction,
+                           bool is_weighted, const OptionalScalar& fill, OptionalType dtype) {
+  const Tensor& x = checks.input();
+  const ScalarType type = checks.result_type("mean", dtype);
+  if (x.dim() > 1) {
+    checks.require(holds(x.sym_size(-1).sym_le(OuterTerm::kMaxColumns)), checks.input_name(),
+                   " must have at most ", OuterTerm::kMaxColumns, " columns, but has ",
+                   x.sym_size(-1));
+  }
+  checks.require(correction > -(int64_t{1} << 62), "correction must be above -2^62, but is ",
+                 correction);
+  checks.require(!is_weighted || magnitude_of(correction) >> 53 == 0,
+                 "with weights, correction must be under 2^53 in size, but is ", correction);
+  const uint64_t fill_bits = checks.fill_bits(fill, type);
+  Tensor means = new_result(x, shape, type);
+  if (x.dim() > 1) shape.push_back(x.sym_size(-1));
+  Tensor matrices = new_result(x, shape, type);
+  if (x.is_meta()) return {means, matrices};
+
+  const Tensor centres = new_result(x, means.sym_sizes(), at::kDouble);
+  static_cast<Outputs&>(job) = outputs_for("mean", means, fill_bits);
+  job.precise_result = centres.mutable_data_ptr<double>();
+  Outputs outputs = outputs_for("mean", matrices, fill_bits);
+  outputs.correction = correction;
+  if (job.weights) {
+    job.divide_by = DivideBy::kWeight;
+    outputs.divide_by = DivideBy::kPositiveWeight;
+  }
+  run_on(x.device(), [&](Backend& backend) { backend.covariance(job, outputs); });
+  return {means, matrices};
+}
+
+// The arguments that both maps take, checked.
+class MomentsCall : public Grouped {
+ public:
+  MomentsCall(const Checks& checks, const Lists& lists, const Tensor& centre, const Tensor& matrix,
+              const OptionalTensor& shift, ScalarType dtype)
+      : Grouped(checks, lists, checks.input().sym_sizes()) {
+    const Tensor& x = checks.input();
+    checks.floats("x", x);
+    checks.result_type("mean", dtype);
+    checks.require(lists.is(Form::kPadded) || x.dim() == 2, "x must have shape [N, C]");
+    Sizes shape = groups_shape();
+    checks.typed("centre", centre, at::kDouble, shape);
+    if (is_given(shift)) checks.typed("shift", *shift, at::kDouble, shape);
+    shape.push_back(x.sym_size(-1));
+    checks.typed("matrix", matrix, at::kDouble, shape);
+    if (x.is_meta()) return;
+    moments = {of_rows(heads(), x, /*is_gathered=*/true), x.size(-1), doubles(centre),
+               doubles(matrix), doubles(shift)};
+  }
+
+  Moments moments;
+
+  c10::SymIntArrayRef rows_shape() const {
+    return {members_shape().data(), members_shape().size() - 1};
+  }
+
+  const double* doubles(const OptionalTensor& tensor) {
+    return is_given(tensor) ? keep(tensor->contiguous()).const_data_ptr<double>() : nullptr;
+  }
+};
+
+Lists lists_for(int64_t form, const OptionalTensor& list, const OptionalTensor& order,
+                const Tensor& centre) {
+  return {form, list, order, centre.dim() > 0 ? centre.sym_size(0) : 0};
+}
+
+// The sort that sums members by their source takes more memory than this many of their columns.
+constexpr int64_t kPieceColumns = 4;
+
+}  // namespace
+
+TensorPair covariance(const Tensor& points, const OptionalTensor& lengths,
+                      const OptionalTensor& mask, bool skip_nonfinite, int64_t correction,
+                      OptionalType dtype, const OptionalTensor& weights,
+                      const OptionalScalar& fill) {
+  const Checks checks("covariance", "points", points);
+  checks.real("points", points);
+  Clouds clouds(checks, points, lengths, mask, skip_nonfinite, weights);
+  return find_covariance(checks, clouds.job, clouds.result_shape(false), correction,
+                         is_given(weights), fill, dtype);
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature.
+TensorPair group_covariance(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,
+                            const OptionalTensor& ptr, const OptionalTensor& order,
+                            const OptionalTensor& weights, int64_t correction,
+                            const OptionalScalar& fill, OptionalType dtype) {
+  const Checks checks("group_covariance", "x", x);
+  checks.real("x", x);
+  checks.require(x.dim() == 1 || x.dim() == 2, "x must have shape [N, C] or [N], but has shape ",
+                 x.sym_sizes(), "; for clouds of one size, use covariance");
+  Grouped grouped(checks, by_index_or_ptr("group_covariance", x, index, num_groups, ptr, order),
+                  x.sym_sizes());
+  if (is_given(weights)) {
+    checks.real("weights", *weights);
+    checks.shape("weights", *weights, {grouped.members_shape()[0]},
+                 is_given(order) ? "order" : "x");
+  }
+  if (!x.is_meta()) {
+    grouped.read_rows(x);
+    if (is_given(weights)) grouped.job.weights = {{grouped.row_array(*weights, 0)}};
+  }
+  return find_covariance(checks, grouped.job, grouped.groups_shape(), correction, is_given(weights),
+                         fill, dtype);
+}
+
+Tensor transform(const Tensor& x, int64_t form, const OptionalTensor& list,
+                 const OptionalTensor& order, const OptionalTensor& weights, const Tensor& centre,
+                 const Tensor& matrix, const OptionalTensor& shift, ScalarType dtype) {
+  const Checks checks("_transform", "x", x);
+  MomentsCall call(checks, lists_for(form, list, order, centre), centre, matrix, shift, dtype);
+  if (is_given(weights)) {
+    checks.real("weights", *weights);
+    checks.shape("weights", *weights, call.rows_shape());
+  }
+  Tensor result = new_result(x, x.sym_sizes(), dtype);
+  if (x.is_meta()) return result;
+
+  Transform formula{call.moments};
+  if (is_given(weights)) formula.weights = call.of_rows(call.heads(), as_floats(weights));
+  const auto store = [&](const Tensor& rows) {
+    Members members = call.single_column();
+    members.columns = members.span = rows.size(-1);
+    call.map(members, Store<Transform, double>{formula, destination(rows, members.columns)});
+  };
+  if (!is_given(order)) {
+    store(result);
+    return result;
+  }
+  // A source row may be read by many members, so it gets the exact sum of their rows.
+  for (; formula.first_column < formula.columns; formula.first_column += kPieceColumns) {
+    const int64_t width = smaller(kPieceColumns, formula.columns - formula.first_column);
+    const Tensor rows = new_result(x, {order->size(0), width}, working_type(dtype));
+    store(rows);
+    const Tensor sums =
+        width == formula.columns ? result : new_result(x, {x.size(0), width}, dtype);
+    Grouped(checks, by_index(*order, x.size(0), std::nullopt), rows.sym_sizes())
+        .reduce_rows(rows, {"sum", sums});
+    if (!sums.is_same(result)) result.narrow(1, formula.first_column, width).copy_(sums);
+  }
+  return result;
+}
+
+Tensor quadratic(const Tensor& x, int64_t form, const OptionalTensor& list,
+                 const OptionalTensor& order, const Tensor& centre, const Tensor& matrix,
+                 const OptionalTensor& shift, const OptionalTensor& constant, ScalarType dtype) {
+  const Checks checks("_quadratic", "x", x);
+  MomentsCall call(checks, lists_for(form, list, order, centre), centre, matrix, shift, dtype);
+  if (is_given(constant))
+    checks.typed("constant", *constant, at::kDouble, centre.sym_sizes().slice(0, centre.dim() - 1));
+  Tensor result = new_result(x, call.rows_shape(), dtype);
+  if (x.is_meta()) return result;
+  call.map(call.single_column(), Store<Quadratic, double>{{call.moments, call.doubles(constant)},
+                                                          destination(result, 1)});
+  return result;
+}
+
+}  // namespace reduce::ops

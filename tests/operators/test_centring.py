@@ -1,0 +1,128 @@
+import math
+
+import cloud_oracle
+import hostile
+import jobs
+import numpy as np
+import pytest
+import torch
+from oracle import FLOATS, assert_same_bits
+from torch.testing import assert_close
+
+import torch_reduce as tr
+
+
+def routes_on(device):
+    """Teams take every step at once. Any other route leaves them a launch each."""
+    return [None, "teams"] if device == "cuda" else [None]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("kind", ["normal", "offset", "subnormal", "whole", "huge", "cancelling"])
+def test_many_small_clouds(dtype, kind, device):
+    points = hostile.values(np.random.default_rng(0), kind, (100, 9, 3), dtype)
+    lengths = torch.arange(100) % 10
+    points[lengths < 9, 8] = -math.nan
+    expected = [f(points, lengths=lengths) for f in (cloud_oracle.center, cloud_oracle.normalize)]
+    for route in routes_on(device):
+        with jobs.routes(route):
+            actual = [f(points.to(device), lengths.to(device)) for f in (tr.center, tr.normalize)]
+        assert_same_bits(actual, expected, route)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(3, 1024, 3), (16_384, 3), (16_385, 3), (2, 35_000, 2), (5, 300, 16), (5, 300, 17), (3, 7000)],
+)
+def test_both_sides_of_what_a_team_takes(shape, device, threads):
+    threads(3)
+    points, mask = torch.randn(shape) * 3 + 50, torch.rand(shape[:-1]) < 0.9
+    for choice in ({}, {"mask": mask}):
+        moved = {key: value.to(device) for key, value in choice.items()}
+        expected = cloud_oracle.normalize(points, **choice)
+        assert_same_bits(tr.normalize(points.to(device), **moved), expected)
+        assert_same_bits(
+            tr.center(points.to(device), **moved), cloud_oracle.center(points, **choice)
+        )
+
+
+@pytest.mark.parametrize("far", [1e200, 1e-200, 1.7e308, 5e-324])
+def test_float64_squares_that_leave_the_range(far, device):
+    points = torch.tensor([[far, 0], [-far, 0]], dtype=torch.float64, device=device)
+    unit, _, radius = tr.normalize(points)
+    assert (unit.tolist(), radius.item()) == ([[1, 0], [-1, 0]], far)
+
+
+def test_a_subnormal_radius_is_rounded_up(device):
+    points = torch.tensor([[1, 1], [-1, -1]], dtype=torch.float64, device=device) * 5e-324
+    assert tr.normalize(points).radius.item() == 1e-323
+
+
+@pytest.mark.parametrize(("far", "dtype"), [(60_000, torch.float16), (1.7e308, torch.float64)])
+def test_an_infinite_radius_gives_zeros(far, dtype, device):
+    points = torch.tensor([[far], [-far], [-far]], dtype=dtype, device=device, requires_grad=True)
+    unit, centroid, radius = tr.normalize(points)
+    assert (unit.tolist(), radius.item()) == ([[0]] * 3, math.inf)
+    (gradient,) = torch.autograd.grad(unit.sum() + 3 * centroid.sum(), points)
+    assert gradient.tolist() == [[1]] * 3
+
+
+def test_the_radius_is_a_correctly_rounded_root(device):
+    corners = torch.rand(20_000, 1, 2, dtype=torch.float64)
+    radius = tr.normalize(torch.cat([corners, -corners], 1).to(device)).radius
+    assert radius.tolist() == [math.sqrt(x * x + y * y) for ((x, y),) in corners.tolist()]
+
+
+def test_scalars(device):
+    points, centroid, radius = tr.normalize(torch.tensor([1.0, 5.0], device=device))
+    assert (points.tolist(), centroid.tolist(), radius.tolist()) == ([-1, 1], 3, 2)
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (2, 0, 3), (0, 4, 3), (2, 4, 0), (0,)])
+def test_nothing(shape, device):
+    points = torch.ones(shape, device=device, requires_grad=True)
+    assert_same_bits(tr.normalize(points), cloud_oracle.normalize(points))
+    total = tr.normalize(points).points.sum() + tr.center(points).sum()
+    assert torch.autograd.grad(total, points)[0].shape == shape
+
+
+def test_a_cloud_of_one_place_has_a_finite_gradient(device):
+    points = torch.ones(2, 4, 3, device=device, requires_grad=True)
+    tr.normalize(points, torch.tensor([4, 0], device=device)).points.square().sum().backward()
+    assert points.grad.isfinite().all()
+
+
+def in_torch(points, mask):
+    kept = points[mask]
+    centroid = kept.mean(0)
+    radius = (kept - centroid).square().sum(1).amax().sqrt()
+    return points.index_put((mask,), (kept - centroid) / radius), centroid, radius
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_derivatives_match_torchs_with_ties_and_rows_left_out(dtype, device):
+    inner = torch.randint(-8, 9, (20, 3)) / 4
+    points = torch.cat([inner, -inner, 5 * torch.eye(3), -5 * torch.eye(3), inner / 0]) + 1
+    mask, tangent = torch.arange(66) < 46, torch.randn(66, 3).to(dtype)
+    incoming = tuple(torch.randn(shape).to(dtype) for shape in [(66, 3), (3,), ()])
+
+    def derivatives(function, move):
+        pull = torch.func.vjp(function, move(points))[1](tuple(map(move, incoming)))
+        return [*pull, *torch.func.jvp(function, (move(points),), (move(tangent),))[1]]
+
+    actual = derivatives(
+        lambda x: tuple(tr.normalize(x, skip_nonfinite=True)), lambda x: x.to(device, dtype)
+    )
+    expected = derivatives(lambda x: in_torch(x, mask), lambda x: x.double())
+    slack = 8 * torch.finfo(dtype).eps
+    assert_close([part.cpu().double() for part in actual], expected, rtol=slack, atol=slack)
+
+
+@pytest.mark.parametrize("function", [tr.center, lambda x: tr.normalize(x).points])
+def test_the_input_may_be_changed_in_place_before_backward(function):
+    leaf, incoming = torch.randn(9, 3, requires_grad=True), torch.randn(9, 3)
+    points = leaf.clone()
+    result = function(points)
+    points.add_(1)
+    expected = torch.autograd.grad(function(leaf), leaf, incoming)
+    assert_same_bits(torch.autograd.grad(result, leaf, incoming), expected)

@@ -1,0 +1,239 @@
+import copy
+import io
+import math
+import pickle
+
+import cloud_oracle
+import hostile
+import numpy as np
+import pytest
+import torch
+from oracle import FLOATS, assert_same_bits
+from processes import FIXTURES
+from random_cases import DEVICES
+
+import torch_reduce as tr
+from torch_reduce import _voxel_state, _voxel_table
+
+
+def filled(size, *chunks, origin=None):
+    accumulator = tr.VoxelAccumulator(size, origin)
+    for chunk in chunks:
+        accumulator.update(*chunk)
+    return accumulator
+
+
+def through_a_file(accumulator):
+    file = io.BytesIO()
+    torch.save(accumulator.state_dict(), file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def assert_same_state(actual, expected):
+    assert actual.keys() == expected.keys()
+    for key, value in expected.items():
+        if torch.is_tensor(value):
+            assert_same_bits(actual[key], value, key)
+        else:
+            assert actual[key] == value
+
+
+@pytest.mark.parametrize("kind", hostile.KINDS)
+def test_any_split_order_and_device_gives_the_bits_of_one_call(kind):
+    rng = np.random.default_rng(list(hostile.KINDS).index(kind))
+    for point_type, feature_type in zip(
+        [*FLOATS, torch.int32, torch.float32], [*FLOATS[::-1], torch.int64, torch.bool], strict=True
+    ):
+        axes = rng.integers(1, 5)
+        points = (hostile.values(rng, "special", (300, axes), torch.float64) * 2).nan_to_num(
+            *([] if point_type.is_floating_point else [0, 0, 0])
+        )
+        points = torch.where(points.abs() > 99, math.inf, points).to(point_type)
+        features = hostile.values(rng, kind, (300, 4), feature_type).view(300, 2, 2)
+        origin = torch.full((axes,), 0.25)
+        parts = [tr.VoxelAccumulator(2.5, origin) for _ in range(3)]
+        cuts = np.sort(rng.integers(0, 301, 6)).tolist()
+        for rows in torch.randperm(300).tensor_split(cuts):
+            device = rng.choice(DEVICES)
+            rng.choice(parts).update(points[rows].to(device), features[rows].to(device))
+        total = tr.VoxelAccumulator([2.5], 0.25)
+        total.load_state_dict(through_a_file(parts[0]))
+        total.merge(parts[1])
+        total.merge(parts[2])
+        assert_same_bits(total.result(), cloud_oracle.voxel_means(points, [2.5], features, origin))
+        whole = filled(2.5, (points, features), origin=0.25)
+        assert_same_state(total.state_dict(), whole.state_dict())
+
+
+def test_many_voxels_in_many_chunks(device, threads):
+    threads(3)
+    points = (torch.rand(150_000, 3, dtype=torch.float64) * 40 + 5e5).to(device)
+    result = filled(1, *zip(points.tensor_split([1, 10, 1000, 5000, 80_000]), strict=True)).result()
+    whole = tr.voxel_downsample(points, 1)
+    assert result.points.device == points.device
+    assert_same_bits(result, (tr.voxelize(points, 1).cells, whole.points, None, whole.counts))
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 1, 3)])
+def test_features_of_any_shape(shape, device):
+    points, features = torch.randn(40, 2), torch.randn(40, *shape)
+    actual = filled(1, (points.to(device), features.to(device))).result()
+    assert_same_bits(actual, cloud_oracle.voxel_means(points, [1], features))
+
+
+def test_cells_that_float64_cannot_tell_apart(device):
+    points = torch.tensor([[2**53, 0], [2**53 - 1, 5], [-(2**53), 1], [2**53 - 2, 9]])
+    origin = torch.tensor([-(2**53), 0])
+    actual = filled(1, *zip(points.to(device).split(1), strict=True), origin=origin).result()
+    assert_same_bits(actual, cloud_oracle.voxel_means(points, [1], origin=origin))
+
+
+def test_sums_carry_before_they_overflow(device):
+    points = torch.tensor([[2.0**32 - 1], [1 - 2.0**32]], dtype=torch.float64, device=device)
+    accumulator = filled(1, (points,))
+    for _ in range(50):
+        accumulator.merge(accumulator)
+    accumulator.update(points)
+    result = accumulator.result()
+    assert (result.points.tolist(), result.counts.tolist()) == (
+        points.flip(0).tolist(),
+        [2**50 + 1] * 2,
+    )
+
+
+def test_a_chunk_longer_than_the_room_between_carries(device, monkeypatch):
+    monkeypatch.setattr(_voxel_table, "_MOST_SUMMANDS", 7)
+    points = torch.randn(60, 2, dtype=torch.float64)
+    actual = filled(1, (points[:50].to(device),), (points[50:].to(device),)).result()
+    assert_same_bits(actual, cloud_oracle.voxel_means(points, [1]))
+
+
+def test_no_points(device):
+    accumulator = tr.VoxelAccumulator(1)
+    accumulator.merge(tr.VoxelAccumulator(1))
+    accumulator.load_state_dict(through_a_file(accumulator))
+    with pytest.raises(RuntimeError, match="never updated"):
+        accumulator.result()
+    for rows in (0, 2):
+        points, features = torch.full((rows, 3), math.nan), torch.ones(rows, dtype=torch.uint8)
+        accumulator.update(points.to(device), features.to(device))
+        accumulator.load_state_dict(through_a_file(accumulator))
+        assert_same_bits(accumulator.result(), cloud_oracle.voxel_means(points, [1], features))
+
+
+def test_nothing_is_shared_or_recorded():
+    points = torch.randn(50, 3, requires_grad=True)
+    with torch.inference_mode():
+        first = filled(1, (points[:20] * 1, points[:20] * 1))
+    state, result = first.state_dict(), first.result()
+    copies = [copy.deepcopy(first), pickle.loads(pickle.dumps(first)), *(filled(1) for _ in "ab")]
+    copies[2].merge(first)
+    copies[3].load_state_dict(state)
+    for accumulator in copies:
+        accumulator.update(points[20:], points[20:])
+        assert_same_bits(accumulator.result(), cloud_oracle.voxel_means(points, [1], points))
+        assert not accumulator.result().points.requires_grad
+    assert_same_bits(first.result(), result)
+    assert_same_state(first.state_dict(), state)
+
+
+ONES = torch.ones(4, 3)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda a: a.update(ONES.double(), ONES), ValueError, "float32.*earlier.*float64"),
+        (lambda a: a.update(ONES[:, :2], ONES), ValueError, r"\[N, 3\] points.*\[N, 2\] points"),
+        (lambda a: a.update(ONES), ValueError, "and no features"),
+        (lambda a: a.update(ONES, ONES[:, 0]), ValueError, r"float32 \[N\] features"),
+        (lambda a: a.update(ONES, ONES[:2]), ValueError, "features must have a row for each"),
+        (lambda a: a.update(ONES.numpy(), ONES), TypeError, "points must be a Tensor"),
+        (lambda a: a.update(ONES[None], ONES), RuntimeError, r"points.flatten\(0, -2\)"),
+        (lambda a: a.update(ONES * 1e30, ONES), RuntimeError, r"under 2\^62"),
+        (lambda a: a.merge(tr.Accumulator()), TypeError, "other must be a VoxelAccumulator"),
+        (lambda a: a.merge(filled(2)), ValueError, r"other must have.*size \[1.0\].*size \[2.0\]"),
+        (lambda a: a.merge(filled(1, origin=1)), ValueError, r"origin \[0.0\].*origin \[1.0\]"),
+        (lambda a: a.merge(filled(1, (ONES,))), ValueError, "other must have.*no features"),
+        (lambda a: a.load_state_dict(filled(2).state_dict()), ValueError, "state_dict must have"),
+        (lambda a: a.load_state_dict(tr.Accumulator().state_dict()), ValueError, "its keys"),
+        (lambda a: a.load_state_dict(None), ValueError, "not a dict"),
+    ],
+)
+def test_a_call_that_raises_changes_nothing(call, error, message):
+    accumulator = filled(1, (ONES * 7, ONES))
+    before = accumulator.state_dict()
+    with pytest.raises(error, match=message):
+        call(accumulator)
+    assert_same_state(accumulator.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("size", "origin", "name"),
+    [(0, None, "size"), ([1] * 5, None, "size"), ("a", None, "size"), (1, math.nan, "origin")],
+)
+def test_a_bad_grid_is_refused_at_once(size, origin, name):
+    with pytest.raises(RuntimeError, match=f"{name} must"):
+        tr.VoxelAccumulator(size, origin)
+
+
+def test_a_damaged_or_newer_state():
+    good = filled(1, (torch.randn(9, 3), torch.randn(9))).state_dict()
+    for key, value in good.items():
+        others = [None, "float64", 2, [], [0.5], [[1]], ONES, {}]
+        if torch.is_tensor(value):
+            others += [value + 1, value[1:], value.flatten()[None], value.to("meta")]
+        for other in others:
+            if torch.is_tensor(value) or torch.is_tensor(other) or other != value:
+                with pytest.raises(ValueError, match=r"damaged|version 2.*upgrade"):
+                    tr.VoxelAccumulator(1).load_state_dict(good | {key: other})
+    made_up = good | {"words": [*good["words"][:-1], 4 * 71]}
+    with pytest.raises(ValueError, match="words is"):
+        filled(1).load_state_dict(made_up | {"checksum": _voxel_state._checksum(made_up)})
+
+
+def fixture_chunk():
+    numbers = torch.arange(40, dtype=torch.float64)
+    points = torch.stack([5e5 + numbers / 7, numbers % 3 * -0.3], 1)
+    features = torch.stack([numbers * 1e-30, 1 / (numbers - 20)], 1).float()
+    return points, features
+
+
+def test_format_1():
+    """The file is released, so never regenerate it."""
+    stored = torch.load(FIXTURES / "voxel_accumulator_format_1.pt", weights_only=True)
+    (points, features), origin = fixture_chunk(), torch.tensor([0.5, -1])
+    accumulator = tr.VoxelAccumulator([2, 0.5], origin)
+    accumulator.load_state_dict(stored)
+    assert_same_bits(
+        accumulator.result(), cloud_oracle.voxel_means(points, [2, 0.5], features, origin)
+    )
+
+
+def test_an_update_leaves_the_other_voxels_where_they_are():
+    """Its time follows the chunk, since the table is copied only when it has grown by half."""
+    accumulator, places = tr.VoxelAccumulator(1), []
+    for first in range(0, 20_000, 100):
+        accumulator.update(torch.arange(first, first + 100)[:, None])
+        places.append(accumulator._table.contents().sums.data_ptr())
+    assert np.count_nonzero(np.diff(places)) < 15
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("isprs_samp12_utm_f32", 2),
+        ("autzen_trim_ft", 5),
+        ("lone_star_utm", 0.1),
+        ("kinect_milk_nan", 0.01),
+        ("small_gicp_lidar", 0.1),
+    ],
+)
+def test_real_clouds_take_under_250_bytes_a_voxel(name, size, data, device):
+    points = torch.from_numpy(np.load(data / f"{name}.npy"))[:, :3].to(device)
+    accumulator = filled(size, *zip(points.split(5000), strict=True))
+    result = accumulator.result()
+    assert_same_bits(result.points, tr.voxel_downsample(points, size).points)
+    held = sum(part.nbytes for part in vars(accumulator._table).values() if torch.is_tensor(part))
+    assert held <= 250 * len(result.cells)

@@ -1,0 +1,104 @@
+"""center and normalize in standard ONNX operators. Each step rounds to the points' type."""
+
+import math
+
+from onnxscript import ir
+
+from torch_reduce._onnx_clouds import ROWS, Clouds
+from torch_reduce._onnx_graph import DOUBLE, Value, constant, op
+from torch_reduce._onnx_grouping import Padded
+
+# Each narrow type's unit at 1, and its smallest number.
+_UNITS = {
+    ir.DataType.FLOAT: (2.0**-23, 2.0**-149),
+    ir.DataType.FLOAT16: (2.0**-10, 2.0**-24),
+    ir.DataType.BFLOAT16: (2.0**-7, 2.0**-133),
+}
+
+
+def _rounded(values: Value, dtype: ir.DataType) -> Value:
+    return op.Cast(op.Cast(values, to=dtype), to=DOUBLE)
+
+
+def _rounded_up(values: Value, dtype: ir.DataType) -> Value:
+    if dtype == DOUBLE:
+        return values
+    unit, smallest = _UNITS[dtype]
+    nearest = _rounded(values, dtype)
+    # Between 5/8 and 5/4 of a unit, so the sum rounds to the next number. ONNX has no nextafter.
+    step = op.Max(op.Mul(nearest, constant(0.625 * unit)), constant(smallest))
+    return op.Where(op.Less(nearest, values), _rounded(op.Add(nearest, step), dtype), nearest)
+
+
+class _Centred(Clouds):
+    def __init__(self, points: Value, lengths: Value, mask: Value, skip_nonfinite: bool) -> None:
+        super().__init__(points, lengths, mask, skip_nonfinite)
+        self.dtype = points.dtype
+        self.centroid = _rounded(op.Div(self.total(self.values), self.count), self.dtype)
+        self.offsets = self.only(_rounded(op.Sub(self.values, self.centroid), self.dtype))
+
+    def as_points(self, moved: Value) -> Value:
+        moved = moved if self.kept is None else op.Where(self.kept, moved, self.values)
+        return op.Cast(op.Squeeze(moved, [-1]) if self.is_flat else moved, to=self.dtype)
+
+    def distances(self) -> Value:
+        """`[..., N, 1]`. A cloud whose squares would leave the range is scaled meanwhile."""
+        largest = op.ReduceMax(op.Abs(self.offsets), [-2, -1])
+        scale = op.Where(op.Less(largest, constant(2.0**-450)), constant(2.0**600), constant(1.0))
+        scale = op.Where(op.Greater(largest, constant(2.0**450)), constant(2.0**-600), scale)
+        scaled = op.Mul(self.offsets, scale)
+        return op.Div(op.Sqrt(op.ReduceSum(op.Mul(scaled, scaled), [-1])), scale)
+
+
+def center(
+    points: Value, lengths: Value = None, mask: Value = None, skip_nonfinite: bool = False
+) -> Value:
+    clouds = _Centred(points, lengths, mask, skip_nonfinite)
+    return clouds.as_points(clouds.offsets)
+
+
+def marked_normalize(
+    points: Value, lengths: Value, mask: Value, skip_nonfinite: bool
+) -> tuple[Value, Value, Value, Value]:
+    clouds = _Centred(points, lengths, mask, skip_nonfinite)
+    distances = clouds.distances()
+    largest = op.Max(op.ReduceMax(distances, ROWS), constant(0.0))
+    farthest = op.Equal(clouds.only(distances, -1.0), largest)
+    # ONNX leaves open what a maximum does with NaN.
+    has_nan = op.IsNaN(op.ReduceSum(distances, ROWS))
+    radius = op.Where(has_nan, constant(math.nan), _rounded_up(largest, clouds.dtype))
+    scaled = op.Div(
+        clouds.offsets, op.Where(op.Equal(radius, constant(0.0)), constant(1.0), radius)
+    )
+    scaled = op.Where(op.Equal(radius, constant(math.inf)), constant(0.0), scaled)
+    return (
+        clouds.as_points(scaled),
+        clouds.shaped(clouds.centroid, False, clouds.dtype),
+        op.Cast(op.Squeeze(radius, [-2, -1]), to=clouds.dtype),
+        op.Squeeze(farthest, [-1]),
+    )
+
+
+def normalize(
+    points: Value, lengths: Value = None, mask: Value = None, skip_nonfinite: bool = False
+) -> tuple[Value, Value, Value]:
+    return marked_normalize(points, lengths, mask, skip_nonfinite)[:3]
+
+
+def rescale(
+    points: Value,
+    mask: Value,
+    centre: Value,
+    radius: Value,
+    pulls: Value,
+    units: Value,
+    shift: Value,
+) -> Value:
+    rows = Padded(points, len(points.shape), mask)
+    divisor = op.Unsqueeze(op.Cast(radius, to=DOUBLE), [-2, -1])
+    divisor = op.Where(op.Equal(divisor, constant(0.0)), constant(1.0), divisor)
+    moved = op.Div(op.Sub(rows.values, rows.spread(op.Cast(centre, to=DOUBLE))), divisor)
+    moved = op.Add(moved, op.Mul(rows.factors(pulls), op.Cast(units, to=DOUBLE)))
+    if shift is not None:
+        moved = op.Add(moved, rows.spread(op.Cast(shift, to=DOUBLE)))
+    return op.Cast(rows.only(moved), to=points.dtype)

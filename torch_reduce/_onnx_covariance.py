@@ -1,0 +1,121 @@
+"""Covariances and the private operators of their gradients, in standard ONNX operators."""
+
+import math
+
+from onnxscript import ir
+
+from torch_reduce._onnx_clouds import Clouds
+from torch_reduce._onnx_graph import DOUBLE, Value, constant, op, result_type, transposed
+from torch_reduce._onnx_grouping import Grouping, Listed, grouping_of
+
+
+def _finished(
+    mean: Value, products: Value, total: Value, correction: int, fill: float | None
+) -> tuple[Value, Value]:
+    """From `[..., C]`, the sums of products `[..., C, C]`, and the total weight `[..., 1]`."""
+    filler = constant(math.nan if fill is None else float(fill))
+    is_empty = op.Equal(total, constant(0.0))
+    divisor = op.Where(is_empty, total, op.Sub(total, constant(float(correction))))
+    divisor = op.Unsqueeze(divisor, [-1])
+    matrix = op.Where(op.LessOrEqual(divisor, constant(0.0)), filler, op.Div(products, divisor))
+    return op.Where(is_empty, filler, mean), matrix
+
+
+def _shaped(x: Value, moments: tuple[Value, Value], dtype: int | None) -> tuple[Value, Value]:
+    mean, matrix = moments
+    if len(x.shape) == 1:
+        mean, matrix = op.Squeeze(mean, [-1]), op.Squeeze(matrix, [-2, -1])
+    return op.Cast(mean, to=result_type(x, dtype)), op.Cast(matrix, to=result_type(x, dtype))
+
+
+def of_clouds(
+    points: Value,
+    lengths: Value = None,
+    mask: Value = None,
+    skip_nonfinite: bool = False,
+    correction: int = 1,
+    dtype: int | None = None,
+    weights: Value = None,
+    fill: float | None = None,
+) -> tuple[Value, Value]:
+    clouds = Clouds(points, lengths, mask, skip_nonfinite)
+    factors = constant(1.0) if weights is None else op.Cast(weights, to=DOUBLE)
+    factors = clouds.only(clouds.for_each_row(op.Unsqueeze(factors, [-1])))
+    total = clouds.total(factors)
+    centre = op.Div(clouds.total(op.Mul(clouds.values, factors)), total)
+    offsets = clouds.only(op.Sub(clouds.values, centre))
+    products = op.MatMul(transposed(op.Mul(offsets, factors), max(len(points.shape), 2)), offsets)
+    mean, total = op.Squeeze(centre, [-2]), op.Squeeze(total, [-2])
+    return _shaped(points, _finished(mean, products, total, correction, fill), dtype)
+
+
+def of_groups(
+    x: Value,
+    index: Value = None,
+    num_groups: Value = None,
+    ptr: Value = None,
+    order: Value = None,
+    weights: Value = None,
+    correction: int = 1,
+    fill: float | None = None,
+    dtype: int | None = None,
+) -> tuple[Value, Value]:
+    matrix = op.Unsqueeze(x, [-1]) if len(x.shape) == 1 else x
+    rows = Listed(matrix, DOUBLE, index, num_groups, ptr, order, rank=2)
+    factors = rows.for_each_value(constant([1.0])) if weights is None else rows.factors(weights)
+    total = rows.total(factors)
+    mean = op.Div(rows.total(op.Mul(rows.values, factors)), total)
+    offsets = op.Sub(rows.values, rows.spread(mean))
+    terms = op.Mul(op.Unsqueeze(op.Mul(offsets, factors), [-1]), op.Unsqueeze(offsets, [-2]))
+    products = Listed(terms, DOUBLE, rows.index, rows.count, rank=3).total(terms)
+    return _shaped(x, _finished(mean, products, total, correction, fill), dtype)
+
+
+def _times_matrix(rows: Grouping, offsets: Value, matrix: Value, shift: Value) -> Value:
+    """Each row of `offsets` times its group's matrix, plus its group's shift."""
+    if isinstance(rows, Listed):
+        columns = op.Expand(op.Unsqueeze(offsets, [-1]), op.Shape(offsets, start=1))
+        own = Listed(columns, DOUBLE, rows.index, rows.count, rank=3)
+        moved = op.ReduceSum(op.Mul(own.values, own.spread(matrix)), [-2], keepdims=0)
+    else:
+        moved = op.MatMul(offsets, matrix)
+    return moved if shift is None else op.Add(moved, rows.spread(shift))
+
+
+def transform(
+    x: Value,
+    form: int,
+    entries: Value,
+    order: Value,
+    weights: Value,
+    centre: Value,
+    matrix: Value,
+    shift: Value,
+    dtype: ir.DataType,
+) -> Value:
+    rows = grouping_of(x, form, entries, order, op.Shape(centre, end=1))
+    symmetric = op.Add(matrix, transposed(matrix, len(matrix.shape)))
+    moved = _times_matrix(rows, op.Sub(rows.values, rows.spread(centre)), symmetric, shift)
+    moved = rows.only(moved if weights is None else op.Mul(moved, rows.factors(weights)))
+    if order is not None:
+        moved = Listed(moved, DOUBLE, order, op.Shape(x, end=1), rank=2).total(moved)
+    return op.Cast(moved, to=dtype)
+
+
+def quadratic(
+    x: Value,
+    form: int,
+    entries: Value,
+    order: Value,
+    centre: Value,
+    matrix: Value,
+    shift: Value,
+    added: Value,
+    dtype: ir.DataType,
+) -> Value:
+    rows = grouping_of(x, form, entries, order, op.Shape(centre, end=1))
+    offsets = op.Sub(rows.values, rows.spread(centre))
+    total = op.ReduceSum(op.Mul(offsets, _times_matrix(rows, offsets, matrix, shift)), [-1])
+    if added is not None:
+        total = op.Add(total, rows.spread(op.Expand(op.Unsqueeze(added, [-1]), op.Shape(centre))))
+    return op.Cast(op.Gather(rows.only(total), constant(0, ir.DataType.INT64), axis=-1), to=dtype)

@@ -1,0 +1,111 @@
+"""The format in which a VoxelAccumulator is stored. docs/streaming.md describes it."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_reduce._state import FLOAT_TYPES, StoredState, type_name
+from torch_reduce._voxel_sums import SUM_WORDS, VoxelSums
+from torch_reduce._voxel_table import Columns, Grid, VoxelTable
+
+FORMAT_VERSION = 1
+_INTEGERS = ["bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
+_TYPES = FLOAT_TYPES | {name: getattr(torch, name) for name in _INTEGERS}
+_HEADER = ("size", "origin", "point_dtype", "dimensions", "feature_dtype", "feature_shape", "words")
+_ARRAYS = {"cells": torch.int64, "counts": torch.int64, "sums": torch.int32}
+
+
+def header_of(grid: Grid, columns: Columns | None, words: list[int]) -> dict[str, Any]:
+    """All but the arrays, in values that JSON holds."""
+    grid = grid.shortest()
+    header = dict.fromkeys(_HEADER) | {"size": list(grid.size), "origin": list(grid.origin)}
+    if columns is None:
+        return header
+    return header | {
+        "point_dtype": type_name(columns.point_type),
+        "dimensions": columns.dimensions,
+        "feature_dtype": type_name(columns.feature_type),
+        "feature_shape": list(columns.feature_shape),
+        "words": words,
+    }
+
+
+def grid_in(header: Mapping[str, Any]) -> Grid:
+    return Grid(tuple(header["size"]), tuple(header["origin"]))
+
+
+def columns_in(header: Mapping[str, Any]) -> Columns | None:
+    if header["point_dtype"] is None:
+        return None
+    return Columns(
+        _TYPES[header["point_dtype"]],
+        header["dimensions"],
+        _TYPES.get(header["feature_dtype"]),
+        tuple(header["feature_shape"]),
+    )
+
+
+def _checksum(stored: Mapping[str, Any]) -> int:
+    checksum = zlib.crc32(json.dumps([stored[key] for key in _HEADER]).encode())
+    for key in _ARRAYS:
+        if stored[key] is not None and stored[key].numel() > 0:
+            raw = bytearray(stored[key].nbytes)
+            torch.frombuffer(raw, dtype=stored[key].dtype).view_as(stored[key]).copy_(stored[key])
+            checksum = zlib.crc32(raw, checksum)
+    return checksum
+
+
+def encode(grid: Grid, table: VoxelTable | None) -> dict[str, Any]:
+    """The same points give the same state, however they came."""
+    if table is None:
+        stored = header_of(grid, None, []) | dict.fromkeys(_ARRAYS)
+    else:
+        sums = table.contents().carried()
+        order = sums.order()
+        stored = header_of(grid, table.columns, sums.words) | {
+            "cells": sums.cells[order],
+            "counts": sums.sums[order, 0],
+            "sums": sums.sums[:, 1:].int()[order],
+        }
+    return {"format_version": FORMAT_VERSION, **stored, "checksum": _checksum(stored)}
+
+
+def _is_list(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and all(type(entry) is kind for entry in value)
+
+
+def _checked_table(state: StoredState) -> VoxelTable:
+    stored = state.entries
+    for key in ("point_dtype", "feature_dtype"):
+        names = [*_TYPES, None] if key == "feature_dtype" else list(_TYPES)
+        state.require_entry(key, isinstance(stored[key], str | None) and stored[key] in names)
+    state.require_entry("dimensions", type(stored["dimensions"]) is int)
+    for key in ("feature_shape", "words"):
+        state.require_entry(key, _is_list(stored[key], int) and min(stored[key], default=0) >= 0)
+    arrays: list[Tensor] = [state.tensor(key, dtype) for key, dtype in _ARRAYS.items()]
+    state.require_checksum(_checksum(stored))
+
+    columns, words, voxels = columns_in(stored), stored["words"], stored["counts"].numel()
+    assert columns is not None
+    is_rising = words == sorted(set(words))
+    state.require_entry("words", is_rising and max(words, default=0) < columns.count * SUM_WORDS)
+    shapes = [(voxels, columns.dimensions), (voxels,), (voxels, len(words))]
+    state.require([array.shape for array in arrays] == shapes, "its arrays differ in shape")
+    cells, counts, sums = (array.to(arrays[0].device) for array in arrays)
+    table = VoxelTable(columns, cells.device)
+    table.add_sums(VoxelSums(cells, words, torch.cat([counts.unsqueeze(1), sums], 1)))
+    return table
+
+
+def decode(stored: Mapping[str, Any]) -> tuple[Grid, VoxelTable | None]:
+    state = StoredState(stored, "a VoxelAccumulator", FORMAT_VERSION, [*_HEADER, *_ARRAYS])
+    for key in ("size", "origin"):
+        state.require_entry(key, _is_list(stored[key], float))
+    if any(stored[key] is not None for key in (*_HEADER[2:], *_ARRAYS)):
+        return grid_in(stored), _checked_table(state)
+    state.require_checksum(_checksum(stored))
+    return grid_in(stored), None

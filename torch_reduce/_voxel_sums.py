@@ -1,0 +1,70 @@
+"""Exact sums for each voxel, in only those words of a `partial` state that any of them needs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_reduce._state import LIMBS, WORDS, carry_of
+from torch_reduce.ops import finish, voxelize
+
+# A state's words without its count. Word k of column c has the number c * SUM_WORDS + k.
+SUM_WORDS = WORDS - 1
+# Whole states are made for this many means at a time: on the CPU, as many as fit its cache.
+_STATES = {"cpu": 2**12, "cuda": 2**17}
+
+
+@dataclass(frozen=True)
+class VoxelSums:
+    cells: Tensor  # int64 [V, D], all distinct
+    words: list[int]
+    sums: Tensor  # int64 [V, 1 + len(words)]: the count, then those words
+    summands: int = 1  # No word is larger than this many times 2^32.
+
+    def order(self) -> Tensor:
+        """The rows in the order of `voxelize`."""
+        if len(self.cells) == 0 or self.cells.abs().max() <= 2**53:
+            return voxelize(self.cells, 1).order
+        order = torch.arange(len(self.cells), device=self.cells.device)
+        for axis in reversed(self.cells.unbind(1)):
+            order = order[axis[order].argsort(stable=True)]
+        return order
+
+    def carried(self) -> "VoxelSums":
+        """The one form of these sums in which words rise, fit an int32, and are not all zero."""
+        waiting = dict(zip(self.words, self.sums[:, 1:].unbind(1), strict=True))
+        done = {}
+        while waiting:
+            word = min(waiting)
+            values = waiting.pop(word)
+            if not values.any():
+                continue
+            if word % SUM_WORDS >= LIMBS:
+                values = values.clamp(max=1)
+            elif word % SUM_WORDS < LIMBS - 1:
+                carry = carry_of(values)
+                values = values - (carry << 32)
+                waiting[word + 1] = carry + waiting.get(word + 1, 0)
+            if values.any():
+                done[word] = values
+        return VoxelSums(self.cells, list(done), torch.stack([self.sums[:, 0], *done.values()], 1))
+
+    def means(self, rows: Tensor, columns: range, dtype: torch.dtype) -> Tensor:
+        """`[len(rows), len(columns)]`, each rounded once."""
+        # Pairs of a place in a row of `sums`, and one among that row's states.
+        pairs = [(0, c * WORDS + SUM_WORDS) for c in range(len(columns))]
+        for place, word in enumerate(self.words, 1):
+            column, k = divmod(word, SUM_WORDS)
+            if column in columns:
+                pairs.append((place, (column - columns.start) * WORDS + k))
+        sources, targets = rows.new_tensor(pairs).view(-1, 2).unbind(1)
+        step = max(min(_STATES[rows.device.type] // max(len(columns), 1), len(rows)), 1)
+        states = rows.new_zeros(step, len(columns), WORDS)
+        means = rows.new_empty(len(rows), len(columns), dtype=dtype)
+        for some, own in zip(rows.split(step), means.split(step), strict=True):
+            words = torch.ops.reduce.gather(self.sums, some).gather(
+                1, sources.expand(len(some), -1)
+            )
+            states[: len(some)].flatten(1).scatter_(1, targets.expand_as(words), words)
+            own.copy_(finish(states[: len(some)], "mean", dtype))
+        return means

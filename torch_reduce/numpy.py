@@ -1,0 +1,113 @@
+"""The functions and accumulators of torch_reduce, with NumPy arrays in and out.
+
+They take whatever `numpy.asarray` does, but for masked arrays. `dtype` is NumPy's too.
+"""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch.distributed
+
+import torch_reduce
+from torch_reduce._arrays import as_arrays, as_tensor, on_arrays
+
+sum = on_arrays(torch_reduce.sum)
+mean = on_arrays(torch_reduce.mean)
+bounds = on_arrays(torch_reduce.bounds)
+covariance = on_arrays(torch_reduce.covariance)
+center = on_arrays(torch_reduce.center)
+normalize = on_arrays(torch_reduce.normalize)
+partial = on_arrays(torch_reduce.partial)
+finish = on_arrays(torch_reduce.finish)
+gather = on_arrays(torch_reduce.gather)
+group = on_arrays(torch_reduce.group)
+segment = on_arrays(torch_reduce.segment)
+scatter = on_arrays(torch_reduce.scatter)
+group_min = on_arrays(torch_reduce.group_min)
+group_max = on_arrays(torch_reduce.group_max)
+group_softmax = on_arrays(torch_reduce.group_softmax)
+group_covariance = on_arrays(torch_reduce.group_covariance)
+voxelize = on_arrays(torch_reduce.voxelize)
+voxel_downsample = on_arrays(torch_reduce.voxel_downsample)
+voxel_sample = on_arrays(torch_reduce.voxel_sample)
+
+
+class _Accumulating:
+    """What both accumulators do alike."""
+
+    _tensors: Any
+
+    def merge(self, other: "_Accumulating") -> None:
+        """Adds what `other` has seen, and leaves `other` as it is."""
+        if not isinstance(other, type(self)):
+            raise TypeError(
+                f"other must be a torch_reduce.numpy.{type(self).__name__}, "
+                f"but is a {type(other).__module__}.{type(other).__name__}"
+            )
+        self._tensors.merge(other._tensors)
+
+    def all_reduce(self, group: "torch.distributed.ProcessGroup | None" = None) -> None:
+        """Merges the accumulators of all ranks into each."""
+        self._tensors.all_reduce(group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy in the format of the accumulator for tensors, with arrays in their place."""
+        return {key: as_arrays(value) for key, value in self._tensors.state_dict().items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Replaces the contents with a state of either kind. A damaged one raises ValueError."""
+        if isinstance(state_dict, Mapping):
+            state_dict = {key: _on_host(key, value) for key, value in state_dict.items()}
+        self._tensors.load_state_dict(state_dict)
+
+
+def _on_host(key: str, value: Any) -> Any:
+    """What is no array of numbers is left for the checks of the format."""
+    with contextlib.suppress(TypeError):
+        if isinstance(value, np.ndarray):
+            return as_tensor(key, value)
+    return value.cpu() if isinstance(value, torch.Tensor) and value.is_cuda else value
+
+
+class Accumulator(_Accumulating):
+    """As `torch_reduce.Accumulator`."""
+
+    def __init__(self) -> None:
+        self._tensors = torch_reduce.Accumulator()
+
+    def update(
+        self, points: Any, lengths: Any = None, mask: Any = None, skip_nonfinite: bool = False
+    ) -> None:
+        _update(self._tensors, points, lengths, mask, skip_nonfinite)
+
+    @property
+    def count(self) -> np.ndarray:
+        return self._tensors.count.cpu().numpy()
+
+    def sum(self, dtype: Any = None) -> np.ndarray:
+        return _sum(self._tensors, dtype)
+
+    def mean(self, dtype: Any = None) -> np.ndarray:
+        return _mean(self._tensors, dtype)
+
+
+class VoxelAccumulator(_Accumulating):
+    """As `torch_reduce.VoxelAccumulator`."""
+
+    def __init__(self, size: Any, origin: Any = None) -> None:
+        self._tensors = _voxel_accumulator(size, origin)
+
+    def update(self, points: Any, features: Any = None) -> None:
+        _update_voxels(self._tensors, points, features)
+
+    def result(self) -> Any:
+        return as_arrays(self._tensors.result())
+
+
+_update = on_arrays(torch_reduce.Accumulator.update)
+_sum = on_arrays(torch_reduce.Accumulator.sum)
+_mean = on_arrays(torch_reduce.Accumulator.mean)
+_voxel_accumulator = on_arrays(torch_reduce.VoxelAccumulator)
+_update_voxels = on_arrays(torch_reduce.VoxelAccumulator.update)
