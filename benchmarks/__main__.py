@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cases, compat_cases, models, peers, report, training_cases
+from benchmarks import cases, cloud_cases, compat_cases, models, peers, report, training_cases
 from benchmarks.measure import Record, judge, measure
 from benchmarks.measure_training import measure_model, measure_training, measure_under_patch
 
@@ -20,6 +20,7 @@ from benchmarks.measure_training import measure_model, measure_training, measure
 SUITES = {
     "cuda": [
         (cases.cuda_cases, measure),
+        (cloud_cases.cuda_cases, measure),
         (compat_cases.cuda_forward_cases, measure),
         (training_cases.cuda_cases, measure_training),
         (compat_cases.cuda_cases, measure_training),
@@ -27,6 +28,7 @@ SUITES = {
     ],
     "cpu": [
         (cases.cpu_cases, measure),
+        (cloud_cases.cpu_cases, measure),
         (training_cases.cpu_forward_cases, measure),
         (training_cases.cpu_cases, measure_training),
         (compat_cases.cpu_cases, measure_training),

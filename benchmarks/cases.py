@@ -153,17 +153,6 @@ def skewed_scatter_case(rows: int, columns: int, groups: int) -> Case:
     )
 
 
-def voxel_case(rows: int, size: float) -> Case:
-    return Case(
-        f"voxel_downsample {short(rows)}",
-        lambda: [torch.rand(rows, 3) * 100],
-        lambda x: torch_reduce.voxel_downsample(x, size).points,
-        {"unique (wall)": lambda x: peers.unique_downsample(x, size)},
-        [(0.5, "unique (wall)")],
-        waits=True,
-    )
-
-
 def cuda_cases() -> Iterator[Case]:
     eager = {"torch": torch_mean}
     smallest = mean_case((1024, 3), (1, "torch"), (1, "torch (wall)"))
@@ -261,15 +250,6 @@ def cuda_cases() -> Iterator[Case]:
         {"torch": lambda x: x.aminmax(dim=0)},
         [(1.15, "limit")],
     )
-    yield Case(
-        "covariance 10Mx3",
-        normal(10 * M, 3),
-        lambda x: ops.covariance(x)[1],
-        {"torch (wall)": lambda x: x.T.cov()},
-        [(0.2, "torch (wall)")],
-    )
-    yield voxel_case(120 * K, 1.4)
-    yield voxel_case(10 * M, 0.98)
 
 
 def cpu_cases() -> Iterator[Case]:
@@ -298,8 +278,3 @@ def cpu_cases() -> Iterator[Case]:
         case.peers["index_add_"] = lambda x, ptr, i: peers.index_add_mean(x, i, len(ptr) - 1)
         yield on(2, case)
         yield on(2, scatter_case(M, groups, (1, "best peer")))
-    case = voxel_case(M, 2.0)
-    if peers.is_installed("open3d"):
-        case.peers["Open3D"] = peers.open3d_downsample(2.0)
-    case.targets.append((1, "Open3D"))
-    yield on(2, case)

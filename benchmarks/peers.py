@@ -104,6 +104,17 @@ def covariance(x: Tensor) -> Tensor:
     return centred.mT @ centred / (x.size(-2) - 1)
 
 
+def covariance_by_sums(x: Tensor) -> Tensor:
+    """torch.compile fuses this form, where it hands a matrix product to cuBLAS."""
+    centred = x - x.mean(-2, keepdim=True)
+    return (centred.unsqueeze(-1) * centred.unsqueeze(-2)).sum(-3) / (x.size(-2) - 1)
+
+
+def normalize(x: Tensor) -> Tensor:
+    centred = x - x.mean(-2, keepdim=True)
+    return centred / centred.norm(dim=-1, keepdim=True).amax(-2, keepdim=True)
+
+
 def embedding_bag(x: Tensor, ptr: Tensor, source: Tensor, weights: Tensor | None) -> Tensor:
     return torch.nn.functional.embedding_bag(
         source, x, ptr, mode="sum", per_sample_weights=weights, include_last_offset=True
