@@ -219,7 +219,9 @@ def test_against_the_voxels_of_pcl(clouds, device, tmp_path):
     compare({"VoxelGrid": expected}, clouds, device)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/streaming.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{n}.md" for n in ("operators", "preprocessing", "streaming"))]
+)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = python_blocks((ROOT / page).read_text())
