@@ -6,9 +6,9 @@ python examples/preprocess.py before_and_after.png [cloud.npy ...]
 import argparse
 from pathlib import Path
 
-import numpy as np
 import torch
 from matplotlib.figure import Figure
+from npy_reading import finite_points, require_readable
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -20,22 +20,6 @@ def hills() -> Tensor:
     ground = 30 * torch.randn(60_000, 2, generator=torch.Generator().manual_seed(0)).double()
     height = 8 * (ground / 20).sin().prod(1, keepdim=True)
     return torch.cat([ground, height], 1) + torch.tensor([512_000, 5_403_000, 300])
-
-
-def load(path: Path) -> np.ndarray:
-    """A view of the file. A depth camera's H×W×3 is a cloud too, and columns may follow xyz."""
-    array = np.load(path, mmap_mode="r")
-    if not isinstance(array, np.ndarray):
-        raise ValueError("it is an archive, not one array")
-    has_xyz = array.shape[-1] >= 3 if array.ndim > 1 else array.shape in [(0,), (3,)]
-    if array.dtype.kind not in "fiu" or not has_xyz:
-        raise ValueError(f"it holds {array.dtype} {list(array.shape)}, not [..., 3] numbers")
-    return array[..., :3]
-
-
-def finite_points(path: Path) -> Tensor:
-    points = torch.from_numpy(np.array(load(path), dtype=np.float64)).reshape(-1, 3)
-    return points[points.isfinite().all(1)]
 
 
 class Clouds(Dataset[tuple[Tensor, Tensor]]):
@@ -68,11 +52,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.voxels_across < 1:
         parser.error("--voxels-across must be positive")
-    for path in options.files:
-        try:
-            load(path)
-        except (OSError, ValueError, EOFError) as error:
-            parser.error(f"cannot read {path}: {error}")
+    require_readable(parser, options.files)
 
     clouds = Clouds(options.files, options.voxels_across)
     figure = Figure(figsize=(10, 4.5 * len(clouds)), layout="constrained")

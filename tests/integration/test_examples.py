@@ -1,21 +1,17 @@
-import json
 import re
 import shutil
-import struct
-from unittest import mock
 
 import numpy as np
-import oracle
 import pytest
 import torch
+from example_scripts import EXAMPLES, example, run_example
 from oracle import assert_same_bits
-from processes import FIXTURES, ROOT, python, run
+from processes import FIXTURES, python, run
 from random_cases import DEVICES
 
 import torch_reduce as tr
 
 pytestmark = pytest.mark.slow
-EXAMPLES = ROOT / "examples"
 
 
 def test_the_demo():
@@ -69,80 +65,96 @@ def test_preprocess_awkward_files(tmp_path):
     assert f"cannot read {files[0]}: it holds float64 [5, 2]" in output
 
 
-def centroid_of(*arguments, ranks=1, **options):
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        ranks,
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    command = [*(launcher if ranks > 1 else []), EXAMPLES / "las_centroid.py", *arguments]
-    return python(*command, "--chunk-points", 7001, GLOO_SOCKET_IFNAME="lo", **options)
+def align(*arguments, **options):
+    pytest.importorskip("matplotlib")
+    pytest.importorskip("scipy")
+    return run_example("align_scans", *arguments, **options)
 
 
-def write_las(path, count, version="1.4", point_format=6):
-    laspy = pytest.importorskip("laspy")
-    las = laspy.create(point_format=point_format, file_version=version)
-    las.header.offsets, las.header.scales = [5e5, 5e6, 0], [0.001] * 3
-    las.X, las.Y, las.Z = torch.randint(-(10**6), 10**6, (3, count)).numpy()
-    las.write(path)
-    return torch.from_numpy(laspy.read(path).xyz)
+def saved(folder, *clouds):
+    files = [folder / f"{number}.npy" for number in range(len(clouds))]
+    for file, cloud in zip(files, clouds, strict=True):
+        np.save(file, cloud)
+    return files
 
 
-def write_uneven_laz(path, chunk_sizes):
-    """Compressed in chunks of their own sizes, as COPC is. laspy alone writes no such file."""
-    laspy, lazrs = pytest.importorskip("laspy"), pytest.importorskip("lazrs")
-    points = write_las(path, sum(chunk_sizes))
-    las = laspy.read(path)
-    vlr = lazrs.LazVlr.new_for_compression(6, 0, use_variable_size_chunks=True)
-    with mock.patch.object(lazrs, "LazVlr") as stand_in:
-        stand_in.new_for_compression.return_value = vlr
-        writer = laspy.open(path, "w", header=las.header, laz_backend=laspy.LazBackend.Lazrs)
-    with writer:
-        for end, size in zip(np.cumsum(chunk_sizes), chunk_sizes, strict=True):
-            if end > size:
-                writer.point_writer.compressor.finish_current_chunk()
-            writer.write_points(las.points[end - size : end])
-    return points
+def turn(*degrees):
+    transform = pytest.importorskip("scipy.spatial.transform")
+    return transform.Rotation.from_euler("zyx", degrees, degrees=True).as_matrix()
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_las_centroid(ranks, tmp_path):
-    files = {
-        "a.laz": (60_001,),
-        "empty.las": (0,),
-        "one point.las": (1, "1.2", 3),
-        "b.LAZ": (9, "1.2", 1),
-    }
-    points = torch.cat([write_las(tmp_path / name, *options) for name, options in files.items()])
-    points = torch.cat([points, write_uneven_laz(tmp_path / "c.laz", [700, 9000, 33, 8000, 5])])
-    output = centroid_of(*(tmp_path / name for name in [*files, "c.laz"]), ranks=ranks)
-    assert f"{len(points)} points, centroid {oracle.mean(points).tolist()}" in output
+def residuals_in(output):
+    return [float(found) for found in re.findall(r"residual \w+: (\S+)", output)]
 
 
-def test_las_centroid_refuses_a_file_that_ends_early(tmp_path):
-    path = tmp_path / "cut.las"
-    write_las(path, 100)
-    (record_size,) = struct.unpack_from("<H", path.read_bytes(), 105)
-    path.write_bytes(path.read_bytes()[: -10 * record_size])
-    assert f"cannot read {path}" in centroid_of(path, check=False)
+def test_align_scans(tmp_path):
+    output = align(tmp_path / "plot.png")
+    before, after = residuals_in(output)
+    assert after < before / 10
+    assert float(re.search(r"at most (.*) from the true motion", output)[1]) < 0.01
+    assert "warning" not in output
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_las_centroid_of_autzen(data):
-    pytest.importorskip("laspy")
-    reference = json.loads((data / "reference.json").read_text())["autzen_trim_ft"]
-    expected = [float.fromhex(bits) for bits in reference["mean_hex"]]
-    assert f"110000 points, centroid {expected}" in centroid_of(data / "autzen_trim.laz")
+@pytest.mark.parametrize(
+    ("name", "shift", "tolerance"),
+    [
+        ("small_gicp_lidar", 0.5, 0.03),
+        ("lone_star_utm", 0.2, 0.02),
+        ("kinect_milk_nan", 0.03, 0.003),
+    ],
+)
+def test_align_two_parts_of_a_real_scan(name, shift, tolerance, data, tmp_path):
+    cloud = np.load(data / f"{name}.npy")
+    west, east = np.nanquantile(cloud[:, 0], [0.15, 0.85])
+    # They share no row, and keep the NaN rows.
+    chosen = np.random.default_rng(0).random(len(cloud)) < 0.5
+    source, target = cloud[chosen, :3].astype(np.float64), cloud[~chosen]
+    source, target = source[~(source[:, 0] > east)], target[~(target[:, 0] < west)]
+    centre = np.nanmean(source, 0)
+    moved = (source - centre) @ turn(4, -1, 2).T + centre + shift * np.array([1, -0.6, 0.3])
+
+    output = align(tmp_path / "plot.png", *saved(tmp_path, moved, target))
+    matrix = np.array(output.split("source to target:")[1].split(), float).reshape(4, 4)
+    errors = np.linalg.norm(moved @ matrix[:3, :3].T + matrix[:3, 3] - source, axis=1)
+    assert np.nanmax(errors) < tolerance
+    before, after = residuals_in(output)
+    assert after < before / 3
+    assert "warning" not in output
 
 
-def test_las_centroid_of_a_copc_file(data):
-    pytest.importorskip("laspy")
-    output = centroid_of(data / "simple.copc.laz", ranks=2)
-    centroid = json.loads(re.search(r"1065 points, centroid (.*)", output)[1])
-    assert centroid == pytest.approx([637296.74, 851249.54, 434.10], abs=0.005)
+@pytest.mark.parametrize("mirror", [1, -1])
+def test_kabsch_finds_the_best_rotation_and_never_a_reflection(mirror):
+    pytest.importorskip("matplotlib")
+    transform = pytest.importorskip("scipy.spatial.transform")
+    points, noise = torch.randn(2, 50, 3, dtype=torch.float64).numpy()
+    goals = points * [3, 2, mirror] @ turn(70, 20, -40).T + noise / 10 + [5e5, 5e6, 0]
+    weights = torch.rand(50, dtype=torch.float64).numpy()
+    motion = example("align_scans").kabsch(points, goals, weights)
+    start, end = (np.average(each, 0, weights) for each in (points, goals))
+    expected, _ = transform.Rotation.align_vectors(goals - end, points - start, weights)
+    np.testing.assert_allclose(motion.rotation, expected.as_matrix(), atol=1e-9)
+    np.testing.assert_allclose(motion.of(start), end, rtol=0, atol=1e-7)
+
+
+def test_align_scans_awkward_files(tmp_path):
+    plane = np.indices((30, 30, 1)).reshape(3, -1).T
+    picture = tmp_path / "plot.png"
+    for clouds, message in [
+        ([plane], "two scans"),
+        ([plane, plane[:, :2]], "cannot read"),
+        ([plane, np.full((99, 3), np.nan)], "only 0 finite points"),
+        ([plane, np.ones((99, 3))], "fills only 1 voxels"),
+        ([plane, plane + 1000], "only 0 pairs"),
+        ([plane[:, ::-1], plane], "only 0 pairs"),
+    ]:
+        assert message in align(picture, *saved(tmp_path, *clouds), check=False)
+    assert "must be positive" in align(picture, "--voxel", "nan", check=False)
+    assert "no name for a picture" in align(tmp_path / "0.npy", check=False)
+    assert not picture.exists()
+    assert "can slide" in align(picture, *saved(tmp_path, plane + 0.25, plane))
+    rough = plane + np.random.default_rng(0).normal(0, [0, 0, 0.3], plane.shape)
+    assert "still lie apart" in align(picture, *saved(tmp_path, rough, plane))
 
 
 def test_a_cpp_program_gets_the_same_bits(tmp_path):

@@ -1,0 +1,106 @@
+"""Writes random LAS and LAZ tiles, and works out what downsampling them must give."""
+
+from fractions import Fraction
+from unittest import mock
+
+import cloud_oracle
+import laspy
+import lazrs
+import numpy as np
+import torch
+from laspy.vlrs.vlrlist import VLRList
+
+FIELDS = ["intensity", "red", "green", "blue", "nir"]
+UNIT = Fraction(1, 10_000)  # Every scale, offset and voxel in the tests is a multiple of this.
+
+
+def write_las(
+    path,
+    count,
+    version="1.4",
+    point_format=7,
+    scale=0.01,
+    offsets=(5e5, 5e6, 0),
+    vlrs=(),
+    evlrs=(),
+    wkt=False,
+    **columns,
+):
+    header = laspy.LasHeader(point_format=point_format, version=version)
+    header.offsets, header.scales = np.array(offsets, float), np.full(3, scale)
+    header.global_encoding.wkt = wkt
+    las = laspy.LasData(header)
+    las.vlrs.extend(vlrs)
+    las.evlrs = VLRList(evlrs)
+    las.X, las.Y, las.Z = torch.randint(-100, 100, (3, count)).numpy()
+    for name in fields_of(las):
+        las[name] = torch.randint(2**16, (count,)).numpy()
+    for name, values in columns.items():
+        las[name] = np.array(values)
+    las.write(path)
+    return path
+
+
+def write_uneven_laz(path, chunk_sizes, **options):
+    """Compressed in chunks of their own sizes, as COPC is. laspy alone writes no such file."""
+    write_las(path, sum(chunk_sizes), **options)
+    las = laspy.read(path)
+    vlr = lazrs.LazVlr.new_for_compression(las.point_format.id, 0, use_variable_size_chunks=True)
+    with mock.patch.object(lazrs, "LazVlr") as stand_in:
+        stand_in.new_for_compression.return_value = vlr
+        writer = laspy.open(path, "w", header=las.header, laz_backend=laspy.LazBackend.Lazrs)
+    with writer:
+        for end, size in zip(np.cumsum(chunk_sizes), chunk_sizes, strict=True):
+            if end > size:
+                writer.point_writer.compressor.finish_current_chunk()
+            writer.write_points(las.points[end - size : end])
+    return path
+
+
+def fields_of(las):
+    return [name for name in FIELDS if name in las.point_format.dimension_names]
+
+
+def stored(las):
+    return np.stack([las.X, las.Y, las.Z], 1).astype(np.int64)
+
+
+def in_units(lengths):
+    return np.array([round(Fraction(length) / UNIT) for length in lengths])
+
+
+def crs_of(las):
+    """The records that are neither COPC's nor the compressor's, among VLRs and among EVLRs."""
+    return [
+        [
+            (record.user_id, record.record_id, record.record_data_bytes())
+            for record in records
+            if record.user_id not in ("copc", "laszip encoded")
+        ]
+        for records in (las.vlrs, las.evlrs or [])
+    ]
+
+
+def assert_downsampled(output, files, voxel):
+    """Checks against voxels of whole numbers, counted from the zero of the CRS."""
+    las, tiles = laspy.read(output), [tile for tile in map(laspy.read, files) if len(tile)]
+    points = [
+        stored(tile) * in_units(tile.header.scales) + in_units(tile.header.offsets)
+        for tile in tiles
+    ]
+    fields = [np.stack([tile[name] for name in fields_of(las)], 1) for tile in tiles]
+    kept = np.concatenate([np.array(tile.withheld) == 0 for tile in tiles])
+    _, means, mean_fields, _ = cloud_oracle.voxel_means(
+        torch.from_numpy(np.concatenate(points)[kept]),
+        in_units(np.broadcast_to(voxel, 3)).tolist(),
+        torch.from_numpy(np.concatenate(fields)[kept].astype(float)),
+    )
+    steps = (means.numpy() - in_units(las.header.offsets)) / in_units(las.header.scales)
+    np.testing.assert_array_equal(stored(las), steps.round())
+    for name, column in zip(fields_of(las), mean_fields.T, strict=True):
+        np.testing.assert_array_equal(las[name], column.round(), name)
+    np.testing.assert_array_equal(las.header.mins, las.xyz.min(0))
+    np.testing.assert_array_equal(las.header.maxs, las.xyz.max(0))
+    assert las.header.are_points_compressed
+    assert las.header.number_of_points_by_return[0] == len(las)
+    return las
