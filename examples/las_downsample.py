@@ -73,8 +73,7 @@ def add_tile(
     bar: tqdm,
 ) -> None:
     for records in chunks:
-        # The mean of integers would be float32, and rounding that again can be off by one.
-        fields = np.stack([records[name] for name in averaged_fields(header)], 1, dtype=np.float64)
+        fields = np.stack([records[name] for name in averaged_fields(header)], 1)
         kept = np.asarray(records.withheld) == 0
         voxels.update(positions_of(records, header)[kept], fields[kept])
         bar.update(len(records))
@@ -87,7 +86,7 @@ def accumulate(
     with exit_on_failure("make the voxel grid"):
         voxels = VoxelAccumulator(in_steps(voxel, header), steps_from_offset(np.zeros(3), header))
     # Gives the result its shape if every tile is empty.
-    voxels.update(np.empty((0, 3)), np.empty((0, len(averaged_fields(header)))))
+    voxels.update(np.empty((0, 3)), np.empty((0, len(averaged_fields(header))), np.uint16))
     with joined_ranks() as (rank, ranks):
         shares = shares_of([tile.header.point_count for tile in tiles], rank, ranks)
         total = sum(map(len, shares))
@@ -176,7 +175,8 @@ def main() -> None:
     header = common_header(tiles, keep_colours=not options.no_colours)
     voxels = accumulate(tiles, header, voxel, options.chunk_points)
     if voxels is not None:
-        _, points, fields, counts = voxels.result()
+        # Rounding a float32 mean again could be off by one.
+        _, points, fields, counts = voxels.result(np.float64)
         with (
             exit_on_failure(f"write {options.output}"),
             replacing(options.output.resolve()) as file,

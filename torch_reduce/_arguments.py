@@ -3,6 +3,7 @@
 torch.compile traces it, and with torch 2.8 cannot trace a `|` in `isinstance`.
 """
 
+import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
@@ -122,7 +123,7 @@ def _check_exact(name: str, given: Any) -> None:
     if hasattr(given, "tolist") and not torch.compiler.is_compiling():
         given = None if isinstance(given, Tensor) and name == "origin" else given.tolist()
     for entry in given if isinstance(given, (list, tuple)) else [given]:
-        if type(entry) is int and abs(entry) > 2**53:
+        if isinstance(entry, numbers.Integral) and abs(int(entry)) > 2**53:
             raise RuntimeError(f"an integer {name} must not pass 2^53 in size, but has {entry}")
 
 

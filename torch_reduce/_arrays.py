@@ -26,9 +26,14 @@ def _is_real(dtype: np.dtype) -> bool:
     return dtype.kind in "biuf" and dtype.itemsize <= 8
 
 
+def _has_mask(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_mask, value))
+    return isinstance(value, np.ma.MaskedArray)
+
+
 def _array(name: str, value: Any) -> np.ndarray:
-    parts = value if isinstance(value, list | tuple) else [value]
-    if any(isinstance(part, np.ma.MaskedArray) for part in parts):
+    if _has_mask(value):
         raise ArgumentTypeError(
             f"{name} is a masked array, whose mask would be lost. Pass its .data, and choose rows "
             "with mask, which is true for those to keep, or with negative entries of index or batch"
@@ -49,8 +54,9 @@ def _array(name: str, value: Any) -> np.ndarray:
 def as_tensor(name: str, value: Any) -> Tensor:
     array = _array(name, value)
     dtype = array.dtype.newbyteorder("=")
-    # Labels and neighbour lists come in any integer type.
-    if name in _LISTS and dtype.kind in "iu" and dtype != np.int32 and np.can_cast(dtype, np.int64):
+    # Labels and neighbour lists come in any integer type, and NumPy takes [] for floats.
+    is_narrow = dtype.kind in "iu" and dtype != np.int32 and np.can_cast(dtype, np.int64)
+    if name in _LISTS and (is_narrow or array.size == 0):
         dtype = np.dtype(np.int64)
     has_steps = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
     if dtype != array.dtype or not has_steps or not array.flags.aligned:
@@ -73,7 +79,7 @@ def _for_torch(parameter: inspect.Parameter, value: Any) -> Any:
     if parameter.name == "dtype":
         return _torch_type(value)
     # For one cloud, mean(x, 0) would quietly keep no point.
-    if parameter.name == "lengths" and isinstance(value, int | tuple):
+    if parameter.name == "lengths" and isinstance(value, int | np.integer | tuple):
         raise ArgumentTypeError(
             f"lengths must be an array or a list, but is {value!r}. The second argument is not "
             "axis, which only sum and mean take, by the name dim"

@@ -91,14 +91,14 @@ def rescale(
     centre: Value,
     radius: Value,
     pulls: Value,
-    units: Value,
+    scaled: Value,
     shift: Value,
 ) -> Value:
     rows = Padded(points, len(points.shape), mask)
     divisor = op.Unsqueeze(op.Cast(radius, to=DOUBLE), [-2, -1])
     divisor = op.Where(op.Equal(divisor, constant(0.0)), constant(1.0), divisor)
     moved = op.Div(op.Sub(rows.values, rows.spread(op.Cast(centre, to=DOUBLE))), divisor)
-    moved = op.Add(moved, op.Mul(rows.factors(pulls), op.Cast(units, to=DOUBLE)))
+    moved = op.Add(moved, op.Mul(rows.factors(pulls), op.Cast(scaled, to=DOUBLE)))
     if shift is not None:
         moved = op.Add(moved, rows.spread(op.Cast(shift, to=DOUBLE)))
     return op.Cast(rows.only(moved), to=points.dtype)

@@ -44,6 +44,10 @@ class Grid:
         if self.shortest() != other.shortest():
             raise ValueError(f"{name} must have this accumulator's {self}, but has {other}")
 
+    def require_axes(self, columns: "Columns", name: str) -> None:
+        if {len(self.size), len(self.origin)} - {1, columns.dimensions}:
+            raise ValueError(f"{name} has {columns}, which do not fit this accumulator's {self}")
+
     def __str__(self) -> str:
         return f"size {list(self.size)} and origin {list(self.origin)}"
 
@@ -132,12 +136,10 @@ class VoxelTable:
     def _make_room(self, words: list[int], summands: int) -> None:
         if self._summands + summands > _MOST_SUMMANDS:
             carried = self.contents().carried()
-            self._set_sums(carried.words, _padded(carried.sums, len(self._cells)))
+            self._set_sums(carried.words, _grown(carried.sums, len(self._cells)))
             self._summands = carried.summands
         if missing := sorted(set(words).difference(self._words)):
-            self._set_sums(
-                self._words + missing, torch.nn.functional.pad(self._sums, (0, len(missing)))
-            )
+            self._set_sums(self._words + missing, _grown(self._sums, len(self._sums), len(missing)))
 
     def _rows_for(self, cells: Tensor) -> tuple[Tensor, Tensor]:
         """The row of each of these distinct cells, and the cells that must yet be entered."""
@@ -149,9 +151,9 @@ class VoxelTable:
         if total > len(self._cells):
             # Growing by half keeps both the copying and the spare rows in proportion.
             room = max(total, self._voxels * 3 // 2)
-            self._cells, self._sums = _padded(held, room), _padded(self.contents().sums, room)
+            self._cells, self._sums = _grown(held, room), _grown(self.contents().sums, room)
         if 2 * total > len(self._slots):
-            slots = self._slots.new_zeros(1 << (2 * total - 1).bit_length())
+            slots = _grown(held[:0, :1], 1 << (2 * total - 1).bit_length()).view(-1)
             torch.ops.reduce._enter_cells(slots, held, 0)
             self._slots = slots
         return rows, torch.ops.reduce.gather(cells, missing)
@@ -163,5 +165,7 @@ class VoxelTable:
         self._voxels = total
 
 
-def _padded(rows: Tensor, count: int) -> Tensor:
-    return torch.cat([rows, rows.new_zeros(()).expand(count - len(rows), rows.size(1))])
+def _grown(rows: Tensor, count: int, more_columns: int = 0) -> Tensor:
+    """A copy with zeros below and to the right."""
+    grown: Tensor = torch.ops.reduce._grown(rows, [count, rows.size(1) + more_columns])
+    return grown

@@ -4,6 +4,7 @@ They take whatever `numpy.asarray` does, but for masked arrays. `dtype` is NumPy
 """
 
 import contextlib
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,6 +39,9 @@ class _Accumulating:
     """What both accumulators do alike."""
 
     _tensors: Any
+
+    def __copy__(self) -> "_Accumulating":
+        return copy.deepcopy(self)
 
     def merge(self, other: "_Accumulating") -> None:
         """Adds what `other` has seen, and leaves `other` as it is."""
@@ -102,8 +106,8 @@ class VoxelAccumulator(_Accumulating):
     def update(self, points: Any, features: Any = None) -> None:
         _update_voxels(self._tensors, points, features)
 
-    def result(self) -> Any:
-        return as_arrays(self._tensors.result())
+    def result(self, dtype: Any = None) -> Any:
+        return _result(self._tensors, dtype)
 
 
 _update = on_arrays(torch_reduce.Accumulator.update)
@@ -111,3 +115,4 @@ _sum = on_arrays(torch_reduce.Accumulator.sum)
 _mean = on_arrays(torch_reduce.Accumulator.mean)
 _voxel_accumulator = on_arrays(torch_reduce.VoxelAccumulator)
 _update_voxels = on_arrays(torch_reduce.VoxelAccumulator.update)
+_result = on_arrays(torch_reduce.VoxelAccumulator.result)

@@ -65,8 +65,11 @@ class VoxelAccumulator:
         """
         self._table = _updated(_voxel_ranks.merged(self._grid, self._table, group))
 
-    def result(self) -> VoxelMeans:
-        """The `cells` of `voxelize`, and the rest as `voxel_downsample` gives them."""
+    def result(self, dtype: torch.dtype | None = None) -> VoxelMeans:
+        """The `cells` of `voxelize`, and the rest as `voxel_downsample` gives them.
+
+        As there, `dtype` is that of the features' means.
+        """
         table = _updated(self._table)
         columns, sums = table.columns, table.contents()
         order = sums.order()
@@ -75,7 +78,9 @@ class VoxelAccumulator:
         features = None
         if columns.feature_type is not None:
             own = range(columns.dimensions, columns.count)
-            features = sums.means(order, own, feature_mean_type(columns.feature_type))
+            features = sums.means(
+                order, own, feature_mean_type(columns.feature_type) if dtype is None else dtype
+            )
             features = features.view(len(order), *columns.feature_shape)
         return VoxelMeans(sums.cells[order], points, features, sums.sums[order, 0])
 
@@ -88,9 +93,22 @@ class VoxelAccumulator:
         """Replaces the contents. A damaged or newer state, or another grid's, raises ValueError."""
         grid, table = _voxel_state.decode(state_dict)
         self._grid.require_same(grid, "state_dict")
+        if table is not None:
+            self._grid.require_axes(table.columns, "state_dict")
         self._table = table
 
+    # Copies and pickles go through the stored format, so they share nothing and stay readable.
+
+    def __getstate__(self) -> dict[str, Any]:
+        grid = self._grid.size, self._grid.origin
+        return vars(self) | {"_grid": grid, "_table": self.state_dict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _grid=Grid(*state["_grid"]))
+        self.load_state_dict(state["_table"])
+
     def _table_for(self, columns: Columns, device: torch.device, name: str) -> VoxelTable:
+        self._grid.require_axes(columns, name)
         if self._table is None:
             return VoxelTable(columns, device)
         self._table.columns.require_same(columns, name)

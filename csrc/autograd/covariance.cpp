@@ -4,7 +4,8 @@
 //   mean = Σ w x / W      cov = Σ w d dᵀ / (W - k)
 //
 // Since Σ w d is zero, the mean's own derivative drops out of the matrix's. A result that was
-// filled gets a divisor of zero here, which gives it no derivative.
+// filled gets a divisor of zero here, so it gives its finite rows no derivative. W is rounded
+// before k is taken off, which errs no more than a last bit of one weight would.
 #include <torch/library.h>
 
 #include "autograd/cloud_call.h"

@@ -66,7 +66,7 @@ inline bool sorts_at_once(const VoxelGrid& grid, const DeviceInfo& device, Route
          grid.rows <= kVoxelSortRows * device.multiprocessors;
 }
 
-// In how many stretches scattered writes to `inverse` would stay in the cache.
+// In how many passes scattered writes to `inverse` would stay in the cache.
 inline int64_t inverse_passes(const VoxelGrid& grid, const DeviceInfo& device) {
   return ceil_div(grid.rows * int64_t{sizeof(int64_t)} * kInverseCacheDivisor, device.l2_bytes);
 }

@@ -83,19 +83,20 @@ inline constexpr int64_t kMaxLongGroups = 2048;
 inline constexpr int kRowsInTurns = 8;
 inline constexpr int64_t kMinTurnBlocksPerSm = 64;
 
-// A team for a covariance takes this many columns, and one that centres takes this many at a time.
+// Covariance teams take this many columns, and centring teams this many at a time.
 inline constexpr int kPointColumns = 3;
-// The first kind needs this many registers for a bundle of points and all their totals.
+// Covariance teams need this many registers for a bundle of points and all their totals.
 inline constexpr int kPointTeamRegisters = 96;
 inline constexpr int kPointTeamLanes = 256;
-// The second kind saves launches. With more to do than this, in a cloud or in all, those pay.
+// Centring teams save launches. With more to do than this, in a cloud or in all, those pay.
 inline constexpr int64_t kMaxCentredColumns = 16;
 inline constexpr int64_t kMaxCentredCloud = 3 * kLoneShortRows;
 inline constexpr int64_t kMaxCentredElements = 1 << 21;
-// Loads in flight for each thread that measures rows, and for each that moves values.
+// Loads in flight for each thread that measures rows, and for each that moves values or packs.
 inline constexpr int kCentredRows = 4;
 inline constexpr int kCentredElements = 6;
-// A block's share of a long cloud: two rounds of the first, and four of the second.
+inline constexpr int kCentredPacks = 3;
+// A block's share of a long cloud: two rounds of those loads of points, or of packs.
 inline constexpr int64_t kStretchElements = 2 * kCentredRows * 3 * kSimpleThreads;
 
 // Medium groups, by strips.

@@ -180,20 +180,19 @@ struct KeyWord {
   bool drops_rows = false;
   int bits[kMaxCellColumns] = {};
   int64_t lowest[kMaxCellColumns] = {};
+  double origin[kMaxDimensions] = {};  // as the survey read it
 
-  // The word that starts at this column, for a survey that is in range.
-  static REDUCE_INLINE KeyWord from(const VoxelGrid& grid, const Survey& survey, int column) {
-    KeyWord word{column, column, 0, static_cast<int64_t>(survey.kept) < grid.rows};
-    for (; column < grid.columns(); word.end_column = ++column) {
-      const int64_t lowest = survey.end_cell(grid, column, false);
-      const int64_t highest = survey.end_cell(grid, column, true);
-      const int bits = lowest == highest ? 0 : bit_width(highest - lowest);
-      if (word.cell_bits + bits > 63) break;
-      word.cell_bits += bits;
-      word.bits[column] = bits;
-      word.lowest[column] = lowest;
+  // Becomes the word that starts at this column, for a survey that is in range.
+  REDUCE_INLINE void start_at(const VoxelGrid& grid, const Survey& survey, int column) {
+    *this = {column, column, 0, static_cast<int64_t>(survey.kept) < grid.rows};
+    for (int d = 0; d < kMaxDimensions; ++d) origin[d] = survey.origin[d];
+    for (; column < grid.columns(); end_column = ++column) {
+      lowest[column] = survey.end_cell(grid, column, false);
+      const int64_t span = survey.end_cell(grid, column, true) - lowest[column];
+      bits[column] = span == 0 ? 0 : bit_width(span);
+      if (cell_bits + bits[column] > 63) break;
+      cell_bits += bits[column];
     }
-    return word;
   }
 
   REDUCE_INLINE int key_bits() const { return larger(1, cell_bits + (drops_rows ? 1 : 0)); }
@@ -204,7 +203,7 @@ struct KeyWord {
     for (int d = 0; d < kMaxDimensions; ++d) {
       const int column = grid.first_axis_column() + d;
       if (d >= grid.dimensions || column < first_column || column >= end_column) continue;
-      const int64_t cell = grid.cell_of(point.position[d], grid.origin_at(d), d);
+      const int64_t cell = grid.cell_of(point.position[d], origin[d], d);
       packed = packed << bits[column] | static_cast<uint64_t>(cell - lowest[column]);
     }
     return packed;

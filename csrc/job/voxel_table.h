@@ -2,6 +2,7 @@
 // voxel: the count, then those words of its columns' exact sums that any value has touched so far.
 // A hash table finds a cell's row.
 //
+// On a GPU any items may run at once. cpu/voxel_table.cpp keeps those apart that write one word.
 // The arrays are the accumulator's own. Still, no entry of them can lead a step outside them.
 #pragma once
 
@@ -41,23 +42,20 @@ struct CellTable {
   }
 };
 
-// On the CPU, a step that kSharesWrites runs on one thread, and upcoming() names the memory that an
-// item will miss in the cache.
-
 // The row of each of some cells, or -1.
 struct FindCells {
-  static constexpr bool kSharesWrites = false;
   CellTable table;
   const int64_t* cells;
   int64_t* rows;
 
-  REDUCE_INLINE const void* upcoming(int64_t item) const {
-    return table.entry(table.hash_of(cells + item * table.dimensions), 0);
+  REDUCE_INLINE uint64_t hash_of(int64_t item) const {
+    return table.hash_of(cells + item * table.dimensions);
   }
 
-  REDUCE_INLINE void operator()(int64_t item) const {
+  REDUCE_INLINE void operator()(int64_t item) const { find(item, hash_of(item)); }
+
+  REDUCE_INLINE void find(int64_t item, uint64_t hash) const {
     const int64_t* cell = cells + item * table.dimensions;
-    const uint64_t hash = table.hash_of(cell);
     rows[item] = -1;
     for (uint64_t step = 0; step < table.slots && *table.entry(hash, step) != 0; ++step) {
       const int64_t row = table.candidate(*table.entry(hash, step), hash);
@@ -74,15 +72,12 @@ struct FindCells {
 
 // Enters the table's rows from `first` on, whose cells differ from each other and from all before.
 struct EnterCells {
-  static constexpr bool kSharesWrites = true;
   CellTable table;
   int64_t first;
 
   REDUCE_INLINE uint64_t hash_of(int64_t item) const {
     return table.hash_of(table.cells + (first + item) * table.dimensions);
   }
-
-  REDUCE_INLINE const void* upcoming(int64_t item) const { return table.entry(hash_of(item), 0); }
 
   REDUCE_INLINE void operator()(int64_t item) const {
     const uint64_t hash = hash_of(item);
@@ -105,6 +100,8 @@ struct ChunkRows {
   Operand arrays[2];
   int64_t columns[2];
   const int64_t* voxels;
+
+  REDUCE_INLINE int64_t words() const { return (columns[0] + columns[1]) * kExactWords; }
 
   // Calls `visit(word, amount)` for what the row adds to its columns' exact sums, whose words are
   // numbered one sum after another. An amount is not zero, and under 2^32 in size.
@@ -132,11 +129,8 @@ struct ChunkRows {
 
 // Marks the words that the chunk touches.
 struct MarkWords {
-  static constexpr bool kSharesWrites = true;
   ChunkRows chunk;
   uint8_t* marks;
-
-  REDUCE_INLINE const void* upcoming(int64_t /*item*/) const { return marks; }
 
   REDUCE_INLINE void operator()(int64_t item) const {
     if (chunk.voxels[item] < 0) return;
@@ -148,7 +142,6 @@ struct MarkWords {
 
 // Adds the chunk to its voxels' rows, in which each marked word has a place.
 struct AddWords {
-  static constexpr bool kSharesWrites = true;
   ChunkRows chunk;
   const int64_t* places;
   int64_t* sums;
@@ -157,10 +150,6 @@ struct AddWords {
 
   REDUCE_INLINE bool has_row(int64_t item) const {
     return static_cast<uint64_t>(chunk.voxels[item]) < static_cast<uint64_t>(rows);
-  }
-
-  REDUCE_INLINE const void* upcoming(int64_t item) const {
-    return sums + (has_row(item) ? chunk.voxels[item] * width : 0);
   }
 
   REDUCE_INLINE void operator()(int64_t item) const {

@@ -90,14 +90,14 @@ struct Products {
   }
 };
 
-// (value - centre) / radius + pull * unit + shift: the derivative of normalize in both directions.
-// A radius of 0 scales nothing.
+// (value - centre) / radius + pull * scaled + shift: the derivative of normalize in both
+// directions. A radius of 0 scales nothing.
 struct Rescale {
   OfRows values;
   OfGroups centres;
   OfGroups radii;
   OfRows pulls;
-  OfRows units;
+  OfRows scaled;
   OfGroups shifts;
 
   template <class Tile>
@@ -106,9 +106,9 @@ struct Rescale {
     const auto centre = tile.load(centres);
     const auto radius = tile.load(radii);
     const auto pull = tile.load(pulls);
-    const auto unit = tile.load(units);
+    const auto along = tile.load(scaled);
     tile.set(own, [&](int i) REDUCE_INLINE_LAMBDA {
-      return (own[i] - centre[i]) / (radius[i] == 0 ? 1 : radius[i]) + pull[i] * unit[i];
+      return (own[i] - centre[i]) / (radius[i] == 0 ? 1 : radius[i]) + pull[i] * along[i];
     });
     if (shifts) {
       const auto shift = tile.load(shifts);

@@ -71,7 +71,7 @@ FourTensors marked_normalize(const Tensor& points, const OptionalTensor& lengths
 }
 
 Tensor rescale(const Tensor& points, const OptionalTensor& mask, const Tensor& centre,
-               const Tensor& radius, const Tensor& pulls, const Tensor& units,
+               const Tensor& radius, const Tensor& pulls, const Tensor& scaled,
                const OptionalTensor& shift) {
   const Checks checks("_rescale", "points", points);
   checks.floats("points", points);
@@ -84,14 +84,14 @@ Tensor rescale(const Tensor& points, const OptionalTensor& mask, const Tensor& c
   if (is_given(shift)) checks.typed("shift", *shift, work, grouped.groups_shape());
   checks.typed("radius", radius, type, shape.slice(0, shape.size() - 2));
   checks.typed("pulls", pulls, work, shape.slice(0, shape.size() - 1));
-  checks.typed("units", units, type, shape);
+  checks.typed("scaled", scaled, type, shape);
   Tensor result = new_result(points, shape, type);
   if (points.is_meta()) return result;
 
   const Heads heads = grouped.heads();
   Rescale formula{grouped.of_rows(heads, points), grouped.of_groups(heads, centre),
                   grouped.of_groups(heads, radius.unsqueeze(-1).expand_as(centre)),
-                  grouped.of_rows(heads, pulls), grouped.of_rows(heads, units)};
+                  grouped.of_rows(heads, pulls), grouped.of_rows(heads, scaled)};
   if (is_given(shift)) formula.shifts = grouped.of_groups(heads, *shift);
   grouped.map(grouped.members(heads), storing(formula, work, destination(result, heads.columns())));
   return result;

@@ -119,7 +119,7 @@ TORCH_LIBRARY(reduce, library) {
          "-> (Tensor points, Tensor centroid, Tensor radius, Tensor farthest)");
   define(TORCH_FN(rescale),
          "_rescale(Tensor points, Tensor? mask, Tensor centre, Tensor radius, Tensor pulls, "
-         "Tensor units, Tensor? shift) -> Tensor");
+         "Tensor scaled, Tensor? shift) -> Tensor");
   define(TORCH_FN(squared_distances),
          "_squared_distances(Tensor x, Tensor index, Tensor centre) -> Tensor");
   define(TORCH_FN(softmax_slope),

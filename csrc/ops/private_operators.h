@@ -116,11 +116,11 @@ Tensor quadratic(const Tensor& x, int64_t form, const OptionalTensor& list,
 FourTensors marked_normalize(const Tensor& points, const OptionalTensor& lengths,
                              const OptionalTensor& mask, bool skip_nonfinite);
 
-// For clouds: (points - centre) / radius + pulls * units + shift, and 0 where the mask is false. A
-// radius of 0 counts as 1. `radius` [...] and `units` have the points' type. `pulls` [..., N] and
+// For clouds: (points - centre) / radius + pulls * scaled + shift, and 0 where the mask is false. A
+// radius of 0 counts as 1. `radius` [...] and `scaled` have the points' type. `pulls` [..., N] and
 // the two [..., C] are float32 or float64, and no narrower than that.
 Tensor rescale(const Tensor& points, const OptionalTensor& mask, const Tensor& centre,
-               const Tensor& radius, const Tensor& pulls, const Tensor& units,
+               const Tensor& radius, const Tensor& pulls, const Tensor& scaled,
                const OptionalTensor& shift);
 
 // voxelize(), and the points in each voxel. To find them from `ptr` takes a tenth of a small call.

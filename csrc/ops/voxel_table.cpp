@@ -60,10 +60,23 @@ void enter_cells(const Tensor& table, const Tensor& held, int64_t first) {
   run_step(table, held.size(0) - first, step);
 }
 
+// Rows are reached at random, so it matters that these get huge pages.
+Tensor grown(const Tensor& rows, at::IntArrayRef shape) {
+  const Checks checks("_grown", "rows", rows);
+  checks.require(
+      rows.dim() == 2 && shape.size() == 2 && rows.size(0) <= shape[0] && rows.size(1) <= shape[1],
+      "rows must be a matrix that fits in shape");
+  Tensor result = new_result(rows, c10::fromIntArrayRefSlow(shape), rows.scalar_type());
+  const Tensor top = result.narrow(0, 0, rows.size(0));
+  top.narrow(1, 0, rows.size(1)).copy_(rows);
+  top.slice(1, rows.size(1)).zero_();
+  result.slice(0, rows.size(0)).zero_();
+  return result;
+}
+
 Tensor mark_words(const Tensor& points, const Tensor& features, const Tensor& voxels) {
   const ChunkRows chunk = chunk_of(Checks("_mark_words", "points", points), features, voxels);
-  Tensor marks = at::zeros({(chunk.columns[0] + chunk.columns[1]) * kExactWords},
-                           points.options().dtype(at::kBool));
+  Tensor marks = at::zeros({chunk.words()}, points.options().dtype(at::kBool));
   run_step(points, points.size(0),
            MarkWords{chunk, static_cast<uint8_t*>(marks.mutable_data_ptr())});
   return marks;
@@ -74,7 +87,7 @@ void add_words(const Tensor& points, const Tensor& features, const Tensor& voxel
   const Checks checks("_add_words", "points", points);
   const AddWords step{chunk_of(checks, features, voxels), words_of(checks, "places", places, 1),
                       words_of(checks, "sums", sums, 2), sums.size(0), sums.size(1)};
-  checks.shape("places", places, {(points.size(1) + features.size(1)) * kExactWords});
+  checks.shape("places", places, {step.chunk.words()});
   run_step(points, points.size(0), step);
 }
 
@@ -86,6 +99,7 @@ TORCH_LIBRARY_FRAGMENT(reduce, library) {
     for (const auto device : {at::kCPU, at::kCUDA})
       library.impl(torch::schema(schema).name().c_str(), device, kernel);
   };
+  define(TORCH_FN(grown), "_grown(Tensor rows, int[] shape) -> Tensor");
   define(TORCH_FN(find_cells), "_find_cells(Tensor table, Tensor held, Tensor cells) -> Tensor");
   define(TORCH_FN(enter_cells), "_enter_cells(Tensor(a!) table, Tensor held, int first) -> ()");
   define(TORCH_FN(mark_words),

@@ -26,7 +26,7 @@ std::vector<KeyWord> key_words(const Checks& checks, const VoxelGrid& grid, cons
   check_range(checks, grid, survey);
   std::vector<KeyWord> words;
   for (int column = 0; column < grid.columns(); column = words.back().end_column)
-    words.push_back(KeyWord::from(grid, survey, column));
+    words.emplace_back().start_at(grid, survey, column);
   return words;
 }
 

@@ -103,6 +103,7 @@ def test_lists_scalars_and_indices_of_other_types():
     total = trn.sum(np.broadcast_to(np.ulonglong(3), 5), "float32")
     assert (type(total), total.shape, total.dtype, total) == (np.ndarray, (), np.float32, 15)
     assert trn.sum(2.5) == 2.5
+    assert trn.scatter(np.empty(0), [], 2).tolist() == [0, 0]
     assert trn.scatter([1.0, 2, 4], np.array([1, 1, 0], np.uint8), reduce="sum").tolist() == [4, 3]
 
 
@@ -121,7 +122,7 @@ MASKED = np.ma.array([1.0, 2], mask=[0, 1])
     ("call", "message"),
     [
         (lambda: trn.mean(MASKED), "points is a masked array.*with mask"),
-        (lambda: trn.mean([MASKED, MASKED]), "points is a masked array"),
+        (lambda: trn.mean([[MASKED, MASKED]]), "points is a masked array"),
         (lambda: trn.mean([1.0, 2], weights=MASKED), "weights is a masked array"),
         (lambda: trn.Accumulator().update(MASKED), "points is a masked array"),
         (lambda: trn.VoxelAccumulator(MASKED), "size is a masked array"),
@@ -132,6 +133,7 @@ MASKED = np.ma.array([1.0, 2], mask=[0, 1])
         (lambda: trn.sum([1.0], torch.float32), "dtype must be one of NumPy's"),
         (lambda: trn.sum([1.0], 0), "dtype must be one of NumPy's"),
         (lambda: trn.mean([[1.0]], 0), "lengths must be an array.*second argument is not axis"),
+        (lambda: trn.mean([[1.0]], np.int64(0)), "lengths must be an array"),
         (lambda: trn.Accumulator().merge(tr.Accumulator()), "other must be.*numpy.Accumulator"),
     ],
 )

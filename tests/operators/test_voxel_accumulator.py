@@ -82,6 +82,11 @@ def test_features_of_any_shape(shape, device):
     assert_same_bits(actual, cloud_oracle.voxel_means(points, [1], features))
 
 
+def test_integer_features_come_back_whole_in_float64(device):
+    chunk = torch.ones(1, 3, device=device), torch.tensor([84949786], device=device).int()
+    assert filled(1, chunk).result(torch.float64).features.tolist() == [84949786]
+
+
 def test_cells_that_float64_cannot_tell_apart(device):
     points = torch.tensor([[2**53, 0], [2**53 - 1, 5], [-(2**53), 1], [2**53 - 2, 9]])
     origin = torch.tensor([-(2**53), 0])
@@ -126,10 +131,11 @@ def test_nothing_is_shared_or_recorded():
     points = torch.randn(50, 3, requires_grad=True)
     with torch.inference_mode():
         first = filled(1, (points[:20] * 1, points[:20] * 1))
+        copies = [filled(1), filled(1), copy.copy(first), copy.deepcopy(first)]
+        copies.append(pickle.loads(pickle.dumps(first)))
     state, result = first.state_dict(), first.result()
-    copies = [copy.deepcopy(first), pickle.loads(pickle.dumps(first)), *(filled(1) for _ in "ab")]
-    copies[2].merge(first)
-    copies[3].load_state_dict(state)
+    copies[0].merge(first)
+    copies[1].load_state_dict(state)
     for accumulator in copies:
         accumulator.update(points[20:], points[20:])
         assert_same_bits(accumulator.result(), cloud_oracle.voxel_means(points, [1], points))
@@ -176,6 +182,13 @@ def test_a_call_that_raises_changes_nothing(call, error, message):
 def test_a_bad_grid_is_refused_at_once(size, origin, name):
     with pytest.raises(RuntimeError, match=f"{name} must"):
         tr.VoxelAccumulator(size, origin)
+
+
+def test_a_size_for_each_axis_takes_no_points_of_other_axes():
+    flat = filled(1, (ONES[:, :2],))
+    for take in (lambda a: a.merge(flat), lambda a: a.load_state_dict(flat.state_dict())):
+        with pytest.raises(ValueError, match=r"\[N, 2\] points.*do not fit"):
+            take(tr.VoxelAccumulator([1, 1, 1]))
 
 
 def test_a_damaged_or_newer_state():

@@ -114,7 +114,7 @@ def test_integers_past_float64_are_refused(far, device):
     points = torch.tensor([[0], [far]], device=device)
     with pytest.raises(RuntimeError, match=r"integer points must not pass 2\^53"):
         tr.voxelize(points, 2**40)
-    for origin in (far, [far], np.array([far]), points[1]):
+    for origin in (far, [far], [np.int64(far)], np.array([far]), points[1]):
         with pytest.raises(RuntimeError, match=r"integer origin must not pass 2\^53"):
             tr.voxelize(points[:1], 2**40, origin=origin)
     assert tr.voxelize(points, 1, torch.tensor([0, -1], device=device)).inverse.tolist() == [0, -1]

@@ -17,7 +17,7 @@ struct Totals {
   }
 };
 
-// Every thread of the block calls these three.
+// Every lane of a warp calls these three, and if a team is larger, every thread of the block.
 
 __device__ __forceinline__ void sync_team(int lanes) {
   lanes > kWarp ? __syncthreads() : __syncwarp();

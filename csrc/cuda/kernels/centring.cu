@@ -11,7 +11,7 @@ namespace {
 template <class T>
 class Stretch {
  public:
-  // `rows` has under 2^31 rows and elements, unless it is one row.
+  // `rows` are far fewer than 2^31.
   __device__ __forceinline__ Stretch(const Job& job, int64_t group, RowRange rows, int lanes)
       : job_(job),
         group_(group),
@@ -36,7 +36,9 @@ class Stretch {
     if (centring.radii != nullptr && first_ == 0 && lane_ == 0)
       static_cast<T*>(centring.radii)[group_] = radius;
     T* points = static_cast<T*>(centring.points) + (group_ * job_.rows + first_) * job_.columns;
-    if (job_.columns == 3) {
+    if (has_whole_packs(points)) {
+      move_packs(points, as_real(radius));
+    } else if (job_.columns == 3) {
       move(points, std::integral_constant<int, 3>{}, as_real(radius));
     } else {
       move(points, job_.columns, as_real(radius));
@@ -84,6 +86,46 @@ class Stretch {
         const auto offset = [&](int64_t c) { return centred(point[i][c], centroid[c]); };
         if (is_kept[i])
           visit(first + i * lanes_, Reach::of_row<T>(std::integral_constant<int, 3>{}, offset));
+      }
+    }
+  }
+
+  static constexpr int kPack = 16 / sizeof(T);
+
+  // Of points that lie back to back, with no mask.
+  __device__ __forceinline__ bool has_whole_packs(const T* points) const {
+    const auto addresses =
+        reinterpret_cast<uintptr_t>(points) | reinterpret_cast<uintptr_t>(values_);
+    return job_.columns == 3 && job_.values.row_stride == 3 && job_.values.column_stride == 1 &&
+           !job_.mask && addresses % 16 == 0 && rows_ % kPack == 0;
+  }
+
+  __device__ __forceinline__ void move_packs(T* points, RealOf<T> radius) const {
+    using Values = Pack<T, kPack>;
+    const int packs = rows_ * 3 / kPack;
+    const auto centroid = Pack<T, 3>::load(centroid_, 1);
+#pragma unroll 1
+    for (int first = lane_; first < packs; first += kCentredPacks * lanes_) {
+      Values values[kCentredPacks] = {};
+#pragma unroll
+      for (int i = 0; i < kCentredPacks; ++i) {
+        if (first + i * lanes_ < packs)
+          values[i] = reinterpret_cast<const Values*>(values_)[first + i * lanes_];
+      }
+#pragma unroll
+      for (int i = 0; i < kCentredPacks; ++i) {
+        const int element = (first + i * lanes_) * kPack;
+        if (element >= rows_ * 3) break;
+        const int column = element % 3;
+        const auto turned = Pack<T, 3>::of([&](int k) {
+          return column == 0   ? centroid[k]
+                 : column == 1 ? centroid[(k + 1) % 3]
+                               : centroid[(k + 2) % 3];
+        });
+        Values::of([&](int k) {
+          return element + k < 3 * length_ ? moved(values[i][k], turned[k % 3], radius)
+                                           : values[i][k];
+        }).store(points + element);
       }
     }
   }
@@ -221,11 +263,14 @@ void centre_by_stretches(Context& context, const Job& means, const Centring& cen
   };
   with_float_type(means.values.kind, [&]<class T>(T /*zero*/) {
     const int64_t rows = larger<int64_t>(kStretchElements / larger<int64_t>(means.columns, 1), 1);
-    const int64_t measured = larger<int64_t>(rows, kCentredRows * kWarp);
-    if (reaches != nullptr)
-      run(centre_stretches<T, false>, measured, smaller(measured, means.rows) / kCentredRows);
+    // A row's squares are added in order, so one lane takes it however wide it is.
+    const int64_t measured = larger<int64_t>(rows, kWarp);
+    if (reaches != nullptr) {
+      run(centre_stretches<T, false>, measured,
+          smaller(measured, means.rows) / (means.columns == 3 ? kCentredRows : 1));
+    }
     run(centre_stretches<T, true>, rows,
-        smaller(rows, means.rows) * means.columns / kCentredElements);
+        smaller(rows, means.rows) * means.columns / (2 * kCentredElements));
   });
 }
 

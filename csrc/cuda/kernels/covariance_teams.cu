@@ -13,12 +13,12 @@ using Centre = Pack<double, kColumns>;
 // A Bracket serves for narrow values with results of their type. The products then lie within
 // 2^±600, so it neither overflows nor underflows. Larger totals leave room for fewer rows.
 template <class Total>
-constexpr bool kIsQuick = std::is_same_v<Total, Bracket>;
+constexpr bool kIsBracket = std::is_same_v<Total, Bracket>;
 template <class T, class Total>
-using PointsFor = OwnPoints<T, kIsQuick<Total> ? kRowsPerLane : kRowsPerLane / 2>;
+using PointsFor = OwnPoints<T, kIsBracket<Total> ? kRowsPerLane : kRowsPerLane / 2>;
 
 // What lay_out_teams() asks of a reader.
-struct TeamShape {
+struct StandInReader {
   using Term = double;
   static constexpr int kSlots = kColumns;
   static constexpr int kRows = kRowsPerLane;
@@ -52,7 +52,7 @@ __device__ __forceinline__ unsigned store_products(const Job& job, const Group& 
   merge_in_team(group.lanes, totals);
   if (!group.stores) return 0;
   const auto columns = static_cast<int>(job.columns);
-  const Kind kind = kIsQuick<Total> ? kKindOf<T> : job.result_kind;
+  const Kind kind = kIsBracket<Total> ? kKindOf<T> : job.result_kind;
   void* matrix =
       static_cast<char*>(job.result) + int64_t{group.number} * (columns * columns * size_of(kind));
   const SmallCount divisor = job.small_divisor_for(group.kept);
@@ -75,8 +75,8 @@ __device__ __forceinline__ unsigned store_products(const Job& job, const Group& 
 
 // On a lattice, most products cancel to zero, which no bracket of rounded sums settles.
 template <class T>
-__device__ __noinline__ unsigned store_products_closely(const Job& job, Group group,
-                                                        Centre centre) {
+__device__ __noinline__ unsigned store_products_with_errors(const Job& job, Group group,
+                                                            Centre centre) {
   PointsFor<T, HeadAndBracket> points(job, group.number, group.begin, group.rows, group.lanes);
   return store_products<T, HeadAndBracket>(job, group, points, /*is_again=*/false, centre);
 }
@@ -86,7 +86,7 @@ template <class T, class Total, class Sum>
 __device__ __forceinline__ bool store_means(const Job& job, const Group& group,
                                             const Totals<Sum, kColumns>& sums, Centre& centre) {
   const auto columns = static_cast<int>(job.columns);
-  const Kind kind = kIsQuick<Total> ? kKindOf<T> : job.result_kind;
+  const Kind kind = kIsBracket<Total> ? kKindOf<T> : job.result_kind;
   const SmallCount divisor = job.small_divisor_for(group.kept);
   bool is_settled = true;
 #pragma unroll
@@ -128,7 +128,7 @@ __device__ __noinline__ void help_covariances(const TeamLayout& layout, const Jo
 }
 
 template <class T, class Total>
-__global__ void __maxnreg__(kIsQuick<Total> ? kPointTeamRegisters : 2 * kTeamRegisters)
+__global__ void __maxnreg__(kIsBracket<Total> ? kPointTeamRegisters : 2 * kTeamRegisters)
     find_covariances(const __grid_constant__ TeamLayout layout, const __grid_constant__ Job means,
                      const __grid_constant__ Job products) {
   let_successor_start();
@@ -150,9 +150,9 @@ __global__ void __maxnreg__(kIsQuick<Total> ? kPointTeamRegisters : 2 * kTeamReg
   Centre centre;
   const bool is_settled = store_means<T, Total>(means, group, sums, centre) && work.fits;
   unsigned open = store_products<T, Total>(products, group, points, /*is_again=*/true, centre);
-  if constexpr (kIsQuick<Total>) {
+  if constexpr (kIsBracket<Total>) {
     if (any_in_warp_or_team(lanes, open != 0))
-      open = store_products_closely<T>(products, group, centre);
+      open = store_products_with_errors<T>(products, group, centre);
   }
   if (is_first && !is_settled) open = (1U << OuterTerm::outputs(means.columns)) - 1;
   if (__any_sync(kWholeWarp, open != 0)) help_covariances(layout, means, products, open);
@@ -161,7 +161,7 @@ __global__ void __maxnreg__(kIsQuick<Total> ? kPointTeamRegisters : 2 * kTeamReg
 }  // namespace
 
 void reduce_by_covariance_teams(Context& context, const Job& means, const Job& products) {
-  auto [layout, shape] = lay_out_teams<TeamShape, Combine::kExactSum>(
+  auto [layout, shape] = lay_out_teams<StandInReader, Combine::kExactSum>(
       context, means, kPointTeamLanes, kPointTeamLanes);
   shape.shared_bytes = shape.threads / kWarp * sizeof(ExactRoom<double>);
   with_float_type(means.values.kind, [&]<class T>(T /*zero*/) {

@@ -1,5 +1,5 @@
-// The most frequent value in each column of each group, with no sort. Work goes by element, so no
-// distribution of groups can unbalance it.
+// The most frequent value in each column of each group, with no sort. Work goes by element,
+// whatever the groups' lengths.
 //
 // A hash table gives all elements of one group, column and value the same leader: whichever came
 // first. Each adds one to its leader's count. The last to do so sees the whole count, so the
@@ -11,6 +11,12 @@
 
 namespace reduce::cuda {
 namespace {
+
+// Most offers lose, and a read does not queue as an atomic on one word would.
+template <class Word>
+__device__ __forceinline__ void offer(Word* highest, Word word) {
+  if (word > __ldcg(highest)) atomicMax(highest, word);
+}
 
 // For some columns. An element's number is its member's times 2^width_log2, plus its column's
 // place.
@@ -72,8 +78,8 @@ __global__ void __launch_bounds__(kMapThreads)
     const unsigned peers = __match_any_sync(kWholeWarp, leader);
     if (!member.is_kept() || lane_in_warp() != __ffs(static_cast<int>(peers)) - 1) return;
     const auto added = static_cast<Number>(__popc(peers));
-    atomicMax(tally.highest_counts + tally.number_of(member.group, place),
-              atomicAdd(tally.counts + leader, added) + added);
+    offer(tally.highest_counts + tally.number_of(member.group, place),
+          atomicAdd(tally.counts + leader, added) + added);
   });
 }
 
@@ -86,7 +92,8 @@ __global__ void __launch_bounds__(kMapThreads)
     if (!member.is_kept()) return;
     const int64_t result = tally.number_of(member.group, place);
     if (tally.counts[tally.number_of(member.number, place)] == tally.highest_counts[result])
-      atomicMax(tally.inverted_keys + result, ~tally.key_at(job, member.source, place));
+      offer<unsigned long long>(tally.inverted_keys + result,
+                                ~tally.key_at(job, member.source, place));
   });
 }
 

@@ -24,6 +24,7 @@ struct TeamLayout {
 template <class Reader, Combine kHow>
 __device__ __noinline__ void help_teams(const Job& job, const TeamLayout& layout, int64_t thread,
                                         int width, unsigned undone) {
+  __syncwarp();  // Its stores come after any that a team's lane made of the same output.
   for (unsigned waiting = __ballot_sync(kWholeWarp, undone != 0); waiting != 0;) {
     const int lane = pop_lane(waiting);
     const Unit own = layout.unit_of_thread(thread - lane_in_warp() + lane);

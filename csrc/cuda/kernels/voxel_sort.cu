@@ -17,7 +17,7 @@ constexpr int kDigitBits = 8;
 constexpr int kDigits = 1 << kDigitBits;
 constexpr int kWarps = kVoxelSortThreads / kWarp;
 constexpr int kRows = kVoxelSortRows / kVoxelSortThreads;
-static_assert(kVoxelSortThreads >= kDigits, "a thread adds up each digit");
+static_assert(kVoxelSortThreads == 2 * kDigits, "two threads add up each digit");
 using Scan = cub::BlockScan<int, kVoxelSortThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
 struct Workspace {
@@ -50,16 +50,17 @@ __device__ __forceinline__ bool survey_all(const VoxelGrid& grid, const Workspac
   bool fits = false;
   if (thread_in_block() < kWarp) {
     own = {};
+#pragma unroll 2
     for (unsigned block = threadIdx.x; block < gridDim.x; block += kWarp)
       own.merge(space.surveys[block]);
-    merge_in_warp(kWarp, own);
+    merge_surveys(kWarp, own);
     if (threadIdx.x == 0) {
       survey = own;
       survey.read_origin(grid);
       // The stream may have only a part of the card.
       fits = gridDim.x * int64_t{kVoxelSortRows} >= grid.rows && own.kept > 0 &&
              survey.is_in_range(grid);
-      if (fits) word = KeyWord::from(grid, survey, 0);
+      if (fits) word.start_at(grid, survey, 0);
       fits = fits && word.end_column == grid.columns();
     }
   }
@@ -94,17 +95,27 @@ __device__ __forceinline__ void sort_by_digit(const Workspace& space, int size, 
   }
   cooperative_groups::this_grid().sync();
 
+  // Neighbouring threads share a digit, and take every other block.
+  const int shared_digit = thread_in_block() / 2;
   int total = 0;
   int in_earlier_blocks = 0;
-#pragma unroll 16
-  for (unsigned block = 0; block < (digit < kDigits ? gridDim.x : 0); ++block) {
-    const int count = space.counts[block * kDigits + digit];
-    total += count;
-    in_earlier_blocks += block < blockIdx.x ? count : 0;
+#pragma unroll 1
+  for (unsigned first = threadIdx.x % 2; first < gridDim.x; first += 2 * kWarp) {
+    int count[kWarp];
+#pragma unroll
+    for (int i = 0; i < kWarp; ++i)
+      count[i] =
+          first + 2 * i < gridDim.x ? space.counts[(first + 2 * i) * kDigits + shared_digit] : 0;
+#pragma unroll
+    for (int i = 0; i < kWarp; ++i) {
+      total += count[i];
+      in_earlier_blocks += first + 2 * i < blockIdx.x ? count[i] : 0;
+    }
   }
+  in_earlier_blocks += __shfl_xor_sync(kWholeWarp, in_earlier_blocks, 1);
   __shared__ int starts[kDigits];
   Scan(scanning).ExclusiveSum(total, total);
-  if (digit < kDigits) starts[digit] = total + in_earlier_blocks;
+  if (threadIdx.x % 2 == 0) starts[shared_digit] = total + in_earlier_blocks;
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
@@ -157,11 +168,12 @@ __global__ void __launch_bounds__(kVoxelSortThreads)
     uint64_t key[kRows];
     int row[kRows];
     with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
+      VoxelPoint point[kRows];
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        row[i] = smaller(place_of(i), size - 1);
-        key[i] = word.key(fixed, fixed.point(row[i]));
-      }
+      for (int i = 0; i < kRows; ++i)
+        point[i] = fixed.point(row[i] = smaller(place_of(i), size - 1));
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) key[i] = word.key(fixed, point[i]);
     });
     // The sides alternate so that the last pass writes side 0.
     for (int left = static_cast<int>(ceil_div(word.key_bits(), kDigitBits)) - 1, shift = 0;;

@@ -26,18 +26,25 @@ __device__ __forceinline__ void add_rows(const VoxelGrid& grid, Survey& survey,
   }
 }
 
+// As merge_in_warp(), but left a loop: code that runs once takes as long as it takes to fetch.
+__device__ __forceinline__ void merge_surveys(int lanes, Survey& own) {
+#pragma unroll 1
+  for (int distance = 1; distance < lanes; distance *= 2)
+    own.merge(cub::ShuffleIndex<kWarp>(own, lane_in_warp() ^ distance, kWholeWarp));
+}
+
 // Leaves the block's survey with its first warp.
 template <int kThreads>
 __device__ __forceinline__ void merge_in_block(Survey& own) {
   constexpr int kWarps = kThreads / kWarp;
   __shared__ __align__(8) char storage[kWarps * sizeof(Survey)];
   auto* warps = reinterpret_cast<Survey*>(storage);
-  merge_in_warp(kWarp, own);
+  merge_surveys(kWarp, own);
   if (lane_in_warp() == 0) warps[threadIdx.x / kWarp] = own;
   __syncthreads();
   if (thread_in_block() >= kWarp) return;
   own = warps[lane_in_warp() % kWarps];
-  merge_in_warp(kWarps, own);
+  merge_surveys(kWarps, own);
 }
 
 }  // namespace reduce::cuda

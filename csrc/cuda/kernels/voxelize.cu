@@ -126,10 +126,10 @@ __device__ __forceinline__ void write_counts(int64_t count, const Voxels& voxels
   }
 }
 
-// Pass blockIdx.y writes one stretch of `inverse`.
+// Pass blockIdx.y writes that range of `inverse`.
 template <class Key, class Row>
 __global__ void scatter_inverse(const __grid_constant__ Numbered<Key, Row> sorted, int64_t places,
-                                int64_t stretch, Voxels voxels) {
+                                int64_t pass_rows, Voxels voxels) {
   Row row[kOwn];
   Row through[kOwn];
 #pragma unroll
@@ -139,7 +139,7 @@ __global__ void scatter_inverse(const __grid_constant__ Numbered<Key, Row> sorte
   }
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
-    if (row[i] >= blockIdx.y * stretch && row[i] < (blockIdx.y + 1) * stretch)
+    if (row[i] >= blockIdx.y * pass_rows && row[i] < (blockIdx.y + 1) * pass_rows)
       voxels.inverse[row[i]] = through[i] - 1;
   }
   if (blockIdx.y == 0) write_counts(sorted.voxels, voxels);
