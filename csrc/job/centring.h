@@ -44,6 +44,9 @@ struct Reach {
   static REDUCE_INLINE Reach of_row(Count columns, const Offset& offset) {
     const auto squares = [&](double scale) REDUCE_INLINE_LAMBDA {
       double sum = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 16
+#endif
       for (int64_t c = 0; c < columns; ++c) {
         const double scaled = offset(c) * scale;
         sum += scaled * scaled;

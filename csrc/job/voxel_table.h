@@ -104,7 +104,7 @@ struct ChunkRows {
   REDUCE_INLINE int64_t words() const { return (columns[0] + columns[1]) * kExactWords; }
 
   // Calls `visit(word, amount)` for what the row adds to its columns' exact sums, whose words are
-  // numbered one sum after another. An amount is not zero, and under 2^32 in size.
+  // numbered one sum after another. An amount is under 2^32 in size, and may be zero.
   REDUCE_CALLS_EITHER_SIDE
   template <class Visit>
   REDUCE_INLINE void for_each_amount(int64_t row, const Visit& visit) const {
@@ -119,9 +119,8 @@ struct ChunkRows {
         }
         // Of its size, since a negative number has ones in all limbs above it.
         const auto [lowest, digits] = kLayout.digits_of(decompose(fabs(value)));
-        for (int i = 0; i < 3; ++i) {
-          if (digits[i] != 0) visit(first + lowest + i, value < 0 ? -digits[i] : digits[i]);
-        }
+        const int64_t sign = value < 0 ? -1 : 1;
+        for (int i = 0; i < 3; ++i) visit(first + lowest + i, sign * digits[i]);
       }
     }
   }
@@ -134,8 +133,9 @@ struct MarkWords {
 
   REDUCE_INLINE void operator()(int64_t item) const {
     if (chunk.voxels[item] < 0) return;
-    chunk.for_each_amount(item, [&](int64_t word, int64_t /*amount*/) REDUCE_INLINE_LAMBDA {
-      if (marks[word] == 0) marks[word] = 1;
+    chunk.for_each_amount(item, [&](int64_t word, int64_t amount) REDUCE_INLINE_LAMBDA {
+      // With no branch on the amount, which a CPU cannot predict. A new mark is rare.
+      if (static_cast<int>(amount != 0) > marks[word]) marks[word] = 1;
     });
   }
 };
@@ -156,11 +156,12 @@ struct AddWords {
     if (!has_row(item)) return;
     int64_t* row = sums + chunk.voxels[item] * width;
     const auto add = [&, size = width](int64_t place, int64_t amount) REDUCE_INLINE_LAMBDA {
-      if (static_cast<uint64_t>(place) >= static_cast<uint64_t>(size)) return;
+      // Only an amount of zero has no place.
+      int64_t* word = row + smaller<uint64_t>(place, size - 1);
 #ifdef __CUDA_ARCH__
-      atomicAdd(reinterpret_cast<unsigned long long*>(row + place), amount);
+      if (amount != 0) atomicAdd(reinterpret_cast<unsigned long long*>(word), amount);
 #else
-      row[place] = wrapping_add(row[place], amount);
+      *word = wrapping_add(*word, amount);
 #endif
     };
     add(0, 1);

@@ -87,6 +87,7 @@ void add_words(const Tensor& points, const Tensor& features, const Tensor& voxel
   const Checks checks("_add_words", "points", points);
   const AddWords step{chunk_of(checks, features, voxels), words_of(checks, "places", places, 1),
                       words_of(checks, "sums", sums, 2), sums.size(0), sums.size(1)};
+  checks.require(step.width > 0, "sums must have a column for the counts");
   checks.shape("places", places, {step.chunk.words()});
   run_step(points, points.size(0), step);
 }

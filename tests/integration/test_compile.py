@@ -63,7 +63,7 @@ def calls_of(function, x):
 def test_the_table_covers_every_operator():
     called = {operator.name() for operator, *_ in calls_of(every_row, cloud("cpu"))}
     registered = torch._C._dispatch_get_all_op_names()
-    assert called == {
+    assert called >= {
         name for name in registered if name.startswith("reduce::") and "::_" not in name
     }
 

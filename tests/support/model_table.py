@@ -148,7 +148,7 @@ def voxel_sample(x: Tensor) -> Tensor:
     nearest, first = tr.voxel_sample(x[0], 2), tr.voxel_sample(x[0], 2, "first")
     labels = tr.voxel_downsample((x[0] * 9).int(), 18, x[1] > 0, reduce="mode").features
     assert labels is not None
-    return joined([nearest.indices, first.indices, nearest.counts, labels.long()])
+    return joined([nearest.indices, first.indices, tr.voxelize(x[0], 2).ptr, labels.long()])
 
 
 def labels(x: Tensor) -> Tensor:
