@@ -11,7 +11,7 @@ from torch_reduce.ops import finish, voxelize
 # A state's words without its count. Word k of column c has the number c * SUM_WORDS + k.
 SUM_WORDS = WORDS - 1
 # Whole states are made for this many means at a time: on the CPU, as many as fit its cache.
-_STATES = {"cpu": 2**12, "cuda": 2**17}
+_STATES = {"cpu": 2**11, "cuda": 2**17}
 
 
 @dataclass(frozen=True)
@@ -49,22 +49,19 @@ class VoxelSums:
                 done[word] = values
         return VoxelSums(self.cells, list(done), torch.stack([self.sums[:, 0], *done.values()], 1))
 
-    def means(self, rows: Tensor, columns: range, dtype: torch.dtype) -> Tensor:
-        """`[len(rows), len(columns)]`, each rounded once."""
-        # Pairs of a place in a row of `sums`, and one among that row's states.
-        pairs = [(0, c * WORDS + SUM_WORDS) for c in range(len(columns))]
-        for place, word in enumerate(self.words, 1):
-            column, k = divmod(word, SUM_WORDS)
-            if column in columns:
-                pairs.append((place, (column - columns.start) * WORDS + k))
-        sources, targets = rows.new_tensor(pairs).view(-1, 2).unbind(1)
-        step = max(min(_STATES[rows.device.type] // max(len(columns), 1), len(rows)), 1)
-        states = rows.new_zeros(step, len(columns), WORDS)
-        means = rows.new_empty(len(rows), len(columns), dtype=dtype)
-        for some, own in zip(rows.split(step), means.split(step), strict=True):
-            words = torch.ops.reduce.gather(self.sums, some).gather(
-                1, sources.expand(len(some), -1)
-            )
-            states[: len(some)].flatten(1).scatter_(1, targets.expand_as(words), words)
-            own.copy_(finish(states[: len(some)], "mean", dtype))
+    def means(self, columns: range, dtype: torch.dtype) -> Tensor:
+        """`[V, len(columns)]`, each rounded once."""
+        voxels = len(self.sums)
+        step = max(min(_STATES[self.sums.device.type] // max(len(columns), 1), voxels), 1)
+        states = self.sums.new_zeros(step, len(columns), WORDS)
+        places = [p for p, word in enumerate(self.words, 1) if word // SUM_WORDS in columns]
+        numbers = [divmod(self.words[place - 1], SUM_WORDS) for place in places]
+        sources = self.sums.new_tensor(places)
+        targets = self.sums.new_tensor([(c - columns.start) * WORDS + k for c, k in numbers])
+        means = self.sums.new_empty(voxels, len(columns), dtype=dtype)
+        for sums, own in zip(self.sums.split(step), means.split(step), strict=True):
+            some = states[: len(sums)]
+            some[..., -1] = sums[:, :1]
+            some.flatten(1)[:, targets] = sums[:, sources]
+            own.copy_(finish(some, "mean", dtype))
         return means

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_reduce import _voxel_ranks, _voxel_state
 from torch_reduce._arguments import Origin, Size, check_optional_tensor, check_tensor
 from torch_reduce._voxel_table import Columns, Grid, VoxelTable
+from torch_reduce.groups import gather
 from torch_reduce.ops import voxelize
 from torch_reduce.preprocessing import check_features, feature_mean_type, point_mean_type
 
@@ -73,16 +74,14 @@ class VoxelAccumulator:
         table = _updated(self._table)
         columns, sums = table.columns, table.contents()
         order = sums.order()
-        dimensions = range(columns.dimensions)
-        points = sums.means(order, dimensions, point_mean_type(columns.point_type))
+        points = sums.means(range(columns.dimensions), point_mean_type(columns.point_type))
         features = None
         if columns.feature_type is not None:
-            own = range(columns.dimensions, columns.count)
-            features = sums.means(
-                order, own, feature_mean_type(columns.feature_type) if dtype is None else dtype
-            )
-            features = features.view(len(order), *columns.feature_shape)
-        return VoxelMeans(sums.cells[order], points, features, sums.sums[order, 0])
+            dtype = feature_mean_type(columns.feature_type) if dtype is None else dtype
+            features = sums.means(range(columns.dimensions, columns.count), dtype)
+            features = gather(features, order).view(len(order), *columns.feature_shape)
+        counts = gather(sums.sums[:, 0], order)
+        return VoxelMeans(gather(sums.cells, order), gather(points, order), features, counts)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy that `torch.save` can store and that loads with `weights_only=True`."""

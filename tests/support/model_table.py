@@ -52,8 +52,8 @@ def wide_sum(x: Tensor) -> Tensor:
 
 
 def over_dims(x: Tensor) -> Tensor:
-    sums = tr.sum(x, dim=(0, -1), keepdim=True) + ops.sum(x[0, 0, 0], dim=0)
-    return joined([sums, tr.mean(x, dim=-1), ops.mean(x, dim=[2, 0], keepdim=True)])
+    sums, lone = tr.sum(x, dim=(0, -1), keepdim=True), ops.sum(x[0, 0, 0], dim=0)
+    return joined([sums, lone, tr.mean(x, dim=-1), ops.mean(x, dim=[2, 0], keepdim=True)])
 
 
 def mean(x: Tensor) -> Tensor:

@@ -221,7 +221,7 @@ __global__ void __launch_bounds__(kSimpleThreads)
                      const __grid_constant__ Centring centring) {
   const int lanes = 1 << stretches.lanes_log2;
   const int64_t block = kWrites ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
-  const int64_t number = (block * kSimpleThreads + threadIdx.x) >> stretches.lanes_log2;
+  const int64_t number = (block * blockDim.x + threadIdx.x) >> stretches.lanes_log2;
   const bool is_present = stretches.in_cloud.quotient(number) < job.groups;
   const int64_t group = is_present ? stretches.in_cloud.quotient(number) : 0;
   const int64_t first = stretches.in_cloud.remainder(number) * stretches.rows;
@@ -258,7 +258,11 @@ void centre_by_stretches(Context& context, const Job& means, const Centring& cen
   const auto run = [&](auto kernel, int64_t rows, int64_t bundles) {
     const int lanes_log2 = bit_width(std::clamp<int64_t>(bundles, 1, kSimpleThreads)) - 1;
     const int64_t count = larger<int64_t>(ceil_div(means.rows, rows), 1);
-    launch(context, kernel, one_thread_each(means.groups * count << lanes_log2),
+    const int64_t all_threads = means.groups * count << lanes_log2;
+    // Few threads take small blocks, to reach more multiprocessors.
+    const bool are_few = all_threads < context.multiprocessors() * kSimpleThreads;
+    const int threads = are_few ? larger(1 << lanes_log2, kWarp) : kSimpleThreads;
+    launch(context, kernel, {ceil_div(all_threads, threads), threads},
            Stretches{FastDivisor<int64_t>(count), rows, lanes_log2, reaches}, means, centring);
   };
   with_float_type(means.values.kind, [&]<class T>(T /*zero*/) {
