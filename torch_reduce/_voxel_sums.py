@@ -11,7 +11,7 @@ from torch_reduce.ops import finish, voxelize
 # A state's words without its count. Word k of column c has the number c * SUM_WORDS + k.
 SUM_WORDS = WORDS - 1
 # Whole states are made for this many means at a time: on the CPU, as many as fit its cache.
-_STATES = {"cpu": 2**11, "cuda": 2**17}
+_STATES = {"cpu": 2**13, "cuda": 2**17}
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,21 @@ class VoxelSums:
         voxels = len(self.sums)
         step = max(min(_STATES[self.sums.device.type] // max(len(columns), 1), voxels), 1)
         states = self.sums.new_zeros(step, len(columns), WORDS)
-        places = [p for p, word in enumerate(self.words, 1) if word // SUM_WORDS in columns]
-        numbers = [divmod(self.words[place - 1], SUM_WORDS) for place in places]
-        sources = self.sums.new_tensor(places)
-        targets = self.sums.new_tensor([(c - columns.start) * WORDS + k for c, k in numbers])
+        # Words that follow each other here and in a state are copied together.
+        runs: list[list[int]] = []
+        for place, word in enumerate(self.words, 1):
+            column, k = divmod(word, SUM_WORDS)
+            if column not in columns:
+                continue
+            if k > 0 and place > 1 and self.words[place - 2] == word - 1:
+                runs[-1][-1] += 1
+            else:
+                runs.append([place, column - columns.start, k, 1])
         means = self.sums.new_empty(voxels, len(columns), dtype=dtype)
         for sums, own in zip(self.sums.split(step), means.split(step), strict=True):
             some = states[: len(sums)]
             some[..., -1] = sums[:, :1]
-            some.flatten(1)[:, targets] = sums[:, sources]
+            for place, column, k, length in runs:
+                some[:, column, k : k + length] = sums[:, place : place + length]
             own.copy_(finish(some, "mean", dtype))
         return means
