@@ -11,7 +11,7 @@ from torch_reduce.ops import finish, voxelize
 # A state's words without its count. Word k of column c has the number c * SUM_WORDS + k.
 SUM_WORDS = WORDS - 1
 # Whole states are made for this many means at a time: on the CPU, as many as fit its cache.
-_STATES = {"cpu": 2**13, "cuda": 2**17}
+_STATES = {"cpu": 2**12, "cuda": 2**17}
 
 
 @dataclass(frozen=True)
