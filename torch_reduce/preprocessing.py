@@ -75,6 +75,13 @@ def feature_mean_type(features: torch.dtype) -> torch.dtype:
     return features if _is_float(features) else torch.float32
 
 
+@torch.fx.wrap  # It cannot trace a choice by type.
+def _mean_points(points: Tensor, ptr: Tensor, order: Tensor) -> Tensor:
+    # Floats name no type, so that a traced model still serves the other float types.
+    dtype = None if points.is_floating_point() else point_mean_type(points.dtype)
+    return torch.ops.reduce.segment(points, ptr, "mean", order, 0, dtype)
+
+
 def check_features(features: Tensor, points: Tensor) -> None:
     if features.dim() == 0 or features.shape[:1] != points.shape[:1]:
         raise ValueError(
@@ -111,7 +118,7 @@ def voxel_downsample(
     cells, inverse, order, ptr, counts = torch.ops.reduce._counted_voxelize(
         points, sizes, batch, corner
     )
-    means = torch.ops.reduce.segment(points, ptr, "mean", order, 0, point_mean_type(points.dtype))
+    means = _mean_points(points, ptr, order)
     if features is not None:
         check_features(features, points)
         if reduce == "mode" and features.is_floating_point():

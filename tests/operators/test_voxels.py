@@ -136,6 +136,21 @@ def test_features_take_reduce_and_dtype(device):
         tr.voxel_downsample(points, 1, reduce="median")
 
 
+@pytest.mark.parametrize("tracer", ["fx", "jit"])
+def test_a_traced_downsampling_serves_other_float_types(tracer):
+    def function(points):
+        return tr.voxel_downsample(points, 0.5).points
+
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
+    points = torch.randn(50, 3, dtype=torch.float64)
+    if tracer == "fx":
+        traced = torch.fx.symbolic_trace(function)
+    else:
+        traced = torch.jit.trace(function, points.float())
+    assert_same_bits(traced(points), function(points))
+
+
 def test_counts_weigh_the_means_of_voxels(device):
     points = torch.tensor([[0.0], [1], [2], [9]], device=device)
     voxels = tr.voxel_downsample(points, 5)
