@@ -14,6 +14,11 @@ std::unique_ptr<T[]> scratch_array(int64_t size) {
   return std::unique_ptr<T[]>(new T[size]);
 }
 
+// Where each part of the items has a table of every bucket, this keeps the tables within O(items).
+inline int64_t parts_with_tables(int64_t most, int64_t items, int64_t buckets) {
+  return std::min(most, 1 + items / (buckets + 1));
+}
+
 // Items are placed in bundles, so that the cache misses of a bundle overlap.
 inline constexpr int kSortBundle = 128;
 
@@ -24,8 +29,7 @@ template <class Place, class BucketOf, class Prefetch, class Move>
 std::vector<Place> counting_sort(const Threads& threads, int64_t items, int64_t buckets,
                                  const BucketOf& bucket_of, const Prefetch& prefetch,
                                  const Move& move) {
-  // Each part counts every bucket, so parts are few enough to keep that within O(items).
-  const int64_t parts = std::min(threads.useful_for(items), 1 + items / (buckets + 1));
+  const int64_t parts = parts_with_tables(threads.useful_for(items), items, buckets);
   // A cache line apart, so that threads never write to the same one.
   const int64_t pitch = buckets + 16;
   std::vector<Place> next(parts * pitch);

@@ -96,4 +96,35 @@ bool is_exact(const void* output, const Work& work) {
   return leaves_flag_clear(output, work) && has_inexact_flag();
 }
 
+enum class Direction : uint8_t { kDown, kUp };
+
+// is_exact(), with each operation of `work` rounded in that direction. It starts and ends in the
+// default mode.
+template <class Work>
+bool is_exact(Direction direction, const void* output, const Work& work) {
+  const bool up = direction == Direction::kUp;
+#ifdef __x86_64__
+  _mm_setcsr(FloatMode::kDefault | (up ? _MM_ROUND_UP : _MM_ROUND_DOWN));
+  const bool is_clear = leaves_flag_clear(output, work);
+  _mm_setcsr(FloatMode::kDefault);
+#else
+  std::fesetround(up ? FE_UPWARD : FE_DOWNWARD);
+  const bool is_clear = leaves_flag_clear(output, work);
+  std::fesetround(FE_TONEAREST);
+#endif
+  return is_clear && has_inexact_flag();
+}
+
+// Valgrind ignores the direction too.
+inline bool has_directed_rounding() {
+  static const bool obeyed = [] {
+    const DefaultFloatMode mode;
+    volatile double tiny = 0x1p-60;
+    double sum = 0;
+    is_exact(Direction::kUp, &sum, [&] { sum = 1 + tiny; });
+    return sum > 1;
+  }();
+  return obeyed;
+}
+
 }  // namespace reduce::cpu

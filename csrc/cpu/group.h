@@ -28,16 +28,23 @@ bool find_offsets(const Threads& threads, const Job& job, const Index* index,
   return true;
 }
 
-// Calls `use` with the same job as segments.
+// The three below call `use` with the same job as segments. This one does only if it need not sort.
 template <class Use>
-void with_segments(const Threads& threads, const Job& job, const Use& use) {
+bool try_with_sorted_index(const Threads& threads, const Job& job, const Use& use) {
+  std::vector<int64_t> offsets;
+  if (!job.list.visit(
+          [&](const auto* index) { return find_offsets(threads, job, index, offsets); }))
+    return false;
+  Job segments = job;
+  segments.form = Form::kSegments;
+  segments.list = IndexArray::of(offsets.data());
+  use(segments);
+  return true;
+}
+
+template <class Use>
+void with_rows_sorted(const Threads& threads, const Job& job, const Use& use) {
   job.list.visit([&](const auto* groups) {
-    if (std::vector<int64_t> offsets; find_offsets(threads, job, groups, offsets)) {
-      Job segments = job;
-      segments.form = Form::kSegments;
-      segments.list = IndexArray::of(offsets.data());
-      return use(segments);
-    }
     with_row_number_type(larger(job.rows, job.source_rows()), [&]<class Row>(Row /*zero*/) {
       const Gather gather = job.values.gather;
       const auto rows = scratch_array<Row>(gather ? 2 * job.rows : job.rows);
@@ -52,6 +59,11 @@ void with_segments(const Threads& threads, const Job& job, const Use& use) {
       use(job.sorted(offsets.data(), offsets.back(), order, sources));
     });
   });
+}
+
+template <class Use>
+void with_segments(const Threads& threads, const Job& job, const Use& use) {
+  if (!try_with_sorted_index(threads, job, use)) with_rows_sorted(threads, job, use);
 }
 
 }  // namespace reduce::cpu

@@ -8,14 +8,22 @@ namespace reduce::cpu {
 // From this many rows, a stretch outweighs folding its lanes into the totals.
 inline constexpr int64_t kMinStretchRows = 2048;
 
+// From this many stretches side by side, the same holds for the lanes that they share.
+inline constexpr int64_t kMinLayerStretches = 32;
+
+template <class T>
+const T* first_nested_value(const Job& job, const Piece& piece) {
+  return static_cast<const T*>(job.values.data) +
+         job.nesting->outputs.offset_of(piece.group * job.columns + piece.first_output);
+}
+
 // Calls `visit(rows before it, first value, rows)` for each stretch along the rows' first axis.
 template <class T, class Visit>
 REDUCE_INLINE void for_each_stretch(const Job& job, const Piece& piece, const Visit& visit) {
   const Axes& rows = job.nesting->rows;
   const Axis along = rows.axis[0];
   const Axis across = rows.axis[1];
-  const T* values = static_cast<const T*>(job.values.data) +
-                    job.nesting->outputs.offset_of(piece.group * job.columns + piece.first_output);
+  const T* values = first_nested_value<T>(job, piece);
   for (int64_t row = piece.rows.begin; row < piece.rows.end;) {
     int64_t skipped = row % along.size;
     const T* start = values + rows.offset_of(row - skipped);
@@ -67,12 +75,41 @@ int64_t write_nested(const Job& job, const Piece& piece, Term* __restrict buffer
   return piece.rows.size();
 }
 
+// For one output whose stretches are consecutive in memory. Those along the second axis, a layer,
+// are the rows of a block.
+template <class T, class Total>
+void add_layers(const Loops& loops, const Job& job, const Piece& piece, Total* total) {
+  const Axes& rows = job.nesting->rows;
+  const int64_t width = rows.axis[0].size;
+  const Axis across = rows.axis[1];
+  const T* values = first_nested_value<T>(job, piece);
+  for (int64_t row = piece.rows.begin; row < piece.rows.end;) {
+    const T* first = values + rows.offset_of(row);
+    const int64_t left = piece.rows.end - row;
+    if (row % width != 0 || left < width) {
+      const int64_t count = smaller(width - row % width, left);
+      add_matrix(loops, Matrix<T>{first, count, 1, 1, 1}, total);
+      row += count;
+      continue;
+    }
+    const int64_t stretches = smaller(left / width, across.size - row / width % across.size);
+    for (int64_t lane = 0; lane < width; lane += kMaxLanes) {
+      const auto lanes = static_cast<int>(smaller<int64_t>(kMaxLanes, width - lane));
+      add_blocks(loops, Block<T>{first + lane, stretches, lanes, across.stride}, 1, total);
+    }
+    row += stretches * width;
+  }
+}
+
 template <class T, class Total>
 void add_nested_values(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
   const Axis along = job.nesting->rows.axis[0];
   if constexpr (kIsSum<Total> && kIsInteger<T>) {
     add_buffered<double>(loops, job, piece, totals, write_nested<T, double>);
   } else if constexpr (kIsSum<Total>) {
+    if (piece.outputs == 1 && along.stride == 1 && along.size >= kVectorLanes &&
+        along.size < kMinStretchRows && job.nesting->rows.axis[1].size >= kMinLayerStretches)
+      return add_layers<T>(loops, job, piece, totals);
     const bool fills_vectors = job.values.column_stride == 1 && piece.outputs >= kVectorLanes;
     if (along.size < (fills_vectors ? kBufferTerms / piece.outputs : kMinStretchRows))
       return void(add_buffered<T>(loops, job, piece, totals, write_nested<T, T>));

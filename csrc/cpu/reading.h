@@ -228,23 +228,52 @@ int64_t add_float_values(const Loops& loops, const Job& job, const Piece& piece,
   return piece.rows.size();
 }
 
-// For a group too long for a run, or one that its run left open.
+// Whether the rows that the job keeps are wide enough to be read where they lie, through a list.
+inline bool lists_kept_rows(const Job& job, const Piece& piece) {
+  if (job.weights) return sums_listed_products(job);
+  return job.drops_rows() && piece.outputs >= kVectorLanes && has_adjacent_terms(job);
+}
+
+// For a group too long for a run, one that drops rows, or one that its run left open.
 template <class T>
-int64_t add_listed_products(const Loops& loops, const Job& job, const Piece& piece,
-                            Estimate* totals) {
-  // Fewer rows than in a block, as each widens the bound.
-  constexpr int64_t kRows = 128;
+int64_t add_listed_blocks(const Loops& loops, const Job& job, const Piece& piece,
+                          Estimate* totals) {
+  // Fewer rows for products, as each widens their bound.
+  const int64_t step = job.weights ? kBlockRows / 4 : kBlockRows;
+  int64_t sources[kBlockRows];
+  int64_t numbers[kBlockRows];
+  Job listed = job;
   Lanes<double> lanes;
-  for (int64_t first = piece.rows.begin; first < piece.rows.end; first += kRows) {
-    const RowRange rows{first, smaller(first + kRows, piece.rows.end)};
+  int64_t kept = 0;
+  for (Piece part = piece; part.rows.begin < piece.rows.end; part.rows.begin = part.rows.end) {
+    part.rows.end = part.rows.begin + smaller(step, piece.rows.end - part.rows.begin);
+    RowRange rows = part.rows;
+    if (job.drops_rows()) {
+      listed.rows =
+          for_each_kept_row<T>(job, part, [&](int64_t place, int64_t row, const T* /*own*/) {
+            sources[place] = job.values.gather[row];
+            numbers[place] = job.unsorted(row);
+          });
+      listed.values.gather.list = IndexArray::of(sources);
+      listed.weights.gather.list = IndexArray::of(numbers);
+      rows = {0, listed.rows};
+    }
+    kept += rows.size();
     const bool exact = is_exact(&lanes, [&] {
-      loops.of<T>().add_listed(job, rows, {piece.first_output, piece.first_output + piece.outputs},
-                               lanes, 0);
+      const RowRange columns{piece.first_output, piece.first_output + piece.outputs};
+      loops.of<T>().add_listed(listed, piece.group, rows, columns, lanes, 0);
     });
-    for (int c = 0; c < piece.outputs; ++c)
-      totals[c].merge(exact ? bare_sum<T>(lanes, c) : rough_sum(lanes, c, rows.size()));
+    if (!exact && !job.weights) {
+      add_buffered<T>(loops, job, part, totals, write_values<T>);
+      continue;
+    }
+    const auto sum = [&](int lane, RoughPart which) {
+      return exact ? Estimate{lanes.part[which][lane]} : rough_sum(lanes, lane, rows.size(), which);
+    };
+    for (int c = 0; c < piece.outputs; ++c) totals[c].merge(sum(c, kTermsPart));
+    if (job.divides_by_weight()) totals[piece.outputs].merge(sum(0, kWeightsPart));
   }
-  return piece.rows.size();
+  return kept;
 }
 
 // For integer sums and extremes, which take each value as it is.
@@ -271,14 +300,14 @@ int64_t add_piece(const Loops& loops, const Job& job, const Piece& piece, Total*
   if (piece.rows.size() == 0) return 0;
   return with_element_type(job.values.kind, [&]<class T>(T /*zero*/) -> int64_t {
     if constexpr (kIsSum<Total>) {
+      if (piece.outputs == 3 && weighs_whole_points(job))
+        return add_buffered<double>(loops, job, piece, totals, write_points);
+      if constexpr (!kIsInteger<T> && std::is_same_v<Total, Estimate>) {
+        if (lists_kept_rows(job, piece)) return add_listed_blocks<T>(loops, job, piece, totals);
+      }
       if constexpr (!kIsInteger<T>) {
         if (job.are_float_values()) return add_float_values<T>(loops, job, piece, totals);
       }
-      if constexpr (!kIsInteger<T> && std::is_same_v<Total, Estimate>) {
-        if (sums_listed_products(job)) return add_listed_products<T>(loops, job, piece, totals);
-      }
-      if (piece.outputs == 3 && weighs_whole_points(job))
-        return add_buffered<double>(loops, job, piece, totals, write_points);
       if (job.weights.has_heads() && !job.divides_by_weight())
         return add_buffered<double>(loops, job, piece, totals, write_heads<T>);
       const auto write =

@@ -2,7 +2,9 @@
 #include <span>
 
 #include "cpu/backend.h"
+#include "cpu/finite_rows.h"
 #include "cpu/group.h"
+#include "cpu/group_tables.h"
 #include "cpu/reducers.h"
 
 namespace reduce::cpu {
@@ -14,7 +16,7 @@ constexpr int64_t kTasksPerThread = 4;
 constexpr int64_t kRowsPerResult = 16;
 // A run reads consecutive rows with full vectors, so it takes longer groups of them.
 constexpr int64_t kShortConsecutiveRows = 8192;
-static_assert(kShortConsecutiveRows < SmallCount::kLimit, "a run rounds with SmallCount");
+static_assert(kShortConsecutiveRows <= kMaxBracketRows);
 
 // What the groups before `group` cost, in rows.
 int64_t cost_before(const Job& job, int64_t group) {
@@ -39,7 +41,7 @@ int64_t first_group_past(const Job& job, int64_t cost) {
 // The longest group that a run takes, or -1. Longer ones are likelier to round, and as blocks
 // they fill the vectors better.
 int64_t short_rows(const Job& job) {
-  if (sums_listed_products(job)) return kBlockRows;
+  if (sums_listed_products(job) && !job.drops_rows()) return kBlockRows;
   if (!takes_every_value(job) || job.states != nullptr) return -1;
   return job.has_consecutive_rows() ? kShortConsecutiveRows : kBlockRows;
 }
@@ -73,10 +75,16 @@ void reduce_groups(const Job& job, const Loops& loops, GroupRun rest, const Defe
       defer(rest.first++);
       continue;
     }
-    const RunOutcome run = rows <= most_short ? try_run(job, loops, rest, most_short)
-                                              : RunOutcome{rest.first + 1, false};
-    for (int64_t group = rest.first; !run.stored && group < run.end; ++group)
-      reduce_group(job, Threads{}, loops, group, rest.first_column, rest.columns);
+    if (rows > most_short) {
+      reduce_group(job, Threads{}, loops, rest.first++, rest.first_column, rest.columns);
+      continue;
+    }
+    const RunOutcome run = try_run(job, loops, rest, most_short);
+    const int64_t end = run.open.any() ? run.end : rest.first;
+    for (int64_t group = rest.first; group < end; ++group) {
+      if (run.open[group - rest.first])
+        reduce_group(job, Threads{}, loops, group, rest.first_column, rest.columns);
+    }
     rest.first = run.end;
   }
 }
@@ -135,8 +143,10 @@ void CpuBackend::run(const Job& job) {
     if (ranges.ties) mark_ties(ranges);
     if (ranges.winners) find_winners(ranges);
   };
+  if (checks_rows_for_each_tile(job)) return with_finite_rows_marked(threads_, job, reduce);
   if (job.form != Form::kIndex) return reduce(job);
-  with_segments(threads_, job, reduce);
+  if (try_with_sorted_index(threads_, job, reduce)) return;
+  if (!try_group_tables(threads_, loops_, job)) with_rows_sorted(threads_, job, reduce);
 }
 
 void CpuBackend::run_covariance(const Job& means, const Outputs& matrices) {

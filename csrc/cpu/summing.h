@@ -96,6 +96,19 @@ bool add_block(const TypedLoops<T>& loops, const Block<T>& block, int columns, T
   }
 }
 
+// The same for any number of rows.
+template <class Total, class T>
+void add_blocks(const Loops& loops, const Block<T>& all, int columns, Total* totals) {
+  int64_t rounded_in_a_row = 0;
+  for (int64_t first = 0; first < all.rows; first += kBlockRows) {
+    const Block<T> block{all.data + first * all.stride, smaller(kBlockRows, all.rows - first),
+                         all.width, all.stride};
+    const bool roughly = rounded_in_a_row >= kBlocksBeforeRough;
+    const bool exact = add_block(loops.of<T>(), block, columns, totals, roughly);
+    rounded_in_a_row = exact ? 0 : rounded_in_a_row + 1;
+  }
+}
+
 // How many rows to lay side by side, so that lanes fill whole vectors and each gets many terms.
 template <class T>
 int span_for(const Matrix<T>& matrix) {
@@ -112,15 +125,8 @@ __attribute__((noinline)) void add_adjacent_columns(const Loops& loops, const Ma
   if (matrix.rows * matrix.columns < kMinVectorElements) return add_one_by_one(matrix, totals);
   const int span = span_for(matrix);
   const int64_t spans = matrix.rows / span;
-  const int64_t stride = span * matrix.row_stride;
-  int64_t rounded_in_a_row = 0;
-  for (int64_t first = 0; first < spans; first += kBlockRows) {
-    const Block<T> block{matrix.data + first * stride, smaller(kBlockRows, spans - first),
-                         span * matrix.columns, stride};
-    const bool roughly = rounded_in_a_row >= kBlocksBeforeRough;
-    const bool exact = add_block(loops.of<T>(), block, matrix.columns, totals, roughly);
-    rounded_in_a_row = exact ? 0 : rounded_in_a_row + 1;
-  }
+  const Block<T> all{matrix.data, spans, span * matrix.columns, span * matrix.row_stride};
+  add_blocks(loops, all, matrix.columns, totals);
   if (spans * span < matrix.rows)
     add_adjacent_columns(loops, matrix.rows_from(spans * span, span), totals);
 }

@@ -16,17 +16,22 @@ inline bool takes_every_value(const Job& job) {
 // ... and the rows lie one stride apart.
 inline bool is_plain(const Job& job) { return takes_every_value(job) && !job.values.gather; }
 
-// Segments of narrow values in adjacent columns, with simple outputs. Any weights are ties, or
-// narrow. A product of two narrow values has at most 48 bits and lies within 2^±300, so each term
-// is a float64 and no sum of them overflows.
-inline bool has_listed_rows(const Job& job) {
+// Narrow values in adjacent columns. Any weights are ties, or narrow. A product of two narrow
+// values has at most 48 bits and lies within 2^±300, so each term is a float64 and no sum of them
+// overflows.
+inline bool has_adjacent_terms(const Job& job) {
   const Factor& weights = job.weights;
   const bool fits_weights =
       !weights || job.weights_are_ties ||
       (job.weighs_each_element() ? weights.kind == job.values.kind && weights.column_stride == 1
                                  : weights.kind < Kind::kFloat64);
-  return job.is_ragged() && !job.drops_rows() && job.term == TermKind::kValue && job.are_simple() &&
-         job.values.kind < Kind::kFloat64 && job.values.column_stride == 1 && fits_weights;
+  return job.term == TermKind::kValue && job.values.kind < Kind::kFloat64 &&
+         job.values.column_stride == 1 && fits_weights;
+}
+
+// Such terms in every row of segments, with simple outputs.
+inline bool has_listed_rows(const Job& job) {
+  return has_adjacent_terms(job) && job.is_ragged() && !job.drops_rows() && job.are_simple();
 }
 
 // Leaves room in an int to number the threads of a last block, and the rows of a last step.

@@ -27,6 +27,25 @@ def test_short_lengths_of_the_largest_views(count, shape, threads):
     assert_same_bits(result, torch.full(shape[::2], 4.25))
 
 
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_skip_nonfinite_looks_at_every_tile_of_a_wide_row(count, dtype, threads):
+    threads(count)
+    x = hostile.values(np.random.default_rng(0), "normal", (4, 150, 520), dtype)
+    x[:, ::7, 0], x[:, 1::5, -1], x[2:, ::2, 300] = torch.nan, torch.inf, -torch.inf
+    kept = {"lengths": torch.tensor([150, 0, 65, 3]), "mask": torch.rand(4, 150) < 0.9}
+    for options in ({}, kept):
+        for ours, theirs in [(tr.mean, oracle.mean), (tr.bounds, oracle.bounds)]:
+            expected = theirs(x, skip_nonfinite=True, fill=2, **options)
+            assert_same_bits(ours(x, skip_nonfinite=True, fill=2, **options), expected)
+
+
+def test_skip_nonfinite_marks_only_rows_within_the_lengths():
+    x = torch.tensor(4.25).expand(2, 2**50, 300)
+    result = tr.mean(x, torch.tensor([5, 70]), skip_nonfinite=True)
+    assert_same_bits(result, torch.full((2, 300), 4.25))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "name"), [("default", "portable"), ("avx2", "avx2"), ("avx512", "avx512")]

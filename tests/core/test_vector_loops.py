@@ -64,6 +64,104 @@ def test_one_rounded_addition_among_many_exact_groups(dtype, columns):
     assert_same_bits(tr.mean(x), oracle.mean(x))
 
 
+def assert_short_groups_match(x, reduce, dtype=None):
+    """x is [groups, rows, columns]. The rows come in order, through a list, and by an index."""
+    groups, rows, _ = x.shape
+    flat, ptr = x.flatten(0, 1), torch.arange(groups + 1) * rows
+    expected = oracle.segment(flat, ptr, reduce, dtype=dtype)
+    by_row, numbers = x.transpose(0, 1).flatten(0, 1), torch.arange(len(flat))
+    order = numbers.view(rows, groups).T.flatten()
+    assert_same_bits(tr.segment(flat, ptr, reduce, dtype=dtype), expected)
+    assert_same_bits(tr.segment(by_row, ptr, reduce, order, dtype=dtype), expected)
+    assert_same_bits(tr.scatter(by_row, numbers % groups, groups, reduce, dtype=dtype), expected)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("kind", ["band", "wide", "ties", "cancelling", "special"])
+@pytest.mark.parametrize("shape", [(90, 3, 1), (40, 4, 3), (12, 7, 20)])
+def test_short_groups_whose_additions_round(reduce, dtype, kind, shape):
+    x = values(kind, shape, dtype)
+    x[0, :2, 0] = torch.tensor([1, 2.0**-90])
+    assert_short_groups_match(x, reduce)
+    assert_short_groups_match(x, reduce, torch.float16)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("hair", [2.0**-100, 0, -(2.0**-100)])
+@pytest.mark.parametrize("hidden", [0, 2.0**40])
+def test_a_bracket_with_one_end_on_a_tie(sign, hair, hidden):
+    terms = [[hidden, odd, 2.0**-24, hair, -hidden] for odd in (1, 1 + 2.0**-23)]
+    x = sign * torch.tensor([*terms, [1, 2.0**-90, 0, 0, 0]])[..., None]
+    assert_short_groups_match(x, "sum")
+    x[1, 1] = sign * (1 + 2.0**-21)  # Five times it is still a float32.
+    assert_short_groups_match(5 * x, "mean")
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("columns", [1, 2, 3, 4])
+@pytest.mark.parametrize("kind", ["whole", "band"])
+def test_tables_of_several_threads(count, columns, kind, threads):
+    threads(count)
+    x = values(kind, (100_000 // columns, columns), torch.float32)
+    index = torch.from_numpy(np.random.default_rng(0).integers(-1, 1100, len(x), dtype=np.int32))
+    expected = oracle.scatter(x, index, 1103, fill=7)
+    assert_same_bits(tr.scatter(before_unreadable_page(x), index, 1103, fill=7), expected)
+
+
+def test_tables_that_round_only_as_they_merge(threads):
+    threads(2)
+    x, index = torch.zeros(2**17), torch.arange(2**17) % 2
+    x[0], x[2], x[-2] = 1, 2.0**-24, 2.0**-100
+    assert tr.scatter(x, index, 2, "sum").tolist() == [1 + 2.0**-23, 0]
+
+
+@pytest.mark.parametrize("rows", [6, 600])
+@pytest.mark.parametrize("columns", [1, 4, 19])
+@pytest.mark.parametrize(
+    "weights",
+    [
+        [1, 1, 2.0**-100],
+        [1, 1, -(2.0**-100)],
+        [2.0**70, 2, -(2.0**70)],
+        [-1, -3, 0],
+        [1, -1, 0],
+        [0, 0, 0],
+        [1, float("inf"), 0],
+    ],
+    ids=str,
+)
+def test_weights_that_break_a_tie_or_cancel(rows, columns, weights):
+    x, padded = values("normal", (3, rows, columns), torch.float32), torch.rand(3, rows)
+    x[1, :3] = torch.tensor([1, 1 + 2.0**-23, 4])[:, None]
+    padded[1] = torch.tensor([*weights, *[0] * (rows - 3)])
+    expected = oracle.mean(x, weights=padded, fill=7)
+    assert_same_bits(tr.mean(x, weights=padded, fill=7), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("kind", ["normal", "band"])
+@pytest.mark.parametrize("columns", [16, 21])
+def test_kept_rows_are_read_where_they_lie(dtype, kind, columns):
+    x, mask = values(kind, (2, 1100, columns), dtype), torch.rand(2, 1100) < 0.7
+    mask[1, 512:1024] = False
+    x[~mask] = torch.nan
+    guarded = before_unreadable_page(x)
+    for weights in (None, torch.rand(2, 1100)):
+        expected = oracle.mean(x, mask=mask, weights=weights)
+        assert_same_bits(tr.mean(guarded, mask=mask, weights=weights), expected)
+        assert_same_bits(tr.mean(guarded, weights=weights, skip_nonfinite=True), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", ["normal", "cancelling"])
+@pytest.mark.parametrize("shape", [(1, 33, 18), (2, 601, 37), (1, 67, 1031)])
+def test_layers_of_stretches(dtype, kind, shape, threads):
+    threads(2)
+    x = before_unreadable_page(values(kind, shape, dtype))[:, 1:, 1:]
+    assert_same_bits(tr.sum(x), oracle.total(x))
+
+
 def test_small_terms_that_rough_sums_lose_still_break_a_tie():
     x = torch.full((8192, 64), 2.0**-56)
     x[::512] = 1

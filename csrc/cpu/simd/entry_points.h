@@ -68,8 +68,16 @@ consteval TypedLoops<T> loops_of() {
 }
 
 consteval Loops all_loops(const char* name) {
-  return {loops_of<Float16>(), loops_of<BFloat16>(), loops_of<float>(), loops_of<double>(),
-          add_integers,        store_formula,        add_dots,          name};
+  return {loops_of<Float16>(),
+          loops_of<BFloat16>(),
+          loops_of<float>(),
+          loops_of<double>(),
+          add_integers,
+          store_whole_sums,
+          store_brackets,
+          store_formula,
+          add_dots,
+          name};
 }
 
 }  // namespace reduce::cpu::REDUCE_SET

@@ -1,22 +1,28 @@
-// Sums of narrow rows that are gathered or weighted, for jobs that has_listed_rows(). The sums of
-// some columns stay in registers through all of the rows.
+// Sums of narrow rows that are gathered or weighted, for jobs that has_adjacent_terms(). The sums
+// of some columns stay in registers through all of the rows.
 #pragma once
 
 #include "cpu/simd/row_loops.h"
 
 namespace reduce::cpu::REDUCE_SET {
 
-enum class Weighing : uint8_t { kNone, kShared, kEach, kTies };
+// Dividing weights are shared ones whose own sum is wanted too.
+enum class Weighing : uint8_t { kNone, kShared, kDividing, kEach, kTies };
 
 // Sets the lanes of kVectors vectors of columns, the last with `count` of them. Weighted terms also
 // give the sums of their sizes, as in RoughSums.
 template <class T, Weighing kHow, int kVectors, class Count>
-REDUCE_INLINE void add_listed_vectors(const Job& job, RowRange rows, int64_t column, Count count,
-                                      Lanes<double>& lanes, int lane) {
+REDUCE_INLINE void add_listed_vectors(const Job& job, int64_t group, RowRange rows, int64_t column,
+                                      Count count, Lanes<double>& lanes, int lane) {
+  constexpr bool kIsShared = kHow == Weighing::kShared || kHow == Weighing::kDividing;
   const Factor& weights = job.weights;
-  const ListedRows<T> listed{static_cast<const T*>(job.values.data) + column, job.values.row_stride,
-                             job.values.gather, 0, job.rows - 1};
-  const int64_t first_weight = weights.head_of(column) * weights.column_stride;
+  const ListedRows<T> listed{
+      static_cast<const T*>(job.values.data) + job.values.start_of(group) + column,
+      job.values.row_stride, job.values.gather, 0, job.rows - 1};
+  const int64_t first_weight =
+      weights.start_of(group) + weights.head_of(column) * weights.column_stride;
+  double total_weight = 0;
+  double weight_sizes = 0;
   Doubles sums[kVectors] = {};
   Doubles sizes[kVectors] = {};
   for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -30,12 +36,13 @@ REDUCE_INLINE void add_listed_vectors(const Job& job, RowRange rows, int64_t col
                                                weights.row_stride;
       __builtin_prefetch(static_cast<const char*>(weights.data) + later * size_of(weights.kind));
     }
-    const double weight =
-        kHow == Weighing::kShared ? load_float(weights.data, weights.kind, own) : 0;
+    const double weight = kIsShared ? load_float(weights.data, weights.kind, own) : 0;
+    total_weight += weight;
+    weight_sizes += fabs(weight);
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) {
       Doubles terms = to_doubles<T>(load_first<kDoubles>(values + v * kDoubles, count));
-      if constexpr (kHow == Weighing::kShared) {
+      if constexpr (kIsShared) {
         terms *= weight;
       } else if constexpr (kHow == Weighing::kEach) {
         terms *= to_doubles<T>(
@@ -55,12 +62,17 @@ REDUCE_INLINE void add_listed_vectors(const Job& job, RowRange rows, int64_t col
   for (int v = 0; v < kVectors; ++v) {
     store(lanes.part[0] + lane + v * kDoubles, sums[v]);
     if constexpr (kHow != Weighing::kNone) store(lanes.part[1] + lane + v * kDoubles, sizes[v]);
+    if constexpr (kHow == Weighing::kDividing) {
+      store(lanes.part[kWeightsPart] + lane + v * kDoubles, Doubles{} + total_weight);
+      store(lanes.part[kWeightsPart + 1] + lane + v * kDoubles, Doubles{} + weight_sizes);
+    }
   }
 }
 
 template <class T, Weighing kHow>
-__attribute__((noinline)) void add_listed_columns(const Job& job, RowRange rows, RowRange columns,
-                                                  Lanes<double>& lanes, int first_lane) {
+__attribute__((noinline)) void add_listed_columns(const Job& job, int64_t group, RowRange rows,
+                                                  RowRange columns, Lanes<double>& lanes,
+                                                  int first_lane) {
   // Half of the registers, with the sizes.
   constexpr int kMost = kVectorBytes == 64 || kHow == Weighing::kNone ? 8 : 4;
   const int64_t span = kHow == Weighing::kShared && job.weights.has_heads() ? job.weights.span : 0;
@@ -69,14 +81,14 @@ __attribute__((noinline)) void add_listed_columns(const Job& job, RowRange rows,
         span == 0 ? columns.end - column : smaller(columns.end - column, span - column % span);
     const auto lane = static_cast<int>(first_lane + column - columns.begin);
     if (left >= kMost * kDoubles) {
-      add_listed_vectors<T, kHow, kMost>(job, rows, column, Whole{}, lanes, lane);
+      add_listed_vectors<T, kHow, kMost>(job, group, rows, column, Whole{}, lanes, lane);
       column += kMost * kDoubles;
     } else if (left >= 2 * kDoubles) {
-      add_listed_vectors<T, kHow, 2>(job, rows, column, Whole{}, lanes, lane);
+      add_listed_vectors<T, kHow, 2>(job, group, rows, column, Whole{}, lanes, lane);
       column += 2 * kDoubles;
     } else {
       const auto count = static_cast<int>(smaller<int64_t>(left, kDoubles));
-      add_listed_vectors<T, kHow, 1>(job, rows, column, count, lanes, lane);
+      add_listed_vectors<T, kHow, 1>(job, group, rows, column, count, lanes, lane);
       column += count;
     }
   }
@@ -85,13 +97,14 @@ __attribute__((noinline)) void add_listed_columns(const Job& job, RowRange rows,
 // Sets a lane for each column from `first_lane` on, and overwrites up to a vector past them. With
 // ties, the columns start a byte.
 template <class T>
-void add_listed(const Job& job, RowRange rows, RowRange columns, Lanes<double>& lanes,
-                int first_lane) {
+void add_listed(const Job& job, int64_t group, RowRange rows, RowRange columns,
+                Lanes<double>& lanes, int first_lane) {
   const auto add = !job.weights                ? add_listed_columns<T, Weighing::kNone>
                    : job.weights_are_ties      ? add_listed_columns<T, Weighing::kTies>
+                   : job.divides_by_weight()   ? add_listed_columns<T, Weighing::kDividing>
                    : job.weighs_each_element() ? add_listed_columns<T, Weighing::kEach>
                                                : add_listed_columns<T, Weighing::kShared>;
-  add(job, rows, columns, lanes, first_lane);
+  add(job, group, rows, columns, lanes, first_lane);
 }
 
 }  // namespace reduce::cpu::REDUCE_SET

@@ -3,8 +3,11 @@
 // the vectors.
 #pragma once
 
+#include <algorithm>
+#include <bitset>
 #include <string_view>
 
+#include "cpu/float_mode.h"
 #include "exact/estimate.h"
 #include "exact/extremes.h"
 #include "job/plain_view.h"
@@ -24,10 +27,10 @@ inline constexpr int64_t kPrefetchRows = 32;
 template <class Word>
 using LaneRow = Word[kMaxLanes + kVectorLanes];
 
-// A lane's state has up to three parts. The functions below read what each loop leaves there.
+// A lane's state has up to four parts. The functions below read what each loop leaves there.
 template <class Word>
 struct Lanes {
-  alignas(64) LaneRow<Word> part[3];
+  alignas(64) LaneRow<Word> part[4];
 };
 
 inline Estimate estimate_in(const Lanes<double>& lanes, int lane) {
@@ -41,9 +44,14 @@ REDUCE_INLINE Estimate bare_sum(const Lanes<double>& lanes, int lane) {
   return {lanes.part[0][lane], tail, is_finite(tail) ? 0 : HUGE_VAL};
 }
 
-// What add_roughly() left. Each addition erred by at most 2^-53 of the sum of sizes.
-inline Estimate rough_sum(const Lanes<double>& lanes, int lane, int64_t rows) {
-  return {lanes.part[0][lane], 0, lanes.part[1][lane] * static_cast<double>(rows) * 0x1p-53};
+// Parts that hold a rounded sum. The next part has the sum of the sizes of its terms.
+enum RoughPart : uint8_t { kTermsPart = 0, kWeightsPart = 2 };
+
+// Each addition erred by at most 2^-53 of the sum of sizes.
+inline Estimate rough_sum(const Lanes<double>& lanes, int lane, int64_t rows,
+                          RoughPart part = kTermsPart) {
+  const double sizes = lanes.part[part + 1][lane];
+  return {lanes.part[part][lane], 0, sizes * static_cast<double>(rows) * 0x1p-53};
 }
 
 template <class Key>
@@ -60,11 +68,25 @@ struct Block {
   int64_t stride;
 };
 
-// Products round as they add up, so only narrow results can be settled without an exact sum.
-inline bool sums_listed_products(const Job& job) {
-  return job.weights && has_listed_rows(job) && job.divide_by == DivideBy::kOne &&
-         job.result_kind < Kind::kFloat64;
+// Only such results can be settled by float64 sums that rounded.
+inline bool has_narrow_results(const Job& job) {
+  return job.result_kind < Kind::kFloat64 && job.precise_result == nullptr && job.states == nullptr;
 }
+
+inline bool sums_listed_products(const Job& job) {
+  const bool has_one_weight = job.divides_by_weight() && !job.weights.has_heads();
+  return job.weights && has_adjacent_terms(job) && has_narrow_results(job) && job.correction == 0 &&
+         (job.divide_by == DivideBy::kOne || has_one_weight);
+}
+
+// Whether store_brackets() can settle the job's sums.
+inline bool takes_brackets(const Job& job) {
+  return job.has_narrow_terms() && job.are_simple() && has_narrow_results(job) &&
+         has_directed_rounding();
+}
+
+// The most rows that store_brackets() can divide by.
+inline constexpr int64_t kMaxBracketRows = SmallCount::kLimit / 2;
 
 // Some columns of the groups from `first` on. The run ends at `end`, when the lanes are full, or
 // before a group of over `most_rows`. Its results are adjacent: all columns, or one group.
@@ -76,9 +98,24 @@ struct GroupRun {
   int columns;
 };
 
+// Each result of a run has one lane.
+template <class Word>
+struct RunTotals {
+  Lanes<Word> lanes;
+  alignas(64) LaneRow<int> counts;
+  int64_t end;  // of the groups
+  int used;     // of the lanes
+
+  // Keeps the sums that were rounded down, so that those rounded up can take their place.
+  void keep_lows() { std::copy_n(lanes.part[0], used, lanes.part[1]); }
+};
+
+// Bit i says that the results of the run's group i are not settled.
+using OpenGroups = std::bitset<kMaxLanes>;
+
 struct RunOutcome {
   int64_t end;
-  bool stored;
+  OpenGroups open;
 };
 
 template <class T>
@@ -89,9 +126,10 @@ struct TypedLoops {
   void (*add_roughly)(const Block<T>&, Lanes<double>&);
   void (*estimate)(const Block<T>&, Lanes<double>&);
   void (*find_extremes)(const Block<T>&, Lanes<BitsOf<T>>&);
-  // For a job that has_listed_rows(): the sums of some rows and columns, from a lane on. With
-  // weights they are as add_roughly() leaves them. For narrow types only.
-  void (*add_listed)(const Job&, RowRange rows, RowRange columns, Lanes<double>&, int lane);
+  // For a job that has_adjacent_terms(): the sums of some rows and columns of a group, from a lane
+  // on. With weights they are rough sums.
+  void (*add_listed)(const Job&, int64_t group, RowRange rows, RowRange columns, Lanes<double>&,
+                     int lane);
   // From rows to stored results.
   RunOutcome (*try_reduce)(const Job&, const GroupRun&);
 };
@@ -99,6 +137,9 @@ struct TypedLoops {
 struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, TypedLoops<double> {
   // Of consecutive integers. It wraps around.
   uint64_t (*add_integers)(const void* data, Kind kind, int64_t count);
+  // These two store the results of a run's sums of narrow terms: exact ones, or after keep_lows().
+  void (*store_whole_sums)(const Job&, const GroupRun&, const RunTotals<double>&);
+  OpenGroups (*store_brackets)(const Job&, const GroupRun&, const RunTotals<double>&);
   // For a map that kTakesBlocks. Both need members, and columns.
   void (*store_formula)(const Members&, const RowMap&, RowRange numbers);
   void (*add_dots)(const Members&, const Dots&, RowRange numbers);

@@ -1,0 +1,45 @@
+// Turns `skip_nonfinite` into a mask.
+#pragma once
+
+#include "cpu/counting_sort.h"
+#include "cpu/reading.h"
+
+namespace reduce::cpu {
+
+// Each tile's reader would look at the whole row, which takes time in the square of its width.
+inline bool checks_rows_for_each_tile(const Job& job) {
+  return job.skip_nonfinite && job.outputs() > kTileColumns && is_float(job.values.kind);
+}
+
+// Calls `use` with the same job, but for a mask that says which rows are kept. The mask holds only
+// rows that lie in a group, since an expanded view can have far more.
+template <class Use>
+void with_finite_rows_marked(const Threads& threads, const Job& job, const Use& use) {
+  std::vector<int64_t> starts(job.groups + 1);
+  for (int64_t group = 0; group < job.groups; ++group)
+    starts[group + 1] = starts[group] + job.rows_of(group).size();
+  const int64_t places = starts.back();
+  const auto marks = scratch_array<uint8_t>(places);
+  const auto kept =
+      with_float_type(job.values.kind, []<class T>(T /*zero*/) { return &kept_rows<T>; });
+  const auto mark = [&](int64_t /*part*/, int64_t place, int64_t end) {
+    while (place < end) {
+      const int64_t group = std::ranges::upper_bound(starts, place) - starts.begin() - 1;
+      const auto count =
+          static_cast<int>(std::min<int64_t>({64, end - place, starts[group + 1] - place}));
+      const uint64_t bits =
+          kept(job, group, job.rows_of(group).begin + place - starts[group], count);
+      for (int i = 0; i < count; ++i) marks[place++] = bits >> i & 1;
+    }
+  };
+  threads.split(places, threads.useful_for(places, job.columns), mark);
+
+  for (int64_t group = 0; group < job.groups; ++group) starts[group] -= job.rows_of(group).begin;
+  Job marked = job;
+  marked.skip_nonfinite = false;
+  marked.mask = {
+      .data = marks.get(), .kind = Kind::kBool, .row_stride = 1, .group_offsets = starts.data()};
+  use(marked);
+}
+
+}  // namespace reduce::cpu
