@@ -12,7 +12,16 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cases, cloud_cases, compat_cases, models, peers, report, training_cases
+from benchmarks import (
+    awkward_cases,
+    cases,
+    cloud_cases,
+    compat_cases,
+    models,
+    peers,
+    report,
+    training_cases,
+)
 from benchmarks.measure import Record, judge, measure
 from benchmarks.measure_training import measure_model, measure_training, measure_under_patch
 
@@ -28,6 +37,7 @@ SUITES = {
     ],
     "cpu": [
         (cases.cpu_cases, measure),
+        (awkward_cases.cpu_cases, measure),
         (cloud_cases.cpu_cases, measure),
         (training_cases.cpu_forward_cases, measure),
         (training_cases.cpu_cases, measure_training),

@@ -12,6 +12,8 @@ from torch import Tensor
 from benchmarks import peers
 from benchmarks.cases import ops, ragged
 from benchmarks.dim_sweep import Point, dim_points
+from benchmarks.features import FEATURES
+from benchmarks.operator_sweep import operator_points
 from benchmarks.peers import weighted_mean
 from benchmarks.timing import cold_copies, device_time, wall_time
 
@@ -23,11 +25,8 @@ VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
     "channels first": lambda x: x.view(-1, 64, 1024).mT,
 }
 DATA: dict[str, Callable[[Tensor], Tensor]] = {
+    **FEATURES,
     "rising": lambda x: x.abs().cumsum(0),
-    "log-normal": lambda x: (3 * x).exp(),
-    "squares": lambda x: x * x,
-    "rectified": torch.relu,
-    "sparse": lambda x: x * (x > 2),
     "NaN rows": lambda x: torch.where(x[:, :1] > 1, torch.nan, x),
 }
 
@@ -74,12 +73,13 @@ def points(most: int) -> Iterator[Point]:
         x, ptr, index = ragged(rows, columns, groups)
         theirs = functools.partial(peers.index_add_mean, groups=groups)
         label = f"{rows}x{columns} in groups of {size}"
-        yield (
-            f"segment {label}",
-            [x, ptr, index],
-            lambda x, p, _: ops.segment(x, p),
-            lambda x, _, i, f=theirs: f(x, i),
-        )
+        for suffix, values in [("", x), (", softmax", FEATURES["softmax"](x))]:
+            yield (
+                f"segment {label}{suffix}",
+                [values, ptr, index],
+                lambda x, p, _: ops.segment(x, p),
+                lambda x, _, i, f=theirs: f(x, i),
+            )
         ours = functools.partial(ops.scatter, num_groups=groups)
         yield f"scatter {label}", [x, index[torch.randperm(rows)]], ours, theirs
 
@@ -88,14 +88,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--all", action="store_true", help="print every point, not only cliffs")
-    parser.add_argument("--dim", action="store_true", help="sweep the layouts of `dim` instead")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--dim", action="store_true", help="sweep the layouts of `dim`")
+    instead.add_argument("--operators", action="store_true", help="other operators, and training")
     options = parser.parse_args()
     on_cpu = options.device == "cpu"
     timer: Callable[..., float] = (
-        functools.partial(wall_time, seconds=0.03) if on_cpu else device_time
+        functools.partial(wall_time, seconds=0.03) if on_cpu or options.operators else device_time
     )
     ratios = []
-    sweep = (dim_points if options.dim else points)(2**24 if on_cpu else 2**28)
+    source = dim_points if options.dim else operator_points if options.operators else points
+    sweep = source(2**24 if on_cpu else 2**28)
     while True:
         with torch.device(options.device):
             point = next(sweep, None)

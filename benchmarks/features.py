@@ -1,0 +1,15 @@
+"""What a model's layers make of normal values. Most of these span many binades."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+FEATURES: dict[str, Callable[[Tensor], Tensor]] = {
+    "rectified": torch.relu,
+    "sparse": lambda x: x * (x > 2),
+    "squares": lambda x: x * x,
+    "log-normal": lambda x: (3 * x).exp(),
+    "softmax": lambda x: (8 * x).softmax(-1),
+    "Gaussian kernel": lambda x: (-8 * x * x).exp(),
+}
