@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from benchmarks import peers
-from benchmarks.cases import Case, K, M, normal, on, ops, ragged, short
+from benchmarks.cases import Case, K, M, cpu_segment_case, normal, on, ops, short
 from benchmarks.features import FEATURES
 from benchmarks.timing import Inputs
 
@@ -26,27 +25,14 @@ def one_column_case(rows: int, groups: int) -> Case:
         f"scatter sum {short(rows)}, {short(groups)} groups",
         lambda: [torch.randn(rows), torch.randint(groups, (rows,))],
         lambda x, index: ops.scatter(x, index, groups, "sum"),
-        {"index_add_": lambda x, index: x.new_zeros(groups).index_add_(0, index, x)},
+        {"index_add_": lambda x, index: peers.index_add_sum(x, index, groups)},
         [(2.5, "index_add_")],
     )
 
 
 def short_groups_cases(rows: int, columns: int, groups: int) -> Iterator[Case]:
-    def theirs(x: Tensor, ptr: Tensor, _: Tensor) -> Tensor:
-        return torch.segment_reduce(x, "mean", offsets=ptr)
-
-    usual = Case(
-        f"segment mean {short(rows)}x{columns}, {short(groups)} groups",
-        lambda: ragged(rows, columns, groups),
-        lambda x, ptr, _: ops.segment(x, ptr),
-        {
-            "segment_reduce": theirs,
-            "index_add_": lambda x, _, index: peers.index_add_mean(x, index, groups),
-        },
-        [(1, "best peer")],
-        read_inputs=2,
-    )
-    yield on(2, usual)
+    usual = on(2, cpu_segment_case(rows, columns, groups))
+    yield usual
     for name in ("softmax", "Gaussian kernel"):
 
         def make(name: str = name) -> Inputs:

@@ -122,6 +122,12 @@ def segment_case(
     )
 
 
+def cpu_segment_case(rows: int, columns: int, groups: int) -> Case:
+    case = segment_case(rows, columns, groups, "mean", (1, "best peer"))
+    case.peers["index_add_"] = lambda x, _, index: peers.index_add_mean(x, index, groups)
+    return case
+
+
 def scatter_case(
     rows: int, groups: int, target: tuple[float, str], order: str = "shuffled"
 ) -> Case:
@@ -274,7 +280,5 @@ def cpu_cases() -> Iterator[Case]:
             2, Case(f"mean 1Mx3 {name}", make, ops.mean, {"torch": torch_mean}, [(0.5, "torch")])
         )
     for groups in (16, 10 * K, 100 * K):
-        case = segment_case(M, 3, groups, "mean", (1, "best peer"))
-        case.peers["index_add_"] = lambda x, ptr, i: peers.index_add_mean(x, i, len(ptr) - 1)
-        yield on(2, case)
+        yield on(2, cpu_segment_case(M, 3, groups))
         yield on(2, scatter_case(M, groups, (1, "best peer")))
