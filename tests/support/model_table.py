@@ -145,10 +145,20 @@ def voxel_downsample(x: Tensor) -> Tensor:
 
 
 def voxel_sample(x: Tensor) -> Tensor:
+    """Each point takes its voxel's results, as torch 2.8's Inductor cannot join unknown lengths."""
     nearest, first = tr.voxel_sample(x[0], 2), tr.voxel_sample(x[0], 2, "first")
-    labels = tr.voxel_downsample((x[0] * 9).int(), 18, x[1] > 0, reduce="mode").features
+    voxels = tr.voxelize(x[0], 2)
+    labelled = tr.voxel_downsample((x[0] * 9).int(), 18, x[1] > 0, reduce="mode")
+    labels = labelled.features
     assert labels is not None
-    return joined([nearest.indices, first.indices, tr.voxelize(x[0], 2).ptr, labels.long()])
+    return joined(
+        [
+            nearest.indices[nearest.inverse],
+            first.indices[first.inverse],
+            voxels.ptr[voxels.inverse],
+            labels[labelled.inverse].long(),
+        ]
+    )
 
 
 def labels(x: Tensor) -> Tensor:
