@@ -96,7 +96,8 @@ def main() -> None:
         record["targets"] = judge(case, record, records)
         record |= {"hardware": hardware(device), "torch": torch.__version__, "commit": revision}
         records.append(record)
-        print(f"[{number}/{len(chosen)}] {device} {report.table_row(record)}", flush=True)
+        row, verdicts = report.table_row(record), report.verdicts_of(record)
+        print(f"[{number}/{len(chosen)}] {device} {row} {verdicts}", flush=True)
         lines = ",\n".join(json.dumps(r, ensure_ascii=False) for r in records)
         (options.out / "results.json").write_text(f"[\n{lines}\n]\n")
         if device == "cuda":

@@ -72,6 +72,11 @@ def measure(case: Case, device: str, skipped: list[str]) -> Record:
     }
 
 
+def ours_beside(record: Record, other: str) -> float:
+    """Our time, by the clock if the other's is."""
+    return ("(wall)" in other and record["ours_wall"]) or record["ours"]
+
+
 def judge(case: Case, record: Record, earlier: list[Record]) -> list[Record]:
     """A target whose reference was not timed has no ratio."""
     references = {r["case"]: r["ours"] for r in earlier if r["device"] == record["device"]}
@@ -79,7 +84,7 @@ def judge(case: Case, record: Record, earlier: list[Record]) -> list[Record]:
     references["best peer"] = min(record["peers"].values(), default=None)
     verdicts = []
     for factor, name in case.targets:
-        ours = ("(wall)" in name and record["ours_wall"]) or record["ours"]
+        ours = ours_beside(record, name)
         ratio = round(ours / references[name], 3) if references.get(name) else None
         met = ratio and (ratio <= factor or ours <= case.fast_enough)
         verdicts.append({"against": name, "target": factor, "ratio": ratio, "met": met})

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.measure import Record
+from benchmarks.measure import Record, ours_beside
 
 ALIGNED_RIGHT = {"Ours", "Limit"}
 UNITS = {"": 1, "k": 10**3, "M": 10**6}
@@ -24,6 +24,20 @@ def memory_cell(record: Record) -> str:
     return ", ".join(f"{name} {figure_of(record['memory'][name] / 1e6)}" for name in names)
 
 
+def best_peer_cell(record: Record) -> str:
+    ratios = {name: ours_beside(record, name) / time for name, time in record["peers"].items()}
+    best = max(ratios, key=ratios.__getitem__, default=None)
+    return f"{ratios[best]:.2f}× {best}" if best else ""
+
+
+def verdicts_of(record: Record) -> str:
+    return "; ".join(
+        f"{v['ratio']:.2f}× {v['against']} (target {v['target']:g}{'' if v['met'] else ', MISSED'})"
+        for v in record["targets"]
+        if v["ratio"]
+    )
+
+
 def cells_of(record: Record) -> dict[str, str]:
     """By column. Each kind of case has the columns that apply to it."""
     ours = figure_of(record["ours"])
@@ -32,15 +46,10 @@ def cells_of(record: Record) -> dict[str, str]:
     # Every CPU time is by the clock, so there the label says nothing.
     label = " (wall)" if record["device"] == "cpu" else "\0"
     others = ", ".join(f"{name} {figure_of(time)}" for name, time in record["peers"].items())
-    verdicts = "; ".join(
-        f"{v['ratio']:.2f}× {v['against']} ({v['target']:g}){'' if v['met'] else ' **missed**'}"
-        for v in record["targets"]
-        if v["ratio"]
-    )
     cells = {"Case": record["case"], "Ours": ours}
     if record["limit"]:
         cells["Limit"] = figure_of(record["limit"])
-    cells |= {"Peers": others, "Ratio (target)": verdicts}
+    cells |= {"Peers": others, "Over the best peer": best_peer_cell(record)}
     if "memory" in record:
         cells["Peak memory, MB"] = memory_cell(record)
     if "same_weights" in record:
