@@ -55,6 +55,45 @@ def demonstrate(interpreter, folder):
     return output
 
 
+def uv_install(*arguments, folder, active=None, on_path=None, check=True):
+    """As from a shell in `folder`, in which at most the environment `active` is activated."""
+    uv = pytest.importorskip("uv").find_uv_bin()
+    path = [p for p in os.get_exec_path() if not (Path(p).parent / "pyvenv.cfg").exists()]
+    shell = OUTSIDE | {"PWD": str(folder), "CONDA_PREFIX": None, "UV_CACHE_DIR": str(folder / "uv")}
+    shell |= {"VIRTUAL_ENV": active and str(active), "VIRTUAL_ENV_PROMPT": active and active.name}
+    if active or on_path:
+        path.insert(0, str((active or on_path) / "bin"))
+    shell["PATH"] = os.pathsep.join(path)
+    return run(uv, "pip", "install", *arguments, cwd=folder, check=check, **shell)
+
+
+def packages_changed(output):
+    return re.findall(r"^ [-+~] ([\w-]+)", output, re.M)
+
+
+# The longest test comes first. No other worker can take the one after it, so that is a short one.
+def test_a_git_url_brings_a_torch(source, tmp_path):
+    """With free-threaded Python, if there is one."""
+    run(shutil.which("python3.14t") or sys.executable, "-m", "venv", tmp_path / "env")
+    interpreter = tmp_path / "env" / "bin" / "python"
+    run(interpreter, "-m", "pip", "install", f"git+file://{source}", cwd=tmp_path, **OUTSIDE)
+    demonstrate(interpreter, tmp_path)
+    assert list(tmp_path.glob("env/lib/*/site-packages/torch"))
+    shutil.rmtree(tmp_path / "env")
+
+
+def test_uv_finds_an_environment_that_is_not_activated_or_says_how(source, tmp_path):
+    elsewhere = ["--dry-run", "--python", environment_with_torch(tmp_path / "env"), source]
+    assert "--no-build-isolation" in uv_install(*elsewhere, folder=tmp_path, check=False)
+    output = uv_install(*elsewhere, "--no-build-isolation", folder=tmp_path)
+    assert packages_changed(output) == ["torch-reduce"]
+    environment_with_torch(tmp_path / ".venv")
+    assert packages_changed(uv_install("--dry-run", ".", folder=source)) == ["torch-reduce"]
+    python("-m", "venv", "--without-pip", tmp_path / "tools")
+    output = uv_install("--dry-run", ".", folder=source, on_path=tmp_path / "tools", check=False)
+    assert "--no-build-isolation" in output
+
+
 def test_pip_keeps_the_installed_torch(source, tmp_path):
     build = ["-m", "build", "--sdist", "--no-isolation", "-o", tmp_path, source]
     python(*build, cwd=tmp_path, **OUTSIDE)
@@ -74,49 +113,11 @@ def test_pip_keeps_the_installed_torch(source, tmp_path):
     assert f"built for torch {torch.__version__}" in demonstrate(interpreter, tmp_path)
 
 
-def uv_install(*arguments, folder, active=None, on_path=None, check=True):
-    """As from a shell in `folder`, in which at most the environment `active` is activated."""
-    uv = pytest.importorskip("uv").find_uv_bin()
-    path = [p for p in os.get_exec_path() if not (Path(p).parent / "pyvenv.cfg").exists()]
-    shell = OUTSIDE | {"PWD": str(folder), "CONDA_PREFIX": None, "UV_CACHE_DIR": str(folder / "uv")}
-    shell |= {"VIRTUAL_ENV": active and str(active), "VIRTUAL_ENV_PROMPT": active and active.name}
-    if active or on_path:
-        path.insert(0, str((active or on_path) / "bin"))
-    shell["PATH"] = os.pathsep.join(path)
-    return run(uv, "pip", "install", *arguments, cwd=folder, check=check, **shell)
-
-
-def packages_changed(output):
-    return re.findall(r"^ [-+~] ([\w-]+)", output, re.M)
-
-
 def test_uv_keeps_the_torch_of_an_activated_environment(source, tmp_path):
     interpreter = environment_with_torch(tmp_path / "env")
     output = uv_install(source, folder=tmp_path, active=tmp_path / "env")
     assert packages_changed(output) == ["torch-reduce"]
     assert f"built for torch {torch.__version__}" in demonstrate(interpreter, tmp_path)
-
-
-def test_uv_finds_an_environment_that_is_not_activated_or_says_how(source, tmp_path):
-    elsewhere = ["--dry-run", "--python", environment_with_torch(tmp_path / "env"), source]
-    assert "--no-build-isolation" in uv_install(*elsewhere, folder=tmp_path, check=False)
-    output = uv_install(*elsewhere, "--no-build-isolation", folder=tmp_path)
-    assert packages_changed(output) == ["torch-reduce"]
-    environment_with_torch(tmp_path / ".venv")
-    assert packages_changed(uv_install("--dry-run", ".", folder=source)) == ["torch-reduce"]
-    python("-m", "venv", "--without-pip", tmp_path / "tools")
-    output = uv_install("--dry-run", ".", folder=source, on_path=tmp_path / "tools", check=False)
-    assert "--no-build-isolation" in output
-
-
-def test_a_git_url_brings_a_torch(source, tmp_path):
-    """With free-threaded Python, if there is one."""
-    run(shutil.which("python3.14t") or sys.executable, "-m", "venv", tmp_path / "env")
-    interpreter = tmp_path / "env" / "bin" / "python"
-    run(interpreter, "-m", "pip", "install", f"git+file://{source}", cwd=tmp_path, **OUTSIDE)
-    demonstrate(interpreter, tmp_path)
-    assert list(tmp_path.glob("env/lib/*/site-packages/torch"))
-    shutil.rmtree(tmp_path / "env")
 
 
 @pytest.mark.parametrize("change", [{"torch": "2.3.1"}, {"cuda": "9.2"}])
