@@ -47,6 +47,7 @@ MUTATIONS = {
         "is_bounded = doubt",
         "is_bounded = 1 || doubt",
     ),
+    "covariances have no margin": ("cpu/simd/outer_products.h", "* 0x1p-53 *", "* 0 *"),
     "a run's ends always agree": ("cpu/simd/run_results.h", "if (any == 0) return", "return"),
     "a run rounds down twice": ("cpu/simd/short_groups.h", "Direction::kUp", "Direction::kDown"),
     "tables round down twice": ("cpu/group_tables.cpp", "(highs ? *highs : lows)", "lows"),

@@ -11,6 +11,7 @@ void map_tiles(const Members members, const Map map, RowRange numbers) {
   for_each_member(members, numbers, [&](const Member& member) REDUCE_INLINE_LAMBDA {
     int64_t first = 0;
     if constexpr (std::is_same_v<Map, Store<Transform, double>>) {
+      for (; first + 8 <= members.columns; first += 8) map.template apply<8>(member, first);
       for (; first + 3 <= members.columns; first += 3) map.template apply<3>(member, first);
     } else if constexpr (kTakesTiles<Map>) {
       for (; first + 16 <= members.columns; first += 16) map.template apply<16>(member, first);

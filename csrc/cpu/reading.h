@@ -16,6 +16,8 @@ struct Piece {
   RowRange rows;
   int64_t first_output;
   int outputs;  // at most kTileColumns
+  // Asks for add_outer_blocks(), whose estimates are quick but wide.
+  bool takes_outer_loop = false;
 };
 
 // Each output has a total. Weights that divide have one more, which comes last, so such a piece
@@ -98,7 +100,7 @@ int64_t write_values(const Job& job, const Piece& piece, T* __restrict buffer) {
     const auto copy = [=](int64_t place, const T* own) {
       for (int c = 0; c < columns; ++c) buffer[place * columns + c] = own[c * stride];
     };
-    if (job.drops_rows())
+    if (job.drops_rows() || !job.values.gather)
       return for_each_kept_row<T>(job, piece, [=](int64_t place, int64_t /*row*/, const T* own) {
         copy(place, own + first);
       });
@@ -276,6 +278,35 @@ int64_t add_listed_blocks(const Loops& loops, const Job& job, const Piece& piece
   return kept;
 }
 
+// For a job that sums_outer_products(). Its piece has every output.
+template <class T>
+int64_t add_outer_blocks(const Loops& loops, const Job& job, const Piece& piece, Estimate* totals) {
+  static_assert(OuterTerm::outputs(OuterTerm::kMaxColumns) <= kTileColumns);
+  const auto columns = static_cast<int>(job.columns);
+  const Operand& values = job.values;
+  const bool reads_in_place = values.column_stride == 1 && !values.gather && !job.drops_rows();
+  T buffer[kBlockRows * OuterTerm::kMaxColumns];
+  Lanes<double> lanes;
+  int64_t kept = 0;
+  for (int64_t first = piece.rows.begin; first < piece.rows.end; first += kBlockRows) {
+    const RowRange rows{first, first + smaller(kBlockRows, piece.rows.end - first)};
+    const Block<T> block =
+        reads_in_place
+            ? Block<T>{values_of<T>(job, piece.group) + first * values.row_stride, rows.size(),
+                       columns, values.row_stride}
+            : Block<T>{buffer, write_values(job, {piece.group, rows, 0, columns}, buffer), columns,
+                       columns};
+    loops.of<T>().add_outer(block, job.centre + piece.group * columns, lanes);
+    Estimate* total = totals;
+    for (int i = 0; i < columns; ++i) {
+      for (int lane = i * columns; lane <= i * columns + i; ++lane)
+        (total++)->merge({lanes.part[0][lane], 0, lanes.part[1][lane]});
+    }
+    kept += block.rows;
+  }
+  return kept;
+}
+
 // For integer sums and extremes, which take each value as it is.
 template <class T, class Total>
 int64_t add_integers(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
@@ -304,6 +335,7 @@ int64_t add_piece(const Loops& loops, const Job& job, const Piece& piece, Total*
         return add_buffered<double>(loops, job, piece, totals, write_points);
       if constexpr (!kIsInteger<T> && std::is_same_v<Total, Estimate>) {
         if (lists_kept_rows(job, piece)) return add_listed_blocks<T>(loops, job, piece, totals);
+        if (piece.takes_outer_loop) return add_outer_blocks<T>(loops, job, piece, totals);
       }
       if constexpr (!kIsInteger<T>) {
         if (job.are_float_values()) return add_float_values<T>(loops, job, piece, totals);

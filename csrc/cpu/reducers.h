@@ -10,6 +10,20 @@
 
 namespace reduce::cpu {
 
+// A run reads consecutive rows with full vectors, so it takes longer groups of them.
+inline constexpr int64_t kShortConsecutiveRows = 8192;
+static_assert(kShortConsecutiveRows <= kMaxBracketRows);
+
+// The longest group that a run takes, or -1. Longer ones are likelier to round, and as blocks
+// they fill the vectors better.
+inline int64_t short_rows(const Job& job) {
+  const bool has_product_loops =
+      sums_listed_products(job) || (sums_outer_products(job) && job.values.column_stride == 1);
+  if (has_product_loops && !job.drops_rows()) return kBlockRows;
+  if (!takes_every_value(job) || job.states != nullptr) return -1;
+  return job.has_consecutive_rows() ? kShortConsecutiveRows : kBlockRows;
+}
+
 // Adds parts of the rows on several threads, and merges what they found. Returns the rows kept.
 template <class Total>
 int64_t add_shared(const Threads& threads, const Loops& loops, const Job& job, const Piece& piece,
@@ -50,8 +64,8 @@ inline void sum_exactly(const Threads& threads, const Loops& loops, const Job& j
   }
 }
 
-// Outputs that their estimates leave open are read again into exact sums.
-inline void sum_by_estimates(const Threads& threads, const Loops& loops, const Job& job,
+// Returns the outputs that their estimates leave open, and any between them.
+inline Piece store_estimates(const Threads& threads, const Loops& loops, const Job& job,
                              const Piece& piece) {
   Totals<Estimate> totals(totals_of(job, piece));
   Estimate* sums = totals.data;
@@ -66,9 +80,19 @@ inline void sum_by_estimates(const Threads& threads, const Loops& loops, const J
     first_open = smaller(first_open, c);
     end_open = c + 1;
   }
-  if (end_open == 0) return;
-  sum_exactly(threads, loops, job,
-              {piece.group, piece.rows, piece.first_output + first_open, end_open - first_open});
+  return {piece.group, piece.rows, piece.first_output + first_open,
+          larger(end_open - first_open, 0)};
+}
+
+// Each reading is slower than the one before, and takes what that one left open.
+inline void sum_by_estimates(const Threads& threads, const Loops& loops, const Job& job,
+                             const Piece& piece) {
+  Piece open = piece;
+  // A run has tried the same loop on the groups that it takes.
+  open.takes_outer_loop = sums_outer_products(job) && piece.rows.size() > short_rows(job);
+  if (open.takes_outer_loop) open = store_estimates(threads, loops, job, open);
+  if (open.outputs > 0) open = store_estimates(threads, loops, job, open);
+  if (open.outputs > 0) sum_exactly(threads, loops, job, open);
 }
 
 // For totals that are exact as they stand.

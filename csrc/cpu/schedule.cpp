@@ -14,9 +14,6 @@ namespace {
 constexpr int64_t kTasksPerThread = 4;
 // Rounding a result costs about as much as reading this many rows.
 constexpr int64_t kRowsPerResult = 16;
-// A run reads consecutive rows with full vectors, so it takes longer groups of them.
-constexpr int64_t kShortConsecutiveRows = 8192;
-static_assert(kShortConsecutiveRows <= kMaxBracketRows);
 
 // What the groups before `group` cost, in rows.
 int64_t cost_before(const Job& job, int64_t group) {
@@ -36,14 +33,6 @@ int64_t first_group_past(const Job& job, int64_t cost) {
     }
   }
   return low;
-}
-
-// The longest group that a run takes, or -1. Longer ones are likelier to round, and as blocks
-// they fill the vectors better.
-int64_t short_rows(const Job& job) {
-  if (sums_listed_products(job) && !job.drops_rows()) return kBlockRows;
-  if (!takes_every_value(job) || job.states != nullptr) return -1;
-  return job.has_consecutive_rows() ? kShortConsecutiveRows : kBlockRows;
 }
 
 void reduce_group(const Job& job, const Threads& threads, const Loops& loops, int64_t group,

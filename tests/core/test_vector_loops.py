@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 
+import cloud_oracle
 import hostile
 import numpy as np
 import oracle
@@ -176,3 +177,42 @@ def test_integer_sums_of_the_extreme_values(dtype):
         for count in (1, 1023, 70_001):
             x = before_unreadable_page(torch.full((count,), value, dtype=dtype))
             assert tr.sum(x).item() == (value * count + 2**63) % 2**64 - 2**63
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:3])
+def test_covariances_of_every_width(dtype):
+    ptr = torch.tensor([0, 0, 1, 2, 31, 32, 33, 5, 513]).cumsum(0)
+    for columns in range(1, 17):
+        x = values("normal", (int(ptr[-1]), columns), dtype)
+        expected = cloud_oracle.group_covariance(x, ptr=ptr, fill=7)
+        for rows, order in [
+            (before_unreadable_page(x), None),
+            (before_unreadable_page(x.T).T, None),
+            (before_unreadable_page(x.flip(0)), torch.arange(len(x)).flip(0)),
+        ]:
+            actual = tr.group_covariance(rows, ptr=ptr, order=order, fill=7)
+            assert_same_bits(actual, expected, columns)
+
+
+@pytest.mark.parametrize("rows", [32, 1024])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_products_that_float64_sums_lose_still_break_a_tie(rows, sign):
+    """The first products add up to a hair under a tie. Each later one is too small to be added."""
+    half = torch.zeros(rows // 2, 2)
+    half[:3] = torch.tensor([[1, 1], [1, 2.0**-24], [2.0**-26, -(2.0**-25)]])
+    half[3:16] = 2.0**-27
+    x = torch.cat([half, -half])[torch.arange(rows).view(2, -1).T.flatten()]
+    x[:, 1] *= sign
+    cov = tr.covariance(x, correction=0).cov
+    assert cov[0, 1].item() == sign * (1 + 2.0**-23) * 2 / rows
+    assert_same_bits(cov, cloud_oracle.covariance(x, correction=0)[1])
+
+
+@pytest.mark.parametrize("correction", [-3, 0, 2, 2**40])
+@pytest.mark.parametrize("kind", ["whole", "wide", "special"])
+def test_short_covariances_beside_filled_and_constant_ones(correction, kind):
+    x, lengths = values(kind, (150, 4, 3), torch.float32), torch.arange(150) % 5
+    x[::3, :, 1] = 0.1
+    options = {"correction": correction, "fill": 7}
+    expected = cloud_oracle.covariance(x, lengths, **options)
+    assert_same_bits(tr.covariance(x, lengths, **options), expected)

@@ -211,6 +211,26 @@ void check_weighted_sums(Backend& backend, const Sample<float>& sample) {
   }
 }
 
+// float64 copies of the values take other loops, and have the same covariances.
+void check_covariances(Backend& backend, const Sample<float>& sample) {
+  const int64_t columns = smaller(sample.columns, OuterTerm::kMaxColumns);
+  const auto covariances = [&](const auto& values, Kind kind) {
+    std::vector<float> means(sample.groups * columns);
+    std::vector<double> centres(means.size());
+    std::vector<uint32_t> matrices(means.size() * columns);
+    Job job = sample.job(
+        {.divide_by = DivideBy::kCount, .result = means.data(), .precise_result = centres.data()});
+    job.values = {{values.data() + sample.columns - columns, kind, sample.stride}, 1};
+    job.columns = columns;
+    backend.covariance(job,
+                       {.divide_by = DivideBy::kCount, .correction = 1, .result = matrices.data()});
+    return matrices;
+  };
+  const std::vector<double> copies(sample.values.begin(), sample.values.end());
+  require(covariances(sample.values, Kind::kFloat32) == covariances(copies, Kind::kFloat64),
+          "covariance");
+}
+
 // The gradient of a maximum, spread through its ties, and that of weights.
 template <class T>
 void check_derivatives(Backend& backend, const Sample<T>& sample) {
@@ -322,6 +342,7 @@ int main() try {
     if (round % 5 != 0) continue;
     check_nesting(backend, wide);
     check_weighted_sums(backend, narrow);
+    check_covariances(backend, narrow);
     check_derivatives(backend, narrow);
     check_derivatives(backend, wide);
     if (round % 10 != 0) continue;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/simd/member_blocks.h"
-#include "cpu/simd/short_groups.h"
+#include "cpu/simd/outer_products.h"
 
 namespace reduce::cpu::REDUCE_SET {
 
@@ -27,6 +27,7 @@ template <class T>
 RunOutcome try_reduce(const Job& job, const GroupRun& run) {
   if (job.combine == Combine::kExtremes) return find_extremes_of_groups<T>(job, run);
   if constexpr (sizeof(T) < 8) {
+    if (job.term == TermKind::kOuter) return try_sum_outer_products<T>(job, run);
     if (job.weights) return try_sum_products<T>(job, run);
   }
   return try_sum_groups<T>(job, run);
@@ -57,12 +58,15 @@ inline uint64_t add_integers(const void* data, Kind kind, int64_t count) {
 
 template <class T>
 consteval TypedLoops<T> loops_of() {
-  TypedLoops<T> loops{
-      try_add<T>, nullptr,      reduce_block<Estimates<T>>, reduce_block<ExtremeKeys<T>>,
-      nullptr,    try_reduce<T>};
+  TypedLoops<T> loops{};
+  loops.try_add = try_add<T>;
+  loops.estimate = reduce_block<Estimates<T>>;
+  loops.find_extremes = reduce_block<ExtremeKeys<T>>;
+  loops.try_reduce = try_reduce<T>;
   if constexpr (sizeof(T) < 8) {
     loops.add_roughly = reduce_block<RoughSums<T>>;
     loops.add_listed = add_listed<T>;
+    loops.add_outer = add_outer<T>;
   }
   return loops;
 }

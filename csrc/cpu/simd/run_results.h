@@ -102,14 +102,29 @@ inline OpenGroups store_brackets(const Job& job, const GroupRun& run,
       });
 }
 
+// An infinite value has an infinite margin, which makes one end NaN.
+template <class Result>
+REDUCE_INLINE Ends ends_around(double value, double margin) {
+  return {round_to(value - margin, kKindOf<Result>), round_to(value + margin, kKindOf<Result>)};
+}
+
+// For lanes that hold a result, then a margin that covers its error and the rounding of its ends.
+inline OpenGroups store_bounded(const Job& job, const GroupRun& run,
+                                const RunTotals<double>& totals) {
+  return with_float_type(job.result_kind, [&]<class Result>(Result /*zero*/) {
+    return store_ends<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
+      return ends_around<Result>(totals.lanes.part[0][lane], totals.lanes.part[1][lane]);
+    });
+  });
+}
+
 // Each of n additions errs by at most 2^-53 of the sum of sizes. The margin is four times that,
-// which also covers its own rounding and that of the two ends. An infinite sum makes one end NaN.
+// which also covers its own rounding and that of the two ends.
 template <class Result>
 OpenGroups store_rough_sums(const Job& job, const GroupRun& run, const RunTotals<double>& totals) {
   return store_ends<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
-    const double sum = totals.lanes.part[kTermsPart][lane];
     const double margin = totals.lanes.part[kTermsPart + 1][lane] * totals.counts[lane] * 0x1p-51;
-    return Ends{round_to(sum - margin, kKindOf<Result>), round_to(sum + margin, kKindOf<Result>)};
+    return ends_around<Result>(totals.lanes.part[kTermsPart][lane], margin);
   });
 }
 

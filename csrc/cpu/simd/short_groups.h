@@ -103,8 +103,16 @@ RunOutcome try_sum_groups(const Job& job, const GroupRun& run) {
     read(Direction::kUp);
     return {totals.end, store_brackets(job, run, totals)};
   }
-  if (sizeof(T) == 8 || !job.are_simple()) return {totals.end, try_store_sums<T>(job, run, totals)};
+  if (sizeof(T) == 8 || job.correction != 0)
+    return {totals.end, try_store_sums<T>(job, run, totals)};
   store_whole_sums(job, run, totals);
+  if (job.precise_result != nullptr) {
+    Job precise = job;
+    precise.result = job.precise_result;
+    precise.result_kind = Kind::kFloat64;
+    precise.fill = format_of(Kind::kFloat64).nan();
+    store_whole_sums(precise, run, totals);
+  }
   return {totals.end, {}};
 }
 

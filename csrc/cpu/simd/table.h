@@ -79,6 +79,12 @@ inline bool sums_listed_products(const Job& job) {
          (job.divide_by == DivideBy::kOne || has_one_weight);
 }
 
+// Unweighted covariances of narrow values.
+inline bool sums_outer_products(const Job& job) {
+  return job.term == TermKind::kOuter && job.values.kind < Kind::kFloat64 && !job.weights &&
+         has_narrow_results(job);
+}
+
 // Whether store_brackets() can settle the job's sums.
 inline bool takes_brackets(const Job& job) {
   return job.has_narrow_terms() && job.are_simple() && has_narrow_results(job) &&
@@ -130,6 +136,9 @@ struct TypedLoops {
   // on. With weights they are rough sums.
   void (*add_listed)(const Job&, int64_t group, RowRange rows, RowRange columns, Lanes<double>&,
                      int lane);
+  // For a job that sums_outer_products(): a lane for each entry of the square matrix, with its sum
+  // and then a bound on that sum's error.
+  void (*add_outer)(const Block<T>&, const double* centre, Lanes<double>&);
   // From rows to stored results.
   RunOutcome (*try_reduce)(const Job&, const GroupRun&);
 };
