@@ -1,5 +1,6 @@
 // Runs maps and dot products over the members of a grouping.
 #include "cpu/backend.h"
+#include "cpu/fixed_count.h"
 #include "cpu/members.h"
 
 namespace reduce::cpu {
@@ -17,6 +18,27 @@ void map_tiles(const Members members, const Map map, RowRange numbers) {
       for (; first + 16 <= members.columns; first += 16) map.template apply<16>(member, first);
     }
     for (; first < members.columns; ++first) map.template apply<1>(member, first);
+  });
+}
+
+// A gather of rows that are packed needs no list of members, and each is one copy.
+template <class Word>
+void map_tiles(const Members members, const CopyRows<Word> map, RowRange numbers) {
+  if (members.form != Form::kIndex || (map.rows.column_stride != 1 && members.columns > 1))
+    return map_tiles<CopyRows<Word>>(members, map, numbers);
+  const auto* rows = static_cast<const Word*>(map.rows.data);
+  const auto copy = [&](const auto* groups, auto columns) {
+    Word* copied = static_cast<Word*>(map.result.data) + numbers.begin * columns;
+    for (int64_t number = numbers.begin; number < numbers.end; ++number, copied += columns) {
+      if (const int64_t group = groups[number]; group >= 0) {
+        std::memcpy(copied, rows + group * map.rows.row_stride, columns * sizeof(Word));
+      } else {
+        std::fill_n(copied, int64_t{columns}, static_cast<Word>(map.fill));
+      }
+    }
+  };
+  members.list.visit([&](const auto* groups) {
+    with_fixed_count(members.columns, [&](auto columns) { copy(groups, columns); });
   });
 }
 

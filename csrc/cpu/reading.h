@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "cpu/fixed_count.h"
 #include "cpu/summing.h"
 #include "job/plain_view.h"
 #include "job/results.h"
@@ -28,14 +29,6 @@ REDUCE_INLINE int totals_of(const Job& job, const Piece& piece) {
 
 // With its lanes, a buffer of this many float64 terms fits a 48 KiB L1 cache.
 inline constexpr int kBufferTerms = 4096;
-
-// Calls `function(count)`, with a constant for the widths of points, whose loops then unroll.
-template <class Count, class Function>
-REDUCE_INLINE auto with_fixed_count(Count count, const Function& function) {
-  if (count == 3) return function(std::integral_constant<int, 3>{});
-  if (count == 4) return function(std::integral_constant<int, 4>{});
-  return function(count);
-}
 
 template <class T>
 REDUCE_INLINE const T* values_of(const Job& job, int64_t group) {

@@ -99,8 +99,8 @@ struct MemberBlock {
         }
       }
     };
-    // The loops over a point then unroll.
-    return width == 3 ? run(3) : run(width);
+    // The loops over a scalar or a point then unroll.
+    return width == 1 ? run(1) : width == 3 ? run(3) : run(width);
   }
 
   template <class T, class Array>
