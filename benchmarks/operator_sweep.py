@@ -24,8 +24,16 @@ def cloud_points(most: int) -> Iterator[Point]:
     }
     for rows, columns in itertools.product([16, 1024, 2**16], [3, 6, 16]):
         x = torch.randn(math.ceil(most / 16 / rows / columns), rows, columns)
+        label = "x".join(map(str, x.shape))
         for name, (ours, theirs) in pairs.items():
-            yield f"{name} {'x'.join(map(str, x.shape))}", [x], ours, theirs
+            yield f"{name} {label}", [x], ours, theirs
+        yield f"covariance {label}, float64", [x.double()], *pairs["covariance"]
+        yield (
+            f"weighted covariance {label}",
+            [x, torch.rand(x.shape[:-1]) + 0.5],
+            lambda x, weights: tr.covariance(x, weights=weights).cov,
+            peers.weighted_covariance,
+        )
 
 
 def group_points(most: int) -> Iterator[Point]:

@@ -104,6 +104,11 @@ def covariance(x: Tensor) -> Tensor:
     return centred.mT @ centred / (x.size(-2) - 1)
 
 
+def weighted_covariance(x: Tensor, weights: Tensor) -> Tensor:
+    centred = x - weighted_mean(x, weights).unsqueeze(-2)
+    return (weights.unsqueeze(-1) * centred).mT @ centred / (weights.sum(-1) - 1)[..., None, None]
+
+
 def covariance_by_sums(x: Tensor) -> Tensor:
     """torch.compile fuses this form, where it hands a matrix product to cuBLAS."""
     centred = x - x.mean(-2, keepdim=True)

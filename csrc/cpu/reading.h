@@ -17,8 +17,8 @@ struct Piece {
   RowRange rows;
   int64_t first_output;
   int outputs;  // at most kTileColumns
-  // Asks for add_outer_blocks(), whose estimates are quick but wide.
-  bool takes_outer_loop = false;
+  // Asks for add_outer_blocks(), whose estimates are quick but loose.
+  bool sums_whole_matrix = false;
 };
 
 // Each output has a total. Weights that divide have one more, which comes last, so such a piece
@@ -326,9 +326,9 @@ int64_t add_piece(const Loops& loops, const Job& job, const Piece& piece, Total*
     if constexpr (kIsSum<Total>) {
       if (piece.outputs == 3 && weighs_whole_points(job))
         return add_buffered<double>(loops, job, piece, totals, write_points);
-      if constexpr (!kIsInteger<T> && std::is_same_v<Total, Estimate>) {
+      if constexpr (!kIsInteger<T> && sizeof(T) < 8 && std::is_same_v<Total, Estimate>) {
         if (lists_kept_rows(job, piece)) return add_listed_blocks<T>(loops, job, piece, totals);
-        if (piece.takes_outer_loop) return add_outer_blocks<T>(loops, job, piece, totals);
+        if (piece.sums_whole_matrix) return add_outer_blocks<T>(loops, job, piece, totals);
       }
       if constexpr (!kIsInteger<T>) {
         if (job.are_float_values()) return add_float_values<T>(loops, job, piece, totals);

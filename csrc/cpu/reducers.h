@@ -10,20 +10,6 @@
 
 namespace reduce::cpu {
 
-// A run reads consecutive rows with full vectors, so it takes longer groups of them.
-inline constexpr int64_t kShortConsecutiveRows = 8192;
-static_assert(kShortConsecutiveRows <= kMaxBracketRows);
-
-// The longest group that a run takes, or -1. Longer ones are likelier to round, and as blocks
-// they fill the vectors better.
-inline int64_t short_rows(const Job& job) {
-  const bool has_product_loops =
-      sums_listed_products(job) || (sums_outer_products(job) && job.values.column_stride == 1);
-  if (has_product_loops && !job.drops_rows()) return kBlockRows;
-  if (!takes_every_value(job) || job.states != nullptr) return -1;
-  return job.has_consecutive_rows() ? kShortConsecutiveRows : kBlockRows;
-}
-
 // Adds parts of the rows on several threads, and merges what they found. Returns the rows kept.
 template <class Total>
 int64_t add_shared(const Threads& threads, const Loops& loops, const Job& job, const Piece& piece,
@@ -64,35 +50,41 @@ inline void sum_exactly(const Threads& threads, const Loops& loops, const Job& j
   }
 }
 
-// Returns the outputs that their estimates leave open, and any between them.
-inline Piece store_estimates(const Threads& threads, const Loops& loops, const Job& job,
-                             const Piece& piece) {
+// Calls `leave_open(output)`, in rising order, for those that their estimates do not settle.
+template <class LeaveOpen>
+void store_estimates(const Threads& threads, const Loops& loops, const Job& job, const Piece& piece,
+                     const LeaveOpen& leave_open) {
   Totals<Estimate> totals(totals_of(job, piece));
   Estimate* sums = totals.data;
   const int64_t count = add_shared(threads, loops, job, piece, sums);
-  int first_open = piece.outputs;
-  int end_open = 0;
   for (int c = 0; c < piece.outputs; ++c) {
     const Target target{piece.group, piece.first_output + c, count};
-    if (job.divides_by_weight() ? try_store(job, target, sums[c], sums[piece.outputs])
-                                : try_store(job, target, sums[c]))
-      continue;
-    first_open = smaller(first_open, c);
-    end_open = c + 1;
+    if (!(job.divides_by_weight() ? try_store(job, target, sums[c], sums[piece.outputs])
+                                  : try_store(job, target, sums[c])))
+      leave_open(target.output);
   }
-  return {piece.group, piece.rows, piece.first_output + first_open,
-          larger(end_open - first_open, 0)};
 }
 
-// Each reading is slower than the one before, and takes what that one left open.
+// Open outputs, and any between them, are read again into exact sums.
 inline void sum_by_estimates(const Threads& threads, const Loops& loops, const Job& job,
                              const Piece& piece) {
-  Piece open = piece;
-  // A run has tried the same loop on the groups that it takes.
-  open.takes_outer_loop = sums_outer_products(job) && piece.rows.size() > short_rows(job);
-  if (open.takes_outer_loop) open = store_estimates(threads, loops, job, open);
-  if (open.outputs > 0) open = store_estimates(threads, loops, job, open);
+  Piece open{piece.group, piece.rows, 0, 0};
+  store_estimates(threads, loops, job, piece, [&](int64_t output) {
+    if (open.outputs == 0) open.first_output = output;
+    open.outputs = static_cast<int>(output + 1 - open.first_output);
+  });
   if (open.outputs > 0) sum_exactly(threads, loops, job, open);
+}
+
+// For a job that sums_outer_products(). The few entries that a long cloud leaves open lie anywhere,
+// so each is read again alone.
+inline void sum_by_matrix(const Threads& threads, const Loops& loops, const Job& job,
+                          const Piece& piece) {
+  Piece matrix = piece;
+  matrix.sums_whole_matrix = true;
+  store_estimates(threads, loops, job, matrix, [&](int64_t output) {
+    sum_by_estimates(threads, loops, job, {piece.group, piece.rows, output, 1});
+  });
 }
 
 // For totals that are exact as they stand.

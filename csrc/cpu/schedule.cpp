@@ -14,6 +14,11 @@ namespace {
 constexpr int64_t kTasksPerThread = 4;
 // Rounding a result costs about as much as reading this many rows.
 constexpr int64_t kRowsPerResult = 16;
+// A run reads consecutive rows with full vectors, so it takes longer groups of them.
+constexpr int64_t kShortConsecutiveRows = 8192;
+static_assert(kShortConsecutiveRows <= kMaxBracketRows);
+// With fewer terms than this, a group alone does not repay setting up a covariance's matrix.
+constexpr int64_t kMinMatrixTerms = 256;
 
 // What the groups before `group` cost, in rows.
 int64_t cost_before(const Job& job, int64_t group) {
@@ -35,14 +40,28 @@ int64_t first_group_past(const Job& job, int64_t cost) {
   return low;
 }
 
+// The longest group that a run takes, or -1. Longer ones are likelier to round, and as blocks
+// they fill the vectors better.
+int64_t short_rows(const Job& job) {
+  const bool has_product_loops =
+      sums_listed_products(job) || (sums_outer_products(job) && job.values.column_stride == 1);
+  if (has_product_loops && !job.drops_rows()) return kBlockRows;
+  if (!takes_every_value(job) || job.states != nullptr) return -1;
+  return job.has_consecutive_rows() ? kShortConsecutiveRows : kBlockRows;
+}
+
 void reduce_group(const Job& job, const Threads& threads, const Loops& loops, int64_t group,
-                  int64_t first, int64_t outputs) {
+                  int64_t first, int64_t outputs, bool run_left_it_open = false) {
+  const RowRange rows = job.rows_of(group);
+  // A run has summed the matrix already.
+  const bool tries_matrix =
+      sums_outer_products(job) && !run_left_it_open && rows.size() >= kMinMatrixTerms / outputs;
+  const Reducer reduce = tries_matrix ? sum_by_matrix : reducer_for(job);
   for (int64_t done = 0, tile = 0; done < outputs; done += tile) {
     tile = smaller<int64_t>(kTileColumns, outputs - done);
     if (job.divides_by_weight() && job.weights.has_heads())
       tile = smaller(tile, job.weights.span - (first + done) % job.weights.span);
-    reducer_for(job)(threads, loops, job,
-                     {group, job.rows_of(group), first + done, static_cast<int>(tile)});
+    reduce(threads, loops, job, {group, rows, first + done, static_cast<int>(tile)});
   }
 }
 
@@ -72,7 +91,8 @@ void reduce_groups(const Job& job, const Loops& loops, GroupRun rest, const Defe
     const int64_t end = run.open.any() ? run.end : rest.first;
     for (int64_t group = rest.first; group < end; ++group) {
       if (run.open[group - rest.first])
-        reduce_group(job, Threads{}, loops, group, rest.first_column, rest.columns);
+        reduce_group(job, Threads{}, loops, group, rest.first_column, rest.columns,
+                     /*run_left_it_open=*/true);
     }
     rest.first = run.end;
   }

@@ -17,8 +17,10 @@ struct Terms {
   TermKind term = TermKind::kValue;
   // The weights are the bytes of Ties::bits, and choose among the terms.
   bool weights_are_ties = false;
-  const double* centre = nullptr;  // [groups, columns], for a formula that subtracts one
-  Factor weights;                  // for each row, or each of its heads
+  // [groups, columns], for a formula that subtracts one. For narrow values with no weights, a
+  // finite entry is a multiple of 2^-264 under 2^128, as their means are.
+  const double* centre = nullptr;
+  Factor weights;  // for each row, or each of its heads
   // In place of the values' row and group strides. It lies in the host's memory.
   const Nesting* nesting = nullptr;
 

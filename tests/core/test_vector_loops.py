@@ -216,3 +216,21 @@ def test_short_covariances_beside_filled_and_constant_ones(correction, kind):
     options = {"correction": correction, "fill": 7}
     expected = cloud_oracle.covariance(x, lengths, **options)
     assert_same_bits(tr.covariance(x, lengths, **options), expected)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_long_lattice_leaves_several_entries_open(count, threads):
+    threads(count)
+    x = torch.cartesian_prod(*[torch.arange(7) * 0.1] * 4)
+    for mask in (None, x[:, 0] > 0.15):
+        assert_same_bits(tr.covariance(x, mask=mask), cloud_oracle.covariance(x, mask=mask))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.int64])
+@pytest.mark.parametrize("columns", [1, 2, 3, 4, 17])
+def test_gathered_rows_are_copied_whole(dtype, columns):
+    x, index = torch.randint(99, (9, columns)).to(dtype), torch.tensor([8, -1, 0, 8, 3])
+    expected = torch.where(index[:, None] < 0, 7, x[index])
+    for rows in (before_unreadable_page(x), before_unreadable_page(x.T).T):
+        assert_same_bits(tr.gather(rows, index, 7), expected)
+        assert_same_bits(tr.gather(rows, index.int(), 7), expected)

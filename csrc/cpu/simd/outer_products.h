@@ -14,12 +14,15 @@ class OuterSums {
   // Sets a lane for each entry, and overwrites up to a vector past them. Part 0 is its sum times
   // `scale`, and part 1 a bound on the error of that.
   //
-  // Let u = 2^-53. A term passes through at most k additions, so the sum S[i][j] errs by about
-  // k * u times the sum of its terms' sizes. By Cauchy-Schwarz that is at most about
-  // R = sqrt(S[i][i] * S[j][j]). Making `scale` rounds twice, applying it once, and a caller's
-  // adding the bound once more, each by about u * R * scale. A fifth such unit covers every
-  // "about", as those are factors within 2^-40 of one. Nothing underflows: the centre is a mean of
-  // narrow values, so each offset is a multiple of 2^-264.
+  // Let u = 2^-53. A term passes through at most `additions` roundings, so the sum S[i][j] errs by
+  // about additions * u times the sum of its terms' sizes. By Cauchy-Schwarz that sum is at most
+  // about R = sqrt(S[i][i] * S[j][j]). Four more roundings err by about u * R * scale each: two
+  // make `scale`, one applies it, and one adds the bound in the caller. A fifth such unit covers
+  // every "about", as those are factors within 2^-40 of one.
+  //
+  // The centre is a mean of narrow values, so a finite offset is a multiple of 2^-264 and under
+  // 2^129, and nothing here underflows or overflows. An offset that is not finite spoils every sum
+  // of its column, so a bound is NaN only beside a sum that is truly NaN, or an infinite diagonal.
   template <class T, class Rows>
   REDUCE_INLINE void find(const Rows& rows, int count, const double* centre, double scale,
                           Lanes<double>& lanes, int first_lane) {
@@ -46,7 +49,7 @@ class OuterSums {
   // Each step's sums start from zero, which keeps k small.
   static constexpr int kStepRows = 32;
   // This many sums side by side hide the latency of an addition.
-  static constexpr int kTileRows = 4;
+  static constexpr int kTileHeight = 4;
 
   template <class T, class Rows>
   REDUCE_INLINE void subtract(const Rows& rows, int first, int count, const double* centre) {
@@ -63,16 +66,16 @@ class OuterSums {
 
   // The terms have the bits of OuterTerm's, and entries (i, j) and (j, i) the same sums.
   REDUCE_INLINE void add_products(int count, bool is_first) {
-    for (int i = 0; i < columns_; i += kTileRows) {
+    for (int i = 0; i < columns_; i += kTileHeight) {
       for (int j = 0; j < columns_; j += kDoubles) {
-        Doubles tile[kTileRows] = {};
+        Doubles tile[kTileHeight] = {};
         for (int row = 0; row < count; ++row) {
           const Doubles right = load<kDoubles>(offsets_[row] + j);
 #pragma GCC unroll 4
-          for (int r = 0; r < kTileRows; ++r) tile[r] += offsets_[row][i + r] * right;
+          for (int r = 0; r < kTileHeight; ++r) tile[r] += offsets_[row][i + r] * right;
         }
 #pragma GCC unroll 4
-        for (int r = 0; r < kTileRows; ++r) {
+        for (int r = 0; r < kTileHeight; ++r) {
           double* sums = sums_[i + r] + j;
           store(sums, is_first ? tile[r] : tile[r] + load<kDoubles>(sums));
         }
@@ -114,7 +117,7 @@ RunOutcome try_sum_outer_products(const Job& job, GroupRun run) {
         find(ListedRows<T>{values, stride, job.values.gather, rows.begin, job.rows - 1});
       });
 
-  // A count of zero gives the fill.
+  // Where the divisor is not positive, a count of zero asks for the fill.
   for (int lane = 0; job.correction > 0 && lane < totals.used; ++lane)
     totals.counts[lane] = totals.counts[lane] > job.correction ? 1 : 0;
   Job entries = job;
