@@ -151,6 +151,8 @@ def is_caught(tree, file, old, new):
     path.write_text(original.replace(old, new))
     status = status_of_quick_tests(tree, on_cuda)
     path.write_text(original)
+    # Any other status says nothing about the mutation.
+    assert status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), f"pytest gave {status}"
     return status == pytest.ExitCode.TESTS_FAILED
 
 
