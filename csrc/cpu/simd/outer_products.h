@@ -46,7 +46,7 @@ class OuterSums {
 
  private:
   static constexpr int kMost = OuterTerm::kMaxColumns;
-  // Each step's sums start from zero, which keeps k small.
+  // Each step's sums start from zero, which keeps `additions` small.
   static constexpr int kStepRows = 32;
   // This many sums side by side hide the latency of an addition.
   static constexpr int kTileHeight = 4;
@@ -119,7 +119,7 @@ RunOutcome try_sum_outer_products(const Job& job, GroupRun run) {
 
   // Where the divisor is not positive, a count of zero asks for the fill.
   for (int lane = 0; job.correction > 0 && lane < totals.used; ++lane)
-    totals.counts[lane] = totals.counts[lane] > job.correction ? 1 : 0;
+    totals.counts[lane] = job.divisor_for(int64_t{totals.counts[lane]}) > 0 ? 1 : 0;
   Job entries = job;
   entries.columns = run.columns;
   return {totals.end, store_bounded(entries, run, totals)};
