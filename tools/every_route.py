@@ -1,5 +1,7 @@
 """Takes every CUDA route on small inputs, for compute-sanitizer."""
 
+import itertools
+
 import hostile
 import jobs
 import numpy as np
@@ -107,15 +109,20 @@ def main():
     # Each route also on input far smaller than it is meant for.
     rng = np.random.default_rng(1)
     ptr, index = torch.tensor([1, 1, 9, 2999]), torch.randint(-1, 3, (3000,))
-    for route in jobs.ROUTES[1:]:
-        with jobs.routes(route) as taken:
+    routes = jobs.routes_of_this_card()
+    for route, speed in itertools.product(sorted(routes - {"check lists"}), jobs.FLOAT64_SPEEDS):
+        with jobs.routes(route) as taken, jobs.float64_speed(speed):
             for kind in ("normal", "cancelling"):
                 x = hostile.values(rng, kind, (3000, 8), torch.float32)
                 agree(lambda x: (tr.mean(x[1:]), tr.mean(x, skip_nonfinite=True)), x)
                 agree(lambda x, ptr, i: (tr.segment(x, ptr), tr.scatter(x, i, 3)), x, ptr, index)
                 agree(lambda x: tr.sum(x.flatten()[3:].view(3, -1), dim=1), x)
                 agree(lambda x, ptr: tr.segment(x, ptr, "max"), x, ptr)
+                agree(lambda x, ptr: tr.segment(x, ptr, "sum", weights=x[:, 0]), x, ptr)
                 agree(lambda x, index: tr.scatter(x[:, :4], index, 3), x, index)
+                agree(trained(lambda x, index: tr.scatter(x[:, 1:], index, 3, "min")), x, index)
+                # The last row ends the tensor, and three columns to a thread do not divide it.
+                agree(lambda x: tr.mean(x.repeat(6, 1), weights=x[:, 0].repeat(6)), x)
                 agree(lambda x: tr.voxelize(x[:, :3].clamp(-9, 9), 0.1), x)
                 agree(lambda x, i: tr.scatter(x > 0, i, 3, "mode"), x, index)
                 agree(lambda x: (tr.center(x), *tr.normalize(x.view(8, -1, 3))), x)
@@ -128,7 +135,7 @@ def main():
         options = {"gather": torch.randperm(3000), "weights": x[:, 0], "results": ("states",)}
         job = jobs.Job(x, form, 3, entries, **options)
         oracle.assert_same_bits(job.run("cuda"), job.run("cpu"))
-    assert met == set(jobs.ROUTES), f"not taken: {set(jobs.ROUTES) - met}"
+    assert met == routes, f"not taken: {routes - met}"
     print("all results agree, on every route")
 
 

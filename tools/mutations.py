@@ -18,6 +18,7 @@ from processes import ROOT, python
 
 QUICK = [
     *(f"tests/core/test_{name}.py" for name in ("rounding", "float_mode", "vector_loops")),
+    "tests/core/test_narrow_sums.py",
     *(f"tests/operators/test_{name}.py" for name in ("sum_and_mean", "dims", "groups", "messages")),
     *(f"tests/operators/test_{name}.py" for name in ("centring", "covariance", "voxels")),
     *(f"tests/core/test_{name}.py" for name in ("cpu", "differential", "routes", "jobs")),
@@ -55,77 +56,60 @@ MUTATIONS = {
     "small squares underflow": ("job/centring.h", "size < 0x1p-900", "size < 0"),
     "radii round to nearest": ("job/centring.h", "< distance ? 1 : 0", "< distance ? 0 : 0"),
     "integer cells round": ("job/voxel_grid.h", ") >= kIntegerLimit &&", ") < 0 &&"),
-    "inexact sums give centres": (
-        "cuda/kernels/covariance_teams.cu",
-        "is_settled &= !(sum.low < sum.high);",
-        "",
-    ),
-    "open products count as settled": (
-        "cuda/kernels/covariance_teams.cu",
-        "open |= rounded.decided ? 0U : 1U << k;",
-        "",
-    ),
-    "open centroids count as settled": (
-        "cuda/kernels/centring.cu",
-        "open |= mean.decided ? 0U : 1U << (first + slot);",
-        "",
-    ),
-    "products round to nearest": (
-        "cuda/accumulate/bracket.cuh",
-        "low = __fma_rd(a, b, low);",
-        "low = __fma_ru(a, b, low);",
-    ),
-    "window drops its rests": (
-        "cuda/accumulate/window.cuh",
-        "    return true;\n  }\n\n  template <class OwnBins>",
-        "    return false;\n  }\n\n  template <class OwnBins>",
-    ),
-    "slices overflow": (
-        "cuda/accumulate/window.cuh",
-        "bundles_left_ = kBundleBudget;",
-        "bundles_left_ = 1 << 30;",
-    ),
-    "bins never carry": (
-        "cuda/accumulate/window.cuh",
-        "if (additions_ < own.carry_budget()) return;",
-        "return;",
-    ),
-    "bracket always decides": (
-        "cuda/accumulate/bracket.cuh",
-        "low == high || bits == count",
-        "true || bits == count",
-    ),
-    "bracket of a sum always decides": (
-        "cuda/accumulate/bracket.cuh",
-        "low == high || bits == round_to",
-        "true || bits == round_to",
-    ),
-    "float64 sums always decide": (
-        "cuda/accumulate/bracket.cuh",
-        " && bits == round_sum(head, errors.low, kind)",
-        "",
-    ),
-    "float64 means always decide": (
-        "cuda/accumulate/bracket.cuh",
-        "low == high || mean ==",
-        "true || mean ==",
-    ),
-    "open strips count as settled": ("cuda/kernels/strips.cu", "open = !rounded.decided;", ""),
-    "open axes count as settled": (
-        "cuda/kernels/axes.cu",
-        "(kWholeWarp, open != 0)) redo",
-        "(kWholeWarp, false)) redo",
-    ),
-    "a warp's exact sum never carries": (
-        "cuda/accumulate/team.cuh",
-        "    Ops::carry(bin(0));\n",
-        "",
-    ),
-    "fixed point hides lost bits": (
-        "cuda/kernels/scatter_digits.cu",
-        "if (low != rint(low)) *table.failed = 1;",
-        "",
-    ),
+}
+CUDA_MUTATIONS = {
+    "accumulate/bracket.cuh": {
+        "products round to nearest": ("low = __fma_rd(a, b, low);", "low = __fma_ru(a, b, low);"),
+        "float32 products lose nothing": ("{__fmaf_rd(a, b, c),", "{__fmaf_ru(a, b, c),"),
+        "overflows count as infinities": ("return __fadd_rz(a, b);", "return a + b;"),
+    },
+    "accumulate/settle.cuh": {
+        "means always decide": ("sum.low == sum.high || bits == count", "true || bits == count"),
+        "sums always decide": ("sum.low == sum.high || bits == round", "true || bits == round"),
+        "float64 sums always decide": ("bits == round_sum(sum.head, sum.errors.low, kind)", "true"),
+        "float64 means always decide": ("low == high || mean ==", "true || mean =="),
+    },
+    "accumulate/settle_in_float32.cuh": {
+        "float32 ends always agree": ("(high), low == high}", "(high), low <= high}"),
+        "half ends always agree": (" && both >> 16 == (both & 0xffff)", ""),
+        "quotients stay rough": ("fmaf(fmaf(-rough, count_, sum), reciprocal_, rough)", "rough"),
+        "tiny means divide in float32": ("kLeastFloatMean = 0x1p-100F", "kLeastFloatMean = 0"),
+        "weights have no errors": ("{fabsf(rough), fabsf(rough)}", "{0, 0}"),
+    },
+    "accumulate/window.cuh": {
+        "window drops its rests": ("rests << 1 == 0, 1)", "true, 1)"),
+        "slices overflow": ("bundles_left_ = kBundleBudget;", "bundles_left_ = 1 << 30;"),
+    },
+    "accumulate/integer_window.cuh": {
+        "products never stray": ("has_strays |= is_stray(term, base_);", ""),
+        "products overflow": ("bundles_left_ = kBundleBudget;", "bundles_left_ = 1 << 30;"),
+    },
+    "accumulate/bins.cuh": {
+        "bins never carry": ("if (count_ < own.carry_budget()) return;", "return;"),
+    },
+    "accumulate/team.cuh": {"a warp's exact sum never carries": ("Ops::carry(bin(0));", "")},
+    "kernels/covariance_teams.cu": {
+        "inexact sums give centres": ("is_settled &= !(sum.low < sum.high);", ""),
+        "open products count as settled": ("open |= rounded.decided ? 0U : 1U << k;", ""),
+    },
+    "kernels/centring.cu": {
+        "open centroids count as settled": ("mean.decided ? 0U : 1U << (first + slot)", "0U"),
+    },
+    "kernels/clusters.cu": {"open clusters count as settled": ("Warp, open))", "Warp, false))")},
+    "kernels/strips.cu": {"open strips count as settled": ("open = !rounded.decided;", "")},
+    "kernels/axes.cu": {"open axes count as settled": ("open != 0)) redo", "false)) redo")},
+    "kernels/scatter_ends.cu": {
+        "a NaN has any rank": ("if (value != value) return UINT32_MAX;", "")
+    },
+    "kernels/merge.cu": {"low limbs count as unused": ("atomicMin(&used", "atomicMax(&used")},
+    "kernels/scatter_digits.cu": {
+        "fixed point hides lost bits": ("if (low.rest != 0) *table.failed = 1;", ""),
+    },
+}
+MUTATIONS |= {
+    name: (f"cuda/{file}", *change)
+    for file, changes in CUDA_MUTATIONS.items()
+    for name, change in changes.items()
 }
 
 

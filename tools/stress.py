@@ -7,6 +7,7 @@ make stress ARGS="--results 1000000"
 
 import argparse
 import multiprocessing
+import random
 import sys
 import time
 
@@ -19,7 +20,8 @@ def check_seed(seed):
     torch.set_num_threads(1 + seed % 4)
     # A few long runs fill the carry budgets and reach every stage of the grid.
     elements = 8_000_000 if seed % 50 == 0 else 600_000 if seed % 5 == 0 else 40_000
-    with jobs.routes(jobs.ROUTES[seed // 3 % len(jobs.ROUTES)] if seed % 3 == 1 else None):
+    route = jobs.ROUTES[seed // 3 % len(jobs.ROUTES)] if seed % 3 == 1 else None
+    with jobs.routes(route), jobs.float64_speed(random.Random(seed).choice(jobs.FLOAT64_SPEEDS)):
         return sum(check(name, seed, elements) for name in CASES)
 
 

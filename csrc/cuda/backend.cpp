@@ -64,6 +64,8 @@ void CudaBackend::follow(Route route, const Job& job) {
       return check_lists(context_, job);
     case Route::kScatterBins:
       return scatter_to_bins(context_, job);
+    case Route::kScatterEnds:
+      return scatter_ends(context_, job);
     case Route::kModes:
       return find_modes(context_, job);
     case Route::kMarkRows:
@@ -95,6 +97,8 @@ void CudaBackend::follow(Route route, const Job& job) {
       return reduce_by_plain_teams(context_, job, route == Route::kQuadTeams);
     case Route::kListedTeams:
       return reduce_by_listed_teams(context_, job);
+    case Route::kClusters:
+      return reduce_by_clusters(context_, job);
     case Route::kStrips:
       return reduce_by_strips(context_, job);
     case Route::kAxes:

@@ -13,6 +13,8 @@ namespace reduce::cuda {
 // For tests: the route to force on every call, and a bit for each route that a call has taken.
 inline std::atomic<Route> forced_route{Route::kNone};
 inline std::atomic<unsigned> routes_taken{0};
+// For tests and benchmarks: whether to take float64 as fast, whatever the card.
+inline std::atomic<std::optional<bool>> forced_fast_float64;
 
 // A flag on the device, if there is one, that earlier kernels leave 0 if they did all the work.
 struct OnlyIf {
@@ -31,7 +33,9 @@ class Context {
   };
 
   Context(cudaStream_t stream, const DeviceInfo& device, Allocator allocator)
-      : stream_(stream), device_(device), allocator_(allocator) {}
+      : stream_(stream), device_(device), allocator_(allocator) {
+    device_.has_fast_float64 = forced_fast_float64.load().value_or(device.has_fast_float64);
+  }
 
   cudaStream_t stream() const { return stream_; }
   const DeviceInfo& device() const { return device_; }
@@ -105,6 +109,9 @@ class CudaBackend final : public Backend {
   std::optional<SmallSort> small_sort_;  // from survey() to voxelize()
 };
 
+// `device` is the current one. Asking is slow.
+DeviceInfo describe_device(int device);
+
 // The launches in `kernels` behind each route. Each trusts that the plan chose it.
 void check_lists(Context& context, const Job& job);
 // The same job with a mask in place of skip_nonfinite.
@@ -114,6 +121,7 @@ Job sorted_by_group(Context& context, const Job& job, int* is_crowded = nullptr)
 // Does all the work unless they are crowded.
 OnlyIf copy_lone_rows(Context& context, const Job& segments, const int* is_crowded);
 void scatter_to_bins(Context& context, const Job& job);
+void scatter_ends(Context& context, const Job& job);
 void find_modes(Context& context, const Job& job);
 // `ranges` has each column's minimum, then each one's maximum.
 OnlyIf scatter_digits(Context& context, const Job& job, const float* ranges);
@@ -142,6 +150,7 @@ void centre_by_stretches(Context& context, const Job& means, const Centring& cen
 
 SmallSort sort_small_cloud(Context& context, const VoxelGrid& grid);
 
+void reduce_by_clusters(Context& context, const Job& job);
 void reduce_by_strips(Context& context, const Job& job);
 void reduce_by_axes(Context& context, const Job& job);
 // A ragged job's long groups overlap its short ones, so `launch_short` is called between taking the

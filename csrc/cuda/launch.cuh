@@ -38,6 +38,8 @@ struct LaunchShape {
   int64_t blocks_z = 1;
   // All its blocks run at once, and may wait for each other. It may get fewer, and never overlaps.
   bool is_cooperative = false;
+  // The blocks along y form a cluster. It never overlaps.
+  bool is_clustered = false;
 };
 
 inline LaunchShape one_thread_each(int64_t items) {
@@ -59,7 +61,10 @@ void launch(Context& context, void (*kernel)(Parameters...), LaunchShape shape,
   if (shape.is_cooperative) {
     manner.id = cudaLaunchAttributeCooperative;
     manner.val.cooperative = 1;
-  } else if (shape.overlaps && context.owns_its_memory() && has_overlap_instructions(context)) {
+  } else if (shape.is_clustered) {
+    manner.id = cudaLaunchAttributeClusterDimension;
+    manner.val.clusterDim = {1, static_cast<unsigned>(shape.blocks_y), 1};
+  } else if (shape.overlaps && context.owns_its_memory() && context.device().runs_hopper_code) {
     manner.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     manner.val.programmaticStreamSerializationAllowed = 1;
   }

@@ -23,12 +23,7 @@
 
 #include <cuda_runtime.h>
 
-#include "cuda/backend.h"
-
 namespace reduce::cuda {
-
-// Whether the code that runs on the current device was compiled with the wait in it.
-bool has_overlap_instructions(const Context& context);
 
 __device__ __forceinline__ void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900

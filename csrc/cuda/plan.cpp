@@ -13,6 +13,8 @@ struct Planner {
     return can && (forced == Route::kNone ? pays : forced == route);
   }
 
+  bool has_one_end() const { return (job.minimum != nullptr) != (job.maximum != nullptr); }
+
   bool fits_bins() const {
     // A row's units fit a block, and a block's rows an int.
     if (job.groups * job.columns > 4 * kScatterThreads ||
@@ -33,10 +35,12 @@ struct Planner {
     if (!job.has_results()) return Route::kSort;
     if (takes(Route::kScatterBins, job.are_float_values() && fits_bins()))
       return Route::kScatterBins;
+    const bool is_few_narrow =
+        is_plain(job) && job.has_narrow_terms() && job.columns < kMaxDigitFields;
+    if (takes(Route::kScatterEnds, is_few_narrow && has_one_end())) return Route::kScatterEnds;
     const bool may_be_lone = job.rows <= job.groups && job.rows >= kMinLoneElements / job.columns;
     if (takes(Route::kLoneRows, true, may_be_lone) && fits_lone_rows()) return Route::kLoneRows;
-    const bool has_digits = is_plain(job) && job.has_narrow_terms() && job.result != nullptr &&
-                            job.columns < kMaxDigitFields && job.rows > 0;
+    const bool has_digits = is_few_narrow && job.result != nullptr && job.rows > 0;
     const bool pays = job.rows >= larger(kMinDigitRows, kMinDigitGroupRows * job.groups);
     return takes(Route::kScatterDigits, has_digits, pays) ? Route::kScatterDigits : Route::kSort;
   }
@@ -48,13 +52,14 @@ struct Planner {
             takes(Route::kMarkRows, true, job.columns > kMaxColumnsCheckedInPlace));
   }
 
+  bool is_lone() const { return job.groups * job.outputs() <= device.multiprocessors / 4; }
+
   // For padded groups. Teams would read a state's rows twice.
   bool is_short() const {
-    const bool lone = job.groups * job.outputs() <= device.multiprocessors / 4;
     const bool many_small =
         job.groups >= 2 * device.multiprocessors && job.rows <= kLoneShortRows / job.columns;
     const bool can = job.rows <= kLoneShortRows;
-    const bool pays = job.states == nullptr && (lone || many_small || job.rows <= kShortRows);
+    const bool pays = job.states == nullptr && (is_lone() || many_small || job.rows <= kShortRows);
     return takes(Route::kTeams, can, pays) || takes(Route::kPlainTeams, can, pays) ||
            takes(Route::kQuadTeams, can, pays);
   }
@@ -87,10 +92,9 @@ struct Planner {
 
   Route for_teams() const {
     const bool is_plain_view = plain_view(job).has_value();
-    const bool has_one_end = (job.minimum != nullptr) != (job.maximum != nullptr) &&
-                             job.result_kind == job.values.kind &&
-                             job.ties.count_kind == Kind::kInt32 && job.winners.shift == 0;
-    if (takes(Route::kEndTeams, has_one_end && fits_listed(kTiesPerByte),
+    const bool has_usual_end = has_one_end() && job.result_kind == job.values.kind &&
+                               job.ties.count_kind == Kind::kInt32 && job.winners.shift == 0;
+    if (takes(Route::kEndTeams, has_usual_end && fits_listed(kTiesPerByte),
               !is_plain_view || job.ties || job.winners))
       return Route::kEndTeams;
     const bool has_listed_sums = job.combine == Combine::kExactSum && has_listed_weights();
@@ -127,9 +131,17 @@ struct Planner {
 
   bool fits_strips() const {
     const int64_t items = job.groups * job.columns;
+    const int64_t stride = job.values.row_stride;
+    const int64_t most = items == 1 && stride == 1 ? kMaxStripElements
+                                                   : kMaxStripTraffic / larger<int64_t>(stride, 2);
     return job.combine == Combine::kExactSum && job.has_narrow_terms() && plain_view(job) &&
            job.rows > 0 && items <= kStripItemsPerSm * device.multiprocessors &&
-           items * job.rows <= kMaxStripTraffic / larger<int64_t>(job.values.row_stride, 2);
+           items * job.rows <= most;
+  }
+
+  bool takes_clusters() const {
+    const bool can = device.runs_hopper_code && job.rows <= kLoneShortRows && fits_strips();
+    return takes(Route::kClusters, can, is_lone() && job.rows >= kMinClusterRows);
   }
 
   bool axes_pay() const {
@@ -165,10 +177,6 @@ struct Planner {
     const bool small_gaps = period >= job.columns && period <= 2 * job.columns + 2;
     const bool packed =
         is_plain(job) && (period == 1 || (adjacent && small_gaps && period <= kTileSums));
-    const bool has_deep =
-        packed && job.values.kind == Kind::kFloat32 && job.combine == Combine::kExactSum;
-    const bool pays = !job.is_ragged() && job.rows >= ceil_div(kDeepElements, job.columns);
-    if (takes(Route::kDeepBlocks, has_deep, pays)) return Route::kDeepBlocks;
     return takes(Route::kPackedBlocks, packed) ? Route::kPackedBlocks : Route::kBlocks;
   }
 };
@@ -189,6 +197,7 @@ Plan plan_for(const Job& job, const DeviceInfo& device, Route forced, Sequel seq
   if (sequel == Sequel::kCentring && planner.takes_centring_teams()) return {Route::kCentringTeams};
   if (job.is_ragged()) return {planner.for_teams(), long_route};
   if (job.nesting != nullptr || planner.takes_axes()) return {Route::kAxes};
+  if (planner.takes_clusters()) return {Route::kClusters};
   if (planner.is_short()) return {planner.for_teams()};
   if (planner.takes(Route::kStrips, planner.fits_strips())) return {Route::kStrips};
   return {Route::kNone, planner.for_blocks()};

@@ -9,7 +9,8 @@
 namespace reduce::cuda {
 
 struct DeviceInfo {
-  int capability;  // 90 for 9.0
+  bool runs_hopper_code;  // or newer, which has overlapping launches and clusters
+  bool has_fast_float64;  // half the rate of float32, where most cards have 1/32 or 1/64
   int64_t multiprocessors;
   int64_t threads_per_sm;
   size_t shared_bytes_per_sm;
@@ -26,6 +27,7 @@ enum class Route : uint8_t {
   kNone,
   kCheckLists,
   kScatterBins,
+  kScatterEnds,
   kModes,
   // These four make another job of this one, which gets a plan of its own.
   kMarkRows,
@@ -39,11 +41,11 @@ enum class Route : uint8_t {
   kEndTeams,
   kCovarianceTeams,
   kCentringTeams,
+  kClusters,
   kStrips,
   kAxes,
   kBlocks,
   kPackedBlocks,
-  kDeepBlocks,
 };
 
 struct Plan {
@@ -58,6 +60,12 @@ enum class Sequel : uint8_t { kNone, kCovariance, kCentring };
 // then takes the general ones: kSort, kTeams and kBlocks, or kAxes if it is nested.
 Plan plan_for(const Job& job, const DeviceInfo& device, Route forced = Route::kNone,
               Sequel sequel = Sequel::kNone);
+
+// For narrow terms. In float64 a term takes three instructions, and in float32
+// nine. Only an exact sum settles a float64 result, and a float64 bracket stays exact for longer.
+inline bool brackets_in_float64(const Job& job, const DeviceInfo& device) {
+  return device.has_fast_float64 || job.wants_float64();
+}
 
 // Under any forced route, small clouds take the ways of large ones.
 

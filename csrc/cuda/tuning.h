@@ -28,9 +28,6 @@ inline constexpr int kLongThreads = 384;
 inline constexpr int kLongBlocksPerSm = 2;
 // Loads in flight for each thread. With 16 bytes each they cover the latency of HBM3.
 inline constexpr int kLongLoads = 4;
-// Twice as many read float32 1% faster, once a group is long enough to hide the coarser steps.
-inline constexpr int kDeepLoads = 8;
-inline constexpr int64_t kDeepElements = int64_t{1} << 24;
 // Loads' worth that a block prefetches as it starts. Prefetching more was slower.
 inline constexpr int kWarmLoads = 2;
 // The shared memory for a block's accumulators. More would shrink the L1 cache.
@@ -42,6 +39,16 @@ inline constexpr int64_t kStepsPerWaveBlock = 8;
 inline constexpr int kMaxWaves = 4;
 // Bits kept free above the first bundle, so that a window seldom moves.
 inline constexpr int kWindowHeadroom = 3;
+// The same for products, whose window has room to spare.
+inline constexpr int kProductHeadroom = 10;
+// Threads whose first bundles lie this many binades apart keep as many more free.
+inline constexpr int kWideSpread = 12;
+// Two slices hold the half types, and 104 bits of float64. float32 needs a third for a height
+// beside a UTM northing, and six for softmax outputs, which only packed rows leave the registers
+// for.
+inline constexpr int kLeastSlices = 2;
+inline constexpr int kSomeSlices = 3;
+inline constexpr int kManySlices = 6;
 // Bundles that skip the window after two in a row did not fit it.
 inline constexpr int kDirectBundles = 32;
 
@@ -54,7 +61,7 @@ inline constexpr int kTeamRegisters = 64;
 // A lone small cloud is bound by latency, so it gets as many threads as a block can have.
 inline constexpr int kMaxTeam = 1024;
 // Up to here a team beats two launches. The second limit holds while each team has its own
-// multiprocessor.
+// multiprocessor, or a cluster of them.
 inline constexpr int64_t kShortRows = 4096;
 inline constexpr int64_t kLoneShortRows = 16384;
 // Lets 1,536 threads share a multiprocessor; plain single columns need no more.
@@ -104,16 +111,30 @@ inline constexpr int64_t kStretchElements = 2 * kCentredRows * 3 * kSimpleThread
 // Elements times their stride, as a team takes one column from each line that it reads. Past here
 // the blocks' 16-byte loads repay their set-up.
 inline constexpr int64_t kMaxStripTraffic = 1 << 24;
+// A lone column of adjacent rows wastes no line, and is quicker by strips up to here.
+inline constexpr int64_t kMaxStripElements = 1 << 25;
+// Columns this long are bound by memory, and get as many of the largest blocks as run at once.
+inline constexpr int64_t kMinLongStripRows = 1 << 23;
 // As many merging blocks as run at once.
 inline constexpr int kStripItemsPerSm = 2;
 // More were slower on a million points.
 inline constexpr int kStripThreadsPerSm = 1536;
 inline constexpr int kStripThreads = 512;
+// Lets 2,048 threads share a multiprocessor.
+inline constexpr int kStripRegisters = 32;
 // One warp merges them, with all its loads in flight.
 inline constexpr int kMaxStrips = 256;
 // Blocks wait in case a column must be read again. Each makes the usual case a little slower.
 inline constexpr int kMaxHelpers = 64;
 inline constexpr int64_t kRowsPerHelper = 16384;
+
+// The shortest of them, by clusters.
+
+// The most that every card with clusters runs together. Each thread then has one bundle to read.
+inline constexpr int kClusterBlocks = 8;
+inline constexpr int kClusterThreads = 256;
+// With fewer, one block is as fast.
+inline constexpr int64_t kMinClusterRows = 2048;
 
 // Whole groups, by axes.
 
@@ -167,7 +188,8 @@ inline constexpr int kMinScatterReplicas = 4;
 inline constexpr int64_t kMinScatterElements = 8192;
 // Fixed-point atomics take six more launches than sorting, and win from here on ...
 inline constexpr int64_t kMinDigitRows = 1 << 17;
-// ... for rows that fit two sectors with their count. Wider rows gather well after a sort.
+// ... for rows that fit two sectors with their count. Wider rows gather well after a sort, also for
+// their ends.
 inline constexpr int kMaxDigitFields = 8;
 // With fewer rows in a group, the table is larger than the input and no faster than a sort.
 inline constexpr int64_t kMinDigitGroupRows = 4;

@@ -40,6 +40,10 @@ struct Outputs {
            states == nullptr;
   }
 
+  REDUCE_INLINE bool wants_float64() const {
+    return result_kind == Kind::kFloat64 || precise_result != nullptr;
+  }
+
   // For `count` kept rows, unless their weight divides. Not positive where the result is `fill`.
   template <class Count>
   REDUCE_INLINE Count divisor_for(Count count) const {

@@ -29,7 +29,13 @@ inline bool has_adjacent_terms(const Job& job) {
          job.values.column_stride == 1 && fits_weights;
 }
 
-// Such terms in every row of segments, with simple outputs.
+// Narrow values of any layout, times narrow weights.
+inline bool has_narrow_products(const Job& job) {
+  return job.term == TermKind::kValue && job.values.kind < Kind::kFloat64 && job.weights &&
+         !job.weights_are_ties && job.weights.kind < Kind::kFloat64;
+}
+
+// Adjacent terms in every row of segments, with simple outputs.
 inline bool has_listed_rows(const Job& job) {
   return has_adjacent_terms(job) && job.is_ragged() && !job.drops_rows() && job.are_simple();
 }

@@ -1,8 +1,8 @@
 // The torch side of CUDA: its device guard, current stream and caching allocator.
-#include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/util/CallOnce.h>
 
 #include "cuda/backend.h"
 #include "ops/devices.h"
@@ -14,15 +14,11 @@ namespace reduce::ops {
 void run_on_cuda(c10::Device device, BackendTask task) {
   namespace allocator = c10::cuda::CUDACachingAllocator;
   const c10::cuda::CUDAGuard guard(device);
-  const cudaDeviceProp& card = *at::cuda::getDeviceProperties(device.index());
-  const cuda::DeviceInfo info{.capability = 10 * card.major + card.minor,
-                              .multiprocessors = card.multiProcessorCount,
-                              .threads_per_sm = card.maxThreadsPerMultiProcessor,
-                              .shared_bytes_per_sm = card.sharedMemPerMultiprocessor,
-                              .reserved_bytes_per_block = card.reservedSharedMemPerBlock,
-                              .l2_bytes = card.l2CacheSize};
+  static std::array<std::pair<c10::once_flag, cuda::DeviceInfo>, C10_COMPILE_TIME_MAX_GPUS> cards;
+  auto& card = cards.at(device.index());
+  c10::call_once(card.first, [&] { card.second = cuda::describe_device(device.index()); });
   cuda::CudaBackend backend({c10::cuda::getCurrentCUDAStream(device.index()),
-                             info,
+                             card.second,
                              {allocator::raw_alloc_with_stream, allocator::raw_delete}});
   task(backend);
 }

@@ -14,6 +14,7 @@ import torch_reduce as tr
 
 CARDS = {
     name: {
+        "runs_hopper_code": int(name == "H100"),
         "multiprocessors": count,
         "shared_bytes_per_sm": kib << 10,
         "reserved_bytes_per_block": own,
@@ -45,14 +46,15 @@ MAXIMUM = {"combine": "extremes", "results": ("maximum",)}
 # A job's routes on every card, or on each in turn.
 PLANS = {
     "small cloud": (Job(cloud(1, 1024, 3)), "plain teams"),
-    "lone cloud": (Job(cloud(1, 16_384, 3)), ["plain teams"] * 3 + ["strips"]),
+    "lone cloud": (Job(cloud(1, 16_384, 3)), ["clusters", *["plain teams"] * 2, "strips"]),
     "medium cloud": (Job(cloud(1, 16_385, 3)), "strips"),
     "many medium clouds": (Job(cloud(32, 16_384, 3)), ["strips"] * 2 + ["packed blocks"] * 2),
     "medium float64": (Job(cloud(1, 10**6, 3, dtype=torch.float64)), "packed blocks"),
     "medium, other result type": (Job(cloud(1, 10**6, 3), dtype=torch.float64), "packed blocks"),
     "medium maximum": (Job(cloud(1, 10**6, 3), **MAXIMUM), "packed blocks"),
     "long cloud": (Job(cloud(1, 2**24 // 3, 3)), "packed blocks"),
-    "longer cloud": (Job(cloud(1, 2**24 // 3 + 1, 3)), "deep blocks"),
+    "flat": (Job(cloud(1, 2**25, 1)), "strips"),
+    "longer and flat": (Job(cloud(1, 2**25 + 1, 1)), "packed blocks"),
     "small features": (Job(cloud(1, 1000, 1000)), "plain teams"),
     "features": (Job(cloud(1, 4096, 768)), "axes"),
     "many rows of features": (Job(cloud(1, 2**15 + 1, 768)), "blocks"),
@@ -91,7 +93,8 @@ PLANS = {
     "many groups": (indexed(10**6, 3, 10**4), "scatter digits"),
     "groups of one row": (indexed(10**6, 3, 10**6), "sort"),
     "features of one row": (indexed(10**6, 16, 10**6), "lone rows"),
-    "many maxima": (indexed(10**6, 3, 10**4, **MAXIMUM), "sort"),
+    "many maxima": (indexed(10**6, 7, 10**4, **MAXIMUM), "scatter ends"),
+    "maxima of features": (indexed(10**6, 8, 10**4, **MAXIMUM), "sort"),
     "weighted groups": (indexed(10**6, 3, 16, weights=cloud(10**6)), "sort"),
     "labels": (indexed(10**6, 1, 16, combine="mode"), "modes"),
     "neighbourhoods": (Job(cloud(10**6, 16, 3), sequel="covariance"), "covariance teams"),
@@ -118,15 +121,27 @@ def test_every_route_is_chosen_somewhere_and_is_forced_only_where_it_can_be(card
     def chosen(job, forced=None):
         return set(job.plan(CARDS[card], forced))
 
-    assert set().union(*(chosen(job) for job, _ in PLANS.values())) == set(jobs.ROUTES)
-    for route in ["teams", "plain teams", "quad teams", "strips", "axes", "blocks", "deep blocks"]:
+    missing = set(jobs.ROUTES).difference(*(chosen(job) for job, _ in PLANS.values()))
+    assert missing == (set() if card == "H100" else {"clusters"})
+    for route in [
+        "teams",
+        "plain teams",
+        "quad teams",
+        "strips",
+        "axes",
+        "blocks",
+        "packed blocks",
+    ]:
         assert chosen(Job(cloud(1, 100, 4)), route) == {route}
         assert chosen(PLANS["weighted"][0], route) == {"blocks"}
 
 
 @pytest.mark.parametrize("route", jobs.ROUTES[1:])
-def test_random_cases_on_a_forced_route(route, cuda):
-    with jobs.routes(route) as taken:
+@pytest.mark.parametrize("speed", jobs.FLOAT64_SPEEDS)
+def test_random_cases_on_a_forced_route(route, speed, cuda):
+    if route not in jobs.routes_of_this_card():
+        pytest.skip("this card or build has no clusters")
+    with jobs.routes(route) as taken, jobs.float64_speed(speed):
         for name in ("sum", "mean", "dims", "bounds", "segment", "scatter"):
             for seed in range(40):
                 random_cases.check(name, seed, 5000, [cuda])
@@ -162,8 +177,8 @@ def halves(rows):
 
 # An operator, its arguments for a size, and the sizes from which it takes another route.
 SWITCHES = [
-    ("mean", lambda n: [torch.randn(n, 3)], [16_385, 2**24 // 9 + 1, 2**24 // 3 + 1]),
-    ("mean", lambda n: [torch.randn(n)], [2**23 + 1, 2**24]),
+    ("mean", lambda n: [torch.randn(n, 3)], [16_385, 2**24 // 9 + 1]),
+    ("mean", lambda n: [torch.randn(n)], [2**25 + 1]),
     ("mean", lambda n: [torch.randn(n, 256)], [2**12]),
     ("mean", lambda n: [torch.randn(n, dtype=torch.float64)], [2**20]),
     ("mean", lambda n: [torch.randn(n, 3), None, torch.rand(n) < 0.5], [16_385]),
@@ -173,6 +188,7 @@ SWITCHES = [
     ("segment", lambda n: messages(n, "sum"), [4]),
     ("segment", lambda n: messages(n, "max"), [8]),
     ("scatter", lambda n: [torch.randn(n, 3), torch.randint(999, (n,)), 999], [2**17]),
+    ("scatter", lambda n: [torch.randn(5000, n), torch.randint(999, (5000,)), 999, "max"], [8]),
     ("scatter", lambda n: [torch.randn(99, n), torch.randint(1, (99,)), 1], [1]),
 ]
 
@@ -193,4 +209,4 @@ def test_both_sides_of_each_switch_between_routes(device):
     # The oracle is too slow for lone rows, which test_large_groups.py has. The others serve one
     # operator each, whose tests have both sides.
     elsewhere = {"lone rows", "modes", "covariance teams", "centring teams"}
-    assert met == (set(jobs.ROUTES) - elsewhere if device == "cuda" else set())
+    assert met == (jobs.routes_of_this_card() - elsewhere if device == "cuda" else set())

@@ -61,6 +61,7 @@ void run_job(const Arrays& arrays, const Numbers& numbers) {
 std::vector<int64_t> plan_job(const Arrays& arrays, const Numbers& numbers, const Numbers& device,
                               int64_t forced) {
   const cuda::DeviceInfo info{
+      .runs_hopper_code = device.at("runs_hopper_code") != 0,
       .multiprocessors = device.at("multiprocessors"),
       .shared_bytes_per_sm = static_cast<size_t>(device.at("shared_bytes_per_sm")),
       .reserved_bytes_per_block = static_cast<size_t>(device.at("reserved_bytes_per_block"))};
@@ -80,12 +81,19 @@ int64_t swap_routes([[maybe_unused]] int64_t forced) {
 #endif
 }
 
+void force_fast_float64([[maybe_unused]] std::optional<bool> is_fast) {
+#ifdef REDUCE_WITH_CUDA
+  cuda::forced_fast_float64 = is_fast;
+#endif
+}
+
 }  // namespace
 
 TORCH_LIBRARY(reduce_tests, library) {
   library.def("run_job", TORCH_FN(run_job));
   library.def("plan_job", TORCH_FN(plan_job));
   library.def("swap_routes", TORCH_FN(swap_routes));
+  library.def("force_fast_float64", TORCH_FN(force_fast_float64));
 }
 
 }  // namespace reduce::ops

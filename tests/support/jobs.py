@@ -1,12 +1,13 @@
 """Jobs and routes themselves, below the operators. tests/native/hooks.cpp is the other side."""
 
 import contextlib
+import re
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-import torch_reduce  # noqa: F401
+from torch_reduce._library import build_record
 
 HOOKS = torch.ops.reduce_tests
 # Each in the order of its enum.
@@ -15,11 +16,13 @@ TERMS = ["value", "outer"]
 COMBINES = ["exact sum", "extremes", "integer sum", "mode"]
 SEQUELS = [None, "covariance", "centring"]
 DIVISORS = ["one", "count", "weight", "positive weight"]
+FLOAT64_SPEEDS = ["fast", "slow"]
 ROUTES = [
-    *("check lists", "scatter bins", "modes", "mark rows", "sort", "scatter digits", "lone rows"),
+    *("check lists", "scatter bins", "scatter ends", "modes"),
+    *("mark rows", "sort", "scatter digits", "lone rows"),
     *("teams", "plain teams", "quad teams", "listed teams", "end teams"),
     *("covariance teams", "centring teams"),
-    *("strips", "axes", "blocks", "packed blocks", "deep blocks"),
+    *("clusters", "strips", "axes", "blocks", "packed blocks"),
 ]
 
 
@@ -84,6 +87,16 @@ class Job:
 
 
 @contextlib.contextmanager
+def float64_speed(speed):
+    """CUDA calls take the kernels for cards whose float64 is "fast", or "slow"."""
+    HOOKS.force_fast_float64(speed == "fast")
+    try:
+        yield
+    finally:
+        HOOKS.force_fast_float64(None)
+
+
+@contextlib.contextmanager
 def routes(forced=None):
     """Gives a set, which on leaving holds the routes that CUDA calls took meanwhile."""
     taken = set()
@@ -93,3 +106,10 @@ def routes(forced=None):
     finally:
         bits = HOOKS.swap_routes(0)
         taken.update(route for route in ROUTES if bits >> code_of(route) & 1)
+
+
+def routes_of_this_card():
+    """Clusters need Hopper or newer, and a build for it."""
+    is_built = re.search(r"\b(9|1\d)\.", build_record()["architectures"])
+    has_clusters = is_built and torch.cuda.get_device_capability() >= (9, 0)
+    return set(ROUTES) - (set() if has_clusters else {"clusters"})

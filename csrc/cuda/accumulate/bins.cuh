@@ -128,6 +128,22 @@ inline constexpr bool kFitsCarryBudget =
     kThreads * (kAdditionsPerReplica + kAdditionsBetweenChecks) <=
     BinOps<Combine::kExactSum, float>::kRoom;
 
+// A thread's additions to its bins since it last carried them.
+class Additions {
+ public:
+  template <class Ops, class OwnBins>
+  __device__ __forceinline__ void count(int more, const OwnBins& own) {
+    count_ += more;
+    if (count_ < own.carry_budget()) return;
+#pragma unroll
+    for (const Bin bin : own.bins()) Ops::carry(bin);
+    count_ = 0;
+  }
+
+ private:
+  int count_ = 0;
+};
+
 // A block's bins: `sums` for each of `groups`, then a count for each group. Lanes of a warp use
 // different replicas, which lie in different banks.
 template <Combine kHow, class Term>

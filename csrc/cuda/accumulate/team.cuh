@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/accumulate/bins.cuh"
-#include "cuda/accumulate/bracket.cuh"
-#include "cuda/read/readers.cuh"
+#include "cuda/accumulate/settle.cuh"
+#include "cuda/read/products.cuh"
 
 namespace reduce::cuda {
 
@@ -45,7 +45,8 @@ __device__ __forceinline__ void merge_in_team(int lanes, Total&... totals) {
   (merge_warps(totals), ...);
 }
 
-template <class Reader, Combine kHow>
+// Each exact sum is bracketed in a `Sum`.
+template <class Reader, Combine kHow, class Sum = Float64Sum<typename Reader::Term>>
 class Team {
  public:
   using Term = typename Reader::Term;
@@ -76,18 +77,31 @@ class Team {
       store_total(job, target, totals()[0]);
       return true;
     } else if constexpr (kSlots == 2) {
-      return reduce::try_store(job, target, totals()[0].estimate(), totals()[1].estimate());
+      return cuda::try_store(job, target, totals()[0], totals()[1]);
     } else {
-      return totals()[0].try_store(job, target);
+      return cuda::try_store(job, target, totals()[0]);
     }
   }
 
  private:
-  __device__ __forceinline__ void add(const Loaded<Term, Reader::kRows, kSlots>& loaded) {
+  template <class Rows>
+  __device__ __forceinline__ void add(const Rows& loaded) {
+    constexpr bool kSkips =
+        kHow == Combine::kExactSum && Reader::kKeepsAll && !std::is_same_v<Sum, Bracket<double>>;
     if constexpr (!Reader::kKeepsAll) count_.add(__popc(loaded.kept_rows));
 #pragma unroll
     for (int i = 0; i < Reader::kRows; ++i) {
-      if (Reader::kKeepsAll && sizeof(Term) == 8 && is_worth_skipping(i) && !loaded.keeps(i)) break;
+      if (kSkips && is_worth_skipping(i) && !loaded.keeps(i)) break;
+      add_row(loaded, i);
+    }
+  }
+
+  template <class Rows>
+  __device__ __forceinline__ void add_row(const Rows& loaded, int i) {
+    if constexpr (kIsProduct<Rows>) {
+      totals_.slot[0].add_product(loaded.term[i][0], loaded.weight[i]);
+      if constexpr (kSlots == 2) totals_.slot[1].add(loaded.weight[i]);
+    } else {
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
         if constexpr (kHow == Combine::kExactSum) {
@@ -115,11 +129,20 @@ class Team {
     merge_lanes(warps);
   }
 
-  Totals<std::conditional_t<kHow == Combine::kExactSum, BracketOf<Term>, IntegerTotal<kHow, Term>>,
-         kSlots>
+  Totals<std::conditional_t<kHow == Combine::kExactSum, Sum, IntegerTotal<kHow, Term>>, kSlots>
       totals_;
   IntegerSum<int> count_;
 };
+
+// Calls `function` with an empty Sum for the job on this card.
+template <class Term, Combine kHow = Combine::kExactSum, class Function>
+void with_sum_type(const Context& context, const Job& job, const Function& function) {
+  static_assert(sizeof(HeadAndBracket<float>) == sizeof(Bracket<double>), "they share layouts");
+  if constexpr (kHow == Combine::kExactSum && sizeof(Term) == 4) {
+    if (!brackets_in_float64(job, context.device())) return function(HeadAndBracket<float>{});
+  }
+  function(Float64Sum<Term>{});
+}
 
 template <class T, int kSlots>
 __device__ __forceinline__ void store_unit(void* results, int item,
@@ -151,13 +174,13 @@ __device__ __forceinline__ unsigned store_totals(const Outputs& outputs, int ite
     const auto round = [&](const auto&... divisor) {
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
-        const Rounded rounded = totals[slot].try_round(divisor..., kKindOf<T>);
+        const Rounded rounded = try_round(totals[slot], divisor..., kKindOf<T>);
         bits[slot] = outputs.or_fill(count, rounded.bits);
         open |= rounded.decided ? 0U : 1U << slot;
       }
     };
     // Several sums, or one of float64, are worth a branch around their division.
-    if constexpr (kSlots > 1 || sizeof(Total) > sizeof(Bracket)) {
+    if constexpr (kSlots > 1 || sizeof(Total) > sizeof(HeadAndBracket<float>)) {
       outputs.divisor_for(count) <= 1 ? round() : round(outputs.small_divisor_for(count));
     } else {
       round(outputs.small_divisor_for(count));

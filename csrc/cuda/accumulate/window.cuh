@@ -1,7 +1,8 @@
 // The thread stage of long groups: what a thread keeps in registers between visits to its bins.
 #pragma once
 
-#include "cuda/accumulate/bins.cuh"
+#include "cuda/accumulate/integer_window.cuh"
+#include "cuda/read/products.cuh"
 
 namespace reduce::cuda {
 
@@ -37,12 +38,9 @@ class Window {
     const auto bins = own.bins();
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) {
-      // On most data the last slice stays empty.
-      Bits any = 0;
-#pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot) any |= slices_[slot][s];
-      if (s > 1 && any == 0) continue;
-      const int exponent = top_ - s * kSliceBits - kFormat.bias() - kSliceBits;
+      // Most data fills only two slices.
+      if (s > 1 && __builtin_expect(are_empty_from(s), 1)) break;
+      const int exponent = field_of_splitter(s) - kFormat.bias() - kSliceBits;
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
         Ops::add_scaled(bins[slot],
@@ -60,8 +58,7 @@ class Window {
   static constexpr int kSliceBits = kFormat.fraction_bits;
   // A term adds at most 2^(kSliceBits - 1) to a slice, which so stays under half its range.
   static constexpr int kBundleBudget = (1 << (8 * sizeof(Bits) - 1 - kSliceBits)) / kRows;
-  // Exponent fields of the first splitter: the last one is normal, and no sum overflows.
-  static constexpr int kLowestTop = 1 + (kSlices - 1) * kSliceBits;
+  // The exponent field of the first splitter, so that no sum overflows.
   static constexpr int kHighestTop = kFormat.special_exponent() - 2;
   static constexpr Real kTooLarge = static_cast<Real>(sizeof(Real) == 4 ? 0x1p125 : 0x1p1021);
   // The 1 is for a term at the edge of a packed run.
@@ -74,6 +71,36 @@ class Window {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) visit(loaded.term[row][slot], slot);
     }
+  }
+
+  __device__ __forceinline__ bool are_empty_from(int first) const {
+    Bits any = 0;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+#pragma unroll
+      for (int s = first; s < kSlices; ++s) any |= slices_[slot][s];
+    }
+    return any == 0;
+  }
+
+  // The lowest normal splitter has the last bit of a subnormal, and so takes all that is left.
+  __device__ __forceinline__ int field_of_splitter(int slice) const {
+    return larger(top_ - slice * kSliceBits, 1);
+  }
+
+  // Any higher top is right too. A warp waits for each of its threads that moves, which they often
+  // would on values whose sizes lie far apart. So there they all start well above their largest.
+  static __device__ __forceinline__ int top_for(Real size) {
+    int needed = static_cast<int>(std::bit_cast<Bits>(size) >> kSliceBits) + 2;
+#if __CUDA_ARCH__ >= 800
+    if constexpr (kSlices == kManySlices) {
+      const unsigned lanes = __activemask();
+      const int highest = __reduce_max_sync(lanes, needed);
+      const int spread = highest - __reduce_min_sync(lanes, size > 0 ? needed : highest);
+      if (spread >= kWideSpread) needed = highest + kWideSpread;
+    }
+#endif
+    return smaller(needed + kWindowHeadroom, kHighestTop);
   }
 
   // At least every |term|, and unlike a maximum it keeps a NaN.
@@ -99,9 +126,8 @@ class Window {
       return false;
     }
     flush(own);
-    count_additions(kSlices * kSlots, own);
-    const int needed = static_cast<int>(std::bit_cast<Bits>(size) >> kSliceBits) + 2;
-    top_ = smaller(larger(needed + kWindowHeadroom, kLowestTop), kHighestTop);
+    additions_.count<Ops>(kSlices * kSlots, own);
+    top_ = top_for(size);
     ceiling_ = std::bit_cast<Real>(static_cast<Bits>(top_ - 1) << kSliceBits);
     // The threads of a warp then come due together, whenever each last moved its window.
     if (bundles_left_ == 0) bundles_left_ = kBundleBudget;
@@ -129,7 +155,7 @@ class Window {
     const auto bins = own.bins();
     for_each_term(loaded,
                   [&](Real& term, int slot) { Ops::add_scaled(bins[slot], decompose(term)); });
-    count_additions(kRows * kSlots, own);
+    additions_.count<Ops>(kRows * kSlots, own);
   }
 
   // Leaves the rest of each term in the bundle, and says whether any is not zero.
@@ -138,7 +164,7 @@ class Window {
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) {
       const Bits splitter =
-          static_cast<Bits>(top_ - s * kSliceBits) << kSliceBits | Bits{1} << (kSliceBits - 1);
+          static_cast<Bits>(field_of_splitter(s)) << kSliceBits | Bits{1} << (kSliceBits - 1);
       Bits rests = 0;
       for_each_term(loaded, [&](Real& term, int slot) {
         const Real shifted = term + std::bit_cast<Real>(splitter);
@@ -153,22 +179,12 @@ class Window {
     return true;
   }
 
-  template <class OwnBins>
-  __device__ __forceinline__ void count_additions(int additions, const OwnBins& own) {
-    additions_ += additions;
-    if (additions_ < own.carry_budget()) return;
-    const auto bins = own.bins();
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) Ops::carry(bins[slot]);
-    additions_ = 0;
-  }
-
   Bits slices_[kSlots][kSlices] = {};
   int top_ = 0;           // 0 until a bundle places the window
   Real ceiling_ = 0;      // a bundle must be under it
   int bundles_left_ = 0;  // before the slices could overflow
   int last_leak_ = -1;
-  int additions_ = 0;
+  Additions additions_;
   int direct_bundles_ = 0;
 };
 
@@ -197,12 +213,14 @@ class RegisterTotals {
   IntegerTotal<kHow, Term> totals_[kSlots];
 };
 
-// float32 needs a third slice to hold a height beside a UTM northing. Two cover the half types,
-// and 104 bits of float64.
-template <Combine kHow, class Element, class Term, int kRows, int kSlots>
-using ThreadStage =
-    std::conditional_t<kHow == Combine::kExactSum,
-                       Window<Term, std::is_same_v<Element, float> ? 3 : 2, kRows, kSlots>,
-                       RegisterTotals<kHow, Term, kRows, kSlots>>;
+template <Combine kHow, class Walker, class Term = typename Walker::Term,
+          class Element = typename Walker::Element, int kRows = Walker::kRows,
+          int kSlots = Walker::kSlots>
+using ThreadStage = std::conditional_t<
+    kHow != Combine::kExactSum, RegisterTotals<kHow, Term, kRows, kSlots>,
+    std::conditional_t<
+        kIsProduct<Element>, IntegerWindow<Element, kRows, kSlots>,
+        Window<Term, std::is_same_v<Element, float> ? Walker::kFloatSlices : kLeastSlices, kRows,
+               kSlots>>>;
 
 }  // namespace reduce::cuda

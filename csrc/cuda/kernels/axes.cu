@@ -78,17 +78,16 @@ __device__ __noinline__ void redo_open(const Job& job, const Spacing<Reader>& sp
 }
 
 // Takes the totals of kSlots outputs to their results. Every lane of a warp must call it.
-template <class Reader, int kSlots>
+template <class Reader, class Sum, int kSlots>
 __device__ __forceinline__ void finish(const Job& job, const Spacing<Reader>& spacing, bool stores,
-                                       typename Reader::Index item,
-                                       const typename Reader::Total (&totals)[kSlots]) {
+                                       typename Reader::Index item, const Sum (&totals)[kSlots]) {
   const auto target = [&] { return Target{0, static_cast<int64_t>(item), job.rows}; };
   if constexpr (kIsExact<Reader>) {
     if (stores) store_total(job, target(), totals[0]);
   } else {
     unsigned open = 0;
     if constexpr (std::is_same_v<Reader, AnyReader<double>>) {
-      if (stores && !totals[0].try_store(job, target())) open = 1;
+      if (stores && !try_store(job, target(), totals[0])) open = 1;
     } else if (stores) {
       const auto store = [&]<class Result>(Result /*zero*/) {
         return store_totals<Result>(spacing.outputs, static_cast<int>(item),
@@ -122,7 +121,7 @@ __device__ __forceinline__ void merge_lanes(Sums& sums, int across, int span) {
   __syncthreads();
 }
 
-template <class Reader>
+template <class Reader, class Sum>
 __global__ void __maxnreg__(Reader::kRegisters)
     sum_along_axes(const __grid_constant__ Spacing<Reader> spacing,
                    const __grid_constant__ Job job) {
@@ -135,7 +134,7 @@ __global__ void __maxnreg__(Reader::kRegisters)
   const Index unit = Index{blockIdx.x} * (blockDim.x >> spacing.lanes_log2) +
                      (threadIdx.x >> spacing.lanes_log2 & -across) + (threadIdx.x & (across - 1));
   const bool exists = unit < spacing.units;
-  Totals<typename Reader::Total, Reader::kSlots> sums;
+  Totals<Sum, Reader::kSlots> sums;
   if (exists) {
     const Index step = lanes * Reader::kLoads;
     Reader::read(spacing.view, unit, {blockIdx.y * step + lane, lanes, gridDim.y * step},
@@ -147,7 +146,8 @@ __global__ void __maxnreg__(Reader::kRegisters)
   if (exists && lane == 0) {
 #pragma unroll
     for (int slot = 0; slot < Reader::kSlots; ++slot)
-      spacing.found[(unit * Reader::kSlots + slot) * gridDim.y + blockIdx.y] = sums.slot[slot];
+      spacing.found[(unit * Reader::kSlots + slot) * gridDim.y + blockIdx.y] =
+          in_float64(sums.slot[slot]);
   }
   if (blockIdx.x != 0) return;
   for (unsigned k = blockIdx.y * blockDim.x + threadIdx.x; k < spacing.redo_word_count;
@@ -162,7 +162,7 @@ __global__ void __maxnreg__(kTeamRegisters)
                   const __grid_constant__ Job job) {
   using Total = typename Reader::Total;
   constexpr int kLoads =
-      sizeof(Total) > sizeof(Bracket) ? kPartialsPerThread / 2 : kPartialsPerThread;
+      sizeof(Total) > sizeof(Bracket<double>) ? kPartialsPerThread / 2 : kPartialsPerThread;
   const int lanes = 1 << lanes_log2;
   const int lane = thread_in_block() & (lanes - 1);
   const auto output = static_cast<typename Reader::Index>(thread_in_grid() >> lanes_log2);
@@ -250,7 +250,11 @@ void run(Context& context, const Job& job, const Nesting& nesting) {
   const LaunchShape shape{ceil_div(outputs / Reader::kSlots, threads >> spacing.lanes_log2),
                           threads, larger(merge_bytes, room_bytes<Reader>(threads)), false,
                           spacing.sharers};
-  if (spacing.sharers == 1) return launch(context, sum_along_axes<Reader>, shape, spacing, job);
+  auto kernel = sum_along_axes<Reader, Total>;
+  if constexpr (sizeof(typename Reader::Term) == 4)
+    with_sum_type<float>(context, job,
+                         [&](auto sum) { kernel = sum_along_axes<Reader, decltype(sum)>; });
+  if (spacing.sharers == 1) return launch(context, kernel, shape, spacing, job);
 
   int64_t helpers = 1;
   if constexpr (!kIsExact<Reader>) {
@@ -265,7 +269,7 @@ void run(Context& context, const Job& job, const Nesting& nesting) {
   auto* words = context.scratch<unsigned long long>(found_words + spacing.redo_word_count);
   spacing.found = reinterpret_cast<Total*>(words);
   spacing.redo_words = words + found_words;
-  launch(context, sum_along_axes<Reader>, shape, spacing, job);
+  launch(context, kernel, shape, spacing, job);
   // Helpers take a warp for each output, as is_last_helper() needs.
   const int lanes_log2 = ceil_log2(
       helpers > 1 ? kWarp

@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(kLongThreads, kLongBlocksPerSm)
     if (thread_in_block() < tiling.threads && part.rows.size() > 0) {
       const Walker walker(job, tiling, tile, part.group, part.rows);
       const OwnBins<Bins<kHow, Term>, Walker> own{bins, walker};
-      ThreadStage<kHow, typename Walker::Element, Term, Walker::kRows, Walker::kSlots> stage;
+      ThreadStage<kHow, Walker> stage;
       const unsigned kept = walker.walk(
           [&](auto& terms) { stage.add(terms, own); },
           [&](int sum, auto term) { BinOps<kHow, decltype(term)>::add(bins.bin(0, sum), term); });
@@ -222,18 +222,14 @@ void reduce_by_blocks(Context& context, const Job& job, Route route,
     run<RowWalker<typename decltype(reader)::type>, decltype(how)::value>(context, job,
                                                                           launch_short);
   };
-  if (route == Route::kBlocks) {
-    return job.columns <= 3 ? with_reader<3>(job, run_rows) : with_reader<4>(job, run_rows);
+  if (route == Route::kPackedBlocks) {
+    return with_float_job(job, [&]<class T>(T /*zero*/, auto how) {
+      run<PackedWalker<T>, decltype(how)::value>(context, job, launch_short);
+    });
   }
-  with_float_job(job, [&](auto zero, auto how) {
-    using T = decltype(zero);
-    constexpr Combine kHow = decltype(how)::value;
-    if constexpr (std::is_same_v<T, float> && kHow == Combine::kExactSum) {
-      if (route == Route::kDeepBlocks)
-        return run<PackedWalker<T, kDeepLoads>, kHow>(context, job, launch_short);
-    }
-    run<PackedWalker<T, kLongLoads>, kHow>(context, job, launch_short);
-  });
+  const auto run_products = [&](auto reader) { run_rows(reader, kCombineTag<Combine::kExactSum>); };
+  if (with_product_reader(job, context.device(), run_products)) return;
+  job.columns <= 3 ? with_reader<3>(job, run_rows) : with_reader<4>(job, run_rows);
 }
 
 }  // namespace reduce::cuda

@@ -172,7 +172,7 @@ class Stretch {
   const T* centroid_;
 };
 
-template <class T>
+template <class T, class Sum>
 __global__ void __maxnreg__(kTeamRegisters)
     centre_short_clouds(const __grid_constant__ TeamLayout layout, const __grid_constant__ Job job,
                         const __grid_constant__ Centring centring) {
@@ -180,13 +180,13 @@ __global__ void __maxnreg__(kTeamRegisters)
   const GroupWork work(layout, job, {thread_in_grid() >> layout.lanes_log2});
   unsigned open = 0;
   for (int first = 0; first < job.columns; first += kPointColumns) {
-    Team<ValueReader<T, kPointColumns>, Combine::kExactSum> team;
+    Team<ValueReader<T, kPointColumns>, Combine::kExactSum, Sum> team;
     team.reduce({job, {work.unit.group, first / kPointColumns, false}}, work.rows, lanes);
     const SmallCount divisor = job.small_divisor_for(team.count());
 #pragma unroll
     for (int slot = 0; slot < kPointColumns; ++slot) {
       if (!work.stores || first + slot >= job.columns) break;
-      const Rounded mean = team.totals()[slot].try_round(divisor, kKindOf<T>);
+      const Rounded mean = try_round(team.totals()[slot], divisor, kKindOf<T>);
       store_as(kKindOf<T>, job.result, work.unit.group * job.columns + first + slot,
                job.or_fill(team.count(), mean.bits));
       open |= mean.decided ? 0U : 1U << (first + slot);
@@ -245,9 +245,11 @@ void centre_by_teams(Context& context, const Job& means, const Centring& centrin
   Job unit = means;
   unit.columns = 1;  // One team takes them all.
   with_float_type(means.values.kind, [&]<class T>(T /*zero*/) {
-    const auto [layout, shape] =
-        lay_out_teams<ValueReader<T, kPointColumns>, Combine::kExactSum>(context, unit);
-    launch(context, centre_short_clouds<T>, shape, layout, means, centring);
+    with_sum_type<RealOf<T>>(context, means, [&](auto sum) {
+      const auto [layout, shape] =
+          lay_out_teams<ValueReader<T, kPointColumns>, Combine::kExactSum>(context, unit);
+      launch(context, centre_short_clouds<T, decltype(sum)>, shape, layout, means, centring);
+    });
   });
 }
 

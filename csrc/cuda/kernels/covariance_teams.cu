@@ -13,7 +13,7 @@ using Centre = Pack<double, kColumns>;
 // A Bracket serves for narrow values with results of their type. The products then lie within
 // 2^±600, so it neither overflows nor underflows. Larger totals leave room for fewer rows.
 template <class Total>
-constexpr bool kIsBracket = std::is_same_v<Total, Bracket>;
+constexpr bool kIsBracket = std::is_same_v<Total, Bracket<double>>;
 template <class T, class Total>
 using PointsFor = OwnPoints<T, kIsBracket<Total> ? kRowsPerLane : kRowsPerLane / 2>;
 
@@ -64,7 +64,7 @@ __device__ __forceinline__ unsigned store_products(const Job& job, const Group& 
     for (int second = 0; second <= first; ++second, ++k) {
       if (first >= columns) continue;
       const Rounded rounded =
-          fills ? Rounded{job.fill, true} : totals.slot[k].try_round(divisor, kind);
+          fills ? Rounded{job.fill, true} : try_round(totals.slot[k], divisor, kind);
       open |= rounded.decided ? 0U : 1U << k;
       store_as(kind, matrix, first * columns + second, rounded.bits);
       if (first != second) store_as(kind, matrix, second * columns + first, rounded.bits);
@@ -77,8 +77,9 @@ __device__ __forceinline__ unsigned store_products(const Job& job, const Group& 
 template <class T>
 __device__ __noinline__ unsigned store_products_with_errors(const Job& job, Group group,
                                                             Centre centre) {
-  PointsFor<T, HeadAndBracket> points(job, group.number, group.begin, group.rows, group.lanes);
-  return store_products<T, HeadAndBracket>(job, group, points, /*is_again=*/false, centre);
+  PointsFor<T, HeadAndBracket<double>> points(job, group.number, group.begin, group.rows,
+                                              group.lanes);
+  return store_products<T, HeadAndBracket<double>>(job, group, points, /*is_again=*/false, centre);
 }
 
 // Stores the means, and says whether they and the centre are settled.
@@ -93,14 +94,14 @@ __device__ __forceinline__ bool store_means(const Job& job, const Group& group,
   for (int c = 0; c < kColumns; ++c) {
     const Sum& sum = sums.slot[c];
     uint64_t bits = 0;
-    if constexpr (std::is_same_v<Sum, Bracket>) {
+    if constexpr (std::is_same_v<Sum, Bracket<double>>) {
       // Only an exact sum settles a float64. By SmallCount's proof, that may be rounded again.
       is_settled &= !(sum.low < sum.high);
       centre.element[c] = (sum.high + 0.0) / divisor.value();
       bits = round_to(centre[c], kind);
     } else {
-      const Rounded precise = sum.try_round(divisor, Kind::kFloat64);
-      const Rounded mean = kind == Kind::kFloat64 ? precise : sum.try_round(divisor, kind);
+      const Rounded precise = try_round(sum, divisor, Kind::kFloat64);
+      const Rounded mean = kind == Kind::kFloat64 ? precise : try_round(sum, divisor, kind);
       is_settled &= precise.decided && mean.decided;
       centre.element[c] = std::bit_cast<double>(precise.bits);
       bits = mean.bits;
@@ -109,7 +110,7 @@ __device__ __forceinline__ bool store_means(const Job& job, const Group& group,
       store_as(kind, job.result, int64_t{group.number} * columns + c,
                job.or_fill(group.kept, bits));
   }
-  if constexpr (std::is_same_v<Sum, Bracket>) return is_settled;
+  if constexpr (std::is_same_v<Sum, Bracket<double>>) return is_settled;
   // Each lane has rounded the centre for itself. Near overflow, a two_sum() may fail in only some.
   IntegerSum<int> unsettled{is_settled ? 0 : 1};
   merge_in_team(group.lanes, unsettled);
@@ -137,7 +138,7 @@ __global__ void __maxnreg__(kIsBracket<Total> ? kPointTeamRegisters : 2 * kTeamR
   const int lanes = 1 << layout.lanes_log2;
   const bool is_first = work.stores && (thread_in_block() & (lanes - 1)) == 0;
   PointsFor<T, Total> points(means, work.group, work.begin, work.count, lanes);
-  Totals<BracketOf<RealOf<T>>, kColumns> sums;
+  Totals<Float64Sum<RealOf<T>>, kColumns> sums;
   IntegerSum<int> kept;
   points.for_each(/*is_again=*/false, [&](const auto& point) {
     kept.add(1);
@@ -167,9 +168,10 @@ void reduce_by_covariance_teams(Context& context, const Job& means, const Job& p
   with_float_type(means.values.kind, [&]<class T>(T /*zero*/) {
     if constexpr (sizeof(T) < 8) {
       if (means.result_kind == kKindOf<T>)
-        return launch(context, find_covariances<T, Bracket>, shape, layout, means, products);
+        return launch(context, find_covariances<T, Bracket<double>>, shape, layout, means,
+                      products);
     }
-    launch(context, find_covariances<T, HeadAndBracket>, shape, layout, means, products);
+    launch(context, find_covariances<T, HeadAndBracket<double>>, shape, layout, means, products);
   });
 }
 

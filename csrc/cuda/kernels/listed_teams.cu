@@ -1,5 +1,5 @@
 // Sums of short segments that are gathered or weighted: message passing, in both directions.
-// By has_listed_rows(), Bracket holds for the products as it does for the values.
+// By has_listed_rows(), a float64 Bracket holds for the products as it does for the values.
 #include "cuda/read/listed_rows.cuh"
 
 namespace reduce::cuda {
@@ -10,8 +10,9 @@ using Helper = TermReader<ValueTerm, 1>;
 template <class T, int kRows = 4>
 using Quads = ListedRows<T, 4, kRows>;
 
+template <class Sum>
 struct QuadSums {
-  Bracket slot[4];
+  Sum slot[4];
 
   template <class Term>
   __device__ __forceinline__ void add(const Term& term) {
@@ -20,7 +21,7 @@ struct QuadSums {
   }
 
   __device__ __forceinline__ void merge(const QuadSums& other) {
-    add([&](Bracket& sum, int k) { sum.merge(other.slot[k]); });
+    add([&](Sum& sum, int k) { sum.merge(other.slot[k]); });
   }
 };
 
@@ -33,35 +34,33 @@ __device__ __forceinline__ auto weights_from(const Factor& weights, int64_t entr
              unsigned number) { return at_row<Value>(start, number, row_bytes); };
 }
 
-template <class T>
-__device__ __forceinline__ QuadSums sums_of(const Job& job, const TeamWork& work, int lanes) {
+template <class T, class Sum>
+__device__ __forceinline__ QuadSums<Sum> sums_of(const Job& job, const TeamWork& work, int lanes) {
   using Quad = Pack<T, 4>;
   const Factor& weights = job.weights;
   const Quads<T> quads(job, work, lanes);
   const int column = work.unit * 4;
-  QuadSums sums;
+  QuadSums<Sum> sums;
   if (!weights) {
-    quads.for_each([&](const Quad& quad) {
-      sums.add([&](Bracket& sum, int k) { sum.add(as_real(quad[k])); });
-    });
+    quads.for_each(
+        [&](const Quad& quad) { sums.add([&](Sum& sum, int k) { sum.add(as_real(quad[k])); }); });
   } else if (job.weights_are_ties) {
     quads.for_each(weights_from<uint8_t>(weights, column / kTiesPerByte), [&](const Quad& quad,
                                                                               unsigned ties) {
       ties >>= column % kTiesPerByte;
-      sums.add([&](Bracket& sum, int k) { sum.add((ties & 1U << k) != 0 ? as_real(quad[k]) : 0); });
+      sums.add([&](Sum& sum, int k) { sum.add((ties & 1U << k) != 0 ? as_real(quad[k]) : 0); });
     });
   } else if (job.weighs_each_element()) {
     // A row takes twice the registers.
     Quads<T, 2>(job, work, lanes)
         .for_each(weights_from<Quad, T>(weights, column), [&](const Quad& quad, const Quad& own) {
-          sums.add(
-              [&](Bracket& sum, int k) { sum.add_product(as_real(quad[k]), as_real(own[k])); });
+          sums.add([&](Sum& sum, int k) { sum.add_product(as_real(quad[k]), as_real(own[k])); });
         });
   } else {
     const int64_t head =
         weights.has_heads() ? column / static_cast<int>(weights.span) * weights.column_stride : 0;
     const auto add = [&](const Quad& quad, auto weight) {
-      sums.add([&](Bracket& sum, int k) { sum.add_product(as_real(quad[k]), as_real(weight)); });
+      sums.add([&](Sum& sum, int k) { sum.add_product(as_real(quad[k]), as_real(weight)); });
     };
     if (sizeof(T) == 4 || weights.kind == Kind::kFloat32) {
       quads.for_each(weights_from<float>(weights, head), add);
@@ -74,7 +73,7 @@ __device__ __forceinline__ QuadSums sums_of(const Job& job, const TeamWork& work
 
 // A block takes `turns` blocks' worth of groups, so that tiny ones find their lists in the L1
 // cache.
-template <class T>
+template <class T, class Sum>
 __global__ void __maxnreg__(kTeamRegisters)
     sum_listed_quads(const __grid_constant__ TeamLayout layout, const __grid_constant__ Job job,
                      unsigned turns) {
@@ -89,7 +88,7 @@ __global__ void __maxnreg__(kTeamRegisters)
 #pragma unroll 1
   for (unsigned turn = 0; turn < turns; ++turn) {
     const TeamWork work(layout, job, thread_in(turn));
-    QuadSums sums = sums_of<T>(job, work, lanes);
+    auto sums = sums_of<T, Sum>(job, work, lanes);
     merge_in_warp(lanes, sums);
     if (!work.stores || (thread_in_block() & (lanes - 1)) != 0) continue;
     const auto store = [&]<class Result>(Result /*zero*/) {
@@ -116,7 +115,9 @@ void reduce_by_listed_teams(Context& context, const Job& job) {
   shape.blocks = ceil_div(shape.blocks, turns);
   widen_to_check_gather(context, job, shape);
   with_narrow_type(job.values.kind, [&, layout = layout, shape = shape]<class T>(T /*zero*/) {
-    launch(context, sum_listed_quads<T>, shape, layout, job, turns);
+    with_sum_type<float>(context, job, [&](auto sum) {
+      launch(context, sum_listed_quads<T, decltype(sum)>, shape, layout, job, turns);
+    });
   });
 }
 

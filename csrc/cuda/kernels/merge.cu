@@ -1,36 +1,61 @@
 // The grid stage: adds up what blocks found for each result, and rounds it.
-#include "cuda/accumulate/bracket.cuh"
+#include "cuda/accumulate/settle.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/parts.h"
 
 namespace reduce::cuda {
 namespace {
 
-// Every other thread waits on this one, so the usual case takes the fewest steps.
-__device__ __forceinline__ bool try_store_narrow(const Job& job, Target target,
-                                                 const int64_t* words) {
-  constexpr ExactLayout kLayout = layout_for<float>();
-  if ((words[kLayout.limbs] | words[kLayout.limbs + 1] | words[kLayout.limbs + 2]) != 0)
-    return false;
-  Bracket sum;
+// Of limbs whose weights are normal numbers, with room above.
+__device__ __forceinline__ Bracket<double> bracket_of(ExactView limbs) {
+  Bracket<double> sum;
 #pragma unroll
-  for (int k = 0; k < kLayout.limbs; ++k) {
-    const double weight = power_of_two(kLayout.weight(k));
-    sum.low = __fma_rd(__ll2double_rd(words[k]), weight, sum.low);
-    sum.high = __fma_ru(__ll2double_ru(words[k]), weight, sum.high);
+  for (int k = 0; k < limbs.layout.limbs; ++k) {
+    const double weight = power_of_two(limbs.layout.weight(k));
+    sum.low = __fma_rd(__ll2double_rd(limbs.word[k]), weight, sum.low);
+    sum.high = __fma_ru(__ll2double_ru(limbs.word[k]), weight, sum.high);
   }
-  return sum.try_store(job, target);
+  return sum;
+}
+
+// Every other thread waits on this one, so the usual cases take the fewest steps.
+__device__ __forceinline__ bool try_store_narrow(const Job& job, Target target, int64_t* words) {
+  constexpr ExactLayout kLayout = layout_for<float>();
+  return (words[kLayout.limbs] | words[kLayout.limbs + 1] | words[kLayout.limbs + 2]) == 0 &&
+         try_store(job, target, bracket_of({words, kLayout}));
+}
+
+// The words from `first` to `last` are all that are not zero, in any of an output's sums.
+struct UsedWords {
+  int first;
+  int last;
+};
+
+// Sums of float64 terms use a few of their many limbs.
+__device__ __forceinline__ bool try_store_used(const Job& job, Target target, int64_t* words,
+                                               UsedWords used) {
+  constexpr ExactLayout kLayout = layout_for<double>();
+  const ExactLayout own{kLayout.weight(used.first), used.last + 1 - used.first};
+  if (own.lowest_bit < -900 || kLayout.weight(used.last) > 900) return false;
+  const ExactView sum{words + used.first, own};
+  if (job.divides_by_weight())
+    return try_store(job, target, estimate_of(sum),
+                     estimate_of(ExactView{sum.word + kExactWords, own}));
+  if (job.term == TermKind::kValue && !job.wants_float64())
+    return try_store(job, target, bracket_of(sum));
+  return try_store_estimate(job, target, estimate_of(sum));
 }
 
 // `words` holds the output's merged bins, back to back.
 __device__ __forceinline__ void store_merged(const Job& job, Target target, int64_t* words,
-                                             bool narrow) {
+                                             bool narrow, UsedWords used) {
   const auto first = static_cast<uint64_t>(words[0]);
   const auto second = static_cast<uint64_t>(words[1]);
   if (job.combine == Combine::kIntegerSum)
     return store_total(job, target, IntegerSum<uint64_t>{first});
   if (job.combine != Combine::kExtremes) {
-    if (narrow && try_store_narrow(job, target, words)) return;
+    if (narrow ? try_store_narrow(job, target, words) : try_store_used(job, target, words, used))
+      return;
     return store_exact(job, target, words, narrow ? layout_for<float>() : layout_for<double>());
   }
   if (!narrow) return store_total<uint64_t>(job, target, {first, second});
@@ -46,6 +71,7 @@ __device__ __forceinline__ void merge_output(const Job& job, const Partials& par
   __shared__ int64_t found[kMergeThreads];
   __shared__ int64_t work[kExactWorkWords];
   __shared__ int64_t count;
+  __shared__ UsedWords used;
   const int across = job.sums_per_output() * partials.width;
   const auto size = static_cast<int>(records.size());
   const int down = smaller(static_cast<int>(blockDim.x) / across, size);
@@ -56,6 +82,9 @@ __device__ __forceinline__ void merge_output(const Job& job, const Partials& par
   const int first = thread_in_block() < across * down ? thread_in_block() / across : size;
   const int64_t* source = partials.at(records.begin + first, output * job.sums_per_output()) + word;
   const int64_t jump = down * partials.sums * partials.width;
+  // The limb of 2^0 counts as used, so that there is one.
+  constexpr int kOnes = -layout_for<double>().lowest_bit / kLimbBits;
+  if (thread_in_block() == 0) used = {kOnes, kOnes};
   wait_for_predecessor();
 
   int64_t total = 0;
@@ -75,9 +104,14 @@ __device__ __forceinline__ void merge_output(const Job& job, const Partials& par
     for (int i = 1; i < down; ++i) total = merge_words(total, found[i * across + word], by_maximum);
     if (!is_count) work[word - bin] = total;
     if (is_count && bin == 0) count = total;
+    if (!kExtremes && !partials.narrow && !is_count && total != 0) {
+      atomicMin(&used.first, word - bin * partials.width);
+      atomicMax(&used.last, word - bin * partials.width);
+    }
   }
   __syncthreads();
-  if (thread_in_block() == 0) store_merged(job, {group, output, count}, work, partials.narrow);
+  if (thread_in_block() == 0)
+    store_merged(job, {group, output, count}, work, partials.narrow, used);
 }
 
 // A block for each output of each group.

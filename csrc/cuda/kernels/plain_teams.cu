@@ -5,7 +5,7 @@
 namespace reduce::cuda {
 namespace {
 
-template <class T, int kSlots, Combine kHow>
+template <class T, int kSlots, Combine kHow, class Sum>
 __global__ void __maxnreg__(sizeof(T) == 8 ? kTeamRegisters
                             : kSlots == 4  ? kQuadRegisters
                                            : kLeanRegisters)
@@ -14,7 +14,7 @@ __global__ void __maxnreg__(sizeof(T) == 8 ? kTeamRegisters
   let_successor_start();
   const int lanes = 1 << layout.lanes_log2;
   const TeamWork work(layout, view);
-  Team<PlainReader<T, kSlots>, kHow> team;
+  Team<PlainReader<T, kSlots>, kHow, Sum> team;
   team.reduce({view, work.fits ? work.group : 0, work.unit * kSlots},
               {work.begin, work.begin + work.count}, lanes);
   unsigned undone = 0;
@@ -28,7 +28,10 @@ __global__ void __maxnreg__(sizeof(T) == 8 ? kTeamRegisters
 template <class T, int kSlots, Combine kHow>
 void run(Context& context, const Job& job) {
   const auto [layout, shape] = lay_out_teams<PlainReader<T, kSlots>, kHow>(context, job);
-  launch(context, reduce_plain_units<T, kSlots, kHow>, shape, layout, *plain_view(job), job);
+  with_sum_type<RealOf<T>, kHow>(context, job, [&, layout = layout, shape = shape](auto sum) {
+    launch(context, reduce_plain_units<T, kSlots, kHow, decltype(sum)>, shape, layout,
+           *plain_view(job), job);
+  });
 }
 
 }  // namespace

@@ -1,7 +1,4 @@
 // Kernels that reduce nothing: they check a job's lists, or mark its rows.
-#include <array>
-#include <atomic>
-
 #include "cuda/read/lists.cuh"
 
 namespace reduce::cuda {
@@ -54,18 +51,23 @@ void check_lists(Context& context, const Job& job) {
   launch(context, check_all_lists, one_wave(context, 1 + job.groups + job.rows), job);
 }
 
-bool has_overlap_instructions(const Context& context) {
-  constexpr int kHopper = 90;
-  if (context.device().capability < kHopper) return false;
+DeviceInfo describe_device(int device) {
+  const auto ask = [&](cudaDeviceAttr attribute) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, attribute, device));
+    return value;
+  };
   // Code for an older architecture may be running here, compiled from its PTX.
-  static std::array<std::atomic<int>, 256> compiled_for{};
-  std::atomic<int>& known = compiled_for.at(context.device().capability);
-  if (known == 0) {
-    cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes, mark_kept_rows));
-    known = attributes.ptxVersion;
-  }
-  return known >= kHopper;
+  cudaFuncAttributes code{};
+  check(cudaFuncGetAttributes(&code, mark_kept_rows));
+  return {
+      .runs_hopper_code = code.ptxVersion >= 90,
+      .has_fast_float64 = ask(cudaDevAttrSingleToDoublePrecisionPerfRatio) <= 2,
+      .multiprocessors = ask(cudaDevAttrMultiProcessorCount),
+      .threads_per_sm = ask(cudaDevAttrMaxThreadsPerMultiProcessor),
+      .shared_bytes_per_sm = static_cast<size_t>(ask(cudaDevAttrMaxSharedMemoryPerMultiprocessor)),
+      .reserved_bytes_per_block = static_cast<size_t>(ask(cudaDevAttrReservedSharedMemoryPerBlock)),
+      .l2_bytes = ask(cudaDevAttrL2CacheSize)};
 }
 
 }  // namespace reduce::cuda

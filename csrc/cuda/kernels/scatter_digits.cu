@@ -1,7 +1,7 @@
 // Scatter of a few narrow columns to many groups, by integer atomics. Each value becomes two
 // digits on a grid under its column's largest one. A flag is raised if any value has bits below
 // that grid, or is not finite; the caller then sorts the rows instead.
-#include "cuda/accumulate/bracket.cuh"
+#include "cuda/accumulate/settle.cuh"
 #include "cuda/read/bundle.cuh"
 
 namespace reduce::cuda {
@@ -34,6 +34,18 @@ struct Table {
   }
 };
 
+// size * 2^shift, as a whole number and the bits of `size` that fall below it.
+struct Cut {
+  uint64_t whole;
+  unsigned rest;
+};
+
+// `size` is under 2^24, and the whole number fits.
+__device__ __forceinline__ Cut cut(unsigned size, int shift) {
+  const int dropped = smaller(larger(-shift, 0), FLT_MANT_DIG);
+  return {uint64_t{size >> dropped} << larger(shift, 0), size & ((1U << dropped) - 1)};
+}
+
 // The lanes of a row add to neighbouring words, which reach the L2 cache as one request.
 template <class T>
 __global__ void add_digits(const __grid_constant__ Job job, Table table) {
@@ -51,27 +63,31 @@ __global__ void add_digits(const __grid_constant__ Job job, Table table) {
       int64_t{blockIdx.x} * down * kRows + (thread_in_block() >> table.fields_log2);
   const Bundle<kRows> bundle({first, smaller(job.rows, first + down * kRows)}, down);
   int64_t entry[kRows];
-  bundle.fetch(job.list, entry);
+  bundle.fetch(job.list, entry, ReadOnce{});
   T raw[kRows] = {};
   bundle.visit(static_cast<const T*>(job.values.data) + column * job.values.column_stride,
-               job.values.row_stride, [&](int i, const T* value) { raw[i] = *value; });
-  const double scale = power_of_two(-table.unit_of(job, column));
+               job.values.row_stride, [&](int i, const T* value) { raw[i] = ReadOnce{}(value); });
+  const int unit = table.unit_of(job, column);
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     if (checked_group(job, entry[i], bundle.has(i)) < 0) continue;
-    const double scaled = counts ? 1 : as_real(raw[i]) * scale;
-    const double high = rint(scaled);
+    const Scaled<int> term = counts ? Scaled<int>{1, unit} : decompose(as_real(raw[i]));
+    const auto add = [&](unsigned long long* word, uint64_t size) {
+      atomicAdd(word, term.integer < 0 ? 0 - size : size);
+    };
     unsigned long long* word =
         table.at(job, (first + i * down) & (table.copies - 1), entry[i]) + field;
-    atomicAdd(word, __double2ll_rn(high));
-    if (high == scaled) continue;
-    const double low = (scaled - high) * power_of_two(table.digit_bits);
-    atomicAdd(word + table.digit_stride, __double2ll_rn(low));
-    if (low != rint(low)) *table.failed = 1;
+    const Cut high = cut(abs(term.integer), term.exponent - unit);
+    add(word, high.whole);
+    if (high.rest == 0) continue;
+    const Cut low = cut(high.rest, term.exponent - unit + table.digit_bits);
+    add(word + table.digit_stride, low.whole);
+    if (low.rest != 0) *table.failed = 1;
   }
 }
 
-__global__ void round_digits(const __grid_constant__ Job job, Table table) {
+__global__ void __maxnreg__(kLeanRegisters)
+    round_digits(const __grid_constant__ Job job, Table table) {
   const int64_t group = thread_in_grid() >> table.fields_log2;
   const int field = table.field_of(thread_in_block());
   int64_t digits[2] = {};
@@ -88,7 +104,7 @@ __global__ void round_digits(const __grid_constant__ Job job, Table table) {
   const double unit = power_of_two(table.unit_of(job, field));
   if (digits[1] == 0 && magnitude_of(digits[0]) >> 53 == 0) {
     const double sum = static_cast<double>(digits[0]) * unit;
-    if (Bracket{sum, sum}.try_store(job, target)) return;
+    if (try_store(job, target, Bracket<double>{sum, sum})) return;
   }
   Estimate sum;
   for (int k = 0; k < 2; ++k) {

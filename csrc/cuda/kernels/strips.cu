@@ -11,7 +11,7 @@ constexpr int kRedoWords = ExactBins::kPublishedWords + 1;
 
 // An item is one column of one group.
 struct Strips {
-  Bracket* brackets;
+  Bracket<double>* brackets;
   unsigned long long* redo_words;
   FastDivisor<int> columns;
   int rows;   // in a strip
@@ -30,15 +30,16 @@ struct Strips {
 };
 
 // blockIdx.x is the item and blockIdx.y the strip, so that blocks that share lines start together.
-template <class T, int kThreads>
-__global__ void __launch_bounds__(kThreads) bracket_strips(const __grid_constant__ Strips strips) {
+template <class T, class Sum, int kThreads>
+__global__ void __maxnreg__(kStripRegisters) bracket_strips(const __grid_constant__ Strips strips) {
   let_successor_start();
   const auto item = static_cast<int>(blockIdx.x);
   const int begin = static_cast<int>(blockIdx.y) * strips.rows;
-  Team<PlainReader<T, 1>, Combine::kExactSum> team;
+  Team<PlainReader<T, 1>, Combine::kExactSum, Sum> team;
   team.reduce(strips.reader_of<T>(item),
               {begin, smaller(strips.rows_of<false>(item), begin + strips.rows)}, kThreads);
-  if (thread_in_block() == 0) strips.brackets[item * strips.count + blockIdx.y] = team.totals()[0];
+  if (thread_in_block() == 0)
+    strips.brackets[item * strips.count + blockIdx.y] = in_float64(team.totals()[0]);
   if (blockIdx.y == 0 && thread_in_block() < kRedoWords)
     strips.redo_words[item * kRedoWords + threadIdx.x] = 0;
 }
@@ -47,7 +48,7 @@ __global__ void __launch_bounds__(kThreads) bracket_strips(const __grid_constant
 template <class T>
 __device__ __noinline__ void redo_with_helpers(const Job& job, const Strips& strips,
                                                ExactBins bins) {
-  static_assert(kMaxStripTraffic / kMaxHelpers / kWarp <= ExactBins::Ops::kRoom,
+  static_assert(kMaxStripElements / kMaxHelpers / kWarp <= ExactBins::Ops::kRoom,
                 "a helper needs no carry");
   const auto item = static_cast<int>(blockIdx.x);
   const int rows = strips.rows_of<false>(item);
@@ -92,11 +93,11 @@ __global__ void __launch_bounds__(kStripThreads)
       const int strip = lane_in_warp() + i * kWarp;
       loaded[i] = strip < strips.count ? __ldcg(brackets + strip) : double2{};
     }
-    Bracket sum;
+    Bracket<double> sum;
 #pragma unroll
     for (const double2 ends : loaded) sum.merge({ends.x, ends.y});
     merge_in_warp(kWarp, sum);
-    const Rounded rounded = sum.try_round(divisor, kKindOf<T>);
+    const Rounded rounded = try_round(sum, divisor, kKindOf<T>);
     open = !rounded.decided;
     if (!open && thread_in_block() == 0 && blockIdx.y == 0)
       store_as(kKindOf<T>, outputs.result, item, outputs.or_fill(rows, rounded.bits));
@@ -109,36 +110,42 @@ __global__ void __launch_bounds__(kStripThreads)
 void reduce_by_strips(Context& context, const Job& job) {
   const int64_t items = job.groups * job.columns;
   const auto strips_for = [&](int threads) {
-    const int64_t blocks = context.multiprocessors() * kStripThreadsPerSm / threads;
+    const int64_t per_sm =
+        threads == kMaxTeam ? context.device().threads_per_sm : kStripThreadsPerSm;
+    const int64_t blocks = context.multiprocessors() * (per_sm / threads);
     return std::clamp<int64_t>(blocks / items, 1, kMaxStrips);
   };
   // Smaller blocks end sooner, while a thread has just one bundle to read.
   constexpr int kRows = PlainReader<float, 1>::kRows;
   constexpr int kFewer = kStripThreads / 2;
-  const int threads = job.rows <= strips_for(kFewer) * kFewer * kRows ? kFewer : kStripThreads;
+  const int threads = job.rows <= strips_for(kFewer) * kFewer * kRows ? kFewer
+                      : job.rows < kMinLongStripRows                  ? kStripThreads
+                                                                      : kMaxTeam;
   const int64_t rows =
       larger<int64_t>(threads * kRows, ceil_div(job.rows, strips_for(threads) * kWarp) * kWarp);
   const int64_t count = ceil_div(job.rows, rows);
-  const int64_t helpers = smaller(ceil_div(job.rows, kRowsPerHelper), ceil_div(kMaxHelpers, items));
+  const int64_t most_helpers = threads == kMaxTeam ? kMaxStrips : ceil_div(kMaxHelpers, items);
+  const int64_t helpers = smaller(ceil_div(job.rows, kRowsPerHelper), most_helpers);
 
   // One allocation, as each costs the host time.
-  const int64_t bracket_words = items * count * sizeof(Bracket) / sizeof(int64_t);
+  const int64_t bracket_words = items * count * sizeof(Bracket<double>) / sizeof(int64_t);
   auto* words = context.scratch<unsigned long long>(bracket_words + items * kRedoWords);
-  const Strips strips{.brackets = reinterpret_cast<Bracket*>(words),
+  const Strips strips{.brackets = reinterpret_cast<Bracket<double>*>(words),
                       .redo_words = words + bracket_words,
                       .columns = FastDivisor<int>(static_cast<int>(job.columns)),
                       .rows = static_cast<int>(rows),
                       .count = static_cast<int>(count),
                       .view = *plain_view(job)};
   const ExactBins bins{1, 1, kWarp};
-  with_float_type(job.values.kind, [&]<class T>(T /*zero*/) {
-    if constexpr (sizeof(T) < 8) {
-      launch(context,
-             threads == kFewer ? bracket_strips<T, kFewer> : bracket_strips<T, kStripThreads>,
-             {items, threads, 0, false, count}, strips);
-      launch(context, merge_strips<T>, {items, kStripThreads, bins.bytes(), true, helpers}, strips,
-             bins, job);
-    }
+  with_narrow_type(job.values.kind, [&]<class T>(T /*zero*/) {
+    with_sum_type<float>(context, job, [&]<class Sum>(Sum /*empty*/) {
+      const auto kernel = threads == kFewer          ? bracket_strips<T, Sum, kFewer>
+                          : threads == kStripThreads ? bracket_strips<T, Sum, kStripThreads>
+                                                     : bracket_strips<T, Sum, kMaxTeam>;
+      launch(context, kernel, {items, threads, 0, false, count}, strips);
+    });
+    launch(context, merge_strips<T>, {items, kStripThreads, bins.bytes(), true, helpers}, strips,
+           bins, job);
   });
 }
 

@@ -19,6 +19,17 @@ struct TeamLayout {
   }
 };
 
+// One output, whatever its values. The whole warp calls it.
+template <class Reader, Combine kHow>
+__device__ __forceinline__ void reduce_by_warp(const Job& job, Unit unit, RowRange rows) {
+  Team<Reader, kHow> team;
+  team.reduce(Reader(job, unit), rows, kWarp);
+  const bool open = __any_sync(kWholeWarp, lane_in_warp() == 0 && !team.try_store(job, unit));
+  if constexpr (kHow == Combine::kExactSum) {
+    if (open) redo_exactly<Reader>(job, unit, rows);
+  }
+}
+
 // The warp redoes what its teams left: `undone` has a bit for each output of the lane's unit,
 // which has `width` of them. Not inlined, as it is rare.
 template <class Reader, Combine kHow>
@@ -31,12 +42,7 @@ __device__ __noinline__ void help_teams(const Job& job, const TeamLayout& layout
     const RowRange rows = checked_rows(job, own.group);
     for (unsigned outputs = __shfl_sync(kWholeWarp, undone, lane); outputs != 0;) {
       const Unit unit{own.group, own.number * width + pop_lane(outputs), false};
-      Team<Reader, kHow> team;
-      team.reduce(Reader(job, unit), rows, kWarp);
-      const bool open = __any_sync(kWholeWarp, lane_in_warp() == 0 && !team.try_store(job, unit));
-      if constexpr (kHow == Combine::kExactSum) {
-        if (open) redo_exactly<Reader>(job, unit, rows);
-      }
+      reduce_by_warp<Reader, kHow>(job, unit, rows);
     }
   }
 }

@@ -87,7 +87,7 @@ struct PackReader {
   using Element = T;
   using Index = unsigned;
   using Term = RealOf<T>;
-  using Total = BracketOf<Term>;
+  using Total = Float64Sum<Term>;
   static constexpr int kSlots = kColumns;
   static constexpr int kLoadRows = kRows;
   static constexpr int kLoads = kRows * kColumns * sizeof(T) == 16 ? 4 : 8;
@@ -144,7 +144,8 @@ template <class TermType>
 struct AnyReader {
   using Index = uint64_t;
   using Term = TermType;
-  using Total = std::conditional_t<std::is_integral_v<Term>, IntegerSum<Term>, HeadAndBracket>;
+  using Total =
+      std::conditional_t<std::is_integral_v<Term>, IntegerSum<Term>, HeadAndBracket<Term>>;
   static constexpr int kSlots = 1;
   static constexpr int kLoadRows = 1;
   static constexpr int kLoads = 4;

@@ -5,6 +5,14 @@
 
 namespace reduce::cuda {
 
+// A load that leaves the cache to a table that the kernel scatters to.
+struct ReadOnce {
+  template <class Value>
+  __device__ __forceinline__ Value operator()(const Value* value) const {
+    return std::bit_cast<Value>(__ldcs(reinterpret_cast<const StoredBitsOf<Value>*>(value)));
+  }
+};
+
 // Rows first, first + step, ... of a range that has fewer than 2^31.
 template <int kRows, class Row = int64_t>
 class Bundle {
@@ -63,9 +71,15 @@ class Bundle {
 
   // Entries of rows that are not present are -1.
   __device__ __forceinline__ void fetch(IndexArray list, int64_t (&entry)[kRows]) const {
+    fetch(list, entry, [](const auto* pointer) { return *pointer; });
+  }
+
+  template <class Read>
+  __device__ __forceinline__ void fetch(IndexArray list, int64_t (&entry)[kRows],
+                                        const Read& read) const {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) entry[i] = -1;
-    const auto load = [&](int i, const auto* pointer) { entry[i] = *pointer; };
+    const auto load = [&](int i, const auto* pointer) { entry[i] = read(pointer); };
     list.visit([&](const auto* entries) { visit(entries, 1, load); });
   }
 

@@ -49,13 +49,14 @@ __device__ __forceinline__ const T* start_in(const RowArray& array, int64_t grou
 }
 
 // Float values, of any rows.
-template <class T, int kColumns>
+template <class T, int kColumns,
+          int kBundleRows = kColumns == 1 ? 8 : (kColumns == 3 ? 24 : 16) / sizeof(RealOf<T>)>
 class ValueReader {
  public:
   using Element = T;
   using Term = RealOf<T>;
   static constexpr int kSlots = kColumns;
-  static constexpr int kRows = kColumns == 1 ? 8 : (kColumns == 3 ? 24 : 16) / sizeof(Term);
+  static constexpr int kRows = kBundleRows;
   static constexpr bool kKeepsAll = false;
   using Row = int64_t;
 
@@ -72,7 +73,7 @@ class ValueReader {
     if (kSlots > 1 && job_.mask)
       bundle.visit(mask_, job_.mask.row_stride, [](int, const Bool* keep) { prefetch(keep); });
     const bool is_triple = kSlots == 3 && job_.columns == 3 && job_.values.column_stride == 1;
-    if (kSlots == 1 || is_triple || unit_.aligned_quads) {
+    if (kSlots == 1 || is_triple || (kSlots == 4 && unit_.aligned_quads)) {
       bundle.gather(job_.values, start_, [&](int i, const T* row) {
         raw[i] = *reinterpret_cast<const Pack<T, kSlots>*>(row);
       });
@@ -150,8 +151,6 @@ struct PlainReader {
 template <int kCount>
 class Columns {
  public:
-  static constexpr int kRows = 8;
-
   template <class Number>
   __device__ __forceinline__ Columns(const Operand& operand, int64_t group,
                                      const Number (&column)[kCount])
@@ -164,15 +163,19 @@ class Columns {
   }
 
   // Each calls `take(i, k, value)` with column k of each row i, or with 0 for a missing row.
-  template <class Take>
+  template <int kRows, class Take>
   __device__ __forceinline__ void read_doubles(const Bundle<kRows>& bundle,
                                                const Take& take) const {
-    if (operand_.kind == Kind::kFloat32) return read<float>(bundle, take);
-    if (!is_float(operand_.kind))
-      return read_integers(bundle, [&](int i, int k, int64_t value) {
-        take(i, k, integer_to_double(value, operand_.kind));
-      });
+    if (operand_.kind < Kind::kFloat64) return read_narrow(bundle, take);
     if (operand_.kind == Kind::kFloat64) return read<double>(bundle, take);
+    read_integers(bundle, [&](int i, int k, int64_t value) {
+      take(i, k, integer_to_double(value, operand_.kind));
+    });
+  }
+
+  template <int kRows, class Take>
+  __device__ __forceinline__ void read_narrow(const Bundle<kRows>& bundle, const Take& take) const {
+    if (operand_.kind == Kind::kFloat32) return read<float>(bundle, take);
     read<uint16_t>(bundle, [&](int i, int k, uint16_t bits) {
       take(i, k,
            operand_.kind == Kind::kFloat16 ? as_real(Float16{bits}) : as_real(BFloat16{bits}));
@@ -180,7 +183,7 @@ class Columns {
   }
 
   // Integers load by their size alone, which takes a fraction of the code.
-  template <class Take>
+  template <int kRows, class Take>
   __device__ __forceinline__ void read_integers(const Bundle<kRows>& bundle,
                                                 const Take& take) const {
     const Kind kind = operand_.kind;
@@ -196,7 +199,7 @@ class Columns {
     read_as(int8_t{}, kind == Kind::kInt8);
   }
 
-  template <class T, class Take>
+  template <class T, int kRows, class Take>
   __device__ __forceinline__ void read(const Bundle<kRows>& bundle, const Take& take) const {
     T raw[kRows * kCount] = {};
     bundle.gather(operand_, reinterpret_cast<const T*>(start_), [&](int i, const T* first) {
@@ -223,7 +226,7 @@ class TermReader {
   using Term = TermType;
   using Row = int64_t;
   static constexpr int kSlots = kSums;
-  static constexpr int kRows = Columns<1>::kRows;
+  static constexpr int kRows = 8;
   static constexpr bool kKeepsAll = false;
 
   __device__ __forceinline__ TermReader(const Job& job, Unit unit)

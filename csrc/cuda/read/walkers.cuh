@@ -25,6 +25,7 @@ class RowWalker {
   using Term = typename Reader::Term;
   static constexpr int kRows = Reader::kRows;
   static constexpr int kSlots = Reader::kSlots;
+  static constexpr int kFloatSlices = kSomeSlices;
 
   static Tiling tiling(const Job& job) {
     const int64_t units = ceil_div(job.sums(), kSlots);
@@ -80,7 +81,7 @@ class RowWalker {
 // Plain rows that lie back to back are one run of memory, read with 16-byte loads whatever the
 // alignment. A step covers a whole number of rows, so a slot always meets the same column. Gaps
 // between rows are summed like columns and then ignored.
-template <class T, int kLoads>
+template <class T>
 class PackedWalker {
  public:
   using Element = T;
@@ -88,6 +89,7 @@ class PackedWalker {
   static constexpr int kSlots = 16 / sizeof(T);
   // A bundle has at most 16 terms, so the loads of a step may make two.
   static constexpr int kRows = smaller(4, 16 / kSlots);
+  static constexpr int kFloatSlices = kManySlices;
 
   static Tiling tiling(const Job& job) {
     const auto period = static_cast<int>(job.values.row_stride);
@@ -161,6 +163,7 @@ class PackedWalker {
   }
 
  private:
+  static constexpr int kLoads = kLongLoads;
   // Threads are counted from the start of a cache line, so that a warp's load touches four.
   static constexpr int kLineBytes = 128;
   static constexpr int kLineVectors = kLineBytes / sizeof(uint4);

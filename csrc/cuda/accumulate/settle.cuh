@@ -1,0 +1,144 @@
+// From a bracket to its result. Rounding never changes the order of two numbers, so ends that round
+// alike settle it. If they round apart, the caller reads the rows again.
+#pragma once
+
+#include "cuda/accumulate/settle_in_float32.cuh"
+#include "job/results.h"
+
+namespace reduce::cuda {
+
+// Not inlined, so that the quick path beside it keeps its registers.
+inline __device__ __noinline__ bool try_store_estimate(const Job& job, Target target,
+                                                       Estimate sum) {
+  return try_store(job, target, sum);
+}
+
+template <class Real>
+__device__ __forceinline__ Estimate estimate_of(const HeadAndBracket<Real>& sum) {
+  if (!is_finite(sum.inward)) return {sum.inward, 0, 0};
+  const double width = double{sum.errors.high} - sum.errors.low;
+  return is_nan(width) ? Estimate{0, 0, HUGE_VAL} : Estimate{sum.head, sum.errors.high, width};
+}
+
+// Each try_round() gives the mean, or with no count the sum.
+
+// Narrow terms in float64.
+
+__device__ __forceinline__ Rounded try_round(const Bracket<double>& sum, SmallCount count,
+                                             Kind kind) {
+  const uint64_t bits = count.round_mean(sum.high, kind);
+  return {bits, sum.low == sum.high || bits == count.round_mean(sum.low, kind)};
+}
+
+__device__ __forceinline__ Rounded try_round(const Bracket<double>& sum, Kind kind) {
+  const uint64_t bits = round_to(sum.high + 0.0, kind);
+  return {bits, sum.low == sum.high || bits == round_to(sum.low + 0.0, kind)};
+}
+
+// float64 terms.
+
+// The exact mean is rough + rest / count, for a rest between `low` and `high`. A unit is the last
+// place of `rough`. high / count is under 4 units, as `remainder` and `near.low` are each at most
+// about 2 * count units. Within 8 units, a tie lies a whole number of quarter units from `rough`.
+// That offset has at most 6 bits, so by SmallCount's proof the close quotient is below, on or
+// above it just as the true one is. A `low` further off rounds to another result, and decides
+// nothing. is_moderate() keeps these offsets from underflow.
+__device__ __forceinline__ Rounded try_round(const HeadAndBracket<double>& sum, SmallCount count,
+                                             Kind kind) {
+  if (!is_finite(sum.inward)) return {round_to(sum.inward, kind), true};
+  const Bracket<double>& errors = sum.errors;
+  const Pair near = two_sum(sum.head, errors.high);
+  if (near.high == 0) return {0, errors.low == errors.high};
+  if (kind != Kind::kFloat64 || !is_moderate(near.high))
+    return try_round_mean(estimate_of(sum), count.value(), kind);
+  const auto [rough, remainder] = count.divide_roughly(near.high);
+  const double high = add_up(remainder, near.low);
+  const double low = add_down(add_down(remainder, near.low), add_down(errors.low, -errors.high));
+  const double mean = rough + count.divide_closely(high);
+  return {round_to(mean, kind), low == high || mean == rough + count.divide_closely(low)};
+}
+
+// An overflow decides nothing, as it may have happened on the way.
+__device__ __forceinline__ Rounded try_round(const HeadAndBracket<double>& sum, Kind kind) {
+  if (!is_finite(sum.inward)) return {round_to(sum.inward, kind), true};
+  const uint64_t bits = round_sum(sum.head, sum.errors.high, kind);
+  return {bits, is_finite(sum.head + sum.errors.high) &&
+                    bits == round_sum(sum.head, sum.errors.low, kind)};
+}
+
+// Narrow terms in float32, for narrow results. The usual case needs no float64.
+
+// Any other total is kept as it is.
+template <class Total>
+__device__ __forceinline__ Total in_float64(const Total& total) {
+  return total;
+}
+
+// An overflow gives ends that settle nothing. Merged with an infinity, just one of them turns NaN.
+__device__ __forceinline__ Bracket<double> in_float64(const HeadAndBracket<float>& sum) {
+  if (!is_finite(sum.inward)) return {sum.inward, sum.inward};
+  if (!(sum.errors.low <= sum.errors.high)) return {-HUGE_VAL, HUGE_VAL};
+  const double head = sum.head;
+  return {add_down(head, double{sum.errors.low}), add_up(head, double{sum.errors.high})};
+}
+
+inline __device__ __noinline__ Rounded try_round_in_float64(HeadAndBracket<float> sum, int count,
+                                                            Kind kind) {
+  return try_round(in_float64(sum), SmallCount(count), kind);
+}
+
+__device__ __forceinline__ Rounded try_round(const HeadAndBracket<float>& sum, Kind kind) {
+  const Rounded rounded = try_round_sum(sum.head, sum.errors, kind);
+  return __builtin_expect(rounded.decided, 1) ? rounded : try_round_in_float64(sum, 1, kind);
+}
+
+__device__ __forceinline__ Rounded try_round(const HeadAndBracket<float>& sum, SmallCount count,
+                                             Kind kind) {
+  const Rounded rounded = kind == Kind::kFloat32 ? try_round_float_mean(sum, count.value())
+                                                 : try_round_half_mean(sum, count.value(), kind);
+  return __builtin_expect(rounded.decided, 1) ? rounded
+                                              : try_round_in_float64(sum, count.value(), kind);
+}
+
+// Each try_store() stores what it settles, and says whether that is all.
+
+// It may also store a guess.
+template <class Sum>
+__device__ __forceinline__ bool try_store_simple(const Job& job, Target target, const Sum& sum) {
+  const auto count = static_cast<int>(target.count);
+  const Rounded rounded = try_round(sum, job.small_divisor_for(count), job.result_kind);
+  store_or_fill(job, job.result, target, rounded.bits);
+  return rounded.decided;
+}
+
+__device__ __forceinline__ bool try_store(const Job& job, Target target,
+                                          const Bracket<double>& sum) {
+  if (target.count < SmallCount::kLimit && job.are_simple())
+    return try_store_simple(job, target, sum);
+  return try_store_estimate(job, target, {sum.high, 0, sum.high - sum.low});
+}
+
+// A float32 head serves only short groups with narrow results.
+template <class Real>
+__device__ __forceinline__ bool try_store(const Job& job, Target target,
+                                          const HeadAndBracket<Real>& sum) {
+  if (sizeof(Real) == 4 && job.are_simple()) return try_store_simple(job, target, sum);
+  return try_store_estimate(job, target, estimate_of(sum));
+}
+
+template <class Real>
+__device__ __forceinline__ bool try_store(const Job& job, Target target,
+                                          const HeadAndBracket<Real>& sum,
+                                          const HeadAndBracket<Real>& weight) {
+  if constexpr (sizeof(Real) == 4) {
+    const Rounded rounded = try_round_ratio(sum, weight, job.result_kind);
+    if (rounded.decided && job.correction == 0) {
+      store_as(job.result_kind, job.result, target.group * job.columns + target.output,
+               rounded.bits);
+      return true;
+    }
+  }
+  return reduce::try_store(job, target, estimate_of(sum), estimate_of(weight));
+}
+
+}  // namespace reduce::cuda
