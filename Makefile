@@ -33,6 +33,7 @@ bench: build
 
 stress: build
 	$(TOOL) $(PYTHON) tools/stress.py $(ARGS)
+	$(TOOL) $(PYTHON) tools/shared_stream.py
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .

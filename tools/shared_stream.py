@@ -1,0 +1,73 @@
+"""Many host threads on one CUDA stream, where the kernel ahead of ours may be another thread's."""
+
+import argparse
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import hostile
+import numpy as np
+import torch
+
+import torch_reduce as tr
+
+BATCH = 100
+
+
+def calls():
+    """Routes that overlap their launches, and those that read their input a second time."""
+    rng = np.random.default_rng(0)
+
+    def values(kind, *shape):
+        return hostile.values(rng, kind, shape, torch.float32)
+
+    ptr, index = torch.tensor([0, 5, 16_384]), torch.randint(999, (2**17,))
+    return [
+        (lambda x, ptr: tr.segment(x, ptr, "sum"), values("normal", 16_384), ptr),
+        (tr.sum, values("cancelling", 128)),
+        (tr.mean, values("cancelling", 20_000, 3)),
+        (tr.mean, values("cancelling", 300_000, 3)),
+        (lambda x: tr.sum(x, dim=0), values("cancelling", 8192, 128)),
+        (lambda x: tr.mean(x, weights=x[:, 0]), values("normal", 30_000, 3)),
+        (lambda x, ptr: tr.group_covariance(x, ptr=ptr).cov, values("normal", 16_384, 3), ptr),
+        (lambda x, index: tr.scatter(x, index, 999), values("wide", 2**17, 3), index),
+    ]
+
+
+def check(call, end):
+    """Returns how many results it made, and how many lacked the CPU's bits."""
+    function, *inputs = call
+    right = function(*inputs).view(torch.int32).cuda()
+    inputs = [tensor.cuda() for tensor in inputs]
+    made = wrong = 0
+    while time.monotonic() < end:
+        # Calls queue up behind this, so that their kernels run back to back.
+        torch.cuda._sleep(5_000_000)
+        # Each input is freed at once, and may become another thread's scratch.
+        results = [function(inputs[0].clone(), *inputs[1:]) for _ in range(BATCH)]
+        differs = torch.stack(results).view(torch.int32) != right
+        made, wrong = made + BATCH, wrong + int(differs.view(BATCH, -1).any(1).sum())
+    return made, wrong
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=20)
+    seconds = parser.parse_args().seconds
+    if not torch.cuda.is_available():
+        print("no CUDA device, so no stream to share")
+        return
+    # With few cores, threads are preempted between the launches of a call.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    torch.set_num_threads(1)
+    torch.cuda.init()
+    work, end = calls() * 2, time.monotonic() + seconds
+    with ThreadPoolExecutor(len(work)) as pool:
+        made, wrong = np.sum(list(pool.map(lambda call: check(call, end), work)), 0)
+    print(f"{wrong} wrong of {made:,} calls by {len(work)} threads on one stream")
+    sys.exit(int(wrong > 0 or made == 0))
+
+
+if __name__ == "__main__":
+    main()
