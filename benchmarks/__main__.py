@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
 import traceback
@@ -17,6 +18,7 @@ from benchmarks import (
     cases,
     cloud_cases,
     compat_cases,
+    float64_model,
     models,
     peers,
     report,
@@ -48,6 +50,8 @@ if peers.is_installed("torch_geometric"):
     from benchmarks import pyg_models
 
     SUITES["cuda"].append((pyg_models.cases, measure_under_patch))
+if shutil.which("ncu"):
+    SUITES["cuda"].append((float64_model.cases, float64_model.measure_float64))
 
 
 def hardware(device: str) -> str:

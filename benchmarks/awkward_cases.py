@@ -6,7 +6,17 @@ from dataclasses import replace
 import torch
 
 from benchmarks import peers
-from benchmarks.cases import Case, K, M, cpu_segment_case, normal, on, ops, short
+from benchmarks.cases import (
+    Case,
+    K,
+    M,
+    cpu_segment_case,
+    normal,
+    on,
+    ops,
+    short,
+    weighted_mean_case,
+)
 from benchmarks.features import FEATURES
 from benchmarks.timing import Inputs
 
@@ -45,21 +55,14 @@ def short_groups_cases(rows: int, columns: int, groups: int) -> Iterator[Case]:
 
 def kept_rows_cases(*shape: int) -> Iterator[Case]:
     label = "x".join(map(short, shape))
-    others = {"torch": peers.weighted_mean}
     yield Case(
         f"masked mean {label}",
         lambda: [torch.randn(shape), torch.rand(shape[:-1]) < 0.8],
         lambda x, mask: ops.mean(x, None, mask),
-        dict(others),
+        {"torch": peers.weighted_mean},
         [(1.25, "torch")],
     )
-    yield Case(
-        f"weighted mean {label}",
-        lambda: [torch.randn(shape), torch.rand(shape[:-1])],
-        lambda x, weights: ops.mean(x, weights=weights),
-        dict(others),
-        [(1.25, "torch")],
-    )
+    yield weighted_mean_case(*shape)
 
 
 def cpu_cases() -> Iterator[Case]:

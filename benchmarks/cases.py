@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 import torch_reduce
 from benchmarks import distributions, peers
+from benchmarks.features import FEATURES
 from benchmarks.timing import Inputs
 
 ops = torch.ops.reduce
@@ -32,6 +33,7 @@ class Case:
     threads: int | None = None
     waits: bool = False
     read_inputs: int | None = None  # how many of the inputs we read, if not all
+    is_warm: bool = False  # its inputs stay in the GPU's cache
     fast_enough: float = 0  # a time that meets the targets whatever the ratio
 
     def peers_without(self, skipped: list[str]) -> dict[str, Function]:
@@ -90,6 +92,20 @@ def mean_case(shape: tuple[int, ...], *targets: tuple[float, str], cuda: bool = 
     return Case(name, normal(*shape), ops.mean, others, list(targets))
 
 
+def warm(case: Case, *targets: tuple[float, str]) -> Case:
+    return replace(case, name=f"{case.name}, warm", targets=list(targets), is_warm=True)
+
+
+def weighted_mean_case(*shape: int) -> Case:
+    return Case(
+        "weighted mean " + "x".join(map(short, shape)),
+        lambda: [torch.randn(shape), torch.rand(shape[:-1])],
+        lambda x, weights: ops.mean(x, weights=weights),
+        {"torch": peers.weighted_mean},
+        [(1.25, "torch")],
+    )
+
+
 def dim_case(reduce: str, shape: tuple[int, ...], *dim: int, dtype: str = "float32") -> Case:
     name = f"{reduce} {'x'.join(map(short, shape))} {dtype}, dim {list(dim)}"
     return Case(
@@ -102,7 +118,7 @@ def dim_case(reduce: str, shape: tuple[int, ...], *dim: int, dtype: str = "float
 
 
 def segment_case(
-    rows: int, columns: int, groups: int, reduce: str, target: tuple[float, str], first: int = 0
+    rows: int, columns: int, groups: int, reduce: str, *targets: tuple[float, str], first: int = 0
 ) -> Case:
     others: dict[str, Function] = {
         "segment_reduce (wall)": lambda x, ptr, _: torch.segment_reduce(x, reduce, offsets=ptr)
@@ -117,7 +133,7 @@ def segment_case(
         lambda: ragged(rows, columns, groups, first),
         lambda x, ptr, *_: ops.segment(x, ptr, reduce),
         others,
-        [target],
+        list(targets),
         read_inputs=2,
     )
 
@@ -129,7 +145,7 @@ def cpu_segment_case(rows: int, columns: int, groups: int) -> Case:
 
 
 def scatter_case(
-    rows: int, groups: int, target: tuple[float, str], order: str = "shuffled"
+    rows: int, groups: int, *targets: tuple[float, str], order: str = "shuffled"
 ) -> Case:
     def make() -> Inputs:
         index = torch.randint(groups, (rows,))
@@ -141,7 +157,7 @@ def scatter_case(
     if peers.is_installed("torch_geometric"):
         others["PyG (wall)"] = lambda x, index: peers.pyg_scatter(x, index, groups)
     name = f"scatter mean {short(rows)}x3, {short(groups)} groups, {order}"
-    return Case(name, make, lambda x, index: ops.scatter(x, index, groups), others, [target])
+    return Case(name, make, lambda x, index: ops.scatter(x, index, groups), others, list(targets))
 
 
 def skewed_scatter_case(rows: int, columns: int, groups: int) -> Case:
@@ -164,8 +180,13 @@ def cuda_cases() -> Iterator[Case]:
     smallest = mean_case((1024, 3), (1, "torch"), (1, "torch (wall)"))
     smallest.peers["torch (wall)"] = lambda x: x.mean(0)
     yield smallest
-    yield mean_case((16384, 3), (1, "torch"))
-    yield mean_case((120 * K, 3), (0.65, "torch"))
+    yield warm(mean_case((1024, 3)), (1.1, "best peer"))
+    yield mean_case((16384, 3), (1, "best peer"))
+    yield warm(mean_case((16384, 3)), (1, "best peer"))
+    medium = mean_case((120 * K, 3), (0.65, "torch"), (0.9, "torch (wall)"))
+    medium.peers["torch (wall)"] = torch_mean
+    yield medium
+    yield warm(mean_case((120 * K, 3)), (1, "best peer"))
     yield mean_case((M, 3), (0.75, "torch"))
     yield mean_case((10 * M, 3), (1.03, "CUB"))
     yield mean_case((100 * M, 3), (1.04, "limit"))
@@ -184,13 +205,20 @@ def cuda_cases() -> Iterator[Case]:
         eager,
         [(1.5, "mean 100Mx3")],
     )
-    for power, target in [(20, (1.0, "torch")), (24, (1.0, "torch")), (28, (1.04, "limit"))]:
+    for power, target in [(20, (1.0, "torch")), (24, (1.02, "CUB")), (28, (1.02, "CUB"))]:
         others: dict[str, Function] = {
             "torch": torch.sum,
             "CUB": peers.kernel("cub_sum"),
             "textbook": peers.kernel("textbook_sum"),
         }
         yield Case(f"sum 2^{power}", normal(2**power), ops.sum, others, [target])
+    yield Case(
+        "sum 2^24, softmax",
+        lambda: [FEATURES["softmax"](torch.randn(2**14, 2**10))],
+        ops.sum,
+        {"torch": torch.sum, "CUB": lambda x: peers.kernel("cub_sum")(x.flatten())},
+        [(1, "torch")],
+    )
     for name, factor in [("float16", 1.15), ("bfloat16", 1.15), ("float64", 1.08)]:
         make = normal(50 * M, 3, dtype=getattr(torch, name))
         yield Case(f"mean 50Mx3 {name}", make, ops.mean, eager, [(factor, "limit")])
@@ -233,6 +261,8 @@ def cuda_cases() -> Iterator[Case]:
         {"torch": lambda x, mask: torch.where(mask[:, None], x, 0).sum(0) / mask.sum()},
         [(1.4, "limit")],
     )
+    yield weighted_mean_case(10 * M, 3)
+    yield weighted_mean_case(32, 1024, 256)
     for dtype in ("float32", "bfloat16"):
         yield dim_case("sum", (8192, 4096), 0, dtype=dtype)
         yield dim_case("mean", (32, 197, 768), 1, dtype=dtype)
@@ -245,9 +275,9 @@ def cuda_cases() -> Iterator[Case]:
     for reduce in ("mean", "max"):
         yield segment_case(M, 128, 250 * K, reduce, (1.25, "limit"))
     for order in ("sorted", "shuffled"):
-        yield scatter_case(10 * M, 16, (2, "limit"), order)
+        yield scatter_case(10 * M, 16, (2, "limit"), order=order)
     for groups in (10 * K, M):
-        yield scatter_case(10 * M, groups, (1.25, "PyG (wall)"))
+        yield scatter_case(10 * M, groups, (1, "PyG (wall)"))
     yield skewed_scatter_case(2 * M, 128, 100 * K)
     yield Case(
         "bounds 10Mx3",

@@ -23,6 +23,16 @@ def normalize_case(shape: tuple[int, ...], factor: float, peer: str) -> Case:
     return Case(name, normal(*shape), lambda x: tr.normalize(x).points, others, [(factor, peer)])
 
 
+def covariance_case(rows: int) -> Case:
+    return Case(
+        f"covariance {shape_of((rows, 3))}",
+        normal(rows, 3),
+        lambda x: tr.covariance(x).cov,
+        {"torch (wall)": lambda x: x.T.cov()},
+        [(0.2, "torch (wall)")],
+    )
+
+
 def neighbourhood_cases(count: int, size: int) -> Iterator[Case]:
     def lists() -> Inputs:
         order = torch.randint(count, (count * size,))
@@ -83,13 +93,7 @@ def cuda_cases() -> Iterator[Case]:
     )
     yield normalize_case((32, 1024, 3), 0.4, "torch (wall)")
     yield normalize_case((10 * M, 3), 1, "compile")
-    yield Case(
-        "covariance 10Mx3",
-        normal(10 * M, 3),
-        lambda x: tr.covariance(x).cov,
-        {"torch (wall)": lambda x: x.T.cov()},
-        [(0.2, "torch (wall)")],
-    )
+    yield covariance_case(10 * M)
     yield from neighbourhood_cases(M, 16)
     yield voxel_case(120 * K, 1.4, 0.3)
     yield voxel_case(10 * M, 0.98, 0.35)

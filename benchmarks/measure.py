@@ -11,6 +11,7 @@ from benchmarks.cases import Case, Function
 from benchmarks.timing import Inputs, cold_copies, device_time, size_in_bytes, wall_time
 
 Record = dict[str, Any]
+WARM_CALLS = 500
 
 
 def as_list(result: Any) -> list[Tensor]:
@@ -44,13 +45,18 @@ def read_limit(size: int, device: str) -> float:
     return wall_time(torch.sum, [filler(size, device)])
 
 
+def bytes_moved(case: Case, inputs: Inputs, results: Inputs) -> int:
+    return size_in_bytes([*inputs[: case.read_inputs], *results])
+
+
 def measure(case: Case, device: str, skipped: list[str]) -> Record:
     torch.manual_seed(0)
     with torch.device(device):
         inputs = case.make()
     results = as_list(case.ours(*inputs))
     check(case, inputs, results)
-    copies = cold_copies(inputs)
+    # A graph of so many calls hides the time that it takes to start.
+    copies = [inputs] * WARM_CALLS if case.is_warm else cold_copies(inputs)
 
     def time_of(function: Function, waits: bool) -> float:
         timer = wall_time if waits or device == "cpu" else device_time
@@ -58,13 +64,13 @@ def measure(case: Case, device: str, skipped: list[str]) -> Record:
 
     ours = time_of(case.ours, case.waits)
     beside_wall = device == "cuda" and any("(wall)" in name for name in case.peers)
-    moved = size_in_bytes([*inputs[: case.read_inputs], *results])
+    limit = None if case.is_warm else read_limit(bytes_moved(case, inputs, results), device)
     return {
         "case": case.name,
         "device": device,
         "ours": ours,
         "ours_wall": time_of(case.ours, True) if beside_wall else None,
-        "limit": round(read_limit(moved, device), 2),
+        "limit": limit and round(limit, 2),
         "peers": {
             name: time_of(function, "(wall)" in name)
             for name, function in case.peers_without(skipped).items()
@@ -77,15 +83,21 @@ def ours_beside(record: Record, other: str) -> float:
     return ("(wall)" in other and record["ours_wall"]) or record["ours"]
 
 
+def best_peer(record: Record) -> str | None:
+    """The one beside which we do worst."""
+    peers = record["peers"]
+    return max(peers, key=lambda name: ours_beside(record, name) / peers[name], default=None)
+
+
 def judge(case: Case, record: Record, earlier: list[Record]) -> list[Record]:
     """A target whose reference was not timed has no ratio."""
     references = {r["case"]: r["ours"] for r in earlier if r["device"] == record["device"]}
     references |= record["peers"] | {"limit": record["limit"]}
-    references["best peer"] = min(record["peers"].values(), default=None)
     verdicts = []
-    for factor, name in case.targets:
+    for factor, wanted in case.targets:
+        name = (best_peer(record) or "") if wanted == "best peer" else wanted
         ours = ours_beside(record, name)
         ratio = round(ours / references[name], 3) if references.get(name) else None
-        met = ratio and (ratio <= factor or ours <= case.fast_enough)
+        met = ratio is not None and (ratio <= factor or ours <= case.fast_enough)
         verdicts.append({"against": name, "target": factor, "ratio": ratio, "met": met})
     return verdicts

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.measure import Record, ours_beside
+from benchmarks.measure import Record, best_peer, ours_beside
 
-ALIGNED_RIGHT = {"Ours", "Limit"}
+ALIGNED_RIGHT = {"Ours", "Limit", "Float64 time", "Memory time", "Ratio"}
 UNITS = {"": 1, "k": 10**3, "M": 10**6}
 
 
@@ -19,36 +19,42 @@ def figure_of(time: float) -> str:
 
 
 def memory_cell(record: Record) -> str:
-    """Ours, and that of the fastest peer."""
-    names = ["ours", *sorted(record["peers"], key=record["peers"].get)[:1]]
+    """Ours, and that of the best peer."""
+    names = filter(None, ["ours", best_peer(record)])
     return ", ".join(f"{name} {figure_of(record['memory'][name] / 1e6)}" for name in names)
 
 
 def best_peer_cell(record: Record) -> str:
-    ratios = {name: ours_beside(record, name) / time for name, time in record["peers"].items()}
-    best = max(ratios, key=ratios.__getitem__, default=None)
-    return f"{ratios[best]:.2f}× {best}" if best else ""
+    best = best_peer(record)
+    return f"{ours_beside(record, best) / record['peers'][best]:.2f}× {best}" if best else ""
 
 
 def verdicts_of(record: Record) -> str:
     return "; ".join(
         f"{v['ratio']:.2f}× {v['against']} (target {v['target']:g}{'' if v['met'] else ', MISSED'})"
         for v in record["targets"]
-        if v["ratio"]
+        if v["ratio"] is not None
     )
 
 
 def cells_of(record: Record) -> dict[str, str]:
     """By column. Each kind of case has the columns that apply to it."""
     ours = figure_of(record["ours"])
+    if record.get("is_modelled"):
+        return {
+            "Case": record["case"].split(": ")[1],
+            "Float64 time": ours,
+            "Memory time": figure_of(record["limit"]),
+            "Ratio": f"{record['ours'] / record['limit']:.2f}",
+        }
     if record["ours_wall"]:
         ours += f" (wall {figure_of(record['ours_wall'])})"
     # Every CPU time is by the clock, so there the label says nothing.
     label = " (wall)" if record["device"] == "cpu" else "\0"
     others = ", ".join(f"{name} {figure_of(time)}" for name, time in record["peers"].items())
     cells = {"Case": record["case"], "Ours": ours}
-    if record["limit"]:
-        cells["Limit"] = figure_of(record["limit"])
+    if "same_weights" not in record:
+        cells["Limit"] = figure_of(record["limit"]) if record["limit"] else ""
     cells |= {"Peers": others, "Over the best peer": best_peer_cell(record)}
     if "memory" in record:
         cells["Peak memory, MB"] = memory_cell(record)

@@ -26,6 +26,10 @@ VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 DATA: dict[str, Callable[[Tensor], Tensor]] = {
     **FEATURES,
+    "centred": lambda x: (x.double() - x.double().mean(0)).float(),
+    "cross-entropy gradient": lambda x: (
+        (3 * x).softmax(-1) - torch.eye(3)[torch.randint(3, (len(x),))]
+    ),
     "rising": lambda x: x.abs().cumsum(0),
     "NaN rows": lambda x: torch.where(x[:, :1] > 1, torch.nan, x),
 }

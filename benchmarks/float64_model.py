@@ -1,0 +1,107 @@
+"""A model of cards with slow float64, from the instructions that Nsight Compute counts on any card.
+
+Run as a module, it is the program that Nsight Compute watches.
+"""
+
+import collections
+import csv
+import functools
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from benchmarks import cloud_cases, training_cases
+from benchmarks.cases import (
+    Case,
+    K,
+    M,
+    dim_case,
+    mean_case,
+    scatter_case,
+    segment_case,
+    weighted_mean_case,
+)
+from benchmarks.measure import Record, as_list, bytes_moved
+
+METRIC = "smsp__inst_executed_pipe_fp64.sum"
+# An RTX 4090, in each microsecond.
+WARP_INSTRUCTIONS = 20.2e3
+BYTES = 1008e3
+
+
+def cases() -> Iterator[Case]:
+    segments = segment_case(M, 128, 250 * K, "mean")
+    halves = replace(
+        segments,
+        name=f"{segments.name}, float16",
+        make=lambda: [t.half() if t.is_floating_point() else t for t in segments.make()],
+    )
+    for case, *targets in [
+        (mean_case((100 * M, 3)), 0.001),
+        (mean_case((M, 3)), 0.3),
+        (mean_case((500 * K, 32, 3)), 0.3),
+        (dim_case("sum", (8192, 4096), 0, dtype="bfloat16"), 0.3),
+        (segments, 0.3),
+        (halves, 0.3),
+        (scatter_case(10 * M, 10 * K), 0.3),
+        (weighted_mean_case(10 * M, 3), 0.6),
+        (weighted_mean_case(32, 1024, 256), 0.6),
+        (training_cases.neighbour_case(2 * M, (100 * K, 128), 100 * K), 0.6),
+        (cloud_cases.covariance_case(10 * M), 3),
+        (next(cloud_cases.neighbourhood_cases(M, 16)),),
+    ]:
+        name = f"float64 model: {case.name.removeprefix('train ')}"
+        yield replace(case, name=name, targets=[(target, "limit") for target in targets])
+
+
+def run_each() -> None:
+    torch.ops.reduce_tests.force_fast_float64(False)
+    for number, case in enumerate(cases()):
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            inputs = case.make()
+        with torch.cuda.profiler.profile(), torch.cuda.nvtx.range(f"case {number}"):
+            case.ours(*inputs)
+
+
+@functools.cache
+def profile() -> subprocess.CompletedProcess[str]:
+    options = "--csv --print-units base --profile-from-start off --nvtx --print-nvtx-rename kernel"
+    # Counts depend on neither, and the card may be shared.
+    options += " --clock-control none --cache-control none"
+    command = ["ncu", *options.split(), "--metrics", METRIC, sys.executable, "-m", __name__]
+    return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+
+
+def instructions() -> dict[str, int]:
+    """Of each case, by its name."""
+    run = profile()
+    if run.returncode != 0:
+        raise RuntimeError(f"Nsight Compute failed:\n{run.stdout}{run.stderr}")
+    counts: dict[str, int] = collections.Counter()
+    for row in csv.DictReader(line for line in run.stdout.splitlines() if line.startswith('"')):
+        counts[row["Kernel Name"].split("/")[0]] += int(row["Metric Value"].replace(",", ""))
+    counts = dict(counts)  # A case with no kernel is an error, and no count of 0.
+    return {case.name: counts[f"case {number}"] for number, case in enumerate(cases())}
+
+
+def measure_float64(case: Case, device: str, _skipped: list[str]) -> Record:
+    with torch.device(device):
+        inputs = case.make()
+    return {
+        "case": case.name,
+        "device": device,
+        "is_modelled": True,
+        "ours": round(instructions()[case.name] / WARP_INSTRUCTIONS, 2),
+        "ours_wall": None,
+        "limit": round(bytes_moved(case, inputs, as_list(case.ours(*inputs))) / BYTES, 2),
+        "peers": {},
+    }
+
+
+if __name__ == "__main__":
+    run_each()
