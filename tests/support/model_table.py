@@ -156,6 +156,7 @@ def voxel_sample(x: Tensor) -> Tensor:
             nearest.indices[nearest.inverse],
             first.indices[first.inverse],
             voxels.ptr[voxels.inverse],
+            voxels.ptr[voxels.inverse + 1],
             labels[labelled.inverse].long(),
         ]
     )
