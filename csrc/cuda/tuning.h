@@ -126,6 +126,7 @@ inline constexpr int kStripRegisters = 32;
 inline constexpr int kMaxStrips = 256;
 // Blocks wait in case a column must be read again. Each makes the usual case a little slower.
 inline constexpr int kMaxHelpers = 64;
+inline constexpr int kMaxLongHelpers = 128;
 inline constexpr int64_t kRowsPerHelper = 16384;
 
 // The shortest of them, by clusters.

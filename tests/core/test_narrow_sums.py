@@ -133,10 +133,10 @@ def test_long_weighted_means_of_any_width(columns, device):
 
 def test_products_at_the_top_of_their_window_do_not_overflow_it(cuda):
     """So many groups get a block each. Its first rows place the window, and the others fill it."""
-    groups, rows, largest = 2000, 2**21, 2 - 2.0**-23
+    groups, rows, largest = 2000, 2**21, 2.0**20 - 2.0**-4
     x = torch.full((rows, 1), largest, device=cuda)
     x[:2048] *= 2.0**-10
-    weights = torch.full((rows,), largest * 2.0**-30, device=cuda)
+    weights = torch.full((rows,), largest, device=cuda)
     means = tr.mean(x.expand(groups, -1, -1), weights=weights.expand(groups, -1))
     mean = Fraction(largest) * (rows - 2048 + 2) / rows
     assert_same_bits(means.flatten(), rounded([mean] * groups, torch.float32))

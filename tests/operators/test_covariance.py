@@ -121,3 +121,9 @@ def test_neighbourhoods_are_not_copied(cuda):
     cov = tr.group_covariance(x[:, :3], ptr=ptr, order=order).cov
     assert torch.cuda.max_memory_allocated() - before < x[order, :3].nbytes / 2
     assert not math.isnan(cov.sum().item())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_mean_of_points_that_cancel_past_float64(dtype, device):
+    x = torch.tensor([[2.0**60], [1], [-(2.0**60)]], dtype=dtype)
+    assert_same_bits(tr.covariance(x.to(device)).mean, torch.tensor([1 / 3]).to(dtype))

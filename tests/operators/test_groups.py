@@ -249,3 +249,23 @@ def test_a_sorted_index_and_one_with_a_single_step_down(swapped, device):
     x, groups = torch.randn(len(index)), 10_010
     actual = tr.scatter(x.to(device), index.to(device), groups)
     assert_same_bits(actual, oracle.scatter(x, index, groups))
+
+
+@pytest.mark.parametrize("columns", [1, 3, 7])
+def test_ties_of_a_few_columns_in_a_heavy_group_among_many(columns, device):
+    index = torch.randint(5000, (30_000,)).masked_fill(torch.rand(30_000) < 0.5, 4000)
+    x = torch.randint(2, (30_000, columns)).float()
+    leaf = x.to(device, copy=True).requires_grad_()
+    maxima = tr.scatter(leaf, index.to(device), 5000, "max")
+    assert_same_bits(maxima.detach(), oracle.scatter(x, index, 5000, "max"))
+    ties = (x == maxima.detach().cpu()[index]).float()
+    counts = torch.zeros(5000, columns).index_add_(0, index, ties)
+    assert_same_bits(torch.autograd.grad(maxima.sum(), leaf)[0], ties / counts[index])
+
+
+@pytest.mark.parametrize("reduce", ["min", "max"])
+def test_special_ends_of_a_few_columns_in_many_groups(reduce, device):
+    values = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1, -1])
+    x, index = values[torch.randint(8, (6000, 3))], torch.randint(-1, 3000, (6000,))
+    actual = tr.scatter(x.to(device), index.to(device), 3000, reduce, fill=7)
+    assert_same_bits(actual, oracle.scatter(x, index, 3000, reduce, fill=7))

@@ -124,7 +124,7 @@ void reduce_by_strips(Context& context, const Job& job) {
   const int64_t rows =
       larger<int64_t>(threads * kRows, ceil_div(job.rows, strips_for(threads) * kWarp) * kWarp);
   const int64_t count = ceil_div(job.rows, rows);
-  const int64_t most_helpers = threads == kMaxTeam ? kMaxStrips : ceil_div(kMaxHelpers, items);
+  const int64_t most_helpers = threads == kMaxTeam ? kMaxLongHelpers : ceil_div(kMaxHelpers, items);
   const int64_t helpers = smaller(ceil_div(job.rows, kRowsPerHelper), most_helpers);
 
   // One allocation, as each costs the host time.

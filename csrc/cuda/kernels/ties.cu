@@ -50,6 +50,11 @@ __global__ void __launch_bounds__(kMapThreads)
       const int i = pop_lane(bits);
       if (near < near_groups) {
         atomicAdd(counts + near * width + (column - first_column) + i, 1);
+      } else if (job.form == Form::kIndex) {
+        // Any group of an index may be a long one, so the lanes that share a count add together.
+        const unsigned sharers = __match_any_sync(__activemask(), place + i);
+        if (lane_in_warp() == __ffs(static_cast<int>(sharers)) - 1)
+          add_count(job.ties, place + i, __popc(sharers));
       } else {
         add_count(job.ties, place + i, 1);
       }
