@@ -88,12 +88,17 @@ def main() -> None:
         parser.error(f"--only {options.only!r} matches no case")
     revision = options.commit or commit()
     records: list[Record] = []
+    failures = 0
     options.out.mkdir(parents=True, exist_ok=True)
     for number, (device, case, method) in enumerate(chosen, 1):
         torch.set_num_threads(case.threads or cores)
         try:
             record = method(case, device, options.skip_peer)
+        except PermissionError as reason:
+            print(f"{device} {case.name} is left out: {reason}", flush=True)
+            continue
         except Exception:
+            failures += 1
             # One wrong result, or a lack of memory, should not cost the rest of a long run.
             print(f"{device} {case.name} failed:\n{traceback.format_exc()}", flush=True)
             continue
@@ -108,8 +113,8 @@ def main() -> None:
             torch.cuda.empty_cache()
     report.write(records, options.out)
     print(f"Times are in microseconds. Results are in {options.out}.")
-    if len(records) < len(chosen):
-        sys.exit(f"{len(chosen) - len(records)} of {len(chosen)} cases failed.")
+    if failures:
+        sys.exit(f"{failures} of {len(chosen)} cases failed.")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def cases() -> Iterator[Case]:
         name=f"{segments.name}, float16",
         make=lambda: [t.half() if t.is_floating_point() else t for t in segments.make()],
     )
-    for case, *targets in [
+    for case, target in [
         (mean_case((100 * M, 3)), 0.001),
         (mean_case((M, 3)), 0.3),
         (mean_case((500 * K, 32, 3)), 0.3),
@@ -52,10 +52,10 @@ def cases() -> Iterator[Case]:
         (weighted_mean_case(32, 1024, 256), 0.6),
         (training_cases.neighbour_case(2 * M, (100 * K, 128), 100 * K), 0.6),
         (cloud_cases.covariance_case(10 * M), 3),
-        (next(cloud_cases.neighbourhood_cases(M, 16)),),
+        (next(cloud_cases.neighbourhood_cases(M, 16)), None),
     ]:
         name = f"float64 model: {case.name.removeprefix('train ')}"
-        yield replace(case, name=name, targets=[(target, "limit") for target in targets])
+        yield replace(case, name=name, targets=[(target, "limit")] if target else [])
 
 
 def run_each() -> None:
@@ -80,6 +80,8 @@ def profile() -> subprocess.CompletedProcess[str]:
 def instructions() -> dict[str, int]:
     """Of each case, by its name."""
     run = profile()
+    if "ERR_NVGPUCTRPERM" in run.stdout:
+        raise PermissionError("this user may not read the GPU's counters")
     if run.returncode != 0:
         raise RuntimeError(f"Nsight Compute failed:\n{run.stdout}{run.stderr}")
     counts: dict[str, int] = collections.Counter()
@@ -89,7 +91,8 @@ def instructions() -> dict[str, int]:
     return {case.name: counts[f"case {number}"] for number, case in enumerate(cases())}
 
 
-def measure_float64(case: Case, device: str, _skipped: list[str]) -> Record:
+def measure_float64(case: Case, device: str, skipped: list[str]) -> Record:
+    """It has no peers, so `skipped` changes nothing."""
     with torch.device(device):
         inputs = case.make()
     return {

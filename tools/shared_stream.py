@@ -12,7 +12,7 @@ import torch
 
 import torch_reduce as tr
 
-BATCH = 100
+PAIRS = 50
 
 
 def calls():
@@ -20,13 +20,14 @@ def calls():
     rng = np.random.default_rng(0)
 
     def values(kind, *shape):
-        return hostile.values(rng, kind, shape, torch.float32)
+        return hostile.values(rng, kind, shape, torch.float32) / 2
 
-    ptr, index = torch.tensor([0, 5, 16_384]), torch.randint(999, (2**17,))
+    ptr, index = torch.tensor([0, 5, 16_384]), torch.from_numpy(rng.integers(999, size=2**17))
     return [
         (lambda x, ptr: tr.segment(x, ptr, "sum"), values("normal", 16_384), ptr),
         (tr.sum, values("cancelling", 128)),
-        (tr.mean, values("cancelling", 20_000, 3)),
+        (tr.mean, values("cancelling", 9000, 3)),
+        (tr.mean, values("normal", 20_000, 3)),
         (tr.mean, values("cancelling", 300_000, 3)),
         (lambda x: tr.sum(x, dim=0), values("cancelling", 8192, 128)),
         (lambda x: tr.mean(x, weights=x[:, 0]), values("normal", 30_000, 3)),
@@ -37,17 +38,18 @@ def calls():
 
 def check(call, end):
     """Returns how many results it made, and how many lacked the CPU's bits."""
-    function, *inputs = call
-    right = function(*inputs).view(torch.int32).cuda()
-    inputs = [tensor.cuda() for tensor in inputs]
+    function, x, *lists = call
+    # Calls take turns on two inputs, so that what the last one left in memory is not right too.
+    right = torch.stack([function(x, *lists), function(2 * x, *lists)] * PAIRS).cuda()
+    pair, lists = (x.cuda(), 2 * x.cuda()), [tensor.cuda() for tensor in lists]
     made = wrong = 0
-    while time.monotonic() < end:
+    while made == 0 or time.monotonic() < end:
         # Calls queue up behind this, so that their kernels run back to back.
         torch.cuda._sleep(5_000_000)
         # Each input is freed at once, and may become another thread's scratch.
-        results = [function(inputs[0].clone(), *inputs[1:]) for _ in range(BATCH)]
-        differs = torch.stack(results).view(torch.int32) != right
-        made, wrong = made + BATCH, wrong + int(differs.view(BATCH, -1).any(1).sum())
+        results = torch.stack([function(own.clone(), *lists) for own in pair * PAIRS])
+        differs = results.view(torch.int32) != right.view(torch.int32)
+        made, wrong = made + len(right), wrong + int(differs.view(len(right), -1).any(1).sum())
     return made, wrong
 
 
@@ -66,7 +68,7 @@ def main():
     with ThreadPoolExecutor(len(work)) as pool:
         made, wrong = np.sum(list(pool.map(lambda call: check(call, end), work)), 0)
     print(f"{wrong} wrong of {made:,} calls by {len(work)} threads on one stream")
-    sys.exit(int(wrong > 0 or made == 0))
+    sys.exit(int(wrong > 0))
 
 
 if __name__ == "__main__":
