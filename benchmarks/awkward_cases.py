@@ -11,6 +11,7 @@ from benchmarks.cases import (
     K,
     M,
     cpu_segment_case,
+    label,
     normal,
     on,
     ops,
@@ -49,14 +50,13 @@ def short_groups_cases(rows: int, columns: int, groups: int) -> Iterator[Case]:
             x, *lists = usual.make()
             return [FEATURES[name](x), *lists]
 
-        label = usual.name.replace(" groups", f" groups, {name}")
-        yield replace(usual, name=label, make=make, targets=[(2, usual.name)])
+        own_name = usual.name.replace(" groups", f" groups, {name}")
+        yield replace(usual, name=own_name, make=make, targets=[(2, usual.name)])
 
 
 def kept_rows_cases(*shape: int) -> Iterator[Case]:
-    label = "x".join(map(short, shape))
     yield Case(
-        f"masked mean {label}",
+        f"masked mean {label(*shape)}",
         lambda: [torch.randn(shape), torch.rand(shape[:-1]) < 0.8],
         lambda x, mask: ops.mean(x, None, mask),
         {"torch": peers.weighted_mean},

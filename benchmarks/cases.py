@@ -79,6 +79,10 @@ def short(count: int) -> str:
     return next(f"{count // u}{s}" for u, s in [(M, "M"), (K, "k"), (1, "")] if count % u == 0)
 
 
+def label(*shape: int) -> str:
+    return "x".join(map(short, shape))
+
+
 def mean_case(shape: tuple[int, ...], *targets: tuple[float, str], cuda: bool = True) -> Case:
     others: dict[str, Function] = {"torch": torch_mean}
     others["torch float64"] = lambda x: x.mean(-2, dtype=torch.float64)
@@ -88,7 +92,7 @@ def mean_case(shape: tuple[int, ...], *targets: tuple[float, str], cuda: bool = 
         others["compile"] = peers.compiled(torch_mean)
     if cuda and len(shape) == 2:
         others |= {"CUB": peers.kernel("cub_mean"), "textbook": peers.kernel("textbook_mean")}
-    name = "mean " + "x".join(map(short, shape))
+    name = f"mean {label(*shape)}"
     return Case(name, normal(*shape), ops.mean, others, list(targets))
 
 
@@ -98,7 +102,7 @@ def warm(case: Case, *targets: tuple[float, str]) -> Case:
 
 def weighted_mean_case(*shape: int) -> Case:
     return Case(
-        "weighted mean " + "x".join(map(short, shape)),
+        f"weighted mean {label(*shape)}",
         lambda: [torch.randn(shape), torch.rand(shape[:-1])],
         lambda x, weights: ops.mean(x, weights=weights),
         {"torch": peers.weighted_mean},
@@ -107,7 +111,7 @@ def weighted_mean_case(*shape: int) -> Case:
 
 
 def dim_case(reduce: str, shape: tuple[int, ...], *dim: int, dtype: str = "float32") -> Case:
-    name = f"{reduce} {'x'.join(map(short, shape))} {dtype}, dim {list(dim)}"
+    name = f"{reduce} {label(*shape)} {dtype}, dim {list(dim)}"
     return Case(
         name.replace(" float32", ""),
         normal(*shape, dtype=getattr(torch, dtype)),

@@ -7,25 +7,21 @@ from torch import Tensor
 
 import torch_reduce as tr
 from benchmarks import peers
-from benchmarks.cases import Case, Function, K, M, normal, on, short
+from benchmarks.cases import Case, Function, K, M, label, normal, on, short
 from benchmarks.timing import Inputs
-
-
-def shape_of(shape: tuple[int, ...]) -> str:
-    return "x".join(map(short, shape))
 
 
 def normalize_case(shape: tuple[int, ...], factor: float, peer: str) -> Case:
     others: dict[str, Function] = {"torch (wall)" if "wall" in peer else "torch": peers.normalize}
     if peer == "compile":
         others["compile"] = peers.compiled(peers.normalize)
-    name = f"normalize {shape_of(shape)}"
+    name = f"normalize {label(*shape)}"
     return Case(name, normal(*shape), lambda x: tr.normalize(x).points, others, [(factor, peer)])
 
 
 def covariance_case(rows: int) -> Case:
     return Case(
-        f"covariance {shape_of((rows, 3))}",
+        f"covariance {label(rows, 3)}",
         normal(rows, 3),
         lambda x: tr.covariance(x).cov,
         {"torch (wall)": lambda x: x.T.cov()},
@@ -44,7 +40,7 @@ def neighbourhood_cases(count: int, size: int) -> Iterator[Case]:
     def summed(x: Tensor, order: Tensor, _: Tensor) -> Tensor:
         return peers.covariance_by_sums(x[order.view(count, size)])
 
-    name, target = f"covariance {shape_of((count, size, 3))}", [(1.0, "compile")]
+    name, target = f"covariance {label(count, size, 3)}", [(1.0, "compile")]
     others = {"torch": peers.covariance, "compile": peers.compiled(peers.covariance_by_sums)}
     yield Case(name, normal(count, size, 3), lambda x: tr.covariance(x).cov, others, target)
     yield Case(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import torch_reduce
 from benchmarks import distributions, peers, toolkits
-from benchmarks.cases import Case, Function, K, M, on, short
+from benchmarks.cases import Case, Function, K, M, label, on, short
 from benchmarks.distributions import Distribution, even, offsets
 from benchmarks.timing import Inputs
 from benchmarks.toolkits import OURS, PEERS, Toolkit
@@ -37,10 +37,6 @@ def half(*shape: int) -> Tensor:
 def rectified(*shape: int) -> Tensor:
     """Channels run from dead to mostly active, so that groups of every size have ties."""
     return (torch.randn(shape) + torch.linspace(-6, 1, shape[-1])).relu().requires_grad_()
-
-
-def label(*shape: int) -> str:
-    return "x".join(map(short, shape))
 
 
 def with_toolkits(name: str, make: Callable[[], Inputs], call: Function) -> Case:
