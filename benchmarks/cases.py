@@ -209,13 +209,17 @@ def cuda_cases() -> Iterator[Case]:
         eager,
         [(1.5, "mean 100Mx3")],
     )
-    for power, target in [(20, (1.0, "torch")), (24, (1.02, "CUB")), (28, (1.02, "CUB"))]:
+    for power, targets in [
+        (20, [(1.0, "torch")]),
+        (24, [(1.0, "torch"), (1.02, "CUB")]),
+        (28, [(1.04, "limit"), (1.02, "CUB")]),
+    ]:
         others: dict[str, Function] = {
             "torch": torch.sum,
             "CUB": peers.kernel("cub_sum"),
             "textbook": peers.kernel("textbook_sum"),
         }
-        yield Case(f"sum 2^{power}", normal(2**power), ops.sum, others, [target])
+        yield Case(f"sum 2^{power}", normal(2**power), ops.sum, others, targets)
     yield Case(
         "sum 2^24, softmax",
         lambda: [FEATURES["softmax"](torch.randn(2**14, 2**10))],
