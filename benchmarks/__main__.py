@@ -94,7 +94,7 @@ def main() -> None:
         torch.set_num_threads(case.threads or cores)
         try:
             record = method(case, device, options.skip_peer)
-        except PermissionError as reason:
+        except float64_model.NoCountersError as reason:
             print(f"{device} {case.name} is left out: {reason}", flush=True)
             continue
         except Exception:

@@ -33,6 +33,10 @@ WARP_INSTRUCTIONS = 20.2e3
 BYTES = 1008e3
 
 
+class NoCountersError(Exception):
+    """Most users may not read them, which is no failure of the benchmark."""
+
+
 def cases() -> Iterator[Case]:
     segments = segment_case(M, 128, 250 * K, "mean")
     halves = replace(
@@ -81,7 +85,7 @@ def instructions() -> dict[str, int]:
     """Of each case, by its name."""
     run = profile()
     if "ERR_NVGPUCTRPERM" in run.stdout:
-        raise PermissionError("this user may not read the GPU's counters")
+        raise NoCountersError("this user may not read the GPU's counters")
     if run.returncode != 0:
         raise RuntimeError(f"Nsight Compute failed:\n{run.stdout}{run.stderr}")
     counts: dict[str, int] = collections.Counter()
