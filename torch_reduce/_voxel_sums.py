@@ -24,7 +24,7 @@ class VoxelSums:
     def order(self) -> Tensor:
         """The rows in the order of `voxelize`."""
         if len(self.cells) == 0 or self.cells.abs().max() <= 2**53:
-            return voxelize(self.cells, 1).order
+            return voxelize(self.cells, [1.0] * self.cells.size(1)).order
         order = torch.arange(len(self.cells), device=self.cells.device)
         for axis in reversed(self.cells.unbind(1)):
             order = order[axis[order].argsort(stable=True)]

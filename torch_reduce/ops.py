@@ -135,6 +135,20 @@ def covariance(
     return Covariance(centroid, matrix)
 
 
+class AxesError(ValueError, RuntimeError):
+    """Accumulators raise ValueError for a chunk of the wrong width, and operators RuntimeError."""
+
+
+@torch.fx.wrap  # It cannot trace a choice by shape.
+def check_axes(points: Tensor, sizes: list[float]) -> None:
+    """The fourth column of a scan is far more often an intensity than a coordinate."""
+    if len(sizes) == 1 and points.dim() == 2 and points.size(1) == 4:
+        raise AxesError(
+            "points has 4 columns but size has one entry. If the last column is no coordinate, "
+            "pass points[:, :3]; for a grid of four axes, pass four sizes, as in size=[s] * 4"
+        )
+
+
 def checked_grid(
     points: Tensor, size: Size, batch: Tensor | None, origin: Origin
 ) -> tuple[list[float], Tensor | None]:
@@ -150,6 +164,7 @@ def checked_grid(
             corner = origin
         else:
             corner = torch.tensor(origin, dtype=torch.float64, device=points.device)
+    check_axes(points, sizes)
     return sizes, corner
 
 
@@ -161,10 +176,10 @@ def voxelize(
 ) -> Voxels:
     """Groups `[N, D]` points by the cell floor((point - origin) / size), for D from 1 to 4.
 
-    Every column is a coordinate, so leave out any intensity. Points that are not finite, or whose
-    `batch` entry is negative, are left out. Integers with a whole `size` and `origin` are divided
-    exactly. Outside TorchScript, `size` and `origin` may each be one number, a sequence, an array
-    or a tensor.
+    Every column is a coordinate, and four of them need four sizes. Points that are not finite, or
+    whose `batch` entry is negative, are left out. Integers with a whole `size` and `origin` are
+    divided exactly. Outside TorchScript, `size` and `origin` may each be one number, a sequence, an
+    array or a tensor.
 
     Returns:
         cells: `[V, D]` in sorted order, or `[V, 1 + D]` with the batch number first.

@@ -72,7 +72,9 @@ def point_mean_type(points: torch.dtype) -> torch.dtype:
 
 
 def feature_mean_type(features: torch.dtype) -> torch.dtype:
-    return features if _is_float(features) else torch.float32
+    """float32 holds integers of up to 16 bits, but would put a time stamp seconds off."""
+    is_short = features in [torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16]
+    return torch.float32 if is_short else point_mean_type(features)
 
 
 @torch.fx.wrap  # It cannot trace a choice by type.
@@ -109,8 +111,9 @@ def voxel_downsample(
     """One point for each occupied voxel: the mean of its points, in the order of `voxelize`.
 
     Integer points give float64. `features` is `[N, ...]`, and takes `reduce` and `dtype` as in
-    `segment`; "mode" suits labels. Without `dtype`, the mean of integer features is float32.
-    `inverse` is each input point's row in the result, or -1, and `counts` the points in each voxel.
+    `segment`; "mode" suits labels. Without `dtype`, the mean of integer features is float64, or
+    float32 if they have 16 bits at most. `inverse` is each input point's row in the result, or -1,
+    and `counts` the points in each voxel.
     """
     if not torch.jit.is_scripting():
         check_optional_tensor("features", features)

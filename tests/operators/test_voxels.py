@@ -21,7 +21,7 @@ def test_two_distant_voxels(far, device):
 def test_the_widest_grid(device):
     points = torch.randint(-2, 3, (500, 4)) * (2.0**61 - 2.0**40)
     batch = torch.randint(-1, 3, (500,)) * (2**62 - 1)
-    actual = tr.voxelize(points.to(device), 1.0, batch.to(device))
+    actual = tr.voxelize(points.to(device), [1.0] * 4, batch.to(device))
     assert_same_bits(actual, cloud_oracle.voxelize(points, [1.0], batch))
 
 
@@ -79,7 +79,7 @@ def test_downsampling_features_and_batches(device):
         batch = torch.tensor([1, 1, 0, 0, -1, 0], dtype=torch.int32)
         result = tr.voxel_downsample(points, 1.0, torch.tensor([1, 2, 3, 4, 5, 6]), batch)
     assert result.points.flatten().tolist() == [0.5, 1.5, 0.5]
-    assert_same_bits(result.features, torch.tensor([3, 6, 1.5]))
+    assert_same_bits(result.features, torch.tensor([3, 6, 1.5]).double())
     assert result.batch.tolist() == [0, 0, 1]
     assert result.inverse.tolist() == [2, 2, 0, -1, -1, 1]
     assert result.counts.tolist() == [1, 1, 2]
@@ -128,12 +128,37 @@ def test_features_take_reduce_and_dtype(device):
         )
     assert_same_bits(tr.voxel_downsample(points, 1, labels, reduce="mode").features, labels[::3])
     assert tr.voxel_downsample(points, 1, labels, reduce="max").features.tolist() == [8, 84949786]
-    whole = tr.voxel_downsample(points, 1, labels, dtype=torch.float64).features
-    assert whole.tolist() == [4, 84949786]
+    narrow = tr.voxel_downsample(points, 1, labels, dtype=torch.float32).features
+    assert narrow.tolist() == [4, 84949784]
     with pytest.raises(TypeError, match='features must be integers or bool for "mode"'):
         tr.voxel_downsample(points, 1, points, reduce="mode")
     with pytest.raises(RuntimeError, match="reduce must be"):
         tr.voxel_downsample(points, 1, reduce="median")
+
+
+@pytest.mark.parametrize(
+    ("value", "dtypes", "mean_type"),
+    [
+        (1_700_000_000_123_456, [torch.int64, torch.uint64], torch.float64),
+        (2**31 - 1, [torch.int32, torch.uint32], torch.float64),
+        (1, [torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16], torch.float32),
+    ],
+)
+def test_a_lone_integer_feature_comes_back_whole(value, dtypes, mean_type, device):
+    for dtype in dtypes:
+        features = torch.tensor([value], dtype=dtype, device=device)
+        actual = tr.voxel_downsample(torch.zeros(1, 3, device=device), 1, features).features
+        assert_same_bits(actual, torch.tensor([value], dtype=mean_type))
+
+
+@pytest.mark.parametrize("function", [tr.voxelize, tr.voxel_downsample, tr.voxel_sample])
+def test_a_fourth_column_is_an_axis_only_with_four_sizes(function, device):
+    points = torch.tensor([[0, 0, 0, 0.0], [0, 0, 0, 99]], device=device)
+    for size in (1, [1.0], np.ones(1)):
+        with pytest.raises(RuntimeError, match=r"points\[:, :3\].*four sizes"):
+            function(points, size)
+    assert function(points, [1] * 4).inverse.tolist() == [0, 1]
+    assert torch.ops.reduce.voxelize(points, [1.0])[1].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("tracer", ["fx", "jit"])

@@ -159,6 +159,10 @@ def voxelize(points, size, batch=None, origin=None):
     return torch.tensor(cells, dtype=torch.int64).reshape(len(cells), width), *lists
 
 
+def feature_type(integers):
+    return torch.float32 if integers.element_size() <= 2 else torch.float64
+
+
 def voxel_means(points, size, features=None, origin=None):
     """What a VoxelAccumulator gives."""
     cells, _, order, ptr = voxelize(points, size, origin=origin)
@@ -167,7 +171,7 @@ def voxel_means(points, size, features=None, origin=None):
         dtype = x.dtype if x.is_floating_point() else for_integers
         return oracle.segment(x, ptr, "mean", order, dtype=dtype)
 
-    others = None if features is None else means(features, torch.float32)
+    others = None if features is None else means(features, feature_type(features))
     return cells, means(points, torch.float64), others, ptr.diff()
 
 

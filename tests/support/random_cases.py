@@ -226,7 +226,8 @@ def voxelize_case(draw):
     if draw.chance(0.25):
         case["points"] = draw.values((rows, dimensions), dtype=draw.pick(INTEGERS[:-1]))
         sizes = [0.1, 1.0, 7.0, 100.0, 2.0**29 + 1]
-    case["size"] = [draw.pick(sizes) for _ in range(draw.pick([1, dimensions]))]
+    entries = 4 if dimensions == 4 else draw.pick([1, dimensions])
+    case["size"] = [draw.pick(sizes) for _ in range(entries)]
     if draw.chance(0.4):
         case["batch"] = draw.indices(draw.rng.integers(-1, 4, rows) * draw.pick([1, 2**28]))
     if draw.chance(0.4):
