@@ -10,30 +10,44 @@ from processes import FIXTURES
 from torch_reduce import _aoti
 
 
-def check(model):
-    stored = torch.load(FIXTURES / "every_operator_results.pt", weights_only=True)
+def stored_in(name):
+    return torch.load(FIXTURES / f"{name}_results.pt", weights_only=True)
+
+
+def check_first_release(model):
+    stored = stored_in("every_operator")
     assert_same_bits(model(stored["input"]), stored["results"])
 
 
+def check_grouped(model, key="results"):
+    stored = stored_in("grouped")
+    assert_same_bits(model(*stored["inputs"]), stored[key])
+
+
 @pytest.mark.skipif(not hasattr(torch.jit, "load"), reason="with this torch only C++ loads it")
-def test_a_torchscript_model():
-    check(torch.jit.load(FIXTURES / "every_operator.pt"))
+def test_torchscript_models():
+    check_first_release(torch.jit.load(FIXTURES / "every_operator.pt"))
+    check_grouped(torch.jit.load(FIXTURES / "grouped_operators.pt"))
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="torch opens no export of a later torch")
-def test_an_exported_model():
-    check(torch.export.load(FIXTURES / "every_operator.pt2").module())
+def test_exported_models():
+    """The last takes gradients, and so calls the private operators of derivatives."""
+    check_first_release(torch.export.load(FIXTURES / "every_operator.pt2").module())
+    check_grouped(torch.export.load(FIXTURES / "grouped_operators.pt2").module())
+    check_grouped(torch.export.load(FIXTURES / "forces.pt2").module(), "forces")
 
 
 @pytest.mark.skipif(
     not torch.__version__.startswith("2.11.") or platform.machine() != "x86_64",
-    reason="it holds machine code for torch 2.11 on x86-64",
+    reason="they hold machine code for torch 2.11 on x86-64",
 )
-def test_an_aotinductor_package():
-    """It calls each of the first twins, whatever arguments their operators have gained since."""
-    stored = torch.load(FIXTURES / "every_twin_results.pt", weights_only=True)
+def test_aotinductor_packages():
+    """They call the twins of their day, whatever arguments the operators have gained since."""
+    stored = stored_in("every_twin")
     model = torch._inductor.aoti_load_package(str(FIXTURES / "every_twin.pt2"))
     assert_same_bits(model(*stored["inputs"]), stored["results"])
+    check_grouped(torch._inductor.aoti_load_package(str(FIXTURES / "forces_package.pt2")), "forces")
 
 
 @pytest.mark.parametrize(("name", "twin"), _aoti._TWINS.items())
