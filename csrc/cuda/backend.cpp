@@ -4,7 +4,13 @@
 namespace reduce::cuda {
 
 Plan CudaBackend::planned(const Job& job, Sequel sequel) const {
-  const Plan plan = plan_for(job, context_.device(), forced_route, sequel);
+  Plan plan = plan_for(job, context_.device(), forced_route, sequel);
+  // Only the calls that would launch a cluster pay for asking what their stream can run.
+  if (plan.route == Route::kClusters) {
+    DeviceInfo share = context_.device();
+    share.multiprocessors_for_clusters = multiprocessors_for_clusters(context_);
+    plan = plan_for(job, share, forced_route, sequel);
+  }
   const unsigned routes =
       1U << static_cast<int>(plan.route) | 1U << static_cast<int>(plan.long_route);
   if ((routes & ~routes_taken) != 0) routes_taken |= routes;

@@ -150,6 +150,8 @@ void centre_by_stretches(Context& context, const Job& means, const Centring& cen
 
 SmallSort sort_small_cloud(Context& context, const VoxelGrid& grid);
 
+// On how many multiprocessors the context's stream can run clusters of kClusterBlocks.
+int64_t multiprocessors_for_clusters(const Context& context);
 void reduce_by_clusters(Context& context, const Job& job);
 void reduce_by_strips(Context& context, const Job& job);
 void reduce_by_axes(Context& context, const Job& job);

@@ -36,8 +36,6 @@ struct LaunchShape {
   bool overlaps = false;
   int64_t blocks_y = 1;
   int64_t blocks_z = 1;
-  // All its blocks run at once, and may wait for each other. It may get fewer, and never overlaps.
-  bool is_cooperative = false;
   // The blocks along y form a cluster. It never overlaps.
   bool is_clustered = false;
 };
@@ -52,38 +50,42 @@ inline LaunchShape one_wave(const Context& context, int64_t items) {
   return one_thread_each(smaller(items, resident));
 }
 
+// A launch as the runtime takes it.
+class LaunchConfig {
+ public:
+  LaunchConfig(const Context& context, const LaunchShape& shape) {
+    if (shape.is_clustered) {
+      manner_.id = cudaLaunchAttributeClusterDimension;
+      manner_.val.clusterDim = {1, static_cast<unsigned>(shape.blocks_y), 1};
+    } else if (shape.overlaps && context.owns_its_memory() && context.device().runs_hopper_code) {
+      manner_.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      manner_.val.programmaticStreamSerializationAllowed = 1;
+    }
+    config_.gridDim =
+        dim3(static_cast<unsigned>(shape.blocks), static_cast<unsigned>(shape.blocks_y),
+             static_cast<unsigned>(shape.blocks_z));
+    config_.blockDim = dim3(shape.threads);
+    config_.dynamicSmemBytes = shape.shared_bytes;
+    config_.stream = context.stream();
+    config_.numAttrs = manner_.id != cudaLaunchAttributeIgnore ? 1 : 0;
+  }
+
+  const cudaLaunchConfig_t* get() {
+    config_.attrs = &manner_;
+    return &config_;
+  }
+
+ private:
+  cudaLaunchAttribute manner_{};
+  cudaLaunchConfig_t config_{};
+};
+
 template <class... Parameters, class... Arguments>
 void launch(Context& context, void (*kernel)(Parameters...), LaunchShape shape,
             const Arguments&... arguments) {
   if (shape.blocks == 0) return;
   if (shape.blocks > INT32_MAX) throw std::length_error("torch_reduce: too many results for CUDA");
-  cudaLaunchAttribute manner{};
-  if (shape.is_cooperative) {
-    manner.id = cudaLaunchAttributeCooperative;
-    manner.val.cooperative = 1;
-  } else if (shape.is_clustered) {
-    manner.id = cudaLaunchAttributeClusterDimension;
-    manner.val.clusterDim = {1, static_cast<unsigned>(shape.blocks_y), 1};
-  } else if (shape.overlaps && context.owns_its_memory() && context.device().runs_hopper_code) {
-    manner.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    manner.val.programmaticStreamSerializationAllowed = 1;
-  }
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(shape.blocks), static_cast<unsigned>(shape.blocks_y),
-                        static_cast<unsigned>(shape.blocks_z));
-  config.blockDim = dim3(shape.threads);
-  config.dynamicSmemBytes = shape.shared_bytes;
-  config.stream = context.stream();
-  config.attrs = &manner;
-  config.numAttrs = manner.id != cudaLaunchAttributeIgnore ? 1 : 0;
-  cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
-  // The stream may have only a part of the card.
-  while (status == cudaErrorCooperativeLaunchTooLarge && config.gridDim.x > 1) {
-    cudaGetLastError();
-    config.gridDim.x /= 2;
-    status = cudaLaunchKernelEx(&config, kernel, arguments...);
-  }
-  check(status);
+  check(cudaLaunchKernelEx(LaunchConfig(context, shape).get(), kernel, arguments...));
   context.note_launch();
 }
 

@@ -140,7 +140,9 @@ struct Planner {
   }
 
   bool takes_clusters() const {
-    const bool can = device.runs_hopper_code && job.rows <= kLoneShortRows && fits_strips();
+    const bool can = device.runs_hopper_code &&
+                     device.multiprocessors_for_clusters >= kMinClusterMultiprocessors &&
+                     job.rows <= kLoneShortRows && fits_strips();
     return takes(Route::kClusters, can, is_lone() && job.rows >= kMinClusterRows);
   }
 

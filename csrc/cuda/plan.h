@@ -16,6 +16,8 @@ struct DeviceInfo {
   size_t shared_bytes_per_sm;
   size_t reserved_bytes_per_block;
   int64_t l2_bytes;
+  // A stream may own only a part of the card. It is asked only if a plan wants clusters.
+  int64_t multiprocessors_for_clusters = INT64_MAX;
 
   size_t bytes_for_scatter_block() const {
     return shared_bytes_per_sm / kScatterBlocksPerSm - reserved_bytes_per_block;

@@ -103,6 +103,10 @@ inline constexpr int64_t kMaxCentredElements = 1 << 21;
 inline constexpr int kCentredRows = 4;
 inline constexpr int kCentredElements = 6;
 inline constexpr int kCentredPacks = 3;
+// The blocks that must fit a multiprocessor. Without these, the rare loops for a radius that
+// overflows would take the registers of a further block.
+inline constexpr int kMeasuringBlocksPerSm = 4;
+inline constexpr int kMovingBlocksPerSm = 3;
 // A block's share of a long cloud: two rounds of those loads of points, or of packs.
 inline constexpr int64_t kStretchElements = 2 * kCentredRows * 3 * kSimpleThreads;
 
@@ -131,9 +135,13 @@ inline constexpr int64_t kRowsPerHelper = 16384;
 
 // The shortest of them, by clusters.
 
-// The most that every card with clusters runs together. Each thread then has one bundle to read.
+// The most that every whole card with clusters runs together. Each thread then has one bundle to
+// read.
 inline constexpr int kClusterBlocks = 8;
 inline constexpr int kClusterThreads = 256;
+// A cluster waits until all its blocks can start. With this many multiprocessors to choose from, a
+// kernel that holds a few of them cannot keep it waiting.
+inline constexpr int kMinClusterMultiprocessors = 4 * kClusterBlocks;
 // With fewer, one block is as fast.
 inline constexpr int64_t kMinClusterRows = 2048;
 
@@ -198,7 +206,7 @@ inline constexpr int64_t kMinDigitGroupRows = 4;
 inline constexpr int64_t kDigitGroups = 1 << 16;
 inline constexpr int kMaxTableCopies = 64;
 
-// The sort's blocks must all run at once, which these do on any whole card.
+// An idle card runs all of the sort's blocks at once, so each takes one tile of each phase.
 inline constexpr int kSortThreads = 512;
 inline constexpr int kSortBlocksPerSm = 2;
 // From here on it is worth two idle launches to look whether each group has one row at most.

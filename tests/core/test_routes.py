@@ -15,6 +15,7 @@ import torch_reduce as tr
 CARDS = {
     name: {
         "runs_hopper_code": int(name == "H100"),
+        "multiprocessors_for_clusters": count,
         "multiprocessors": count,
         "shared_bytes_per_sm": kib << 10,
         "reserved_bytes_per_block": own,
@@ -210,3 +211,9 @@ def test_both_sides_of_each_switch_between_routes(device):
     # operator each, whose tests have both sides.
     elsewhere = {"lone rows", "modes", "covariance teams", "centring teams"}
     assert met == (jobs.routes_of_this_card() - elsewhere if device == "cuda" else set())
+
+
+def test_a_stream_with_too_few_multiprocessors_takes_no_cluster():
+    share = CARDS["H100"] | {"multiprocessors_for_clusters": 8}
+    for forced in (None, "clusters"):
+        assert "clusters" not in Job(cloud(1, 4096, 3)).plan(share, forced)

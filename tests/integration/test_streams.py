@@ -53,6 +53,12 @@ def test_scratch_that_another_thread_has_just_freed(cuda):
     assert "no sum was spoiled" in python("-m", "intruding_allocator")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("check", ["on_parts_of_the_card", "beside_a_waiting_kernel"])
+def test_no_call_needs_the_whole_card(check, cuda):
+    assert "every call returned" in python("-m", "shared_card", check)
+
+
 @rows(fixed_shapes=True)
 @sizes
 def test_two_graphs_replay_at_once_with_new_data(row, points, cuda):

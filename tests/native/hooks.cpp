@@ -64,7 +64,8 @@ std::vector<int64_t> plan_job(const Arrays& arrays, const Numbers& numbers, cons
       .runs_hopper_code = device.at("runs_hopper_code") != 0,
       .multiprocessors = device.at("multiprocessors"),
       .shared_bytes_per_sm = static_cast<size_t>(device.at("shared_bytes_per_sm")),
-      .reserved_bytes_per_block = static_cast<size_t>(device.at("reserved_bytes_per_block"))};
+      .reserved_bytes_per_block = static_cast<size_t>(device.at("reserved_bytes_per_block")),
+      .multiprocessors_for_clusters = device.at("multiprocessors_for_clusters")};
   const cuda::Plan plan =
       cuda::plan_for(call_of(arrays, numbers).job, info, static_cast<cuda::Route>(forced),
                      static_cast<cuda::Sequel>(numbers.at("sequel")));

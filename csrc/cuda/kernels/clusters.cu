@@ -99,7 +99,20 @@ __global__ void __launch_bounds__(kClusterThreads)
 #endif
 }
 
+// It is never launched. Its threads alone decide how many of its blocks a multiprocessor holds.
+__global__ void __launch_bounds__(kMaxTeam, 1) occupancy_probe() {}
+
 }  // namespace
+
+// The driver answers in a quarter of a microsecond (H100), also during a capture.
+int64_t multiprocessors_for_clusters(const Context& context) {
+  const LaunchShape shape{
+      .blocks = 1, .threads = kMaxTeam, .blocks_y = kClusterBlocks, .is_clustered = true};
+  int clusters = 0;
+  check(cudaOccupancyMaxActiveClusters(&clusters, occupancy_probe,
+                                       LaunchConfig(context, shape).get()));
+  return clusters * kClusterBlocks / (context.device().threads_per_sm / kMaxTeam);
+}
 
 void reduce_by_clusters(Context& context, const Job& job) {
   const auto strip_rows = static_cast<int>(ceil_div(job.rows, kWarps * kWarp) * kWarp);

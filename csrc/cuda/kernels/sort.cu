@@ -1,21 +1,19 @@
 // Rows grouped by index. Where no one-pass kernel serves, rows are sorted by counting, in whatever
-// order the atomics land, and then reduced as segments. The steps share one cooperative launch,
-// since launches are most of the time of a small call.
-#include <cooperative_groups.h>
-
+// order the atomics land, and then reduced as segments. The steps are phases of one launch.
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
+#include "cuda/phases.cuh"
 #include "cuda/read/lists.cuh"
 
 namespace reduce::cuda {
 namespace {
 
 // Calls `visit(rows)` with kScatteredPerThread rows at a time, some of them past the last, and with
-// whole warps.
+// whole warps. The rows are shared among gridDim.x tiles.
 template <class Visit>
-__device__ __forceinline__ void for_each_bundle(int64_t rows, const Visit& visit) {
-  for (int64_t first = thread_in_grid(); first - lane_in_warp() < rows;
+__device__ __forceinline__ void for_each_bundle(int64_t tile, int64_t rows, const Visit& visit) {
+  for (int64_t first = tile * blockDim.x + threadIdx.x; first - lane_in_warp() < rows;
        first += kScatteredPerThread * threads_in_grid())
     visit(Pack<int64_t, kScatteredPerThread>::of(
         [&](int i) { return first + i * threads_in_grid(); }));
@@ -51,109 +49,122 @@ __device__ __forceinline__ auto count_rows(Row* counts,
   });
 }
 
-// Replaces each number with the sum of those before it. `totals` has room for each block.
-template <class Row>
-__device__ __forceinline__ void scan_in_grid(Row* numbers, int64_t count, Row* totals) {
-  using Reduce = cub::BlockReduce<Row, kSortThreads>;
-  using Scan = cub::BlockScan<Row, kSortThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ typename Reduce::TempStorage reducing;
-  __shared__ typename Scan::TempStorage scanning;
-  const int64_t share = ceil_div(count, int64_t{gridDim.x} * kSortThreads) * kSortThreads;
-  const int64_t begin = blockIdx.x * share;
-  const int64_t end = smaller(count, begin + share);
-  Row own = 0;
-  for (int64_t k = begin + threadIdx.x; k < end; k += kSortThreads) own += numbers[k];
-  own = Reduce(reducing).Sum(own);
-  if (threadIdx.x == 0) totals[blockIdx.x] = own;
-  cooperative_groups::this_grid().sync();
-
-  own = 0;
-  for (unsigned block = threadIdx.x; block < blockIdx.x; block += kSortThreads)
-    own += totals[block];
-  Row before = 0;
-  Scan(scanning).ExclusiveSum(own, own, before);
-  for (int64_t first = begin; first < end; first += kSortThreads) {
-    __syncthreads();
-    const int64_t k = first + threadIdx.x;
-    Row added = 0;
-    Scan(scanning).ExclusiveSum(k < end ? numbers[k] : 0, own, added);
-    if (k < end) numbers[k] = before + own;
-    before += added;
-  }
-}
-
+// The sort's arrays, and what each phase does to one tile.
 template <class Row>
 struct Sorting {
-  Row* offsets;
-  Row* totals;
+  using Rows = Pack<Row, kScatteredPerThread>;
+
+  TicketCounter* tickets;
+  Row* offsets;  // zeros at first, and each group's count until the scan
+  Row* totals;   // of the counts in each tile
   Row* ranks;
   Row* order;
   Row* sources;  // `order` if nothing goes by a row's number, or if there is no gather
   int* is_crowded;
+
+  __device__ __forceinline__ void count(const Job& job, int tile) const {
+    if (is_crowded != nullptr && tile == 0 && threadIdx.x == 0) *is_crowded = 0;
+    for_each_bundle(tile, job.rows, [&](const auto& rows) {
+      const Rows own = count_rows(offsets, groups_of<Row>(job, rows));
+#pragma unroll
+      for (int i = 0; i < kScatteredPerThread; ++i) {
+        if (rows[i] < job.rows) ranks[rows[i]] = own[i];
+      }
+    });
+  }
+
+  static __device__ __forceinline__ RowRange offsets_in(const Job& job, int tile) {
+    const int64_t share = ceil_div(job.groups + 1, threads_in_grid()) * kSortThreads;
+    return {tile * share, smaller(job.groups + 1, (tile + 1) * share)};
+  }
+
+  __device__ __forceinline__ void add_counts(const Job& job, int tile) const {
+    using Reduce = cub::BlockReduce<Row, kSortThreads>;
+    __shared__ typename Reduce::TempStorage reducing;
+    const auto [begin, end] = offsets_in(job, tile);
+    Row own = 0;
+    bool has_several = false;
+    for (int64_t k = begin + threadIdx.x; k < end; k += kSortThreads) {
+      own += offsets[k];
+      has_several |= offsets[k] > 1;
+    }
+    if (is_crowded != nullptr && __syncthreads_or(has_several) != 0 && threadIdx.x == 0)
+      atomicOr(is_crowded, 1);
+    own = Reduce(reducing).Sum(own);
+    if (threadIdx.x == 0) totals[tile] = own;
+  }
+
+  // Replaces each count with the sum of those before it.
+  __device__ __forceinline__ void scan_counts(const Job& job, int tile) const {
+    using Scan = cub::BlockScan<Row, kSortThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+    __shared__ typename Scan::TempStorage scanning;
+    const auto [begin, end] = offsets_in(job, tile);
+    Row own = 0;
+    for (int earlier = thread_in_block(); earlier < tile; earlier += kSortThreads)
+      own += totals[earlier];
+    Row before = 0;
+    Scan(scanning).ExclusiveSum(own, own, before);
+    for (int64_t first = begin; first < end; first += kSortThreads) {
+      __syncthreads();
+      const int64_t k = first + threadIdx.x;
+      Row added = 0;
+      Scan(scanning).ExclusiveSum(k < end ? offsets[k] : 0, own, added);
+      if (k < end) offsets[k] = before + own;
+      before += added;
+    }
+  }
+
+  __device__ __forceinline__ bool keeps_both() const { return sources != order; }
+
+  __device__ __forceinline__ void place_rows(const Job& job, int tile) const {
+    const Gather& gather = job.values.gather;
+    for_each_bundle(tile, job.rows, [&](const auto& rows) {
+      const Rows groups = groups_of<Row>(job, rows);
+      const Rows places =
+          Rows::of([&](int i) { return groups[i] < 0 ? -1 : offsets[groups[i]] + ranks[rows[i]]; });
+      const Rows entries = Rows::of([&](int i) {
+        return static_cast<Row>(keeps_both() || groups[i] < 0 ? rows[i] : gather[rows[i]]);
+      });
+#pragma unroll
+      for (int i = 0; i < kScatteredPerThread; ++i) {
+        if (places[i] >= 0) order[places[i]] = entries[i];
+      }
+    });
+  }
+
+  // This is a phase of its own, as scattered reads take a third of the time of scattered writes.
+  __device__ __forceinline__ void fetch_sources(const Job& job, int tile) const {
+    const int64_t kept = offsets[job.groups];
+    for_each_bundle(tile, kept, [&](const auto& places) {
+      const Rows rows = Rows::of([&](int i) { return places[i] < kept ? order[places[i]] : 0; });
+      const Rows entries = job.values.gather.list.visit([&](const auto* list) {
+        return Rows::of([&](int i) { return static_cast<Row>(list[rows[i]]); });
+      });
+#pragma unroll
+      for (int i = 0; i < kScatteredPerThread; ++i) {
+        if (places[i] < kept) sources[places[i]] = entries[i];
+      }
+    });
+  }
 };
 
 template <class Row>
 __global__ void __launch_bounds__(kSortThreads, kSortBlocksPerSm)
     sort_rows(const __grid_constant__ Job job, OnlyIf only_if,
               const __grid_constant__ Sorting<Row> sorting) {
-  using Rows = Pack<Row, kScatteredPerThread>;
   if (only_if.is_already_done()) return;
-  const auto grid = cooperative_groups::this_grid();
-  for (int64_t group = thread_in_grid(); group <= job.groups; group += threads_in_grid())
-    sorting.offsets[group] = 0;
-  if (sorting.is_crowded != nullptr && thread_in_grid() == 0) *sorting.is_crowded = 0;
-  grid.sync();
-  bool is_crowded = false;
-  for_each_bundle(job.rows, [&](const auto& rows) {
-    const Rows groups = groups_of<Row>(job, rows);
-    const Rows ranks = count_rows(sorting.offsets, groups);
-#pragma unroll
-    for (int i = 0; i < kScatteredPerThread; ++i) {
-      if (rows[i] < job.rows) sorting.ranks[rows[i]] = ranks[i];
-      is_crowded |= groups[i] >= 0 && ranks[i] > 0;
-    }
-  });
-  if (sorting.is_crowded != nullptr && __syncthreads_or(is_crowded) != 0 && threadIdx.x == 0)
-    atomicOr(sorting.is_crowded, 1);
   if (job.values.gather.is_given) check_gather_outside(job, {0, 0});
-  grid.sync();
-  scan_in_grid(sorting.offsets, job.groups + 1, sorting.totals);
-  grid.sync();
-
-  const Gather& gather = job.values.gather;
-  const bool keeps_both = sorting.sources != sorting.order;
-  for_each_bundle(job.rows, [&](const auto& rows) {
-    const Rows groups = groups_of<Row>(job, rows);
-    const Rows places = Rows::of([&](int i) {
-      return groups[i] < 0 ? -1 : sorting.offsets[groups[i]] + sorting.ranks[rows[i]];
-    });
-    const Rows entries = Rows::of([&](int i) {
-      return static_cast<Row>(keeps_both || groups[i] < 0 ? rows[i] : gather[rows[i]]);
-    });
-#pragma unroll
-    for (int i = 0; i < kScatteredPerThread; ++i) {
-      if (places[i] >= 0) sorting.order[places[i]] = entries[i];
-    }
-  });
-  if (!keeps_both) return;
-  // Scattered reads take a third of the time of scattered writes.
-  grid.sync();
-  const int64_t kept = sorting.offsets[job.groups];
-  for_each_bundle(kept, [&](const auto& places) {
-    const Rows rows =
-        Rows::of([&](int i) { return places[i] < kept ? sorting.order[places[i]] : 0; });
-    const Rows sources = gather.list.visit([&](const auto* list) {
-      return Rows::of([&](int i) { return static_cast<Row>(list[rows[i]]); });
-    });
-#pragma unroll
-    for (int i = 0; i < kScatteredPerThread; ++i) {
-      if (places[i] < kept) sorting.sources[places[i]] = sources[i];
-    }
-  });
+  Ticket ticket(sorting.tickets);
+  ticket.run_phase(0, [&](int tile) { sorting.count(job, tile); });
+  ticket.run_phase(1, [&](int tile) { sorting.add_counts(job, tile); });
+  ticket.run_phase(2, [&](int tile) { sorting.scan_counts(job, tile); });
+  ticket.run_phase(3, [&](int tile) { sorting.place_rows(job, tile); });
+  if (sorting.keeps_both())
+    ticket.run_phase(4, [&](int tile) { sorting.fetch_sources(job, tile); });
 }
 
 __global__ void count_many_groups(Groups index, int64_t* sizes) {
-  for_each_bundle(index.rows,
+  for_each_bundle(blockIdx.x, index.rows,
                   [&](const auto& rows) { count_rows(sizes, groups_of<int64_t>(index, rows)); });
 }
 
@@ -162,7 +173,7 @@ __global__ void count_few_groups(Groups index, int64_t* sizes) {
   auto* own = dynamic_shared<unsigned>();
   for (int group = thread_in_block(); group < index.groups; group += kSimpleThreads) own[group] = 0;
   __syncthreads();
-  for_each_bundle(index.rows, [&](const auto& rows) {
+  for_each_bundle(blockIdx.x, index.rows, [&](const auto& rows) {
     for (const int group : groups_of<int>(index, rows).element) {
       if (group >= 0) atomicAdd(own + group, 1U);
     }
@@ -190,16 +201,19 @@ Job sorted_by_group(Context& context, const Job& job, int* is_crowded) {
                                    kSortBlocksPerSm * context.multiprocessors());
     const bool needs_numbers = job.weights || job.ties || job.winners;
     const bool keeps_both = job.values.gather && needs_numbers;
-    Sorting<Row> sorting{context.scratch<Row>(job.groups + 1 + blocks + 2 * job.rows)};
+    // One allocation and one clearing, as each costs the host time.
+    constexpr int64_t kCounterRows = sizeof(TicketCounter) / sizeof(Row);
+    const int64_t cleared = kCounterRows + job.groups + 1;
+    Row* memory = context.scratch<Row>(cleared + blocks + 2 * job.rows);
+    clear(context, memory, cleared * sizeof(Row));
+    Sorting<Row> sorting{reinterpret_cast<TicketCounter*>(memory), memory + kCounterRows};
     sorting.is_crowded = is_crowded;
     sorting.totals = sorting.offsets + job.groups + 1;
     sorting.ranks = sorting.totals + blocks;
     sorting.order = sorting.ranks + job.rows;
     // The ranks are of no more use by then.
     sorting.sources = keeps_both ? sorting.ranks : sorting.order;
-    launch(context, sort_rows<Row>,
-           {.blocks = blocks, .threads = kSortThreads, .is_cooperative = true}, job,
-           context.only_if, sorting);
+    launch(context, sort_rows<Row>, {blocks, kSortThreads}, job, context.only_if, sorting);
     Job segments = job.sorted(sorting.offsets, job.rows, sorting.order, sorting.sources);
     if (!needs_numbers) segments.weights = {};
     return segments;
