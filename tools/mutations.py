@@ -21,6 +21,7 @@ QUICK = [
     "tests/core/test_narrow_sums.py",
     *(f"tests/operators/test_{name}.py" for name in ("sum_and_mean", "dims", "groups", "messages")),
     *(f"tests/operators/test_{name}.py" for name in ("centring", "covariance", "voxels")),
+    "tests/operators/test_weights.py",
     *(f"tests/core/test_{name}.py" for name in ("cpu", "differential", "routes", "jobs")),
 ]
 # The file under csrc, a piece of it, and what replaces that piece.
@@ -54,7 +55,10 @@ MUTATIONS = {
     "tables round down twice": ("cpu/group_tables.cpp", "(highs ? *highs : lows)", "lows"),
     "tables merge exactly": ("cpu/group_tables.cpp", "exact && are_exact_", "are_exact_"),
     "small squares underflow": ("job/centring.h", "size < 0x1p-900", "size < 0"),
-    "radii round to nearest": ("job/centring.h", "< distance ? 1 : 0", "< distance ? 0 : 0"),
+    "radii round to nearest": ("job/centring.h", "< own ? 1 : 0", "< own ? 0 : 0"),
+    "means lose their low part": ("job/centring.h", "value - high - low;", "value - high;"),
+    "tiny weights round first": ("job/weights.h", "return exponent_ < 0 &&", "return false &&"),
+    "the highest weight cancels": ("maps/weight_terms.h", "own = weight ==", "own = weight >"),
     "integer cells round": ("job/voxel_grid.h", ") >= kIntegerLimit &&", ") < 0 &&"),
 }
 CUDA_MUTATIONS = {
@@ -93,6 +97,7 @@ CUDA_MUTATIONS = {
         "open products count as settled": ("open |= rounded.decided ? 0U : 1U << k;", ""),
     },
     "kernels/centring.cu": {
+        "open float64 means count as settled": ("mean.decided &= precise.decided;", ""),
         "open centroids count as settled": ("mean.decided ? 0U : 1U << (first + slot)", "0U"),
     },
     "kernels/clusters.cu": {"open clusters count as settled": ("Warp, open))", "Warp, false))")},

@@ -42,7 +42,7 @@ from torch_reduce.preprocessing import (
 )
 from torch_reduce.voxel_accumulator import VoxelAccumulator, VoxelMeans
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Accumulator",

@@ -1,4 +1,4 @@
-"""center and normalize in standard ONNX operators. Each step rounds to the points' type."""
+"""center and normalize in standard ONNX operators. Offsets and radii round to the points' type."""
 
 import math
 
@@ -30,24 +30,30 @@ def _rounded_up(values: Value, dtype: ir.DataType) -> Value:
     return op.Where(op.Less(nearest, values), _rounded(op.Add(nearest, step), dtype), nearest)
 
 
+def _finite_or(values: Value, others: Value) -> Value:
+    return op.Where(op.Less(op.Abs(values), constant(math.inf)), values, others)
+
+
 class _Centred(Clouds):
     def __init__(self, points: Value, lengths: Value, mask: Value, skip_nonfinite: bool) -> None:
         super().__init__(points, lengths, mask, skip_nonfinite)
         self.dtype = points.dtype
-        self.centroid = _rounded(op.Div(self.total(self.values), self.count), self.dtype)
-        self.offsets = self.only(_rounded(op.Sub(self.values, self.centroid), self.dtype))
+        self.mean = op.Div(self.total(self.values), self.count)
+        exact = self.only(op.Sub(self.values, self.mean))
+        # An offset that overflows the type keeps its size, by which the cloud is then scaled.
+        self.offsets = _finite_or(_rounded(exact, self.dtype), exact)
 
     def as_points(self, moved: Value) -> Value:
         moved = moved if self.kept is None else op.Where(self.kept, moved, self.values)
         return op.Cast(op.Squeeze(moved, [-1]) if self.is_flat else moved, to=self.dtype)
 
-    def distances(self) -> Value:
-        """`[..., N, 1]`. A cloud whose squares would leave the range is scaled meanwhile."""
+    def scaled_distances(self) -> tuple[Value, Value]:
+        """A scale that keeps each cloud's squares in range, and `[..., N, 1]` distances times it."""
         largest = op.ReduceMax(op.Abs(self.offsets), [-2, -1])
         scale = op.Where(op.Less(largest, constant(2.0**-450)), constant(2.0**600), constant(1.0))
         scale = op.Where(op.Greater(largest, constant(2.0**450)), constant(2.0**-600), scale)
         scaled = op.Mul(self.offsets, scale)
-        return op.Div(op.Sqrt(op.ReduceSum(op.Mul(scaled, scaled), [-1])), scale)
+        return scale, op.Sqrt(op.ReduceSum(op.Mul(scaled, scaled), [-1]))
 
 
 def center(
@@ -58,25 +64,36 @@ def center(
 
 
 def marked_normalize(
-    points: Value, lengths: Value, mask: Value, skip_nonfinite: bool
+    points: Value,
+    lengths: Value,
+    mask: Value,
+    skip_nonfinite: bool,
+    radius_type: ir.DataType | None = None,
 ) -> tuple[Value, Value, Value, Value]:
     clouds = _Centred(points, lengths, mask, skip_nonfinite)
-    distances = clouds.distances()
+    scale, distances = clouds.scaled_distances()
     largest = op.Max(op.ReduceMax(distances, ROWS), constant(0.0))
     farthest = op.Equal(clouds.only(distances, -1.0), largest)
     # ONNX leaves open what a maximum does with NaN.
-    has_nan = op.IsNaN(op.ReduceSum(distances, ROWS))
-    radius = op.Where(has_nan, constant(math.nan), _rounded_up(largest, clouds.dtype))
-    scaled = op.Div(
-        clouds.offsets, op.Where(op.Equal(radius, constant(0.0)), constant(1.0), radius)
-    )
-    scaled = op.Where(op.Equal(radius, constant(math.inf)), constant(0.0), scaled)
+    largest = op.Where(op.IsNaN(op.ReduceSum(distances, ROWS)), constant(math.nan), largest)
+    distance = op.Div(largest, scale)
+    radius = _rounded_up(distance, clouds.dtype)
+    divisor = op.Where(op.Equal(radius, constant(0.0)), scale, op.Mul(radius, scale))
+    scaled = op.Div(op.Mul(clouds.offsets, scale), _finite_or(divisor, largest))
+    if radius_type is not None:
+        radius = _finite_or(radius, distance)
     return (
         clouds.as_points(scaled),
-        clouds.shaped(clouds.centroid, False, clouds.dtype),
-        op.Cast(op.Squeeze(radius, [-2, -1]), to=clouds.dtype),
+        clouds.shaped(clouds.mean, False, clouds.dtype),
+        op.Cast(op.Squeeze(radius, [-2, -1]), to=radius_type or clouds.dtype),
         op.Squeeze(farthest, [-1]),
     )
+
+
+def wide_normalize(
+    points: Value, lengths: Value, mask: Value, skip_nonfinite: bool
+) -> tuple[Value, Value, Value, Value]:
+    return marked_normalize(points, lengths, mask, skip_nonfinite, ir.DataType.FLOAT)
 
 
 def normalize(

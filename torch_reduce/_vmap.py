@@ -172,7 +172,7 @@ def _register(rule: Callable[[_Call], Batched], name: str) -> None:
 for _name in (
     *("bounds", "covariance", "center", "normalize", "partial", "finish"),
     *("_kept", "_precise_mean", "_quotient", "_spread_both", "_find_ties", "_ties"),
-    *("_marked_normalize", "_rescale"),
+    *("_marked_normalize", "_wide_normalize", "_rescale"),
 ):
     _register(_clouds, _name)
 for _name in (

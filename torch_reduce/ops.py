@@ -122,10 +122,10 @@ def covariance(
 ) -> Covariance:
     """The mean `[..., C]` and the covariance `[..., C, C]` about it, for C up to 16.
 
-    The sum of products is divided by the number of points, or their total weight, less
-    `correction`. Where that is not positive, the covariance is `fill`. Weights count repeats, so
-    normalised ones need `correction=0`. N scalars give a 0-d mean and variance. Other arguments
-    are as in `mean`.
+    The sum of products is divided by the number of points less `correction`. Integer and bool
+    weights count repeats. With float weights the divisor is Σw - correction * Σw² / Σw, as with
+    `aweights` in `torch.cov`. Where the divisor is not positive, the covariance is `fill`. N
+    scalars give a 0-d mean and variance. Other arguments are as in `mean`.
     """
     if not torch.jit.is_scripting():
         check_clouds(points, lengths, mask, weights)

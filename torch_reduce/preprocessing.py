@@ -35,10 +35,9 @@ def center(
     mask: Tensor | None = None,
     skip_nonfinite: bool = False,
 ) -> Tensor:
-    """`points` less their mean. Points left out pass through unchanged.
+    """`points` less their float64 mean, to within a last place of each result.
 
-    The mean has the points' type, so a float32 UTM cloud can stay centimetres off centre.
-    Arguments are as in `mean`.
+    Points left out pass through unchanged. Arguments are as in `mean`.
     """
     if not torch.jit.is_scripting():
         check_clouds(points, lengths, mask)
@@ -54,7 +53,8 @@ def normalize(
     """Centres each cloud and scales it into the unit sphere. Arguments are as in `center`.
 
     `radius` is the largest distance of a kept point, rounded up. A cloud with radius 0, such
-    as an empty one, is not scaled, and one with an infinite radius becomes zeros.
+    as an empty one, is not scaled. A radius too large for the type is infinite, but the points
+    are scaled all the same.
     """
     if not torch.jit.is_scripting():
         check_clouds(points, lengths, mask)
@@ -148,8 +148,9 @@ def voxel_sample(
 ) -> Sampled:
     """The row number of one real point of each occupied voxel, in the order of `voxelize`.
 
-    `keep` is "nearest" to the voxel's float64 mean, with the lowest row on a tie; "first", the
-    lowest row; or "random", from torch's generator. The rest is as in `voxel_downsample`.
+    `keep` is "nearest" to the voxel's float64 mean; "first", the lowest row; or "random", from
+    torch's generator. Of equally near points it takes the lexicographically smallest, and then the
+    lowest row. The rest is as in `voxel_downsample`.
     """
     if keep not in ["nearest", "first", "random"]:
         raise ValueError(f'keep must be "nearest", "first" or "random", but is "{keep}"')
@@ -160,7 +161,8 @@ def voxel_sample(
     if keep == "nearest":
         means = torch.ops.reduce.segment(points.detach(), ptr, "mean", order, 0, torch.float64)
         distances = torch.ops.reduce._squared_distances(points, inverse, means)
-        indices = torch.ops.reduce.group_min(distances, None, None, ptr, order)[1]
+        nearest = torch.ops.reduce.group_min(distances, None, None, ptr, order)[1]
+        indices = torch.ops.reduce._break_ties(points, inverse, distances, nearest)
     elif keep == "first":
         indices = order[ptr[:-1]]
     else:

@@ -19,6 +19,7 @@ namespace {
 constexpr Operator<ops::center> kCenter{"reduce::center"};
 constexpr Operator<ops::normalize> kNormalize{"reduce::normalize"};
 constexpr Operator<ops::marked_normalize> kMarkedNormalize{"reduce::_marked_normalize"};
+constexpr Operator<ops::wide_normalize> kWideNormalize{"reduce::_wide_normalize"};
 constexpr Operator<ops::rescale> kRescale{"reduce::_rescale"};
 
 Tensors centred_alike(const Saved& saved, const Tensors& given) {
@@ -82,7 +83,7 @@ constexpr Rule kNormalizeRule{
                call.as_cloud(gradients[1]));
       return {call.rescaled(of_points, centre, pulls, call.over_count(of_centroid, work))};
     },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& /*outputs*/) -> Tensors {
+    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
       const Normalized call(saved);
       const Tensor tangent = call.as_cloud(tangents[0]).to(saved.types[0]);
       const Tensor centre = call.mean().collect(tangent, at::kDouble);
@@ -91,7 +92,7 @@ constexpr Rule kNormalizeRule{
       const Tensor pulls = call.for_each_row(call.over_radius(growth).neg());
       return {call.rescaled(tangent, centre, pulls, std::nullopt),
               call.as_points(rounded(centre, saved.types[0])),
-              rounded(growth.squeeze(-1), saved.types[0])};
+              rounded(growth.squeeze(-1), outputs[2].scalar_type())};
     }};
 
 // The inputs of _rescale but the shift, then the mask: in float64, and ready to broadcast. Only
@@ -163,17 +164,21 @@ TensorTriple normalize(c10::DispatchKeySet keys, const Tensor& points,
                        bool skip_nonfinite) {
   if (!needs_derivative(points))
     return kNormalize.below_autograd(keys, points, lengths, mask, skip_nonfinite);
+  // The derivatives divide by the radius, which overflows float16 long before they underflow.
+  const bool widens = points.scalar_type() == at::kHalf;
   const auto [scaled, centroid, radius, farthest] =
-      kMarkedNormalize->call(points, lengths, mask, skip_nonfinite);
+      widens ? kWideNormalize->call(points, lengths, mask, skip_nonfinite)
+             : kMarkedNormalize->call(points, lengths, mask, skip_nonfinite);
   // Copies of what the rule saves, since callers jitter their clouds in place.
-  return {scaled.clone(), centroid, radius.clone()};
+  return {scaled.clone(), centroid, widens ? rounded(radius, at::kHalf) : radius.clone()};
 }
 
+template <const auto& kOperator>
 FourTensors marked_normalize(c10::DispatchKeySet keys, const Tensor& points,
                              const OptionalTensor& lengths, const OptionalTensor& mask,
                              bool skip_nonfinite) {
   const auto [scaled, centroid, radius, farthest] =
-      kMarkedNormalize.below_autograd(keys, points, lengths, mask, skip_nonfinite);
+      kOperator.below_autograd(keys, points, lengths, mask, skip_nonfinite);
   CloudCall::attach_to(kNormalizeRule, {points}, {scaled, centroid, radius},
                        {lengths, mask, skip_nonfinite}, /*needs_points=*/false, scaled, radius,
                        farthest);
@@ -194,7 +199,8 @@ Tensor rescale(c10::DispatchKeySet keys, const Tensor& points, const OptionalTen
 TORCH_LIBRARY_IMPL(reduce, Autograd, library) {
   library.impl("center", TORCH_FN(center));
   library.impl("normalize", TORCH_FN(normalize));
-  library.impl("_marked_normalize", TORCH_FN(marked_normalize));
+  library.impl("_marked_normalize", TORCH_FN(marked_normalize<kMarkedNormalize>));
+  library.impl("_wide_normalize", TORCH_FN(marked_normalize<kWideNormalize>));
   library.impl("_rescale", TORCH_FN(rescale));
 }
 

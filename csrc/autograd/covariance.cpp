@@ -3,14 +3,15 @@
 //
 //   mean = Σ w x / W      cov = Σ w d dᵀ / (W - k)
 //
-// Since Σ w d is zero, the mean's own derivative drops out of the matrix's. A result that was
-// filled gets a divisor of zero here, so it gives its finite rows no derivative. W is rounded
-// before k is taken off, which errs no more than a last bit of one weight would.
+// That is the divisor for weights that count repeats, where W is rounded before k is taken off.
+// reliability.h has the divisor for float weights. Since Σ w d is zero, the mean's own derivative
+// drops out of the matrix's. A result that was filled gets a divisor of zero here, so it gives its
+// finite rows no derivative.
 #include <torch/library.h>
 
 #include "autograd/cloud_call.h"
 #include "autograd/moments.h"
-#include "autograd/weighted_mean.h"
+#include "autograd/reliability.h"
 
 namespace reduce::autograd {
 namespace {
@@ -25,7 +26,8 @@ class CovarianceCall {
       : sum_(std::move(sum)),
         x_(x.is_floating_point() ? x : x.to(at::kDouble)),
         is_flat_(is_flat),
-        correction_(correction) {
+        correction_(correction),
+        units_(sum_, is_flat ? 2 : x.dim()) {
     if (is_flat) x_ = x_.reshape_symint({x.sym_size(0), 1});
     const ops::Lists& lists = sum_.lists;
     if (sum_.weights) {
@@ -44,16 +46,7 @@ class CovarianceCall {
         gradients[0].defined() && is_flat_ ? gradients[0].unsqueeze(-1) : gradients[0];
     Tensors results(2);
     if (gradients[1].defined()) {
-      const Tensor centre = mean_of(x_);
-      const Tensor shift = of_mean.defined() ? over_total(of_mean) : Tensor();
-      const Tensor matrix = over_divisor(as_matrices(gradients[1]), at::kDouble);
-      if (x_type) results[0] = transformed(sum_, x_, centre, matrix, shift, *x_type);
-      if (weights_type) {
-        std::vector<c10::SymInt> shape = matrix.sym_sizes().vec();
-        shape.resize(shape.size() - 2);
-        const Tensor constant = summed_products(matrix, covariance(), shape, at::kDouble).neg();
-        results[1] = quadratic_of(sum_, x_, centre, matrix, shift, constant, *weights_type);
-      }
+      results = matrix_backward(of_mean, as_matrices(gradients[1]), x_type, weights_type);
     } else if (sum_.weights) {
       results = WeightedMean(sum_, x_.sym_sizes(), x_, weights_type ? mean_of(x_) : Tensor())
                     .backward(of_mean, x_type, weights_type);
@@ -61,11 +54,12 @@ class CovarianceCall {
       results[0] = unweighted_mean().spread(of_mean, x_.sym_sizes(), *x_type);
     }
     if (is_flat_ && results[0].defined()) results[0] = results[0].squeeze(-1);
-    return results;
+    return {results[0], units_.of_members(results[1])};
   }
 
-  Tensors jvp(const Tensor& x_tangent, const Tensor& weights_tangent, ScalarType type) const {
-    const Tensor offsets = offsets_of(sum_, x_, mean_of(x_));
+  Tensors jvp(const Tensor& x_tangent, Tensor weights_tangent, ScalarType type) const {
+    const std::optional<Reliability> reliability = find_reliability();
+    const Tensor offsets = offsets_of(sum_, x_, centre_for(reliability));
     Tensor mean;
     Tensor matrix;
     if (x_tangent.defined()) {
@@ -74,20 +68,65 @@ class CovarianceCall {
       matrix = cross_products(sum_, weighed(offsets, sum_.weights), offsets_of(sum_, rows, mean));
     }
     if (weights_tangent.defined()) {
+      weights_tangent = units_.of_members(weights_tangent);
       const Linear moved = sum_.of_members().weighted_by(weights_tangent);
       mean = plus(mean, over_total(moved.collect(offsets, at::kDouble)));
-      const Tensor total = moved.total_of(weights_tangent, x_.dim()).unsqueeze(-1);
+      const Tensor of_divisor = reliability ? moved.collect(reliability->slopes(), at::kDouble)
+                                            : moved.total_of(weights_tangent, x_.dim());
       const Tensor whole = cross_products(sum_, weighed(offsets, weights_tangent), offsets)
-                               .sub(times(covariance(), total));
+                               .sub(times(covariance(), of_divisor.unsqueeze(-1)));
       matrix = plus(matrix, whole.div(2));
     }
     mean = rounded(mean, type);
-    matrix = over_divisor(plus_transpose(matrix), type);
+    matrix = over_divisor(plus_transpose(matrix), reliability, type);
     if (is_flat_) return {mean.squeeze(-1), matrix.squeeze(-1).squeeze(-1)};
     return {mean, matrix};
   }
 
  private:
+  std::optional<Reliability> find_reliability() const {
+    if (!sum_.weights || !sum_.weights->is_floating_point() || correction_ == 0) return {};
+    return Reliability(sum_, x_.dim(), total_, correction_);
+  }
+
+  Tensor centre_for(const std::optional<Reliability>& reliability) const {
+    return reliability ? reliability->centre(x_) : mean_of(x_);
+  }
+
+  // `of_mean` may be undefined.
+  Tensors matrix_backward(const Tensor& of_mean, const Tensor& of_matrix, OptionalType x_type,
+                          OptionalType weights_type) const {
+    const std::optional<Reliability> reliability = find_reliability();
+    const Tensor centre = centre_for(reliability);
+    const Tensor shift = of_mean.defined() ? over_total(of_mean) : Tensor();
+    const Tensor matrix = over_divisor(of_matrix, reliability, at::kDouble);
+    Tensors results(2);
+    if (x_type) {
+      Tensor mended = shift;
+      if (reliability) {
+        const Tensor error = reliability->centre_error(x_, centre).unsqueeze(-2).expand_as(matrix);
+        const Tensor moved =
+            summed_products(plus_transpose(matrix), error, centre.sym_sizes().vec(), at::kDouble);
+        mended = plus(shift, moved.neg());
+      }
+      results[0] = transformed(sum_, x_, centre, matrix, mended, *x_type);
+    }
+    if (!weights_type) return results;
+    std::vector<c10::SymInt> shape = matrix.sym_sizes().vec();
+    shape.resize(shape.size() - 2);
+    const Tensor of_divisor = summed_products(matrix, covariance(), shape, at::kDouble).neg();
+    if (!reliability) {
+      results[1] = quadratic_of(sum_, x_, centre, matrix, shift, of_divisor, *weights_type);
+      return results;
+    }
+    const Tensor slopes = reliability->slopes();
+    const Tensor by_divisor = sum_.of_members().weighted_by(slopes).spread(
+        of_divisor.unsqueeze(-1), slopes.sym_sizes(), at::kDouble);
+    const Tensor by_terms = quadratic_of(sum_, x_, centre, matrix, shift, {}, at::kDouble);
+    results[1] = rounded(by_terms.add(by_divisor.squeeze(-1)), *weights_type);
+    return results;
+  }
+
   Linear unweighted_mean() const { return {.lists = sum_.lists, .mean = true}; }
 
   Tensor as_matrices(const Tensor& x) const { return is_flat_ ? x.unsqueeze(-1).unsqueeze(-1) : x; }
@@ -95,10 +134,8 @@ class CovarianceCall {
   // These two give zeros in place of `fill`.
 
   Tensor mean_of(const Tensor& rows) const {
-    if (!sum_.weights) return unweighted_mean().collect(rows, at::kDouble);
-    const ops::Lists& lists = sum_.lists;
-    return std::get<0>(kPreciseGroupMean->call(rows, lists.form, lists.list, lists.order,
-                                               lists.num_groups, *sum_.weights, 0, at::kDouble));
+    return sum_.weights ? weighted_mean_of(sum_, rows)
+                        : unweighted_mean().collect(rows, at::kDouble);
   }
 
   Tensor covariance() const {
@@ -119,7 +156,10 @@ class CovarianceCall {
     return kQuotient->call(x, std::nullopt, x_.sym_size(-2), at::kDouble);
   }
 
-  Tensor over_divisor(const Tensor& matrices, ScalarType type) const {
+  Tensor over_divisor(const Tensor& matrices, const std::optional<Reliability>& reliability,
+                      ScalarType type) const {
+    if (reliability)
+      return divided(matrices, reliability->divisor().clamp_min(0).unsqueeze(-1), type);
     if (!total_.defined())
       return kQuotient->call(matrices, std::nullopt, x_.sym_size(-2) - correction_, type);
     Tensor divisors = total_.sub(correction_).clamp_min(0);
@@ -131,6 +171,7 @@ class CovarianceCall {
   Tensor x_;
   bool is_flat_;
   int64_t correction_;
+  WeightUnits units_;
   Tensor total_;  // as [..., 1], unless it is N for every cloud
 };
 

@@ -18,7 +18,7 @@ class Cloud {
         group_(group),
         columns_(columns),
         values_(static_cast<const T*>(job.values.data) + job.values.start_of(group)),
-        centroid_(static_cast<const T*>(job.result) + group * columns),
+        means_(static_cast<const MeanOf<T>*>(centring.means) + group * columns),
         length_(job.rows_of(group).end) {}
 
   // `share(task)` calls `task(rows)` on parts of the cloud.
@@ -47,9 +47,9 @@ class Cloud {
   }
 
   REDUCE_INLINE Reach reach_of(int64_t row) const {
-    return Reach::of_row<T>(columns_, [&](int64_t c) REDUCE_INLINE_LAMBDA {
-      return centred(at(row, c), centroid_[c]);
-    });
+    return Reach::of_row<T>(
+        columns_, [&](int64_t c) REDUCE_INLINE_LAMBDA { return centred(at(row, c), means_[c]); },
+        [&](int64_t c) REDUCE_INLINE_LAMBDA { return far_offset(at(row, c), means_[c]); });
   }
 
   Reach measure(RowRange rows) const {
@@ -62,18 +62,24 @@ class Cloud {
 
   void write(RowRange rows, Reach farthest) const {
     const T radius = farthest.radius<T>();
-    if (centring_.radii != nullptr && rows.begin == 0)
-      static_cast<T*>(centring_.radii)[group_] = radius;
+    if (rows.begin == 0) centring_.store_radius(group_, radius, farthest);
     T* __restrict points = static_cast<T*>(centring_.points) + group_ * job_.rows * columns_;
     const RealOf<T> divisor = as_real(radius);
     const int64_t end = smaller(rows.end, length_);
-    const auto move = [&](RealOf<T> own) REDUCE_INLINE_LAMBDA {
+    const auto move = [&](const auto& formula, auto last) REDUCE_INLINE_LAMBDA {
       for (int64_t row = rows.begin; row < end; ++row) {
         for (int64_t c = 0; c < columns_; ++c)
-          points[row * columns_ + c] = moved(at(row, c), centroid_[c], own);
+          points[row * columns_ + c] = formula(at(row, c), means_[c], last);
       }
     };
-    divisor == 0 ? move(0) : move(divisor);
+    // A constant radius of 0 leaves the division out of its loop.
+    if (divisor == 0) {
+      move(moved<T>, RealOf<T>{0});
+    } else if (std::isinf(divisor)) {
+      move(moved_far<T>, farthest);
+    } else {
+      move(moved<T>, divisor);
+    }
     for (int64_t row = job_.mask ? rows.begin : larger(rows.begin, end); row < rows.end; ++row) {
       for (int64_t c = 0; !keeps(row) && c < columns_; ++c) points[row * columns_ + c] = at(row, c);
     }
@@ -87,7 +93,7 @@ class Cloud {
   int64_t group_;
   Count columns_;
   const T* values_;
-  const T* centroid_;
+  const MeanOf<T>* means_;
   int64_t length_;
 };
 
@@ -120,6 +126,12 @@ void centre_clouds(const Threads& threads, const Job& job, const Centring& centr
 
 void CpuBackend::centre(const Job& means, const Centring& centring) {
   reduce(means);
+  const int64_t split = means.precise_result != nullptr ? means.groups * means.columns : 0;
+  threads_.split(split, threads_.useful_for(split),
+                 [&](int64_t /*part*/, int64_t begin, int64_t end) {
+                   for (int64_t k = begin; k < end; ++k)
+                     centring.store_mean(k, means.precise_result[k]);
+                 });
   with_float_type(means.values.kind, [&]<class T>(T /*zero*/) {
     if (means.columns == 3 && means.values.row_stride == 3 && means.values.column_stride == 1)
       return centre_clouds<T>(threads_, means, centring, std::integral_constant<int64_t, 3>{});

@@ -118,6 +118,8 @@ int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffe
                                job.weights.head_of(piece.first_output) * weights.column_stride;
   const int64_t stride = job.values.column_stride;
   const int width = totals_of(job, piece);
+  const WeightScale scale =
+      job.weight_summary.scale(piece.group, job.weights.head_of(piece.first_output));
   const auto write = [&](auto outputs, const auto& formula_of) REDUCE_INLINE_LAMBDA {
     const auto term = [&](const T* own, int c) REDUCE_INLINE_LAMBDA {
       const auto read = [&](int64_t column) { return as_double(own[column * stride]); };
@@ -130,8 +132,13 @@ int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffe
       // Operand::at() would find the group again for each row, which slows N×3 data by a fifth.
       const int64_t offset = first_weight + weights.gather[row] * weights.row_stride;
       const double weight = load_double(weights.data, weights.kind, offset);
-      for (int c = 0; c < outputs; ++c) buffer[place * width + c] = weight * term(own, c);
-      if (width > outputs) buffer[place * width + outputs] = weight;
+      const double scaled = scale.scaled(weight);
+      double* terms = buffer + place * width;
+      for (int c = 0; c < outputs; ++c) terms[c] = scaled * term(own, c);
+      if (width > outputs) terms[outputs] = scaled;
+      if (scale.underflows(weight)) [[unlikely]] {
+        for (int c = 0; c < outputs; ++c) terms[c] = scale.product(weight, term(own, c));
+      }
     };
     return weights ? for_each_kept_row<T>(job, piece, weighed)
                    : for_each_kept_row<T>(job, piece, bare);

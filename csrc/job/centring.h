@@ -5,14 +5,6 @@
 
 namespace reduce {
 
-// It follows the job for the means of padded float clouds, in their own type and without
-// skip_nonfinite. All three results are contiguous.
-struct Centring {
-  void* points = nullptr;
-  void* radii = nullptr;        // if the points are to be scaled too
-  uint8_t* farthest = nullptr;  // if wanted: whether each row is kept, and lies at its radius
-};
-
 template <class T>
 REDUCE_INLINE T from_bits(uint64_t bits) {
   return std::bit_cast<T>(static_cast<StoredBitsOf<T>>(bits));
@@ -25,23 +17,70 @@ REDUCE_INLINE T as_stored(RealOf<T> value) {
   return from_bits<T>(round_to(value, kKindOf<T>));
 }
 
+// One column's float64 mean. For narrow points it is the sum of two float32 numbers, so that no
+// point needs float64.
+template <class Real>
+struct alignas(8) SplitMean {
+  float high;
+  float low;
+
+  static REDUCE_INLINE SplitMean of(double mean) {
+    const auto high = static_cast<float>(mean);
+    return {high, is_finite(high) ? static_cast<float>(mean - high) : 0};
+  }
+
+  // The result is within a last place of value - mean. The second subtraction errs by half of one.
+  //
+  // If value - high is exact, the only other error is that of `low`. No float32 is nearer to the
+  // mean than `high`, so `low` is no larger than value - mean, and errs by the other half at most.
+  // Otherwise value - high errs by the other half. It is then over |high| / 2, so that the error of
+  // `low` is about 2^-24 of a last place, by which the bound may be passed.
+  REDUCE_INLINE float taken_from(float value) const { return value - high - low; }
+};
+
+template <>
+struct SplitMean<double> {
+  double mean;
+
+  REDUCE_INLINE double taken_from(double value) const { return value - mean; }
+};
+
 template <class T>
-REDUCE_INLINE RealOf<T> centred(T value, T centroid) {
-  const RealOf<T> offset = as_real(value) - as_real(centroid);
+using MeanOf = SplitMean<RealOf<T>>;
+
+template <class T>
+REDUCE_INLINE RealOf<T> centred(T value, MeanOf<T> mean) {
+  const RealOf<T> offset = mean.taken_from(as_real(value));
   return sizeof(T) == 2 ? as_real(as_stored<T>(offset)) : offset;
 }
 
-// A row's reach rises with its distance from the centroid, and is highest for a NaN. It holds the
-// bits of the squared distance. float64 squares may leave the range, so there it is the distance.
+// Where float64 offsets or their squares overflow, they are taken times this.
+inline constexpr double kFarScale = 0x1p-600;
+
+// What centred() gives, but worked out again in float64 if it overflows T. Without the mean's low
+// part, that offset is sure to overflow the radius too. For float64 points it is times kFarScale.
+template <class T>
+REDUCE_INLINE double far_offset(T value, MeanOf<T> mean) {
+  const double offset = centred(value, mean);
+  if constexpr (sizeof(T) == 8) {
+    return is_finite(offset) ? offset * kFarScale : value * kFarScale - mean.mean * kFarScale;
+  } else {
+    return is_finite(offset) ? offset : as_double(value) - mean.high;
+  }
+}
+
+// A row's reach rises with its distance from the mean, and is highest for a NaN. It holds the bits
+// of the squared distance. float64 squares may leave the range, so there it is the distance; and if
+// that overflows too, it is the distance times kFarScale, under a set top bit.
 struct Reach {
   uint64_t bits = 0;
 
   REDUCE_INLINE void merge(Reach other) { bits = larger(bits, other.bits); }
 
-  // `offset(c)` is the centred value in column c.
+  // `offset(c)` is what centred() gives in column c, and `far(c)` what far_offset() gives.
   REDUCE_CALLS_EITHER_SIDE
-  template <class T, class Count, class Offset>
-  static REDUCE_INLINE Reach of_row(Count columns, const Offset& offset) {
+  template <class T, class Count, class Offset, class Far>
+  static REDUCE_INLINE Reach of_row(Count columns, const Offset& offset, const Far& far) {
     const auto squares = [&](double scale) REDUCE_INLINE_LAMBDA {
       double sum = 0;
 #ifdef __CUDA_ARCH__
@@ -54,25 +93,50 @@ struct Reach {
       return sum;
     };
     double size = squares(1);
-    if constexpr (sizeof(T) == 8) {
-      // A power of two changes no bit unless a square left the range, and after these none does.
-      size = size > DBL_MAX    ? sqrt(squares(0x1p-600)) * 0x1p600
-             : size < 0x1p-900 ? scaled_down(sqrt(squares(0x1p600)))
-                               : sqrt(size);
+    if (__builtin_expect(!(size <= DBL_MAX), 0)) {
+      size = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+      for (int64_t c = 0; c < columns; ++c) size += far(c) * far(c);
+      return of_far_squares<T>(size);
     }
-    return {std::bit_cast<uint64_t>(size) & INT64_MAX};
+    // A power of two changes no bit unless a square left the range, and after this one none does.
+    if constexpr (sizeof(T) == 8)
+      size = size < 0x1p-900 ? scaled_down(sqrt(squares(0x1p600))) : sqrt(size);
+    return {std::bit_cast<uint64_t>(size)};
   }
 
-  // The distance, rounded up to T.
+  // The distance, rounded up to `Result`.
+  template <class T, class Result = T>
+  REDUCE_INLINE Result radius() const {
+    const bool is_far = bits >= kFar && bits != kNaN;
+    const double own = is_far ? HUGE_VAL : distance<T>();
+    const uint64_t nearest = round_to(own, kKindOf<Result>);
+    return from_bits<Result>(nearest + (as_double(from_bits<Result>(nearest)) < own ? 1 : 0));
+  }
+
+  // If the radius overflows T, it is in the units of far_offset().
   template <class T>
-  REDUCE_INLINE T radius() const {
-    const double distance =
-        sizeof(T) == 8 ? std::bit_cast<double>(bits) : sqrt(std::bit_cast<double>(bits));
-    const uint64_t nearest = round_to(distance, kKindOf<T>);
-    return from_bits<T>(nearest + (as_double(from_bits<T>(nearest)) < distance ? 1 : 0));
+  REDUCE_INLINE double distance() const {
+    const auto size = std::bit_cast<double>(bits & ~kFar);
+    return sizeof(T) == 8 ? size : sqrt(size);
   }
 
  private:
+  static constexpr uint64_t kFar = uint64_t{1} << 63;
+  static constexpr uint64_t kNaN = UINT64_MAX;
+
+  template <class T>
+  static REDUCE_INLINE Reach of_far_squares(double squares) {
+    if (is_nan(squares)) return {kNaN};
+    if (sizeof(T) < 8) return {std::bit_cast<uint64_t>(squares)};
+    const double scaled = sqrt(squares);
+    const double whole = scaled * (1 / kFarScale);
+    return {is_finite(whole) ? std::bit_cast<uint64_t>(whole)
+                             : kFar | std::bit_cast<uint64_t>(scaled)};
+  }
+
   // A subnormal may have so few bits that it must be rounded up to hold the cloud.
   static REDUCE_INLINE double scaled_down(double distance) {
     const double nearest = distance * 0x1p-600;
@@ -80,13 +144,49 @@ struct Reach {
   }
 };
 
-// A radius of 0 scales nothing. An infinite one gives zeros, also where the offset overflowed.
+// For a radius that is not infinite. One of 0 scales nothing.
 template <class T>
-REDUCE_INLINE T moved(T value, T centroid, RealOf<T> radius) {
-  const RealOf<T> offset = centred(value, centroid);
-  if (radius == 0) return as_stored<T>(offset);
-  const RealOf<T> sign = std::copysign(RealOf<T>{1}, offset);
-  return as_stored<T>((std::isinf(radius) ? sign : offset) / radius);
+REDUCE_INLINE T moved(T value, MeanOf<T> mean, RealOf<T> radius) {
+  const RealOf<T> offset = centred(value, mean);
+  return as_stored<T>(radius == 0 ? offset : offset / radius);
 }
+
+// For a cloud whose radius overflows T.
+template <class T>
+REDUCE_OUTLINE T moved_far(T value, MeanOf<T> mean, Reach farthest) {
+  return from_bits<T>(round_to(far_offset(value, mean) / farthest.distance<T>(), kKindOf<T>));
+}
+
+// It follows the job for the means of padded float clouds, in their own type and without
+// skip_nonfinite. For narrow points that job has precise results too. All arrays are contiguous.
+struct Centring {
+  // A MeanOf<T> for each result of that job. For float64 points, they are those results.
+  void* means = nullptr;
+  void* points = nullptr;
+  void* radii = nullptr;        // if the points are to be scaled too
+  uint8_t* farthest = nullptr;  // if wanted: whether each row is kept, and lies at its radius
+  bool has_wide_radii = false;  // they are float32, for float16 points
+
+  // For narrow points.
+  REDUCE_INLINE void store_mean(int64_t place, double mean) const {
+    static_cast<SplitMean<float>*>(means)[place] = SplitMean<float>::of(mean);
+  }
+
+  template <class T>
+  REDUCE_INLINE void store_radius(int64_t group, T radius, Reach reach) const {
+    if (radii == nullptr) return;
+    if (!std::is_same_v<T, Float16> || !has_wide_radii) {
+      static_cast<T*>(radii)[group] = radius;
+      return;
+    }
+    // The caller's radius is this one rounded to float16, which must overflow if `radius` did. So
+    // this one is rounded up to float16's 11 bits.
+    constexpr uint32_t kExtraBits = (1U << 13) - 1;
+    const auto wide = std::bit_cast<uint32_t>(reach.radius<T, float>());
+    static_cast<float*>(radii)[group] =
+        std::isinf(as_real(radius)) ? std::bit_cast<float>((wide + kExtraBits) & ~kExtraBits)
+                                    : static_cast<float>(as_real(radius));
+  }
+};
 
 }  // namespace reduce

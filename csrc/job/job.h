@@ -81,6 +81,11 @@ inline const char* why_refused(const Job& job) {
       (job.form == Form::kPadded || job.drops_rows() || is_float(job.values.kind)))
     return "modes need integers, and every row of segments or an index";
   if (job.divides_by_weight() && !job.weights) return "there are no weights to divide by";
+  const bool is_reliability = job.divide_by == DivideBy::kReliability;
+  if (is_reliability && (job.weight_summary.sums == nullptr || job.term != TermKind::kOuter))
+    return "only covariances with the sums of their weights divide by those";
+  if (job.weight_summary && !job.divides_by_weight() && !is_reliability)
+    return "only weights that divide are scaled";
   if (job.correction <= -(int64_t{1} << 62) ||
       (job.divides_by_weight() && magnitude_of(job.correction) >> 53 != 0))
     return "the correction is too large";

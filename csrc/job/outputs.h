@@ -13,8 +13,8 @@ enum class Combine : uint8_t {
 };
 
 // A total weight of zero gives `fill`, and so does a divisor of zero. A negative divisor gives
-// `fill` too, except under kWeight.
-enum class DivideBy : uint8_t { kOne, kCount, kWeight, kPositiveWeight };
+// `fill` too, except under kWeight. kReliability is WeightSummary::reliability_divisor().
+enum class DivideBy : uint8_t { kOne, kCount, kWeight, kPositiveWeight, kReliability };
 
 // Results are contiguous, and one that is null is not wanted.
 struct Outputs {
@@ -29,14 +29,17 @@ struct Outputs {
   double* precise_result = nullptr;  // `result` in float64, with NaN for `fill`
   int64_t* states = nullptr;         // the sums not rounded, and their counts
 
-  REDUCE_INLINE bool divides_by_weight() const { return divide_by >= DivideBy::kWeight; }
+  // By a total weight that the job itself adds up.
+  REDUCE_INLINE bool divides_by_weight() const {
+    return divide_by == DivideBy::kWeight || divide_by == DivideBy::kPositiveWeight;
+  }
 
   // The sum of the terms, then that of the weights if it divides.
   REDUCE_INLINE int sums_per_output() const { return divides_by_weight() ? 2 : 1; }
 
   // Whether each output is stored once, and divided by one or by just the count.
   REDUCE_INLINE bool are_simple() const {
-    return !divides_by_weight() && correction == 0 && precise_result == nullptr &&
+    return divide_by <= DivideBy::kCount && correction == 0 && precise_result == nullptr &&
            states == nullptr;
   }
 

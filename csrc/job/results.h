@@ -43,10 +43,24 @@ REDUCE_INLINE bool try_store_rounded(const Job& job, Target target, const Round&
   return precise.decided;
 }
 
+REDUCE_INLINE double reliability_divisor(const Job& job, Target target) {
+  return job.weight_summary.reliability_divisor(target.group, job.correction);
+}
+
+// Integer weights count repeats, so the correction is scaled as they are.
+REDUCE_INLINE Scaled<int64_t> negated_correction(const Job& job, Target target) {
+  return {-job.correction,
+          job.correction == 0 ? 0 : job.weight_summary.scale(target.group).exponent()};
+}
+
 // Stores the results if the estimate settles them, and says whether it did. It settles no state.
 REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum) {
   const int64_t divisor = job.divisor_for(target.count);
   return try_store_rounded(job, target, [&](Kind kind, uint64_t fill) REDUCE_INLINE_LAMBDA {
+    if (job.divide_by == DivideBy::kReliability) {
+      const double weight = reliability_divisor(job, target);
+      return weight <= 0 ? Rounded{fill, true} : try_round_quotient(sum, {weight}, kind);
+    }
     if (divisor <= 0) return Rounded{fill, true};
     if (is_finite(sum.head)) return try_round_mean(sum, divisor, kind);
     return Rounded{round_to(sum.head, kind), job.has_narrow_terms() || sum.error == 0};
@@ -57,7 +71,10 @@ REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum)
 REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum, Estimate weight) {
   const bool weightless = weight.head == 0 && weight.is_one_double();
   if (!weightless && !(fabs(weight.head + weight.tail) > 4 * weight.error)) return false;
-  if (job.correction != 0) weight.add(static_cast<double>(-job.correction));
+  if (job.correction != 0) {
+    const auto [integer, exponent] = negated_correction(job, target);
+    weight.add(static_cast<double>(integer) * power_of_two(exponent));
+  }
   return try_store_rounded(job, target, [&](Kind kind, uint64_t fill) REDUCE_INLINE_LAMBDA {
     if (weightless) return Rounded{fill, true};
     if (job.divide_by != DivideBy::kWeight && weight.head + weight.tail < 0) return Rounded{};
@@ -89,7 +106,9 @@ REDUCE_OUTLINE void store_exact(const Job& job, Target target, int64_t* work, Ex
   const ExactView divisor{work + layout.words(), layout};
   if (job.states != nullptr) return store_state(job, target, sum);
   const bool by_weight = job.divides_by_weight();
-  const bool bad_weight = by_weight && divisor.special() != 0;
+  const bool is_reliability = job.divide_by == DivideBy::kReliability;
+  const double reliability = is_reliability ? reliability_divisor(job, target) : 0;
+  const bool bad_weight = by_weight ? divisor.special() != 0 : !is_finite(reliability);
   const double special = bad_weight ? NAN : sum.special();
   if (special == 0 && (by_weight ? try_store(job, target, estimate_of(sum), estimate_of(divisor))
                                  : try_store(job, target, estimate_of(sum))))
@@ -97,7 +116,9 @@ REDUCE_OUTLINE void store_exact(const Job& job, Target target, int64_t* work, Ex
 
   const bool weightless = by_weight && divisor.is_zero();
   if (!by_weight) divisor.clear();
-  divisor.add({by_weight ? -job.correction : job.divisor_for(target.count), 0});
+  divisor.add(by_weight        ? negated_correction(job, target)
+              : is_reliability ? decompose(bad_weight ? 0 : reliability)
+                               : Scaled<int64_t>{job.divisor_for(target.count), 0});
   const Aligned below = align_left(divisor);
   const bool fills =
       weightless || below.zero || (below.negative && job.divide_by != DivideBy::kWeight);

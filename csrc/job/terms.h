@@ -6,6 +6,7 @@
 #include "job/arrays.h"
 #include "job/nesting.h"
 #include "job/ties.h"
+#include "job/weights.h"
 
 namespace reduce {
 
@@ -23,6 +24,7 @@ struct Terms {
   Factor weights;  // for each row, or each of its heads
   // In place of the values' row and group strides. It lies in the host's memory.
   const Nesting* nesting = nullptr;
+  WeightSummary weight_summary;
 
   // For each group.
   REDUCE_INLINE int64_t outputs() const;
@@ -134,8 +136,9 @@ REDUCE_INLINE double term_of(const Formula& formula, const Read& read) {
   return formula(input);
 }
 
-// A product is exact if both have at most 26 bits, as float32 values do. Else it rounds, the same
-// everywhere. Ties select, since a product with 0 would keep a NaN.
+// For weights that are not scaled. A product is exact if both have at most 26 bits, as float32
+// values do. Else it rounds, the same everywhere. Ties select, since a product with 0 would keep a
+// NaN.
 REDUCE_INLINE double weighted(const Terms& terms, double term, double weight, int64_t column) {
   if (!terms.weights_are_ties) return weight * term;
   return has_tie(static_cast<unsigned>(weight), column % kTiesPerByte) ? term : 0;

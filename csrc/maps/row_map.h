@@ -6,6 +6,8 @@
 
 #include "maps/formulas.h"
 #include "maps/indexing.h"
+#include "maps/nearest.h"
+#include "maps/weight_terms.h"
 #include "maps/whole_rows.h"
 
 namespace reduce {
@@ -16,7 +18,8 @@ using RowMap =
                  Store<SoftmaxStep, float>, Store<SoftmaxStep, double>, Store<Rescale, float>,
                  Store<Rescale, double>, Store<Transform, double>, Store<Quadratic, double>,
                  Store<SquaredDistance, double>, CopyRows<uint8_t>, CopyRows<uint16_t>,
-                 CopyRows<uint32_t>, CopyRows<uint64_t>, MarkKept, Transpose>;
+                 CopyRows<uint32_t>, CopyRows<uint64_t>, MarkKept, Transpose, WeightTerms,
+                 BreakTies>;
 
 template <class T, class... Others>
 inline constexpr bool kIsOneOf = (std::is_same_v<T, Others> || ...);
@@ -24,7 +27,8 @@ inline constexpr bool kIsOneOf = (std::is_same_v<T, Others> || ...);
 // The others take only single columns.
 template <class Map>
 inline constexpr bool kTakesTiles =
-    !kIsOneOf<Map, Store<Quadratic, double>, Store<SquaredDistance, double>, MarkKept, Transpose>;
+    !kIsOneOf<Map, Store<Quadratic, double>, Store<SquaredDistance, double>, MarkKept, Transpose,
+              WeightTerms, BreakTies>;
 
 // Those whose formula goes element by element.
 template <class Map>

@@ -83,9 +83,36 @@ class Call {
   // The reference holds until the next call.
   const Tensor& keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
 
+  c10::Device device() const { return device_; }
+
+  // Memory on the device that lives as long as the call. It is not cleared.
+  template <class T>
+  T* scratch(int64_t count) {
+    const auto options = at::TensorOptions(device_).dtype(at::kByte);
+    return static_cast<T*>(keep(at::empty({count, sizeof(T)}, options)).mutable_data_ptr());
+  }
+
+  // Sets a byte for each row of padded groups to whether the job keeps it.
+  void mark_kept_rows(uint8_t* marks) const {
+    map({job, {}, 1, 1}, MarkKept{{{job.values}}, job.skip_nonfinite ? job.columns : 0, marks});
+  }
+
+  // Turns skip_nonfinite into a mask, for steps that do not read the values.
+  void mark_nonfinite_rows() {
+    if (!job.skip_nonfinite) return;
+    auto* marks = scratch<uint8_t>(job.groups * job.rows);
+    mark_kept_rows(marks);
+    job.mask = {marks, Kind::kBool, 1, job.rows};
+    job.skip_nonfinite = false;
+  }
+
   void reduce(const Outputs& outputs) {
     static_cast<Outputs&>(job) = outputs;
-    run_on(device_, [&](Backend& backend) { backend.reduce(job); });
+    reduce_other(job);
+  }
+
+  void reduce_other(const Job& other) const {
+    run_on(device_, [&](Backend& backend) { backend.reduce(other); });
   }
 
   void map(const Members& members, const RowMap& map) const {

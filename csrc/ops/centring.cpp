@@ -10,9 +10,11 @@ struct Centred {
   Tensor centroid;
   Tensor radius;
   Tensor farthest;
+
+  FourTensors all() const { return {points, centroid, radius, farthest}; }
 };
 
-enum class Steps : uint8_t { kCentre, kScale, kScaleAndMark };
+enum class Steps : uint8_t { kCentre, kScale, kScaleAndMark, kWidenAndMark };
 
 Centred centre_clouds(Steps steps, const Tensor& points, const OptionalTensor& lengths,
                       const OptionalTensor& mask, bool skip_nonfinite) {
@@ -25,8 +27,11 @@ Centred centre_clouds(Steps steps, const Tensor& points, const OptionalTensor& l
   const ScalarType type = points.scalar_type();
   Centred results{new_result(points, points.sym_sizes(), type),
                   new_result(points, clouds.result_shape(false), type)};
-  if (steps != Steps::kCentre) results.radius = new_result(points, clouds.batch_shape(), type);
-  if (steps == Steps::kScaleAndMark)
+  const bool widens = steps == Steps::kWidenAndMark;
+  checks.require(!widens || type == at::kHalf, "points must be float16 for a wide radius");
+  if (steps != Steps::kCentre)
+    results.radius = new_result(points, clouds.batch_shape(), widens ? at::kFloat : type);
+  if (steps >= Steps::kScaleAndMark)
     results.farthest = new_result(points, clouds.rows_shape(), at::kBool);
   if (points.is_meta()) return results;
 
@@ -38,14 +43,19 @@ Centred centre_clouds(Steps steps, const Tensor& points, const OptionalTensor& l
     if (results.farthest.defined()) results.farthest.zero_();
     return results;
   }
-  if (std::exchange(job.skip_nonfinite, false))
-    job.mask = clouds.for_each_row(clouds.keep(kept(points, lengths, mask, true)));
+  clouds.mark_nonfinite_rows();
   static_cast<Outputs&>(job) = outputs;
+  void* means = job.result;
+  if (type != at::kDouble) {
+    static_assert(sizeof(SplitMean<float>) == sizeof(double), "they share one allocation");
+    job.precise_result = clouds.scratch<double>(2 * job.groups * job.columns);
+    means = job.precise_result + job.groups * job.columns;
+  }
   const auto data = [](const Tensor& result) {
     return result.defined() ? result.mutable_data_ptr() : nullptr;
   };
-  const Centring centring{data(results.points), data(results.radius),
-                          static_cast<uint8_t*>(data(results.farthest))};
+  const Centring centring{means, data(results.points), data(results.radius),
+                          static_cast<uint8_t*>(data(results.farthest)), widens};
   run_on(points.device(), [&](Backend& backend) { backend.centre(job, centring); });
   return results;
 }
@@ -65,9 +75,12 @@ TensorTriple normalize(const Tensor& points, const OptionalTensor& lengths,
 
 FourTensors marked_normalize(const Tensor& points, const OptionalTensor& lengths,
                              const OptionalTensor& mask, bool skip_nonfinite) {
-  const Centred results =
-      centre_clouds(Steps::kScaleAndMark, points, lengths, mask, skip_nonfinite);
-  return {results.points, results.centroid, results.radius, results.farthest};
+  return centre_clouds(Steps::kScaleAndMark, points, lengths, mask, skip_nonfinite).all();
+}
+
+FourTensors wide_normalize(const Tensor& points, const OptionalTensor& lengths,
+                           const OptionalTensor& mask, bool skip_nonfinite) {
+  return centre_clouds(Steps::kWidenAndMark, points, lengths, mask, skip_nonfinite).all();
 }
 
 Tensor rescale(const Tensor& points, const OptionalTensor& mask, const Tensor& centre,
@@ -82,7 +95,8 @@ Tensor rescale(const Tensor& points, const OptionalTensor& mask, const Tensor& c
   const c10::SymIntArrayRef shape = points.sym_sizes();
   checks.typed("centre", centre, work, grouped.groups_shape());
   if (is_given(shift)) checks.typed("shift", *shift, work, grouped.groups_shape());
-  checks.typed("radius", radius, type, shape.slice(0, shape.size() - 2));
+  const ScalarType radius_type = radius.scalar_type() == at::kFloat ? at::kFloat : type;
+  checks.typed("radius", radius, radius_type, shape.slice(0, shape.size() - 2));
   checks.typed("pulls", pulls, work, shape.slice(0, shape.size() - 1));
   checks.typed("scaled", scaled, type, shape);
   Tensor result = new_result(points, shape, type);

@@ -4,6 +4,7 @@
 #include "job/results.h"
 #include "ops/dims.h"
 #include "ops/private_operators.h"
+#include "ops/weights.h"
 
 namespace reduce::ops {
 namespace {
@@ -22,7 +23,7 @@ Tensor find_mean(const Tensor& points, const OptionalTensor& lengths, const Opti
 
   Outputs outputs = outputs_for("mean", result, fill_bits);
   if (precise != nullptr) outputs.precise_result = precise->mutable_data_ptr<double>();
-  if (clouds.job.weights) outputs.divide_by = DivideBy::kWeight;
+  divide_by_weights(clouds, outputs);
   clouds.reduce(outputs);
   return result;
 }
@@ -62,12 +63,7 @@ Tensor kept(const Tensor& points, const OptionalTensor& lengths, const OptionalT
   checks.real("points", points);
   Clouds clouds(checks, points, lengths, mask, skip_nonfinite);
   Tensor result = new_result(points, clouds.rows_shape(), at::kBool);
-  if (points.is_meta()) return result;
-
-  const Job& job = clouds.job;
-  clouds.map({job, {}, 1, 1}, MarkKept{{{job.values}},
-                                       job.skip_nonfinite ? job.columns : 0,
-                                       static_cast<uint8_t*>(result.mutable_data_ptr())});
+  if (!points.is_meta()) clouds.mark_kept_rows(static_cast<uint8_t*>(result.mutable_data_ptr()));
   return result;
 }
 

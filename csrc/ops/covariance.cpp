@@ -1,12 +1,40 @@
 // The covariances of clouds and of groups, and the maps behind their gradients.
+#include "job/plain_view.h"
 #include "ops/clouds.h"
 #include "ops/grouped.h"
 
 namespace reduce::ops {
 namespace {
 
+// For float weights and a correction. The call's job is the one for the means.
+void divide_by_reliability(Call& call, Outputs matrices) {
+  Job& job = call.job;
+  matrices.divide_by = DivideBy::kReliability;
+  if (!job.weight_summary) find_weight_ranges(call);
+  if (has_narrow_products(job)) {
+    // These products are exact at any scale, so the loops for their means may ignore the summary.
+    find_weight_sums(call, nullptr);
+    return run_on(call.device(), [&](Backend& backend) { backend.covariance(job, matrices); });
+  }
+  // A rounded product can put the mean a last place from a point that has nearly all the weight,
+  // and the tiny divisor would magnify that offset. So the centre is the mean under weights that
+  // are divided by the largest, whose product is then exact.
+  Job centres = job;
+  auto* ratios = call.scratch<double>(job.row_lists() * job.rows);
+  centres.weights = {{{ratios, Kind::kFloat64, 1, job.form == Form::kPadded ? job.rows : 0}}};
+  centres.weight_summary = {};
+  centres.result_kind = Kind::kFloat64;
+  centres.fill = format_of(Kind::kFloat64).nan();
+  centres.result = std::exchange(centres.precise_result, nullptr);
+  find_weight_sums(call, ratios);
+  call.reduce_other(job);
+  call.reduce_other(centres);
+  job.weight_summary.lifts = matrices.correction == 1;
+  call.reduce_other(job.about_means(matrices));
+}
+
 // The rest of a call whose rows are read, and whose weights are. `shape` is that of the means.
-TensorPair find_covariance(const Checks& checks, Job& job, Sizes shape, int64_t correction,
+TensorPair find_covariance(const Checks& checks, Call& call, Sizes shape, int64_t correction,
                            bool is_weighted, const OptionalScalar& fill, OptionalType dtype) {
   const Tensor& x = checks.input();
   const ScalarType type = checks.result_type("mean", dtype);
@@ -26,14 +54,18 @@ TensorPair find_covariance(const Checks& checks, Job& job, Sizes shape, int64_t 
   if (x.is_meta()) return {means, matrices};
 
   const Tensor centres = new_result(x, means.sym_sizes(), at::kDouble);
+  Job& job = call.job;
   static_cast<Outputs&>(job) = outputs_for("mean", means, fill_bits);
   job.precise_result = centres.mutable_data_ptr<double>();
+  divide_by_weights(call, job);
   Outputs outputs = outputs_for("mean", matrices, fill_bits);
   outputs.correction = correction;
-  if (job.weights) {
-    job.divide_by = DivideBy::kWeight;
-    outputs.divide_by = DivideBy::kPositiveWeight;
+  // Integer weights count repeats. Float weights say only how much each point is to be trusted.
+  if (job.weights && is_float(job.weights.kind) && correction != 0 && job.has_results()) {
+    divide_by_reliability(call, outputs);
+    return {means, matrices};
   }
+  if (job.weights) outputs.divide_by = DivideBy::kPositiveWeight;
   run_on(x.device(), [&](Backend& backend) { backend.covariance(job, outputs); });
   return {means, matrices};
 }
@@ -86,8 +118,8 @@ TensorPair covariance(const Tensor& points, const OptionalTensor& lengths,
   const Checks checks("covariance", "points", points);
   checks.real("points", points);
   Clouds clouds(checks, points, lengths, mask, skip_nonfinite, weights);
-  return find_covariance(checks, clouds.job, clouds.result_shape(false), correction,
-                         is_given(weights), fill, dtype);
+  return find_covariance(checks, clouds, clouds.result_shape(false), correction, is_given(weights),
+                         fill, dtype);
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature.
@@ -110,7 +142,7 @@ TensorPair group_covariance(const Tensor& x, const OptionalTensor& index, Option
     grouped.read_rows(x);
     if (is_given(weights)) grouped.job.weights = {{grouped.row_array(*weights, 0)}};
   }
-  return find_covariance(checks, grouped.job, grouped.groups_shape(), correction, is_given(weights),
+  return find_covariance(checks, grouped, grouped.groups_shape(), correction, is_given(weights),
                          fill, dtype);
 }
 

@@ -5,6 +5,7 @@
 #include "ops/heads.h"
 #include "ops/matrices.h"
 #include "ops/private_operators.h"
+#include "ops/weights.h"
 
 namespace reduce::ops {
 
@@ -121,6 +122,7 @@ class Grouped : public Call {
     job.ties = wanted.ties;
     job.winners = wanted.winners;
     job.weights = {};
+    job.weight_summary = {};
     if (wanted.weights.defined()) job.weights = heads.read_weights(*this, wanted.weights);
     job.weights_are_ties = wanted.chosen.defined();
     if (job.weights_are_ties) {
@@ -130,7 +132,7 @@ class Grouped : public Call {
                                    const Tensor& precise) {
       read_rows(matrix);
       Outputs outputs = outputs_for(wanted.reduce, result, wanted.fill);
-      if (job.weights && wanted.reduce == "mean") outputs.divide_by = DivideBy::kWeight;
+      if (wanted.reduce == "mean") divide_by_weights(*this, outputs);
       if (precise.defined()) outputs.precise_result = precise.mutable_data_ptr<double>();
       reduce(outputs);
     };

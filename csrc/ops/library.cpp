@@ -117,11 +117,16 @@ TORCH_LIBRARY(reduce, library) {
   define(TORCH_FN(marked_normalize),
          "_marked_normalize(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) "
          "-> (Tensor points, Tensor centroid, Tensor radius, Tensor farthest)");
+  define(TORCH_FN(wide_normalize),
+         "_wide_normalize(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) "
+         "-> (Tensor points, Tensor centroid, Tensor radius, Tensor farthest)");
   define(TORCH_FN(rescale),
          "_rescale(Tensor points, Tensor? mask, Tensor centre, Tensor radius, Tensor pulls, "
          "Tensor scaled, Tensor? shift) -> Tensor");
   define(TORCH_FN(squared_distances),
          "_squared_distances(Tensor x, Tensor index, Tensor centre) -> Tensor");
+  define(TORCH_FN(break_ties),
+         "_break_ties(Tensor x, Tensor index, Tensor distances, Tensor nearest) -> Tensor");
   define(TORCH_FN(softmax_slope),
          "_softmax_slope(Tensor x, Tensor softmax, int form, Tensor? list, SymInt num_groups) -> "
          "Tensor");
@@ -131,7 +136,7 @@ TORCH_LIBRARY(reduce, library) {
   // These have integers or bools on one side, or only serve to choose rows, so there is nothing to
   // differentiate.
   for (const char* name : {"partial", "finish", "voxelize", "_counted_voxelize", "group", "_ties",
-                           "_find_ties", "_kept", "_squared_distances"})
+                           "_find_ties", "_kept", "_squared_distances", "_break_ties"})
     library.impl(name, c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
 }
 

@@ -116,9 +116,13 @@ Tensor quadratic(const Tensor& x, int64_t form, const OptionalTensor& list,
 FourTensors marked_normalize(const Tensor& points, const OptionalTensor& lengths,
                              const OptionalTensor& mask, bool skip_nonfinite);
 
+// The same for float16 points. Its radius is float32, and so is finite where float16 overflows.
+FourTensors wide_normalize(const Tensor& points, const OptionalTensor& lengths,
+                           const OptionalTensor& mask, bool skip_nonfinite);
+
 // For clouds: (points - centre) / radius + pulls * scaled + shift, and 0 where the mask is false. A
-// radius of 0 counts as 1. `radius` [...] and `scaled` have the points' type. `pulls` [..., N] and
-// the two [..., C] are float32 or float64, and no narrower than that.
+// radius of 0 counts as 1. `scaled` has the points' type, and so has `radius` [...], unless it is
+// float32. `pulls` [..., N] and the two [..., C] are float32 or float64, and no narrower than that.
 Tensor rescale(const Tensor& points, const OptionalTensor& mask, const Tensor& centre,
                const Tensor& radius, const Tensor& pulls, const Tensor& scaled,
                const OptionalTensor& shift);
@@ -129,6 +133,11 @@ FiveTensors counted_voxelize(const Tensor& points, at::ArrayRef<double> size,
 
 // The squared distance in float64 of each row of [N, C] from its group's `centre`, or 0.
 Tensor squared_distances(const Tensor& x, const Tensor& index, const Tensor& centre);
+
+// `nearest` has a row of each group at its least distance. This gives the lexicographically
+// smallest of the rows at that distance, and the lowest of equal ones.
+Tensor break_ties(const Tensor& x, const Tensor& index, const Tensor& distances,
+                  const Tensor& nearest);
 
 // softmax * (x - the group's sum of softmax * x): the derivative of a softmax in both directions.
 Tensor softmax_slope(const Tensor& x, const Tensor& softmax, int64_t form,

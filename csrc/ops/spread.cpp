@@ -203,21 +203,4 @@ Tensor dots(const Tensor& shares, const Tensor& x, int64_t form, const OptionalT
   return result;
 }
 
-Tensor squared_distances(const Tensor& x, const Tensor& index, const Tensor& centre) {
-  const Checks checks("_squared_distances", "x", x);
-  checks.real("x", x);
-  checks.require(x.dim() == 2 && centre.dim() == 2, "x and centre must be matrices");
-  Grouped grouped(checks, by_index(index, centre.sym_size(0), std::nullopt), x.sym_sizes());
-  checks.typed("centre", centre, at::kDouble, grouped.groups_shape());
-  Tensor result = new_result(x, index.sym_sizes(), at::kDouble);
-  if (x.is_meta()) return result;
-
-  grouped.read_rows(x);
-  const SquaredDistance formula{grouped.job.values, x.size(1),
-                                grouped.keep(centre.contiguous()).const_data_ptr<double>()};
-  grouped.map(grouped.single_column(),
-              Store<SquaredDistance, double>{formula, destination(result, 1)});
-  return result;
-}
-
 }  // namespace reduce::ops

@@ -1,9 +1,11 @@
+import itertools
 import math
 
 import cloud_oracle
 import hostile
 import jobs
 import numpy as np
+import oracle
 import pytest
 import torch
 from oracle import FLOATS, assert_same_bits
@@ -58,13 +60,58 @@ def test_a_subnormal_radius_is_rounded_up(device):
     assert tr.normalize(points).radius.item() == 1e-323
 
 
-@pytest.mark.parametrize(("far", "dtype"), [(60_000, torch.float16), (1.7e308, torch.float64)])
-def test_an_infinite_radius_gives_zeros(far, dtype, device):
-    points = torch.tensor([[far], [-far], [-far]], dtype=dtype, device=device, requires_grad=True)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_radius_too_large_for_the_type_still_scales(dtype, device):
+    far = torch.finfo(dtype).max * 0.75
+    diagonal = torch.tensor([[far, far], [-far, -far]], dtype=dtype)
+    # Here the first point's offset overflows too.
+    line = torch.tensor([[far], [-far], [-far], [-far], [-far]], dtype=dtype)
+    cases = [(diagonal, diagonal.sign().double() * 0.5**0.5), (line, [[1], *[[-0.25]] * 4])]
+    for (points, expected), route in itertools.product(cases, routes_on(device)):
+        with jobs.routes(route):
+            unit, _, radius = actual = tr.normalize(points.to(device))
+        assert radius.item() == math.inf
+        slack = torch.finfo(dtype).eps
+        assert_close(unit.cpu(), torch.as_tensor(expected, dtype=dtype), rtol=slack, atol=0)
+        assert_same_bits(actual, cloud_oracle.normalize(points))
+
+
+def test_derivatives_where_a_float16_radius_overflows(device):
+    points = torch.tensor([[5e4, 5e4], [-5e4, -4e4], [9, -2e4]]).half()
+    tangent = torch.tensor([[1e4, -2e4], [3e4, 0], [0, 1e4]]).half()
+
+    def derivatives(function, move):
+        pulled = torch.func.vjp(function, move(points))[1](move(tangent))[0]
+        return pulled, torch.func.jvp(function, (move(points),), (move(tangent),))[1]
+
+    actual = derivatives(lambda x: tr.normalize(x).points, lambda x: x.to(device))
+    expected = derivatives(lambda x: in_torch(x, torch.ones(3).bool())[0], lambda x: x.double())
+    assert_close(tuple(part.cpu().double() for part in actual), expected, rtol=0, atol=1e-3)
+    assert tr.normalize(points.to(device).requires_grad_()).radius.item() == math.inf
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:3])
+@pytest.mark.parametrize("kind", ["normal", "offset", "band", "subnormal", "saturating"])
+def test_centred_points_lie_within_a_last_place_of_the_float64_offset(kind, dtype, device):
+    points = hostile.values(np.random.default_rng(1), kind, (40, 101, 3), dtype)
+    expected = points.double() - oracle.mean(points, keepdim=True, dtype=torch.float64)
+    actual = tr.center(points.to(device)).cpu()
+    size = expected.abs().to(dtype)
+    last_place = size.nextafter(size + math.inf).double() - size.double()
+    assert ((actual.double() - expected).abs() <= last_place).all()
+
+
+@pytest.mark.parametrize("rows", [1000, 100_000])
+def test_a_float32_utm_cloud_ends_up_centred(rows, device):
+    points = torch.randn(rows, 3, device=device) * 50 + torch.tensor([5e5, 5.4e6, 300]).to(device)
+    assert tr.center(points).double().mean(0).abs().max() < 1e-5
     unit, centroid, radius = tr.normalize(points)
-    assert (unit.tolist(), radius.item()) == ([[0]] * 3, math.inf)
-    (gradient,) = torch.autograd.grad(unit.sum() + 3 * centroid.sum(), points)
-    assert gradient.tolist() == [[1]] * 3
+    assert_same_bits([unit, centroid], [tr.center(points) / radius, tr.mean(points)])
+
+
+def test_an_infinite_value_leaves_the_other_offsets_infinite(device):
+    actual = tr.center(torch.tensor([1, math.inf], device=device))
+    assert_same_bits(actual, oracle.as_tensor([-math.inf, math.nan], torch.float32, (2,)))
 
 
 def test_the_radius_is_a_correctly_rounded_root(device):

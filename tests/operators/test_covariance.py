@@ -34,7 +34,7 @@ def test_too_few_points_give_fill(device):
     assert torch.autograd.grad(cov.sum(), x)[0][0].tolist() == [0, 0, 0]
 
 
-def test_weights_count_repeats(device):
+def test_integer_weights_count_repeats(device):
     x, repeats = torch.randint(-99, 99, (7, 3)).float(), torch.tensor([1, 2, 0, 4, 8, 16, 1])
     expected = cloud_oracle.covariance(x.repeat_interleave(repeats, 0))
     assert_same_bits(tr.covariance(x.to(device), weights=repeats.to(device)), expected)
@@ -42,7 +42,14 @@ def test_weights_count_repeats(device):
 
 @pytest.mark.parametrize(
     ("weights", "correction", "mean", "cov"),
-    [([0.5, 0.5], 1, 2, 7), ([0.5, 0.5], 0, 2, 1), ([1, -1], -1, 7, 7), ([-1, -1], 0, 2, 7)],
+    [
+        ([0.5, 0.5], 1, 2, 2),
+        ([0.5, 0.5], 0, 2, 1),
+        ([0.1, 0.1], 2, 2, 7),
+        ([0.1, 0], 1, 1, 7),
+        ([1, -1], -1, 7, 7),
+        ([-1, -1], 0, 2, 7),
+    ],
 )
 def test_what_weights_leave_to_fill(weights, correction, mean, cov, device):
     x, weights = (
@@ -89,9 +96,8 @@ def test_a_correction_past_any_count(device):
 def in_torch(x, weights):
     mean = (weights[..., None] * x).sum(-2) / weights.sum(-1, keepdim=True)
     offsets = x - mean.unsqueeze(-2)
-    return mean, (weights[..., None] * offsets).mT @ offsets / (weights.sum(-1) - 1)[
-        ..., None, None
-    ]
+    divisor = weights.sum(-1) - weights.square().sum(-1) / weights.sum(-1)
+    return mean, (weights[..., None] * offsets).mT @ offsets / divisor[..., None, None]
 
 
 @pytest.mark.parametrize("columns", [2, 3, 6, 9])

@@ -53,6 +53,17 @@ def test_reference_bits(data, name, cloud):
         assert_same_bits(tr.segment(finite, ptr, "sum")[0], bits("column_sum_hex"))
 
 
+def test_a_centred_cloud_has_no_mean_left(cloud):
+    centred = tr.center(cloud[cloud.isfinite().all(1)])
+    assert centred.double().mean(0).abs().max() < 1e-4
+
+
+def test_shuffling_changes_no_nearest_point(cloud):
+    size = float(tr.normalize(cloud[:, :3], skip_nonfinite=True).radius) / 200
+    chosen = [x[tr.voxel_sample(x, size).indices] for x in (cloud[:, :3], shuffled(cloud[:, :3]))]
+    assert torch.equal(*chosen)
+
+
 def test_nist_means(data, device):
     certified = json.loads((data / "nist" / "certified.json").read_text())
     assert certified

@@ -182,17 +182,31 @@ def test_counts_weigh_the_means_of_voxels(device):
     assert tr.mean(voxels.points, weights=voxels.counts).tolist() == [3]
 
 
-def test_the_nearest_point_and_the_lowest_row_on_a_tie(device):
+def test_the_nearest_point_and_the_smallest_on_a_tie(device):
     points = torch.tensor([[5.75], [0.0], [5.25], [0.875], [math.nan], [0.5]], device=device)
     indices, inverse, counts = tr.voxel_sample(points, 1)
     assert (indices.tolist(), inverse.tolist(), counts.tolist()) == (
-        [5, 0],
+        [5, 2],
         [1, 0, 1, 0, -1, 0],
         [3, 2],
     )
     assert tr.voxel_sample(points, 1, "first").indices.tolist() == [1, 0]
     with pytest.raises(ValueError, match=r'keep must be "nearest".*but is "last"'):
         tr.voxel_sample(points, 1, "last")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.int32])
+@pytest.mark.parametrize("size", [2, 4, 64])
+def test_ties_on_a_lattice_do_not_depend_on_the_order_of_rows(size, dtype, device, threads):
+    """Each place holds two points, so the lowest row decides in the end."""
+    threads(3)
+    lattice = torch.cartesian_prod(*[torch.arange(32)] * 3).repeat(2, 1)
+    points = lattice[torch.randperm(len(lattice))].to(dtype)
+    indices = tr.voxel_sample(points.to(device), size).indices.cpu()
+    step = min(size, 32)
+    expected = torch.cartesian_prod(*[torch.arange(step // 2 - 1, 32, step)] * 3)
+    assert_same_bits(points[indices], expected.to(dtype))
+    assert_same_bits(indices, cloud_oracle.voxel_sample(points, [size])[0])
 
 
 def test_a_random_point_is_uniform_and_follows_the_seed(device):

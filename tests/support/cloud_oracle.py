@@ -9,33 +9,64 @@ import torch
 from oracle import as_array, as_tensor, exact_sum, round_to
 
 
-def moments(rows, weights, correction, fill, dtype):
+def reliability_divisor(scaled, is_highest, correction):
+    """In the float64 steps of the library. test_weights.py holds it to the true value.
+
+    It also gives the binades by which a lone heavy point lifts all weights.
+    """
+    count, top, rest = int(is_highest.sum()), float(scaled.max()), scaled[~is_highest]
+    others, squares = (round_to(exact_sum(terms), torch.float64) for terms in (rest, rest * rest))
+    is_lone = count == 1 and abs(others) < 2.0**-300 and squares < 2.0**-600
+    lift, tops = 300 if is_lone and correction == 1 else 0, count * top
+    rest = others * 2.0**lift * (2 * tops + others) - correction * squares * 2.0**lift
+    above = (count - correction) * top * tops + rest
+    return Fraction(above / (tops + others) if tops + others else 0), lift
+
+
+def divisor_of(weights, is_reliability, correction):
+    """The divisor for scaled weights, and their shift. It is NaN if a weight is not finite."""
+    shift = oracle.weight_shift(weights)
+    scaled = np.ldexp(weights, shift)
+    total = exact_sum(scaled)
+    if isinstance(total, float):
+        return math.nan, shift
+    if not is_reliability or len(weights) == 0:
+        return total and total - correction * Fraction(2) ** shift, shift
+    divisor, lift = reliability_divisor(scaled, weights == weights.max(), correction)
+    return divisor, shift + lift
+
+
+def moments(rows, weights, is_reliability, has_exact_products, correction, fill, dtype):
     """One group's means and matrix, as flat lists. Without weights, each row counts once."""
     fill = math.nan if fill is None else fill
+    weights = np.ones(len(rows)) if weights is None else weights
+    divisor, shift = divisor_of(weights, is_reliability, correction)
 
-    def mean(column, own_type, own_fill):
-        if weights is None:
-            return oracle.combine(column, "mean", own_type, own_fill)
-        return oracle.weighted_mean(column, weights, own_type, own_fill)
+    def centre(column):
+        if has_exact_products or not is_reliability or not weights.any():
+            return oracle.weighted_mean(column, weights, torch.float64, math.nan)
+        return oracle.weighted_mean(column, weights / abs(weights).max(), torch.float64, math.nan)
 
     def entry(products):
-        total = len(rows) if weights is None else exact_sum(weights)
-        if isinstance(total, float):
+        if isinstance(divisor, float):
             return math.nan
-        if total == 0 or total <= correction:
+        if divisor <= 0:
             return round_to(fill, dtype)
-        above = exact_sum(products if weights is None else weights * products)
-        return above if isinstance(above, float) else round_to(above / (total - correction), dtype)
+        above = exact_sum(oracle.scaled_products(products, weights, shift))
+        return above if isinstance(above, float) else round_to(above / divisor, dtype)
 
     with np.errstate(all="ignore"):
-        offsets = (rows - [mean(column, torch.float64, math.nan) for column in rows.T]).T
+        offsets = (rows - [centre(column) for column in rows.T]).T
         matrix = [entry(a * b) for a in offsets for b in offsets]
-    return [mean(column, dtype, fill) for column in rows.T], matrix
+    return [oracle.weighted_mean(column, weights, dtype, fill) for column in rows.T], matrix
 
 
-def stacked_moments(x, groups, shape, correction, fill, dtype):
+def stacked_moments(x, weights, groups, shape, correction, fill, dtype):
     dtype = dtype or x.dtype
-    found = [moments(rows, weights, correction, fill, dtype) for rows, weights in groups]
+    is_reliability = weights is not None and weights.is_floating_point() and correction != 0
+    are_narrow = is_reliability and {x.dtype, weights.dtype} <= set(oracle.FLOATS[:3])
+    options = (is_reliability, are_narrow, correction, fill, dtype)
+    found = [moments(rows, own, *options) for rows, own in groups]
     return (
         as_tensor([mean for mean, _ in found], dtype, shape),
         as_tensor([matrix for _, matrix in found], dtype, (*shape, *x.shape[1:][-1:])),
@@ -55,7 +86,7 @@ def covariance(
     clouds = oracle.kept_clouds(points, lengths, mask, skip_nonfinite, weights)
     groups = ((rows, None if weights is None else own) for rows, own in clouds)
     return stacked_moments(
-        points, groups, oracle.cloud_shape(points, False), correction, fill, dtype
+        points, weights, groups, oracle.cloud_shape(points, False), correction, fill, dtype
     )
 
 
@@ -79,18 +110,21 @@ def group_covariance(
         (rows[members.rows[own]], None if factors is None else factors[own])
         for own in members.split()
     )
-    return stacked_moments(x, groups, (members.num_groups, *x.shape[1:]), correction, fill, dtype)
+    return stacked_moments(
+        x, weights, groups, (members.num_groups, *x.shape[1:]), correction, fill, dtype
+    )
 
 
 def distance(row):
-    """As float64 would give it with no limit to its exponent, and then rounded up to a float64."""
-    if not all(map(math.isfinite, row)) or not any(row):
-        return sum(map(abs, row))
-    shift = math.frexp(max(map(abs, row)))[1]
+    """Of Fractions, as float64 would give it with no limit to its exponent."""
+    if not any(row):
+        return Fraction(0)
+    largest = max(map(abs, row))
+    unit = Fraction(2) ** (largest.numerator.bit_length() - largest.denominator.bit_length())
     squares = 0.0
     for value in row:
-        squares += math.ldexp(value, -shift) * math.ldexp(value, -shift)
-    return rounded_up(Fraction(math.sqrt(squares)) * Fraction(2) ** shift, torch.float64)
+        squares += float(value / unit) * float(value / unit)
+    return Fraction(math.sqrt(squares)) * unit
 
 
 def rounded_up(value, dtype):
@@ -98,19 +132,51 @@ def rounded_up(value, dtype):
     return (nearest.nextafter(nearest + math.inf) if nearest.item() < value else nearest).item()
 
 
+def in_53_bits(value):
+    """A Fraction of any large size, rounded as float64 would with no limit to its exponent."""
+    return Fraction(float(value / 2**100)) * 2**100
+
+
+def scaled(offsets, values, means):
+    """The kept rows of a cloud over their radius, and that radius."""
+    if offsets.isnan().any():
+        return offsets * math.nan, math.nan
+
+    def unbounded(offset, value, mean):
+        is_finite = math.isfinite(offset)
+        return Fraction(offset) if is_finite else in_53_bits(Fraction(value) - Fraction(mean))
+
+    rows = [
+        list(map(unbounded, own, row, means))
+        for own, row in zip(offsets.tolist(), values.tolist(), strict=True)
+    ]
+    farthest = max(map(distance, rows), default=0)
+    radius = rounded_up(farthest, offsets.dtype)
+    if radius < math.inf:
+        return offsets / torch.full_like(offsets, radius or 1), radius
+    sizes = [
+        round_to(float(abs(offset) / farthest), offsets.dtype) for row in rows for offset in row
+    ]
+    return as_tensor(sizes, offsets.dtype, offsets.shape).copysign(offsets), radius
+
+
 def centred(points, scales, lengths=None, mask=None, skip_nonfinite=False):
     """In torch's own arithmetic, whose differences and quotients are correctly rounded."""
     _, kept = oracle.kept_points(points, lengths, mask, skip_nonfinite)
     cloud = points.detach().cpu().reshape(*kept.shape, 1 if points.dim() == 1 else points.size(-1))
-    centroid = oracle.mean(cloud, lengths, mask, skip_nonfinite=skip_nonfinite)
-    moved, radii = cloud - centroid.unsqueeze(-2), []
+    choice = {"lengths": lengths, "mask": mask, "skip_nonfinite": skip_nonfinite}
+    centroid, mean = (oracle.mean(cloud, **choice, dtype=own) for own in (None, torch.float64))
+    parts = [mean]
+    if cloud.dtype != torch.float64:
+        parts = [mean.float(), (mean - mean.float()).float().where(mean.isfinite(), 0)]
+    moved, radii = cloud.to(parts[0].dtype), []
+    for part in parts:
+        moved = moved - part.unsqueeze(-2)
+    moved = moved.to(cloud.dtype)
     for batch in np.ndindex(*kept.shape[:-1]) if scales else []:
-        lengths = [distance(row) for row in as_array(moved[batch])[kept[batch]].tolist()]
-        radii.append(rounded_up(float(np.max([0.0, *lengths])), cloud.dtype))
-        if radii[-1] == math.inf:
-            moved[batch] = torch.zeros(()).copysign(moved[batch])
-        elif radii[-1] != 0:
-            moved[batch] /= torch.full_like(moved[batch], radii[-1])
+        own, means = torch.from_numpy(kept[batch]), parts[0][batch].tolist()
+        moved[batch][own], radius = scaled(moved[batch][own], cloud[batch][own], means)
+        radii.append(radius)
     bits = oracle.BITS[cloud.element_size()]
     moved = as_tensor(moved, cloud.dtype, cloud.shape).view(bits)
     moved = torch.where(torch.from_numpy(kept).unsqueeze(-1), moved, cloud.view(bits))
@@ -190,5 +256,6 @@ def voxel_sample(points, size, keep="nearest", batch=None, origin=None):
         squares = np.zeros(len(own))
         for offsets in (rows[own.numpy()] - mean).T if keep == "nearest" else []:
             squares += offsets * offsets
-        indices.append(own[squares.argmin()])
+        tied = own[squares == squares.min()].tolist()
+        indices.append(min(tied, key=lambda row: rows[row].tolist() if keep == "nearest" else []))
     return torch.tensor(indices, dtype=torch.int64), inverse, ptr.diff()

@@ -166,14 +166,34 @@ def cloud_shape(points, keepdim):
     return (*points.shape[:-2], *([1] if keepdim else []), *points.shape[1:][-1:])
 
 
+def weight_shift(weights):
+    """The power of two that brings the largest into (1/2, 1]."""
+    fraction, exponent = math.frexp(abs(weights).max(initial=0))
+    return (fraction == 0.5) - exponent
+
+
+def scaled_products(terms, weights, shift):
+    """Each is rounded once, also where its scaled weight alone would underflow."""
+    scaled = np.ldexp(weights, shift)
+    with np.errstate(all="ignore"):
+        products = terms * scaled
+        for i in np.flatnonzero(np.ldexp(scaled, -shift) != weights):
+            if np.isfinite(terms[i]) and np.isfinite(weights[i]):
+                exact = Fraction(terms[i]) * Fraction(weights[i]) * Fraction(2) ** shift
+                products[i] = round_to(exact, torch.float64)
+            else:
+                products[i] = terms[i] * weights[i]
+    return products
+
+
 def weighted_mean(column, weights, dtype, fill):
-    total = exact_sum(weights)
+    shift = weight_shift(weights)
+    total = exact_sum(np.ldexp(weights, shift))
     if isinstance(total, float):
         return math.nan
     if total == 0:
         return round_to(fill, dtype)
-    with np.errstate(all="ignore"):
-        products = exact_sum(column * weights)
+    products = exact_sum(scaled_products(column, weights, shift))
     if isinstance(products, float):
         return products if total > 0 else -products
     return round_to(products / total, dtype)

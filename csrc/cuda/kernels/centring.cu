@@ -12,8 +12,10 @@ template <class T>
 class Stretch {
  public:
   // `rows` are far fewer than 2^31.
-  __device__ __forceinline__ Stretch(const Job& job, int64_t group, RowRange rows, int lanes)
+  __device__ __forceinline__ Stretch(const Job& job, const Centring& centring, int64_t group,
+                                     RowRange rows, int lanes)
       : job_(job),
+        centring_(centring),
         group_(group),
         first_(rows.begin),
         rows_(static_cast<int>(rows.size())),
@@ -23,7 +25,7 @@ class Stretch {
         lane_(thread_in_block() & (lanes - 1)),
         lanes_(lanes),
         values_(start_in<T>(job.values, group) + rows.begin * job.values.row_stride),
-        centroid_(static_cast<const T*>(job.result) + group * job.columns) {}
+        means_(static_cast<const MeanOf<T>*>(centring.means) + group * job.columns) {}
 
   __device__ __forceinline__ Reach measure() const {
     Reach farthest;
@@ -31,20 +33,21 @@ class Stretch {
     return farthest;
   }
 
-  __device__ __forceinline__ void write(const Centring& centring, Reach farthest) const {
+  __device__ __forceinline__ void write(Reach farthest) const {
     const T radius = farthest.radius<T>();
-    if (centring.radii != nullptr && first_ == 0 && lane_ == 0)
-      static_cast<T*>(centring.radii)[group_] = radius;
-    T* points = static_cast<T*>(centring.points) + (group_ * job_.rows + first_) * job_.columns;
-    if (has_whole_packs(points)) {
+    if (first_ == 0 && lane_ == 0) centring_.store_radius(group_, radius, farthest);
+    T* points = static_cast<T*>(centring_.points) + (group_ * job_.rows + first_) * job_.columns;
+    if (std::isinf(as_real(radius))) {
+      move_far(points, farthest);
+    } else if (has_whole_packs(points)) {
       move_packs(points, as_real(radius));
     } else if (job_.columns == 3) {
       move(points, std::integral_constant<int, 3>{}, as_real(radius));
     } else {
       move(points, job_.columns, as_real(radius));
     }
-    if (centring.farthest == nullptr) return;
-    uint8_t* marks = centring.farthest + group_ * job_.rows + first_;
+    if (centring_.farthest == nullptr) return;
+    uint8_t* marks = centring_.farthest + group_ * job_.rows + first_;
     for (int row = lane_; row < rows_; row += lanes_) marks[row] = 0;
     for_each_reach([&](int row, Reach reach) {
       if (reach.bits == farthest.bits) marks[row] = 1;
@@ -60,17 +63,24 @@ class Stretch {
     return values_[row * job_.values.row_stride + column * job_.values.column_stride];
   }
 
+  // A row whose squares overflow is read again, which spares the usual case registers.
+  template <class Count, class Offset>
+  __device__ __forceinline__ Reach reach_of(int row, Count columns, const Offset& offset) const {
+    return Reach::of_row<T>(columns, offset,
+                            [&](int64_t c) { return far_offset(at(row, c), means_[c]); });
+  }
+
   // For the lane's kept rows.
   template <class Visit>
   __device__ __forceinline__ void for_each_reach(const Visit& visit) const {
     if (job_.columns != 3 || length_ == 0) {
       for (int row = lane_; row < length_; row += lanes_) {
-        const auto offset = [&](int64_t c) { return centred(at(row, c), centroid_[c]); };
-        if (keeps(row)) visit(row, Reach::of_row<T>(job_.columns, offset));
+        const auto offset = [&](int64_t c) { return centred(at(row, c), means_[c]); };
+        if (keeps(row)) visit(row, reach_of(row, job_.columns, offset));
       }
       return;
     }
-    const auto centroid = Pack<T, 3>::load(centroid_, 1);
+    const auto means = Pack<MeanOf<T>, 3>::load(means_, 1);
 #pragma unroll 1
     for (int first = lane_; first < length_; first += kCentredRows * lanes_) {
       Pack<T, 3> point[kCentredRows] = {};
@@ -83,9 +93,9 @@ class Stretch {
       }
 #pragma unroll
       for (int i = 0; i < kCentredRows; ++i) {
-        const auto offset = [&](int64_t c) { return centred(point[i][c], centroid[c]); };
-        if (is_kept[i])
-          visit(first + i * lanes_, Reach::of_row<T>(std::integral_constant<int, 3>{}, offset));
+        const int row = first + i * lanes_;
+        const auto offset = [&](int64_t c) { return centred(point[i][c], means[c]); };
+        if (is_kept[i]) visit(row, reach_of(row, std::integral_constant<int, 3>{}, offset));
       }
     }
   }
@@ -103,7 +113,7 @@ class Stretch {
   __device__ __forceinline__ void move_packs(T* points, RealOf<T> radius) const {
     using Values = Pack<T, kPack>;
     const int packs = rows_ * 3 / kPack;
-    const auto centroid = Pack<T, 3>::load(centroid_, 1);
+    const auto means = Pack<MeanOf<T>, 3>::load(means_, 1);
 #pragma unroll 1
     for (int first = lane_; first < packs; first += kCentredPacks * lanes_) {
       Values values[kCentredPacks] = {};
@@ -117,10 +127,8 @@ class Stretch {
         const int element = (first + i * lanes_) * kPack;
         if (element >= rows_ * 3) break;
         const int column = element % 3;
-        const auto turned = Pack<T, 3>::of([&](int k) {
-          return column == 0   ? centroid[k]
-                 : column == 1 ? centroid[(k + 1) % 3]
-                               : centroid[(k + 2) % 3];
+        const auto turned = Pack<MeanOf<T>, 3>::of([&](int k) {
+          return column == 0 ? means[k] : column == 1 ? means[(k + 1) % 3] : means[(k + 2) % 3];
         });
         Values::of([&](int k) {
           return element + k < 3 * length_ ? moved(values[i][k], turned[k % 3], radius)
@@ -156,12 +164,23 @@ class Stretch {
       for (int i = 0; i < kCentredElements; ++i) {
         if (place[i].row >= rows_) break;
         points[i * lanes_] =
-            keeps(place[i].row) ? moved(value[i], centroid_[place[i].column], radius) : value[i];
+            keeps(place[i].row) ? moved(value[i], means_[place[i].column], radius) : value[i];
       }
     }
   }
 
+  __device__ __forceinline__ void move_far(T* points, Reach farthest) const {
+#pragma unroll 1
+    for (int64_t element = lane_; element < rows_ * job_.columns; element += lanes_) {
+      const auto row = static_cast<int>(element / job_.columns);
+      const int64_t column = element % job_.columns;
+      const T value = at(row, column);
+      points[element] = keeps(row) ? moved_far(value, means_[column], farthest) : value;
+    }
+  }
+
   const Job& job_;
+  const Centring& centring_;
   int64_t group_;
   int64_t first_;
   int rows_;
@@ -169,10 +188,10 @@ class Stretch {
   int lane_;
   int lanes_;
   const T* values_;
-  const T* centroid_;
+  const MeanOf<T>* means_;
 };
 
-template <class T, class Sum>
+template <class T>
 __global__ void __maxnreg__(kTeamRegisters)
     centre_short_clouds(const __grid_constant__ TeamLayout layout, const __grid_constant__ Job job,
                         const __grid_constant__ Centring centring) {
@@ -180,31 +199,42 @@ __global__ void __maxnreg__(kTeamRegisters)
   const GroupWork work(layout, job, {thread_in_grid() >> layout.lanes_log2});
   unsigned open = 0;
   for (int first = 0; first < job.columns; first += kPointColumns) {
-    Team<ValueReader<T, kPointColumns>, Combine::kExactSum, Sum> team;
+    Team<ValueReader<T, kPointColumns>, Combine::kExactSum> team;
     team.reduce({job, {work.unit.group, first / kPointColumns, false}}, work.rows, lanes);
     const SmallCount divisor = job.small_divisor_for(team.count());
 #pragma unroll
     for (int slot = 0; slot < kPointColumns; ++slot) {
       if (!work.stores || first + slot >= job.columns) break;
-      const Rounded mean = try_round(team.totals()[slot], divisor, kKindOf<T>);
-      store_as(kKindOf<T>, job.result, work.unit.group * job.columns + first + slot,
-               job.or_fill(team.count(), mean.bits));
+      const int64_t place = work.unit.group * job.columns + first + slot;
+      Rounded mean = try_round(team.totals()[slot], divisor, kKindOf<T>);
+      store_as(kKindOf<T>, job.result, place, job.or_fill(team.count(), mean.bits));
+      if constexpr (sizeof(T) < 8) {
+        const Rounded precise = try_round(team.totals()[slot], divisor, Kind::kFloat64);
+        centring.store_mean(place, std::bit_cast<double>(precise.bits));
+        mean.decided &= precise.decided;
+      }
       open |= mean.decided ? 0U : 1U << (first + slot);
     }
     sync_team(lanes);
   }
-  if (__any_sync(kWholeWarp, open != 0))
+  if (__any_sync(kWholeWarp, open != 0)) {
     help_teams<ValueReader<T, 1>, Combine::kExactSum>(job, layout, thread_in_grid(),
                                                       kMaxCentredColumns, open);
+    __syncwarp();
+    while (sizeof(T) < 8 && open != 0) {
+      const int64_t place = work.unit.group * job.columns + pop_lane(open);
+      centring.store_mean(place, job.precise_result[place]);
+    }
+  }
   sync_team(lanes);
 
-  const Stretch<T> cloud(job, work.unit.group, {0, work.fits ? job.rows : 0}, lanes);
+  const Stretch<T> cloud(job, centring, work.unit.group, {0, work.fits ? job.rows : 0}, lanes);
   Reach farthest;
   if (centring.radii != nullptr) {
     farthest = cloud.measure();
     merge_in_team(lanes, farthest);
   }
-  if (work.fits) cloud.write(centring, farthest);
+  if (work.fits) cloud.write(farthest);
 }
 
 struct Stretches {
@@ -214,9 +244,19 @@ struct Stretches {
   unsigned long long* reaches;  // of each cloud, if it has a radius
 };
 
+// Splits the means of narrow points, and clears the reaches. It has a thread for each mean, and so
+// at least one for each cloud.
+__global__ void prepare_stretches(const double* precise, int64_t columns, int64_t groups,
+                                  Centring centring, unsigned long long* reaches) {
+  const int64_t place = thread_in_grid();
+  if (precise != nullptr && place < groups * columns) centring.store_mean(place, precise[place]);
+  if (reaches != nullptr && place < groups) reaches[place] = 0;
+}
+
 // Measuring goes backwards, since the cache still holds what the launch before read last.
 template <class T, bool kWrites>
-__global__ void __launch_bounds__(kSimpleThreads)
+__global__ void __launch_bounds__(kSimpleThreads,
+                                  kWrites ? kMovingBlocksPerSm : kMeasuringBlocksPerSm)
     centre_stretches(const __grid_constant__ Stretches stretches, const __grid_constant__ Job job,
                      const __grid_constant__ Centring centring) {
   const int lanes = 1 << stretches.lanes_log2;
@@ -225,11 +265,11 @@ __global__ void __launch_bounds__(kSimpleThreads)
   const bool is_present = stretches.in_cloud.quotient(number) < job.groups;
   const int64_t group = is_present ? stretches.in_cloud.quotient(number) : 0;
   const int64_t first = stretches.in_cloud.remainder(number) * stretches.rows;
-  const Stretch<T> stretch(
-      job, group, {first, is_present ? smaller(job.rows, first + stretches.rows) : first}, lanes);
+  const Stretch<T> stretch(job, centring, group,
+                           {first, is_present ? smaller(job.rows, first + stretches.rows) : first},
+                           lanes);
   if constexpr (kWrites) {
-    if (is_present)
-      stretch.write(centring, {stretches.reaches != nullptr ? stretches.reaches[group] : 0});
+    if (is_present) stretch.write({stretches.reaches != nullptr ? stretches.reaches[group] : 0});
   } else {
     Reach farthest = stretch.measure();
     merge_in_team(lanes, farthest);
@@ -245,18 +285,19 @@ void centre_by_teams(Context& context, const Job& means, const Centring& centrin
   Job unit = means;
   unit.columns = 1;  // One team takes them all.
   with_float_type(means.values.kind, [&]<class T>(T /*zero*/) {
-    with_sum_type<RealOf<T>>(context, means, [&](auto sum) {
-      const auto [layout, shape] =
-          lay_out_teams<ValueReader<T, kPointColumns>, Combine::kExactSum>(context, unit);
-      launch(context, centre_short_clouds<T, decltype(sum)>, shape, layout, means, centring);
-    });
+    const auto [layout, shape] =
+        lay_out_teams<ValueReader<T, kPointColumns>, Combine::kExactSum>(context, unit);
+    launch(context, centre_short_clouds<T>, shape, layout, means, centring);
   });
 }
 
 void centre_by_stretches(Context& context, const Job& means, const Centring& centring) {
-  unsigned long long* reaches = centring.radii != nullptr
-                                    ? cleared_scratch<unsigned long long>(context, means.groups)
-                                    : nullptr;
+  auto* reaches =
+      centring.radii != nullptr ? context.scratch<unsigned long long>(means.groups) : nullptr;
+  if (means.precise_result != nullptr || reaches != nullptr) {
+    launch(context, prepare_stretches, one_thread_each(means.groups * means.columns),
+           means.precise_result, means.columns, means.groups, centring, reaches);
+  }
   const auto run = [&](auto kernel, int64_t rows, int64_t bundles) {
     const int lanes_log2 = bit_width(std::clamp<int64_t>(bundles, 1, kSimpleThreads)) - 1;
     const int64_t count = larger<int64_t>(ceil_div(means.rows, rows), 1);

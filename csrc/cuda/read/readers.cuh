@@ -234,7 +234,8 @@ class TermReader {
         formula_(Formula::of(job, unit.group, unit.number)),
         values_(job.values, unit.group, formula_.column),
         weights_(job.weights, unit.group, {job.weights.head_of(unit.number)}),
-        mask_(start_in<Bool>(job.mask, unit.group)) {}
+        mask_(start_in<Bool>(job.mask, unit.group)),
+        scale_(job.weight_summary.scale(unit.group, job.weights.head_of(unit.number))) {}
 
   __device__ __forceinline__ auto read(const Bundle<kRows>& bundle) const {
     Loaded<Term, kRows, kSlots> loaded;
@@ -253,10 +254,17 @@ class TermReader {
       else
         values_.read_doubles(bundle, take);
       if (kSums == 2 || (!kBareFloat32 && job_.weights)) {
-        weights_.read_doubles(bundle, [&](int i, int /*k*/, double weight) {
-          loaded.term[i][0] = weighted(job_, loaded.term[i][0], weight, formula_.column[0]);
-          if constexpr (kSums == 2) loaded.term[i][1] = weight;
-        });
+        double weight[kRows];
+        weights_.read_doubles(bundle, [&](int i, int /*k*/, double own) { weight[i] = own; });
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          double& term = loaded.term[i][0];
+          const bool is_scaled = scale_.exponent() != 0;
+          term = is_scaled ? scale_.product(weight[i], term)
+                           : weighted(job_, term, weight[i], formula_.column[0]);
+          if constexpr (kSums == 2)
+            loaded.term[i][1] = is_scaled ? scale_.scaled(weight[i]) : weight[i];
+        }
       }
     }
     // The plan has marked the rows that are not finite.
@@ -271,6 +279,7 @@ class TermReader {
   Columns<Formula::kInputs> values_;
   Columns<1> weights_;
   const Bool* mask_;
+  WeightScale scale_;
 };
 
 using IntegerReader = TermReader<ValueTerm, 1, uint64_t>;

@@ -1,0 +1,42 @@
+// The two steps with which voxel_sample finds each voxel's point nearest to its mean.
+#include "ops/grouped.h"
+
+namespace reduce::ops {
+
+Tensor squared_distances(const Tensor& x, const Tensor& index, const Tensor& centre) {
+  const Checks checks("_squared_distances", "x", x);
+  checks.real("x", x);
+  checks.require(x.dim() == 2 && centre.dim() == 2, "x and centre must be matrices");
+  Grouped grouped(checks, by_index(index, centre.sym_size(0), std::nullopt), x.sym_sizes());
+  checks.typed("centre", centre, at::kDouble, grouped.groups_shape());
+  Tensor result = new_result(x, index.sym_sizes(), at::kDouble);
+  if (x.is_meta()) return result;
+
+  grouped.read_rows(x);
+  const SquaredDistance formula{grouped.job.values, x.size(1),
+                                grouped.keep(centre.contiguous()).const_data_ptr<double>()};
+  grouped.map(grouped.single_column(),
+              Store<SquaredDistance, double>{formula, destination(result, 1)});
+  return result;
+}
+
+Tensor break_ties(const Tensor& x, const Tensor& index, const Tensor& distances,
+                  const Tensor& nearest) {
+  const Checks checks("_break_ties", "x", x);
+  checks.real("x", x);
+  checks.require(x.dim() == 2 && nearest.dim() == 1, "x must be a matrix, and nearest a list");
+  Grouped grouped(checks, by_index(index, nearest.sym_size(0), std::nullopt), x.sym_sizes());
+  checks.typed("distances", distances, at::kDouble, index.sym_sizes());
+  checks.typed("nearest", nearest, at::kLong, nearest.sym_sizes());
+  Tensor result = new_result(x, nearest.sym_sizes(), at::kLong);
+  if (x.is_meta()) return result;
+
+  grouped.read_rows(x);
+  grouped.map(grouped.single_column(),
+              BreakTies{grouped.job.values, x.size(0), x.size(1),
+                        grouped.keep(distances.contiguous()).const_data_ptr<double>(),
+                        result.copy_(nearest).mutable_data_ptr<int64_t>()});
+  return result;
+}
+
+}  // namespace reduce::ops

@@ -1,0 +1,56 @@
+// The passes over the weights that come before a job which divides by them. See job/weights.h.
+#pragma once
+
+#include "ops/call.h"
+
+namespace reduce::ops {
+
+// Whether the products of the job's weights and terms can leave float64's range.
+inline bool needs_scaled_weights(const Job& job) {
+  return job.weights && job.weights.kind != Kind::kBool &&
+         (job.values.kind == Kind::kFloat64 || job.weights.kind == Kind::kFloat64);
+}
+
+// Finds the lowest and highest of the weights that each group keeps. The call has read its values.
+inline void find_weight_ranges(Call& call) {
+  Job& job = call.job;
+  if (!job.has_results()) return;
+  call.mark_nonfinite_rows();
+  const Factor& weights = job.weights;
+  const int64_t heads = weights.has_heads() ? job.columns / weights.span : 1;
+  auto* lowest = call.scratch<double>(2 * job.groups * heads);
+  double* highest = lowest + job.groups * heads;
+  call.reduce_other({job,
+                     {{weights, heads > 1 ? weights.column_stride : 1}, heads},
+                     {.combine = Combine::kExtremes,
+                      .result_kind = Kind::kFloat64,
+                      .minimum = lowest,
+                      .maximum = highest}});
+  job.weight_summary = {lowest, highest, heads};
+}
+
+// For float weights with no heads, whose ranges are known. `ratios` is as in WeightTerms.
+inline void find_weight_sums(Call& call, double* ratios) {
+  constexpr int64_t kTerms = sizeof(WeightSums) / sizeof(double);
+  Job& job = call.job;
+  auto* sums = call.scratch<WeightSums>(job.groups);
+  // The terms are freed before the covariance takes its own scratch.
+  Call pass(call.device());
+  auto* terms = pass.scratch<WeightSums>(job.row_lists() * job.rows);
+  pass.map({job, {}, 1, 1}, WeightTerms{{job.weights}, job.weight_summary, terms, ratios});
+  const int64_t group_stride = job.form == Form::kPadded ? job.rows * kTerms : 0;
+  // Rows that the mask drops have terms of zero, so the sum needs only the groups.
+  pass.reduce_other({{static_cast<const Groups&>(job)},
+                     {{{terms, Kind::kFloat64, kTerms, group_stride}, 1}, kTerms},
+                     {.result_kind = Kind::kFloat64, .result = sums}});
+  job.weight_summary.sums = sums;
+}
+
+// Has `outputs` divide by the total of the job's weights, if there are any.
+inline void divide_by_weights(Call& call, Outputs& outputs) {
+  if (!call.job.weights) return;
+  outputs.divide_by = DivideBy::kWeight;
+  if (needs_scaled_weights(call.job) && !call.job.weight_summary) find_weight_ranges(call);
+}
+
+}  // namespace reduce::ops
