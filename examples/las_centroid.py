@@ -1,45 +1,32 @@
-"""The exact centroid of LAS, LAZ or COPC files, in constant memory. Needs laspy[lazrs] and tqdm.
+"""The exact centroid of LAS, LAZ or COPC tiles, in constant memory.
 
 python examples/las_centroid.py tile1.laz tile2.laz
 torchrun --standalone --nproc-per-node 4 examples/las_centroid.py tile1.laz tile2.laz
+
+Withheld points are left out. Needs laspy[lazrs], pyproj and tqdm.
 """
 
 import argparse
 
 import numpy as np
-import torch
-from las_reading import (
-    chunks_of,
-    exit_on_failure,
-    header_of,
-    joined_ranks,
-    parse_with_files,
-    shares_of,
-)
-from tqdm import tqdm
+from las_reading import Points, joined_ranks, merge_ranks, open_tiles, parse_with_files, read_tiles
 
-import torch_reduce
+from torch_reduce.numpy import Accumulator
 
 
 def main() -> None:
     options = parse_with_files(argparse.ArgumentParser(description=__doc__))
-    accumulator = torch_reduce.Accumulator()
-    accumulator.update(torch.empty(0, 3, dtype=torch.float64))  # A rank may get no point.
-    with joined_ranks() as (rank, ranks):
-        for path in options.files:
-            with exit_on_failure(f"read {path}"):
-                (share,) = shares_of([header_of(path).point_count], rank, ranks)
-                with tqdm(
-                    desc=path.name, total=len(share), unit_scale=True, disable=rank > 0
-                ) as bar:
-                    for records in chunks_of(path, share, options.chunk_points):
-                        points = np.stack([records.x, records.y, records.z], axis=1)
-                        accumulator.update(torch.from_numpy(points))
-                        bar.update(len(records))
-        if ranks > 1:
-            accumulator.all_reduce()
+    total = Accumulator()
+    total.update(np.empty((0, 3)))  # This gives the result its shape if every tile is empty.
+
+    def add(points: Points) -> None:
+        total.update(np.stack([points.x, points.y, points.z], axis=1))
+
+    with joined_ranks() as rank:
+        read_tiles(open_tiles(options.files), options.chunk_points, add)
+        merge_ranks(total)
     if rank == 0:
-        print(f"{accumulator.count} points, centroid {accumulator.mean().tolist()}")
+        print(f"{total.count} points, centroid {total.mean().tolist()}")
 
 
 if __name__ == "__main__":

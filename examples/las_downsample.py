@@ -1,43 +1,39 @@
-"""Downsamples LAS, LAZ or COPC tiles to one LAZ file, in chunks. Needs laspy[lazrs] and tqdm.
+"""Downsamples LAS, LAZ or COPC tiles to one LAZ file, in chunks.
 
 python examples/las_downsample.py tiles/*.laz --voxel 0.5 --output thin.laz
 torchrun --standalone --nproc-per-node 4 examples/las_downsample.py tiles/*.laz ...
 
-Each voxel gives one point, with the mean position, intensity and colour of its points. Withheld
-points are left out. Classes, times and other fields have no mean, and are not kept. Voxels are
-aligned with the zero of the CRS, and the result does not depend on the chunk size, the order of the
-files or the number of ranks. Memory follows the voxels.
+Each voxel gives one point, with the mean position, intensity and colour of its points, and their
+most frequent class, the smallest on a tie. Withheld points are left out. Times and other fields
+have no mean, and are not kept. Voxels are aligned with the zero of the CRS, and the result does not
+depend on the chunk size, the order of the files or the number of ranks. Memory follows the voxels.
 
 The output has the tiles' CRS, scale and offset. Where scales differ it has the finest, and where
-offsets differ, the one nearest to the middle of the points. Colours are averaged as they are
-stored, so tiles that meet should all use 8 bits for them, or all 16.
+offsets differ, the one nearest to the middle of the points. Needs laspy[lazrs], pyproj and tqdm.
 """
 
 import argparse
-import contextlib
 import math
-import os
-import signal
-import sys
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import laspy
 import numpy as np
-from las_header import Tile, common_header, open_tile
-from las_reading import chunks_of, exit_on_failure, joined_ranks, parse_with_files, shares_of
-from tqdm import tqdm
+from las_header import common_header
+from las_reading import (
+    Points,
+    exit_on_failure,
+    joined_ranks,
+    merge_ranks,
+    open_tiles,
+    parse_with_files,
+    read_tiles,
+)
+from las_writing import check_output, write_laz
 
 from torch_reduce.numpy import VoxelAccumulator
 
 AVERAGED = ("intensity", "red", "green", "blue", "nir")
 INT32 = np.iinfo(np.int32)
-
-
-def averaged_fields(header: laspy.LasHeader) -> list[str]:
-    return [name for name in header.point_format.dimension_names if name in AVERAGED]
 
 
 def in_steps(lengths: np.ndarray, header: laspy.LasHeader, slack: float = 0) -> np.ndarray:
@@ -54,11 +50,11 @@ def steps_from_offset(position: np.ndarray, header: laspy.LasHeader) -> np.ndarr
     return in_steps(position - header.offsets, header, slack=1e-3)
 
 
-def positions_of(records: laspy.ScaleAwarePointRecord, header: laspy.LasHeader) -> np.ndarray:
+def positions_of(points: Points, header: laspy.LasHeader) -> np.ndarray:
     """Coordinates as the output stores them, but not yet rounded."""
-    stored = np.stack([records.X, records.Y, records.Z], axis=1)
-    steps = stored * in_steps(records.scales, header) + steps_from_offset(records.offsets, header)
-    if steps.min() < INT32.min or steps.max() > INT32.max:
+    stored = np.stack([points.X, points.Y, points.Z], axis=1)
+    steps = stored * in_steps(points.scales, header) + steps_from_offset(points.offsets, header)
+    if steps.min(initial=0) < INT32.min or steps.max(initial=0) > INT32.max:
         raise ValueError(
             f"its coordinates do not fit int32 at the output's scales {header.scales.tolist()} "
             f"and offsets {header.offsets.tolist()}; downsample distant tiles separately"
@@ -66,124 +62,67 @@ def positions_of(records: laspy.ScaleAwarePointRecord, header: laspy.LasHeader) 
     return steps
 
 
-def add_tile(
-    voxels: VoxelAccumulator,
-    chunks: Iterator[laspy.ScaleAwarePointRecord],
-    header: laspy.LasHeader,
-    bar: tqdm,
-) -> None:
-    for records in chunks:
-        fields = np.stack([records[name] for name in averaged_fields(header)], 1)
-        kept = np.asarray(records.withheld) == 0
-        voxels.update(positions_of(records, header)[kept], fields[kept])
-        bar.update(len(records))
+class Voxels:
+    """Each voxel's sums, and its count of each class, for which the class is a fourth axis."""
 
+    def __init__(self, header: laspy.LasHeader, edges: np.ndarray) -> None:
+        self.header = header
+        self.fields = [name for name in header.point_format.dimension_names if name in AVERAGED]
+        size, origin = in_steps(edges, header), steps_from_offset(np.zeros(3), header)
+        self.sums = VoxelAccumulator(size, origin)
+        self.classes = VoxelAccumulator([*size, 1], [*origin, 0])
+        # This gives the results their shapes if every tile is empty.
+        self.add(Points.zeros(0, header=header))
 
-def accumulate(
-    tiles: list[Tile], header: laspy.LasHeader, voxel: np.ndarray, chunk_points: int
-) -> VoxelAccumulator | None:
-    """The voxels of all the tiles on the first rank, and None on the others."""
-    with exit_on_failure("make the voxel grid"):
-        voxels = VoxelAccumulator(in_steps(voxel, header), steps_from_offset(np.zeros(3), header))
-    # Gives the result its shape if every tile is empty.
-    voxels.update(np.empty((0, 3)), np.empty((0, len(averaged_fields(header))), np.uint16))
-    with joined_ranks() as (rank, ranks):
-        shares = shares_of([tile.header.point_count for tile in tiles], rank, ranks)
-        total = sum(map(len, shares))
-        with tqdm(total=total, unit=" points", unit_scale=True, disable=rank > 0) as bar:
-            for tile, share in zip(tiles, shares, strict=True):
-                with exit_on_failure(f"read {tile.path}"):
-                    add_tile(voxels, chunks_of(tile.path, share, chunk_points), header, bar)
-        if ranks > 1:
-            with exit_on_failure("merge with the other ranks"):
-                voxels.all_reduce()
-    return voxels if rank == 0 else None
+    def add(self, points: Points) -> None:
+        positions = positions_of(points, self.header)
+        self.sums.update(positions, np.stack([points[name] for name in self.fields], axis=1))
+        self.classes.update(np.column_stack([positions, points.classification]))
 
+    def most_frequent_classes(self) -> np.ndarray:
+        cells, _, _, counts = self.classes.result()
+        # The cells are sorted and lexsort is stable, so the smallest class leads on a tie.
+        cells = cells[np.lexsort([-counts, *cells.T[2::-1]])]
+        leads = np.ones(len(cells), bool)
+        leads[1:] = (cells[1:, :3] != cells[:-1, :3]).any(axis=1)
+        return cells[leads, 3]
 
-@contextlib.contextmanager
-def replacing(target: Path) -> Iterator[BinaryIO]:
-    """A file that takes the target's place once it is whole, and is removed otherwise."""
-    with contextlib.ExitStack() as cleanup:
-        # These signals, from torchrun or a closed terminal, would end Python without cleaning up.
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, lambda received, _: sys.exit(128 + received))
-                cleanup.callback(signal.signal, number, signal.SIG_DFL)
-        # In a folder of its own the file gets the usual permissions, which mkstemp's would not.
-        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=target.parent))
-        temporary = Path(folder, "unfinished")
-        with temporary.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-
-
-def write_laz(
-    file: BinaryIO, header: laspy.LasHeader, points: np.ndarray, fields: np.ndarray
-) -> None:
-    records = laspy.ScaleAwarePointRecord.zeros(len(points), header=header)
-    for name, means in zip([*"XYZ", *averaged_fields(header)], [*points.T, *fields.T], strict=True):
-        records[name] = means.round()
-    # The standard has no return number 0.
-    records["return_number"] = records["number_of_returns"] = np.ones(len(points), np.uint8)
-    with laspy.open(file, "w", header=header, do_compress=True, closefd=False) as writer:
-        writer.write_points(records)
-        if header.evlrs:
-            writer.write_evlrs(header.evlrs)
-
-
-def identity_of(path: Path) -> tuple[int, int]:
-    """The same for all the names and links of one file."""
-    status = path.stat()
-    return status.st_dev, status.st_ino
-
-
-def check_paths(files: list[Path], output: Path) -> None:
-    """Fails before the tiles are read, which may take hours."""
-    seen: dict[tuple[int, int], Path] = {}
-    for path in files:
-        if identity_of(path) in seen:
-            sys.exit(f"{seen[identity_of(path)]} and {path} are the same file")
-        seen[identity_of(path)] = path
-    with exit_on_failure(f"write {output}"):
-        if output.exists() and identity_of(output) in seen:
-            raise ValueError("it is one of the inputs")
-        if output.exists() and not output.is_file():
-            raise ValueError("it is not a regular file")
-        if output.suffix.lower() != ".laz" or output.name.lower().endswith(".copc.laz"):
-            raise ValueError("the output is plain LAZ, so its name must end in .laz, without .copc")
-        tempfile.TemporaryFile(dir=output.resolve().parent).close()
+    def result(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The output's columns by name, and the number of points in each voxel."""
+        columns = {"classification": self.most_frequent_classes()}
+        # Rounding a float32 mean again could be off by one.
+        _, positions, fields, counts = self.sums.result(np.float64)
+        means = [*positions.round().T, *fields.round().T]
+        return columns | dict(zip([*"XYZ", *self.fields], means, strict=True)), counts
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
     parser.add_argument("--voxel", type=float, required=True, help="edge, in the units of the CRS")
     parser.add_argument("--voxel-height", type=float, help="in the unit of z; default: --voxel")
-    parser.add_argument("--no-colours", action="store_true", help="for tiles with and without")
+    parser.add_argument("--no-colours", action="store_true", help="for tiles whose colours differ")
     options = parse_with_files(parser)
     height = options.voxel if options.voxel_height is None else options.voxel_height
-    voxel = np.array([options.voxel, options.voxel, height])
-    if not all(0 < edge < math.inf for edge in voxel):
+    edges = np.array([options.voxel, options.voxel, height])
+    if not all(0 < edge < math.inf for edge in edges):
         parser.error("--voxel and --voxel-height must be positive and finite")
 
-    tiles = [open_tile(path) for path in options.files]
-    check_paths(options.files, options.output)
-    header = common_header(tiles, keep_colours=not options.no_colours)
-    voxels = accumulate(tiles, header, voxel, options.chunk_points)
-    if voxels is not None:
-        # Rounding a float32 mean again could be off by one.
-        _, points, fields, counts = voxels.result(np.float64)
-        with (
-            exit_on_failure(f"write {options.output}"),
-            replacing(options.output.resolve()) as file,
-        ):
-            write_laz(file, header, points, fields)
+    with joined_ranks() as rank:
+        tiles = open_tiles(options.files)
+        if rank == 0:
+            check_output(options.output, options.files, options.overwrite)
+        header = common_header(tiles, keep_colours=not options.no_colours)
+        with exit_on_failure("make the voxel grid"):
+            voxels = Voxels(header, edges)
+        read_tiles(tiles, options.chunk_points, voxels.add)
+        merge_ranks(voxels.sums, voxels.classes)
+    if rank == 0:
+        columns, counts = voxels.result()
+        write_laz(options.output, options.overwrite, header, columns)
         withheld = sum(tile.header.point_count for tile in tiles) - counts.sum()
-        print(f"{counts.sum()} points to {len(points)} in {options.output}, {withheld} withheld")
+        print(f"{counts.sum()} points to {len(counts)} in {options.output}, {withheld} withheld")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
+import itertools
 import json
 import os
 import re
 import resource
 import signal
-import struct
 
 import numpy as np
 import oracle
@@ -14,17 +14,22 @@ from processes import python
 
 laspy = pytest.importorskip("laspy")
 pytest.importorskip("lazrs")
+pytest.importorskip("pyproj")
 pytest.importorskip("tqdm")
 
-from las_files import assert_downsampled, crs_of, write_las, write_uneven_laz  # noqa: E402
+from las_files import (  # noqa: E402
+    assert_downsampled,
+    crs_of,
+    key_records,
+    patch,
+    set_count,
+    wkt_record,
+    write_las,
+    write_uneven_laz,
+)
 
-WKT = laspy.VLR("LASF_Projection", 2112, "", b'PROJCS["WGS 84 / UTM zone 32N"]\0')
-OTHER_WKT = laspy.VLR("LASF_Projection", 2112, "", b'PROJCS["WGS 84 / UTM zone 33N"]\0')
-GEOTIFF = [
-    laspy.VLR("LASF_Projection", 34735, "", struct.pack("<8H", 1, 1, 0, 1, 3072, 0, 1, 32632)),
-    laspy.VLR("LASF_Projection", 34736, "", struct.pack("<d", 0.9996)),
-    laspy.VLR("LASF_Projection", 34737, "", b"UTM 32N|\0"),
-]
+WKT, OTHER_WKT = wkt_record(32632), wkt_record(32633)
+GEOTIFF = key_records({3072: 32632})
 OLDER = b"an older output"
 
 
@@ -38,14 +43,14 @@ def centroid_of(*files, **options):
 
 
 def centroid_line(files):
-    points = torch.from_numpy(np.concatenate([laspy.read(file).xyz for file in files]))
+    kept = [las.xyz[np.array(las.withheld) == 0] for las in map(laspy.read, files)]
+    points = torch.from_numpy(np.concatenate(kept))
     return f"{len(points)} points, centroid {oracle.mean(points).tolist()}"
 
 
-def downsample(output, *arguments, voxel=0.3, **options):
-    return run_example(
-        "las_downsample", *arguments, "--output", output, "--voxel", voxel, **options
-    )
+def downsample(output, *arguments, voxel=0.3, overwrite=True, **options):
+    flags = ["--output", output, "--voxel", voxel, *["--overwrite"] * overwrite]
+    return run_example("las_downsample", *arguments, *flags, **options)
 
 
 def refusal(output, *arguments, **options):
@@ -56,13 +61,13 @@ def refusal(output, *arguments, **options):
     return message
 
 
+def assert_both_refuse(files, message, output):
+    assert message in centroid_of(*files, check=False)
+    assert message in refusal(output, *files)
+
+
 def contents_of(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
-def cut(path, count):
-    path.write_bytes(path.read_bytes()[:-count])
-    return path
 
 
 @pytest.fixture
@@ -85,25 +90,15 @@ def tiles(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_las_centroid(ranks, tmp_path):
-    files = [
-        write_las(tmp_path / "a.laz", 60_001, "1.4", 6),
-        write_las(tmp_path / "empty.las", 0),
-        write_las(tmp_path / "one point.las", 1, "1.2", 3),
-        write_las(tmp_path / "b.LAZ", 9, "1.2", 1),
-        write_uneven_laz(tmp_path / "c.laz", [700, 9000, 33, 8000, 5]),
-    ]
-    if ranks == 1:
-        printed = centroid_of(*files)
-    else:
-        printed = torchrun(EXAMPLES / "las_centroid.py", *files, "--chunk-points", 7001)
-    assert printed.count(centroid_line(files)) == 1
+def test_las_centroid(tiles, tmp_path):
+    files = [*tiles, write_las(tmp_path / "two chunks.laz", 50_001, "1.2", 0)]
+    assert centroid_line(files) in centroid_of(*files)
 
 
-def test_las_centroid_refuses_a_file_that_ends_early(tmp_path):
-    path = cut(write_las(tmp_path / "cut.las", 100), 10 * laspy.PointFormat(7).size)
-    assert f"cannot read {path}" in centroid_of(path, check=False)
+def test_tiles_whose_points_are_all_withheld(output, tmp_path):
+    tile = write_las(tmp_path / "a.las", 3, "1.2", 0, withheld=[1, 1, 1])
+    assert "0 points, centroid [nan, nan, nan]" in centroid_of(tile)
+    assert f"0 points to 0 in {output}, 3 withheld" in downsample(output, tile)
 
 
 def test_las_centroid_of_autzen(data):
@@ -134,26 +129,53 @@ def test_downsampling_ignores_chunk_size_and_file_order(tiles, output):
 
 @pytest.mark.slow
 def test_two_ranks_agree_with_one_and_stop_when_one_fails(tiles, output, tmp_path):
-    # Only the second rank reaches the missing end, while the first waits for it.
-    broken = cut(write_las(tmp_path / "cut.las", 100), laspy.PointFormat(7).size)
-    script = tmp_path / "twice.py"
+    # The second rank seeks to the middle of this tile.
+    large = write_las(tmp_path / "large.laz", 60_001, point_format=6)
+    # Only the second rank reaches the point that does not fit, while the first waits for it.
+    far = write_las(tmp_path / "far.las", 2, X=[0, 2**31 - 1])
+    fine = write_las(tmp_path / "b.las", 1, scale=0.001)
+    flags = ["--voxel", 0.3, "--output", output, "--overwrite"]
+    runs = [
+        ["las_centroid", *tiles],
+        ["las_centroid", large],
+        ["las_centroid", fine],  # The first rank gets no point.
+        ["las_downsample", *tiles, *flags],
+        ["las_downsample", fine, far, *flags],
+    ]
+    script = tmp_path / "runs.py"
     script.write_text(f"""
 import sys
 sys.path.insert(0, {str(EXAMPLES)!r})
-import las_downsample, las_reading, torch
+import las_reading, torch
 
 with las_reading.joined_ranks():
-    for files in {[list(map(str, tiles)), [str(broken)]]!r}:
-        sys.argv[1:] = [*files, "--voxel", "0.3", "--output", {str(output)!r}]
-        las_downsample.main()
+    for sys.argv in {[list(map(str, run)) for run in runs]!r}:
+        __import__(sys.argv[0]).main()
         sys.stdout.flush()
         torch.distributed.barrier()
 """)
+    before = set(tmp_path.iterdir())
     printed = torchrun(script, check=False)
+    for files in [tiles, [large], [fine]]:
+        assert printed.count(centroid_line(files)) == 1
     assert printed.count("4139 points to") == 1
-    assert f"cannot read {broken}: it has fewer points" in printed
+    assert f"cannot read {far}: its coordinates do not fit" in printed
     assert_downsampled(output, tiles, 0.3)
-    assert set(tmp_path.iterdir()) == {output, script, broken, *tiles}
+    assert set(tmp_path.iterdir()) == before
+
+
+def test_a_torch_without_distributed(output, tmp_path, monkeypatch):
+    tile = write_las(tmp_path / "a.las", 9)
+    # Such a build has the module, with nothing in it but `is_available`.
+    with monkeypatch.context() as patches:
+        for name in dir(torch.distributed):
+            if not name.startswith("_"):
+                patches.delattr(torch.distributed, name)
+        patches.setattr(torch.distributed, "is_available", lambda: False, raising=False)
+        printed = centroid_of(tile)
+        downsample(output, tile)
+    assert centroid_line([tile]) in printed
+    assert_downsampled(output, [tile], 0.3)
 
 
 @pytest.mark.parametrize(
@@ -163,6 +185,7 @@ with las_reading.joined_ranks():
         {"evlrs": [WKT], "wkt": True},
         {"vlrs": GEOTIFF, "version": "1.2", "point_format": 3},
         {"vlrs": GEOTIFF, "evlrs": [WKT], "point_format": 1},
+        {"vlrs": [laspy.VLR("LASF_Projection", 2112, "", b'LOCAL_CS["unclosed\0\0')]},
         {},
     ],
 )
@@ -174,7 +197,7 @@ def test_scale_offset_and_crs_are_kept(options, count, output, tmp_path):
     las = assert_downsampled(output, [tile], [0.3, 0.3, 0.7]) if count else laspy.read(output)
     assert bool(len(las)) == bool(count)
     assert (las.header.scales.tolist(), las.header.offsets.tolist()) == (scale, offsets)
-    assert crs_of(las) == crs_of(laspy.read(tile))
+    assert crs_of(output) == crs_of(tile)
     assert las.header.global_encoding.wkt == options.get("wkt", False)
 
 
@@ -183,14 +206,15 @@ def test_downsampling_real_tiles(name, voxel, data, output):
     downsample(output, data / name, "--chunk-points", 30_001, voxel=voxel)
     las, tile = assert_downsampled(output, [data / name], voxel), laspy.read(data / name)
     assert las.red.any()
-    assert crs_of(las) == crs_of(tile)
+    assert crs_of(output) == crs_of(data / name)
     assert las.header.global_encoding.wkt == tile.header.global_encoding.wkt
     assert las.header.offsets.tolist() == tile.header.offsets.tolist()
     assert all(record.user_id != "copc" for record in [*las.vlrs, *(las.evlrs or [])])
 
 
 @pytest.mark.parametrize(
-    ("formats", "expected"), [((1, 6), 0), ((5, 7), 2), ((6, 9), 6), ((7, 8), 7), ((8, 10), 8)]
+    ("formats", "expected"),
+    [((0, 4), 0), ((1, 6), 6), ((5, 7), 7), ((6, 9), 6), ((7, 8), 7), ((8, 10), 8)],
 )
 def test_mixed_point_formats(formats, expected, output, tmp_path):
     files = [write_las(tmp_path / f"{each}.las", 60, point_format=each) for each in formats]
@@ -205,6 +229,30 @@ def test_tiles_with_and_without_colours(output, tmp_path):
     assert assert_downsampled(output, files, 0.3).point_format.id == 6
 
 
+def test_colours_of_8_and_16_bits(output, tmp_path):
+    black, dim, bright = (
+        write_las(tmp_path / f"{level}.las", 1, red=[0], green=[0], blue=[level])
+        for level in (0, 255, 256)
+    )
+    assert f"{dim} has 8-bit colours and {bright} has 16-bit" in refusal(output, dim, bright)
+    for files in [(black, dim), (black, bright)]:
+        downsample(output, *files)
+        assert_downsampled(output, files, 0.3)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [([2, 2], [6], 2), ([6], [2], 2), ([2, 2, 9], [6, 6, 9, 9], 9), ([2], [200, 200], 200)],
+)
+def test_a_voxel_keeps_its_most_frequent_class(first, second, expected, output, tmp_path):
+    files = [
+        write_las(tmp_path / f"{kind}.las", len(c), "1.4", kind, offsets=[5] * 3, classification=c)
+        for kind, c in [(1, first), (6, second)]
+    ]
+    downsample(output, *files, "--chunk-points", 2, voxel=10)
+    assert list(laspy.read(output).classification) == [expected]
+
+
 def test_a_mean_colour_is_rounded_once(output, tmp_path):
     # The mean is just below 65533.5, to which float32 would round it.
     red = [65533] * 501 + [65534] * 500
@@ -212,13 +260,101 @@ def test_a_mean_colour_is_rounded_once(output, tmp_path):
     assert laspy.read(output).red.tolist() == [65533]
 
 
+def custom_keys(meridian, **options):
+    keys = {1024: 1, 2048: 4326, 3072: 32767, 3075: 1, 3080: meridian}
+    return key_records(keys, **options)
+
+
+def edited(record, old, new):
+    assert old in record.record_data
+    return laspy.VLR(record.user_id, record.record_id, "", record.record_data.replace(old, new))
+
+
+NAVD88_FEET = wkt_record("EPSG:26910+6360")
+# Each row spells one CRS in several ways, and no two rows mean the same.
+SPELLINGS = [
+    [[], [laspy.VLR("LASF_Projection", 2112, "", b"\0")]],
+    [
+        [WKT],
+        GEOTIFF,
+        [wkt_record(32632, "WKT2_2019")],
+        [wkt_record(32632, "WKT1_ESRI")],
+        [edited(WKT, b'AUTHORITY["EPSG","6326"]', b"TOWGS84[0,0,0,0,0,0,0]")],
+        [edited(WKT, b"WGS 84 / UTM", "Höhe".encode("latin-1"))],
+        [laspy.VLR("liblas", 2112, "", WKT.record_data)],
+        key_records({1024: 1, 3072: 32632, 3076: 9001, 4096: 5030, 4099: 9001}),
+        [*GEOTIFF, OTHER_WKT],  # The header does not point to this WKT.
+        [*custom_keys(9.0), WKT],
+    ],
+    [[OTHER_WKT], key_records({3072: 32633})],
+    [key_records({3072: 32632, 3076: 9002})],
+    [key_records({3072: 32632, 4099: 9002})],
+    [[wkt_record(2193, "WKT1_ESRI")], key_records({3072: 2193})],  # EPSG puts its northing first.
+    [[wkt_record(4326)], key_records({1024: 2, 2048: 4326})],
+    [[wkt_record(26910)]],
+    [[wkt_record("EPSG:26910+5703")], key_records({3072: 26910, 4096: 5703})],
+    [key_records({3072: 26910, 4096: 6647})],
+    [
+        [NAVD88_FEET],
+        key_records({3072: 26910, 4096: 6360}),
+        key_records({3072: 26910, 4096: 5703, 4099: 9003}),
+        key_records({3072: 26910, 4096: 5103, 4099: 9003}),
+        [*key_records({3072: 26910}), NAVD88_FEET],
+    ],
+    [custom_keys(10.0), custom_keys(10.0, text=b"another name|\0")],
+    [custom_keys(11.0)],
+]
+
+
+def test_one_crs_in_many_spellings(tmp_path):
+    for row, spellings in enumerate(SPELLINGS):
+        files = [
+            write_las(tmp_path / f"{row} {k}.las", 1, "1.2", 0, vlrs=records)
+            for k, records in enumerate(spellings)
+        ]
+        assert centroid_line(files) in centroid_of(*files)
+
+
 def test_tiles_must_share_a_crs(output, tmp_path):
-    first = write_las(tmp_path / "a.las", 9, vlrs=[WKT])
-    for options in [{"vlrs": [OTHER_WKT]}, {"evlrs": [OTHER_WKT]}, {"vlrs": GEOTIFF}, {}]:
-        other = write_las(tmp_path / "b.las", 9, **options)
-        assert f"{first} and {other} have different CRS" in refusal(output, first, other)
-    downsample(output, write_las(other, 9, evlrs=[WKT]), first)
-    assert crs_of(laspy.read(output)) == crs_of(laspy.read(first))
+    files = [
+        write_las(tmp_path / f"{row:02}.las", 1, vlrs=spellings[0])
+        for row, spellings in enumerate(SPELLINGS)
+    ]
+    for first, second in itertools.combinations(files, 2):
+        assert f"{first} and {second} have different CRS" in centroid_of(first, second, check=False)
+    # This header points to the WKT, so its keys do not count.
+    other = write_las(tmp_path / "other.las", 1, vlrs=GEOTIFF, evlrs=[OTHER_WKT], wkt=True)
+    names = "the first has WGS 84 / UTM zone 32N, and the second has WGS 84 / UTM zone 33N"
+    assert_both_refuse([files[1], other], names, output)
+
+
+def test_a_modern_output_takes_its_crs_from_a_modern_tile(output, tmp_path):
+    old = write_las(tmp_path / "a.las", 9, "1.2", 3, vlrs=GEOTIFF)
+    modern = write_las(tmp_path / "b.las", 9, evlrs=[WKT], wkt=True)
+    downsample(output, old, modern)
+    assert assert_downsampled(output, [old, modern], 0.3).header.global_encoding.wkt
+    assert crs_of(output) == crs_of(modern)
+
+
+def test_autzen_is_in_its_epsg_crs(data, tmp_path):
+    tile = write_las(tmp_path / "a.las", 1, "1.2", 3, vlrs=key_records({3072: 2994}))
+    assert "110001 points" in centroid_of(data / "autzen_trim.laz", tile)
+
+
+def test_crs_records_are_copied_as_bytes(output, tmp_path):
+    directory, doubles, text = key_records({3072: 32632}, "Gauß-Krüger|\0".encode("latin-1"))
+    directory.record_data += bytes(8)  # laspy would count this padding as a key.
+    text = laspy.VLR(text.user_id, text.record_id, "Krueger", text.record_data)
+    tile = write_las(tmp_path / "a.las", 9, "1.2", 0, vlrs=[directory, doubles, text])
+    description = "Krüger\0".encode("latin-1")
+    tile.write_bytes(tile.read_bytes().replace(b"Krueger", description))
+    downsample(output, tile)
+    assert [data for *_, data in crs_of(output)[0]] == [
+        directory.record_data,
+        b"",
+        text.record_data,
+    ]
+    assert description in output.read_bytes()
 
 
 def test_the_limits_of_int32(output, tmp_path):
@@ -238,28 +374,131 @@ def test_bad_arguments(output, tmp_path):
     (tmp_path / "soft.laz").symlink_to(tile)
     (tmp_path / "hard.laz").hardlink_to(tile)
     (tmp_path / "folder.laz").mkdir()
-    for name in ["a.laz", "soft.laz", "hard.laz"]:
+    for name in ["a.laz", "soft.laz", "hard.laz", "folder.laz/../a.laz"]:
         assert "is one of the inputs" in refusal(tmp_path / name, tile)
-        assert "are the same file" in refusal(output, tile, tmp_path / name)
+        assert_both_refuse([tile, tmp_path / name], "are the same file", output)
     for name in ["folder.laz", "missing/b.laz", "b.las", "b.copc.laz"]:
         assert f"cannot write {tmp_path / name}" in refusal(tmp_path / name, tile)
     for voxel in [0, -1, "nan", "inf"]:
         assert "must be positive" in refusal(output, tile, voxel=voxel)
     assert "must be positive" in refusal(output, tile, "--chunk-points", 0)
-    assert "cannot read" in refusal(output, tmp_path / "missing.laz")
-    assert "it has scales" in refusal(output, write_las(tmp_path / "b.las", 9, scale=-0.01))
+    for path, cause in [
+        (tmp_path / "missing.laz", "[Errno 2] No such file"),
+        (tmp_path / "folder.laz", "it is not a regular file"),
+        (output, "it is not a LAS or LAZ file"),
+        (write_las(tmp_path / "b.las", 9, scale=-0.01), "it has scales"),
+    ]:
+        assert_both_refuse([path], f"cannot read {path}: {cause}", output)
 
 
-@pytest.mark.parametrize("name", ["cut.las", "cut.laz"])
-@pytest.mark.parametrize("evlrs", [[], [WKT]])
-def test_a_truncated_tile_leaves_the_older_output(name, evlrs, output, tmp_path):
-    good = write_las(tmp_path / "good.laz", 9, evlrs=evlrs)
-    tile = write_las(tmp_path / name, 200, evlrs=evlrs)
+def test_only_overwrite_replaces_a_file(tmp_path, monkeypatch):
+    first, second = (write_las(tmp_path / name, 9) for name in ["a.laz", "b.laz"])
+    assert f"cannot write {first}: it exists" in refusal(first, second, overwrite=False)
+    downsample(tmp_path / "new.laz", second, overwrite=False)
+    assert_downsampled(tmp_path / "new.laz", [second], 0.3)
+    # This file appears while the output is being written.
+    late = tmp_path / "late.laz"
+    monkeypatch.setattr(os, "fsync", lambda _: late.write_bytes(OLDER))
+    assert "it exists" in downsample(late, second, overwrite=False, check=False)
+    assert late.read_bytes() == OLDER
+
+
+LAYOUTS = {
+    "1.2.las": lambda path: write_las(path, 200, "1.2", 1),
+    "1.2.laz": lambda path: write_las(path, 200, "1.2", 1),
+    "1.3.laz": lambda path: write_las(path, 200, "1.3", 5),
+    "evlr.las": lambda path: write_las(path, 200, evlrs=[WKT]),
+    "evlr.laz": lambda path: write_las(path, 200, evlrs=[WKT]),
+    "old format and evlr.laz": lambda path: write_las(path, 200, "1.4", 3, evlrs=[WKT]),
+    "uneven.laz": lambda path: write_uneven_laz(path, [150, 7, 43]),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_wrong_count_is_refused(name, output, tmp_path):
+    tile = LAYOUTS[name](tmp_path / name)
+    assert centroid_line([tile]) in centroid_of(tile)
+    for count in [0, 150, 199, 201, 210, 2**32 - 1]:
+        message = f"cannot read {tile}: its header says {count} points, but it holds"
+        assert_both_refuse([set_count(tile, count)], message, output)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("autzen_trim.laz", 110000), ("simple.copc.laz", 1065)]
+)
+def test_a_wrong_count_in_a_real_tile(name, count, data, output, tmp_path):
+    tile = tmp_path / name
+    tile.write_bytes((data / name).read_bytes())
+    for wrong in [count - 1, count + 1]:
+        assert_both_refuse([set_count(tile, wrong)], f"but it holds {count}", output)
+
+
+@pytest.mark.parametrize(("returns", "count"), [(1, 2999), (1, 3001), (0, 3001)])
+def test_a_wrong_count_of_points_that_take_less_than_a_byte(returns, count, tmp_path):
+    constant = {name: [0] * 3000 for name in ["Y", "Z", "intensity", "classification"]}
+    columns = constant | {"X": range(0, 30_000, 10), "return_number": [returns] * 3000}
+    tile = write_las(tmp_path / "line.laz", 3000, "1.2", 0, **columns)
+    assert "3000 points" in centroid_of(tile)
+    assert f"says {count} points" in centroid_of(set_count(tile, count), check=False)
+
+
+def test_what_may_follow_the_points(output, tmp_path):
+    tile = write_las(tmp_path / "a.las", 9, "1.3", 4, offsets=[0] * 3, X=range(1, 10))
+    whole, expected = tile.read_bytes(), centroid_line([tile])
+    tile.write_bytes(whole + bytes(500))
+    assert expected in centroid_of(tile)
+    assert_both_refuse([set_count(tile, 10)], "it ends in zeros", output)
+    # The header gets the flag for internal waveforms, and their offset.
+    tile.write_bytes(whole + b"waveforms" * 50)
+    assert expected in centroid_of(patch(patch(tile, 6, "<H", 2), 227, "<Q", len(whole)))
+    assert_both_refuse([set_count(tile, 10)], "but it holds 9", output)
+
+
+def test_a_chunk_table_whose_offset_comes_last(tmp_path):
+    tile = write_las(tmp_path / "a.laz", 9, "1.2", 0)
+    whole, expected = tile.read_bytes(), centroid_line([tile])
+    start = laspy.read(tile).header.offset_to_point_data
+    tile.write_bytes(whole + whole[start : start + 8])
+    assert expected in centroid_of(patch(tile, start, "<q", -1))
+
+
+def test_a_wrong_number_of_vlrs(output, tmp_path):
+    tile = write_las(tmp_path / "a.las", 9, vlrs=[WKT])
+    expected = centroid_line([tile])
+    assert expected in centroid_of(patch(tile, 100, "<I", 2))
+    assert_both_refuse([patch(tile, 100, "<I", 2**31)], "VLRs overlap its points", output)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_cut_tile_is_refused(name, output, tmp_path):
+    tile = LAYOUTS[name](tmp_path / name)
     whole = tile.read_bytes()
     # In the header, before its point count, in the points, and in the EVLR's header and text.
-    for end in [0, 100, 240, len(whole) // 2, -72, -5]:
+    for end in [0, 100, 240, len(whole) // 2, -len(WKT.record_data) - 30, -5]:
         tile.write_bytes(whole[:end])
-        assert f"cannot read {tile}" in refusal(output, good, tile), end
+        assert_both_refuse([tile], f"cannot read {tile}: it", output)
+
+
+def test_a_damaged_chunk_table_is_refused(output, tmp_path):
+    tile = write_las(tmp_path / "a.laz", 200)
+    whole, start = tile.read_bytes(), laspy.read(tile).header.offset_to_point_data
+    table = int.from_bytes(whole[start : start + 8], "little")
+    # An interrupted writer leaves the first two. lazrs would abort the process on the third.
+    for place, value in [(start, 0), (start, start), (table + 4, 2**32 - 1), (table + 4, 0)]:
+        tile.write_bytes(whole)
+        assert_both_refuse([patch(tile, place, "<I", value)], "its chunk table is", output)
+
+
+def test_a_panic_of_the_reader_becomes_a_message(output, tmp_path, monkeypatch):
+    class PanicException(BaseException):
+        pass
+
+    def panic(*_):
+        raise PanicException("index out of bounds")
+
+    tile = write_las(tmp_path / "a.laz", 9)
+    monkeypatch.setattr(laspy.LasReader, "read_points", panic)
+    assert_both_refuse([tile], f"cannot read {tile}: index out of bounds", output)
 
 
 def test_a_failed_write_leaves_the_older_output(output, tmp_path):

@@ -1,5 +1,7 @@
 """Writes random LAS and LAZ tiles, and works out what downsampling them must give."""
 
+import struct
+from collections import Counter, defaultdict
 from fractions import Fraction
 from unittest import mock
 
@@ -7,6 +9,7 @@ import cloud_oracle
 import laspy
 import lazrs
 import numpy as np
+import pyproj
 import torch
 from laspy.vlrs.vlrlist import VLRList
 
@@ -35,6 +38,8 @@ def write_las(
     las.X, las.Y, las.Z = torch.randint(-100, 100, (3, count)).numpy()
     for name in fields_of(las):
         las[name] = torch.randint(2**16, (count,)).numpy()
+    classes = [2, 6, 31] if point_format < 6 else [2, 6, 32, 255]
+    las.classification = np.array(classes)[torch.randint(len(classes), (count,)).numpy()]
     for name, values in columns.items():
         las[name] = np.array(values)
     las.write(path)
@@ -57,6 +62,35 @@ def write_uneven_laz(path, chunk_sizes, **options):
     return path
 
 
+def patch(path, start, layout, *values):
+    data = bytearray(path.read_bytes())
+    struct.pack_into(layout, data, start, *values)
+    path.write_bytes(data)
+    return path
+
+
+def set_count(path, count):
+    is_modern = path.read_bytes()[25] >= 4
+    return patch(path, 247, "<Q", count) if is_modern else patch(path, 107, "<I", count)
+
+
+def wkt_record(crs, version="WKT1_GDAL"):
+    return laspy.VLR("LASF_Projection", 2112, "", pyproj.CRS(crs).to_wkt(version).encode() + b"\0")
+
+
+def key_records(keys, text=b"a name|\0"):
+    """GeoTIFF's three records for a dict of keys, whose floats go among the doubles."""
+    entries, doubles = [1, 1, 0, len(keys) + 1, 1026, 34737, len(text) - 1, 0], []
+    for key, value in keys.items():
+        if isinstance(value, float):
+            entries += [key, 34736, 1, len(doubles)]
+            doubles.append(value)
+        else:
+            entries += [key, 0, 1, value]
+    contents = [np.array(entries, "<u2").tobytes(), np.array(doubles, "<f8").tobytes(), text]
+    return [laspy.VLR("LASF_Projection", 34735 + k, "", data) for k, data in enumerate(contents)]
+
+
 def fields_of(las):
     return [name for name in FIELDS if name in las.point_format.dimension_names]
 
@@ -69,16 +103,24 @@ def in_units(lengths):
     return np.array([round(Fraction(length) / UNIT) for length in lengths])
 
 
-def crs_of(las):
-    """The records that are neither COPC's nor the compressor's, among VLRs and among EVLRs."""
-    return [
-        [
-            (record.user_id, record.record_id, record.record_data_bytes())
-            for record in records
-            if record.user_id not in ("copc", "laszip encoded")
+def crs_of(path):
+    """The VLRs and the EVLRs that are neither COPC's nor the compressor's, as they are stored."""
+    with mock.patch("laspy.vlrs.vlrlist.vlr_factory", lambda raw: raw), laspy.open(path) as reader:
+        return [
+            [
+                (record.user_id, record.record_id, record.record_data)
+                for record in records
+                if record.user_id not in ("copc", "laszip encoded")
+            ]
+            for records in (reader.header.vlrs, reader.header.evlrs or [])
         ]
-        for records in (las.vlrs, las.evlrs or [])
-    ]
+
+
+def most_frequent_classes(points, edges, classes):
+    votes = defaultdict(Counter)
+    for cell, kind in zip((points // edges).tolist(), classes.tolist(), strict=True):
+        votes[tuple(cell)][kind] += 1
+    return [max(sorted(votes[cell]), key=votes[cell].get) for cell in sorted(votes)]
 
 
 def assert_downsampled(output, files, voxel):
@@ -90,9 +132,12 @@ def assert_downsampled(output, files, voxel):
     ]
     fields = [np.stack([tile[name] for name in fields_of(las)], 1) for tile in tiles]
     kept = np.concatenate([np.array(tile.withheld) == 0 for tile in tiles])
+    points, edges = np.concatenate(points)[kept], in_units(np.broadcast_to(voxel, 3))
+    classes = np.concatenate([np.array(tile.classification) for tile in tiles])[kept]
+    assert list(las.classification) == most_frequent_classes(points, edges, classes)
     _, means, mean_fields, _ = cloud_oracle.voxel_means(
-        torch.from_numpy(np.concatenate(points)[kept]),
-        in_units(np.broadcast_to(voxel, 3)).tolist(),
+        torch.from_numpy(points),
+        edges.tolist(),
         torch.from_numpy(np.concatenate(fields)[kept].astype(float)),
     )
     steps = (means.numpy() - in_units(las.header.offsets)) / in_units(las.header.scales)
