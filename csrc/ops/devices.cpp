@@ -2,6 +2,11 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
+#include <pthread.h>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 
 #include "cpu/backend.h"
 #include "ops/operators.h"
@@ -20,6 +25,13 @@ void launch_workers(int64_t workers, const std::function<void(int64_t)>& work) {
     for (int64_t worker = begin; worker < end; ++worker) work(worker);
   });
 }
+
+#ifdef _OPENMP
+// A forked child inherits GNU OpenMP's pool without its threads, and would wait for them for ever.
+// So the pool ends before each fork, and each process starts a new one when it next needs threads.
+[[maybe_unused]] const int kEndsPoolBeforeFork =
+    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+#endif
 
 }  // namespace
 
