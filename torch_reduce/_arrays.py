@@ -94,7 +94,8 @@ def _for_torch(parameter: inspect.Parameter, value: Any) -> Any:
 def as_arrays(result: Any) -> Any:
     if isinstance(result, tuple):
         return type(result)(*map(as_arrays, result))
-    return result.numpy() if isinstance(result, Tensor) else result
+    # An accumulator that got all its points from other ranks has them on the group's device.
+    return result.cpu().numpy() if isinstance(result, Tensor) else result
 
 
 def on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:

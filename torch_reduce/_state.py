@@ -23,15 +23,10 @@ def type_name(dtype: torch.dtype | None) -> str | None:
     return None if dtype is None else str(dtype).removeprefix("torch.")
 
 
-def carry_of(limbs: Tensor) -> Tensor:
-    """What goes to the next limb, if these are to fit an int32."""
-    return (limbs + 2**31) >> 32
-
-
 def carried(state: Tensor) -> Tensor:
     """The same sums with words as small as a single state's, ready for 2^30 more additions."""
     state = state.clone()
-    carry = carry_of(state[..., : LIMBS - 1])
+    carry = (state[..., : LIMBS - 1] + 2**31) >> 32
     state[..., : LIMBS - 1] -= carry << 32
     state[..., 1:LIMBS] += carry
     state[..., LIMBS:-1].clamp_(max=1)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torch_reduce._state import FLOAT_TYPES, StoredState, type_name
+from torch_reduce._voxel_layout import Columns, Grid
 from torch_reduce._voxel_sums import SUM_WORDS, VoxelSums
-from torch_reduce._voxel_table import Columns, Grid, VoxelTable
 
 FORMAT_VERSION = 1
 _INTEGERS = ["bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
@@ -19,9 +19,8 @@ _HEADER = ("size", "origin", "point_dtype", "dimensions", "feature_dtype", "feat
 _ARRAYS = {"cells": torch.int64, "counts": torch.int64, "sums": torch.int32}
 
 
-def header_of(grid: Grid, columns: Columns | None, words: list[int]) -> dict[str, Any]:
-    """All but the arrays, in values that JSON holds."""
-    grid = grid.shortest()
+def header_of(grid: Grid, columns: Columns | None) -> dict[str, Any]:
+    """The grid and the columns, in values that JSON holds."""
     header = dict.fromkeys(_HEADER) | {"size": list(grid.size), "origin": list(grid.origin)}
     if columns is None:
         return header
@@ -30,7 +29,6 @@ def header_of(grid: Grid, columns: Columns | None, words: list[int]) -> dict[str
         "dimensions": columns.dimensions,
         "feature_dtype": type_name(columns.feature_type),
         "feature_shape": list(columns.feature_shape),
-        "words": words,
     }
 
 
@@ -59,26 +57,25 @@ def _checksum(stored: Mapping[str, Any]) -> int:
     return checksum
 
 
-def encode(grid: Grid, table: VoxelTable | None) -> dict[str, Any]:
-    """The same points give the same state, however they came."""
-    if table is None:
-        stored = header_of(grid, None, []) | dict.fromkeys(_ARRAYS)
+def encode(grid: Grid, sums: VoxelSums | None) -> dict[str, Any]:
+    """The same points give the same state, however they came, if the cells are sorted."""
+    if sums is None:
+        stored = header_of(grid.shortest(), None) | dict.fromkeys(_ARRAYS)
     else:
-        sums = table.contents().carried()
-        order = sums.order()
-        stored = header_of(grid, table.columns, sums.words) | {
-            "cells": sums.cells[order],
-            "counts": sums.sums[order, 0],
-            "sums": sums.sums[:, 1:].int()[order],
+        stored = header_of(grid.shortest(), sums.columns) | {
+            "words": sums.words.tolist(),
+            "cells": sums.cells,
+            "counts": sums.counts,
+            "sums": sums.sums,
         }
     return {"format_version": FORMAT_VERSION, **stored, "checksum": _checksum(stored)}
 
 
 def _is_list(value: Any, kind: type) -> bool:
-    return isinstance(value, list) and all(type(entry) is kind for entry in value)
+    return isinstance(value, list) and set(map(type, value)) <= {kind}
 
 
-def _checked_table(state: StoredState) -> VoxelTable:
+def _checked_sums(state: StoredState) -> VoxelSums:
     stored = state.entries
     for key in ("point_dtype", "feature_dtype"):
         names = [*_TYPES, None] if key == "feature_dtype" else list(_TYPES)
@@ -96,16 +93,14 @@ def _checked_table(state: StoredState) -> VoxelTable:
     shapes = [(voxels, columns.dimensions), (voxels,), (voxels, len(words))]
     state.require([array.shape for array in arrays] == shapes, "its arrays differ in shape")
     cells, counts, sums = (array.to(arrays[0].device) for array in arrays)
-    table = VoxelTable(columns, cells.device)
-    table.add_sums(VoxelSums(cells, words, torch.cat([counts.unsqueeze(1), sums], 1)))
-    return table
+    return VoxelSums(columns, cells, counts, cells.new_tensor(words), sums)
 
 
-def decode(stored: Mapping[str, Any]) -> tuple[Grid, VoxelTable | None]:
+def decode(stored: Mapping[str, Any]) -> tuple[Grid, VoxelSums | None]:
     state = StoredState(stored, "a VoxelAccumulator", FORMAT_VERSION, [*_HEADER, *_ARRAYS])
     for key in ("size", "origin"):
         state.require_entry(key, _is_list(stored[key], float))
-    if any(stored[key] is not None for key in (*_HEADER[2:], *_ARRAYS)):
-        return grid_in(stored), _checked_table(state)
+    if [key for key in (*_HEADER[2:], *_ARRAYS) if stored[key] is not None]:
+        return grid_in(stored), _checked_sums(state)
     state.require_checksum(_checksum(stored))
     return grid_in(stored), None

@@ -1,171 +1,155 @@
 """What a VoxelAccumulator holds. csrc/job/voxel_table.h has the steps that run on the device."""
 
-import math
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_reduce._arguments import Origin, Size, plain_grid
-from torch_reduce._voxel_sums import SUM_WORDS, VoxelSums
-from torch_reduce.ops import voxelize
+from torch_reduce._guard import InPlace
+from torch_reduce._voxel_layout import Columns
+from torch_reduce._voxel_sums import SUM_WORDS, Chunk, VoxelSums
 
-# Each summand changes a word by less than 2^32, so twice this many still fit an int64.
+# Each summand changes a word by less than 2^32, so the carry of this many still fits one word.
 _MOST_SUMMANDS = 2**30
 
 
 @dataclass(frozen=True)
-class Grid:
-    """Each field has an entry for each axis, or one for all of them."""
+class VoxelTable:
+    """The sums of each voxel, in rows that a hash table finds.
 
-    size: tuple[float, ...]
-    origin: tuple[float, ...]
+    An addition gives a new table, which shares all arrays that still have room. The old table stays
+    right until the addition is written.
+    """
 
-    @staticmethod
-    def of(size: Size, origin: Origin) -> "Grid":
-        no_points = torch.empty(0, 4, dtype=torch.int64, device="cpu")
-        sizes, corner = plain_grid(no_points[:, :1], size, origin)
-        corner = no_points.new_zeros(1) if corner is None else corner.detach().cpu()
-        axes = max(len(sizes), corner.numel())
-        # A call without points makes all the checks.
-        each_axis = corner.expand(axes) if corner.shape == (1,) else corner
-        voxelize(no_points[:, :axes], sizes, None, each_axis)
-        return Grid(tuple(map(float, sizes)), tuple(map(float, corner.tolist())))
-
-    def corner(self) -> float | list[float]:
-        return self.origin[0] if len(self.origin) == 1 else list(self.origin)
-
-    def shortest(self) -> "Grid":
-        """Equal for all ways to write one grid. Adding zero takes the sign off a -0."""
-        fields = (self.size, tuple(entry + 0.0 for entry in self.origin))
-        return Grid(*(own[:1] if len(set(own)) == 1 else own for own in fields))
-
-    def require_same(self, other: "Grid", name: str) -> None:
-        if self.shortest() != other.shortest():
-            raise ValueError(f"{name} must have this accumulator's {self}, but has {other}")
-
-    def require_axes(self, columns: "Columns", name: str) -> None:
-        if {len(self.size), len(self.origin)} - {1, columns.dimensions}:
-            raise ValueError(f"{name} has {columns}, which do not fit this accumulator's {self}")
-
-    def __str__(self) -> str:
-        return f"size {list(self.size)} and origin {list(self.origin)}"
-
-
-@dataclass(frozen=True)
-class Columns:
-    """What all chunks agree in."""
-
-    point_type: torch.dtype
-    dimensions: int
-    feature_type: torch.dtype | None = None
-    feature_shape: tuple[int, ...] = ()
+    columns: Columns
+    voxels: int  # `cells` and `blocks` have spare rows after these.
+    summands: int  # No word is larger than this many times 2^32.
+    cells: Tensor
+    slots: Tensor
+    # Side by side, the blocks have each voxel's count and then its words. New words get a new
+    # block, and the blocks are joined when they run out of rows.
+    blocks: tuple[Tensor, ...]
+    places: Tensor  # For each word's number, its column in the blocks side by side, or 0.
+    width: int  # The columns of all blocks.
 
     @staticmethod
-    def of(points: Tensor, features: Tensor | None) -> "Columns":
-        if features is None:
-            return Columns(points.dtype, points.size(1))
-        return Columns(points.dtype, points.size(1), features.dtype, tuple(features.shape[1:]))
+    def empty(columns: Columns, device: torch.device) -> "VoxelTable":
+        places = torch.zeros(columns.count * SUM_WORDS, dtype=torch.int64, device=device)
+        cells, counts = _zeros(places, 0, columns.dimensions), _zeros(places, 0, 1)
+        return VoxelTable(columns, 0, 0, cells, _zeros(places, 1, 1).view(-1), (counts,), places, 1)
+
+    @staticmethod
+    def of(sums: VoxelSums) -> "VoxelTable":
+        return VoxelTable.empty(sums.columns, sums.cells.device).plus_sums(sums).written()
 
     @property
-    def count(self) -> int:
-        return self.dimensions + (0 if self.feature_type is None else math.prod(self.feature_shape))
+    def device(self) -> torch.device:
+        return self.cells.device
 
-    def require_same(self, other: "Columns", name: str) -> None:
-        if self != other:
-            raise ValueError(f"{name} must have {self}, as earlier chunks did, but has {other}")
+    def tensors(self) -> list[Tensor]:
+        return [self.cells, self.slots, self.places, *self.blocks]
 
-    def __str__(self) -> str:
-        shape = ", ".join(map(str, ["N", *self.feature_shape]))
-        features = "no" if self.feature_type is None else f"{self.feature_type} [{shape}]"
-        return f"{self.point_type} [N, {self.dimensions}] points and {features} features"
+    def sorted_rows(self) -> Tensor:
+        """The rows in the order of `voxelize`."""
+        cells = self.cells[: self.voxels]
+        if len(cells) == 0 or cells.abs().max() <= 2**53:
+            return torch.ops.reduce.voxelize(cells, [1.0])[2]
+        rows = torch.arange(len(cells), device=self.device)
+        for axis in reversed(cells.unbind(1)):
+            rows = rows[axis[rows].argsort(stable=True)]
+        return rows
 
+    def cells_and_counts(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        gather = torch.ops.reduce.gather
+        return gather(self.cells, rows), gather(self.blocks[0][:, 0], rows)
 
-class VoxelTable:
-    """VoxelSums that grow in place. All memory for a step is taken before any sum changes."""
+    def means(self, rows: Tensor, begin: int, end: int, dtype: torch.dtype) -> Tensor:
+        """The means of the columns from `begin` to `end` in those rows, each rounded once."""
+        return torch.ops.reduce._voxel_means(self.places, self.blocks, rows, begin, end, dtype)
 
-    def __init__(self, columns: Columns, device: torch.device) -> None:
-        self.columns = columns
-        self.device = device
-        self._voxels = 0  # The arrays have spare rows after these.
-        self._cells = torch.zeros(0, columns.dimensions, dtype=torch.int64, device=device)
-        self._slots = self._cells.new_zeros(1)
-        self._summands = 0
-        self._set_sums([], self._cells.new_zeros(0, 1))
+    def sums(self, rows: Tensor | None = None) -> VoxelSums:
+        """A copy of all voxels, in the order of `rows` if that is given."""
+        if rows is None:
+            rows = torch.arange(self.voxels, device=self.device)
+        words, sums = torch.ops.reduce._carried_words(self.places, self.blocks, rows)
+        used = sums.any(0).nonzero().flatten()
+        cells, counts = self.cells_and_counts(rows)
+        return VoxelSums(self.columns, cells, counts, words[used], sums.index_select(1, used))
 
-    def contents(self) -> VoxelSums:
-        """Views, which hold until the next change."""
-        held = slice(self._voxels)
-        return VoxelSums(self._cells[held], self._words, self._sums[held], self._summands)
-
-    def add_chunk(
-        self, cells: Tensor, inverse: Tensor, points: Tensor, features: Tensor | None
-    ) -> None:
-        width = self.columns.count - self.columns.dimensions
-        others = points[:, :0] if features is None else features.reshape(len(points), width)
-        cells, inverse, points, others = (
-            part.detach().to(self.device) for part in (cells, inverse, points, others)
+    def plus_chunk(self, chunk: Chunk) -> "InPlace[VoxelTable]":
+        if len(chunk.points) > _MOST_SUMMANDS:
+            return self.plus_sums(_sums_of_long(chunk))
+        cells, inverse, points, features, marks = self._on_device(
+            chunk.cells, chunk.inverse, chunk.points, chunk.features, chunk.marks
         )
-        marks = torch.ops.reduce._mark_words(points, others, inverse)
-        words = marks.nonzero().flatten().tolist()
-        self._make_room(words, min(len(points), _MOST_SUMMANDS))
-        rows, new_cells = self._rows_for(cells)
+        table, rows = self._with_room(cells, marks, len(points))
         voxels = torch.ops.reduce.gather(rows, inverse, -1)
-        self._enter(new_cells)
-        for first in range(0, len(points), _MOST_SUMMANDS):
-            piece = [part[first : first + _MOST_SUMMANDS] for part in (points, others, voxels)]
-            self._make_room(words, len(piece[0]))
-            torch.ops.reduce._add_words(*piece, self._places, self._sums)
-            self._summands += len(piece[0])
+        return self._addition(table, torch.ops.reduce._add_chunk, points, features, voxels)
 
-    def add_sums(self, other: VoxelSums) -> None:
-        self._make_room(other.words, other.summands)
-        rows, new_cells = self._rows_for(other.cells.to(self.device))
-        added = self._sums.new_zeros(len(rows), self._sums.size(1))
-        added[:, [0, *self._places[other.words].tolist()]] = other.sums.to(self.device)
-        added += torch.ops.reduce.gather(self._sums, rows)
-        self._enter(new_cells)
-        self._sums.index_copy_(0, rows, added)
-        self._summands += other.summands
+    def plus_sums(self, other: VoxelSums) -> "InPlace[VoxelTable]":
+        cells, counts, words, sums = self._on_device(
+            other.cells, other.counts, other.words, other.sums
+        )
+        marks = torch.zeros_like(self.places, dtype=torch.bool).index_fill_(0, words, True)
+        table, rows = self._with_room(cells.contiguous(), marks, 1)
+        add = torch.ops.reduce._add_sums
+        return self._addition(table, add, counts.contiguous(), words, sums, rows)
 
-    def _set_sums(self, words: list[int], sums: Tensor) -> None:
-        places = sums.new_full((self.columns.count * SUM_WORDS,), -1)
-        places[words] = torch.arange(1, 1 + len(words), device=self.device)
-        self._words, self._sums, self._places = words, sums, places
+    def _on_device(self, *tensors: Tensor) -> list[Tensor]:
+        return [tensor.to(self.device) for tensor in tensors]
 
-    def _make_room(self, words: list[int], summands: int) -> None:
-        if self._summands + summands > _MOST_SUMMANDS:
-            carried = self.contents().carried()
-            self._set_sums(carried.words, _grown(carried.sums, len(self._cells)))
-            self._summands = carried.summands
-        if missing := sorted(set(words).difference(self._words)):
-            self._set_sums(self._words + missing, _grown(self._sums, len(self._sums), len(missing)))
+    def _addition(self, table: "VoxelTable", add: Any, *added: Tensor) -> "InPlace[VoxelTable]":
+        """The operator `add` also enters the cells that `table` has beyond this table's."""
+        held = table.cells[: table.voxels]
+        arrays = table.slots, held, self.voxels, table.places, table.blocks
+        return InPlace(table, functools.partial(add, *added, *arrays))
 
-    def _rows_for(self, cells: Tensor) -> tuple[Tensor, Tensor]:
-        """The row of each of these distinct cells, and the cells that must yet be entered."""
-        held = self._cells[: self._voxels]
-        rows = torch.ops.reduce._find_cells(self._slots, held, cells.contiguous())
+    def _with_room(
+        self, cells: Tensor, marks: Tensor, summands: int
+    ) -> tuple["VoxelTable", Tensor]:
+        """A table with rows for these distinct cells and places for these words, and those rows."""
+        old = self if self.summands + summands <= _MOST_SUMMANDS else VoxelTable.of(self.sums())
+        held = old.cells[: old.voxels]
+        rows = torch.ops.reduce._find_cells(old.slots, held, cells)
         missing = (rows < 0).nonzero().flatten()
-        total = self._voxels + len(missing)
-        rows[missing] = torch.arange(self._voxels, total, device=self.device)
-        if total > len(self._cells):
+        voxels = old.voxels + len(missing)
+        rows[missing] = torch.arange(old.voxels, voxels, device=old.device)
+
+        new_words = (marks & (old.places == 0)).nonzero().flatten()
+        places, width = old.places, old.width + len(new_words)
+        if len(new_words):
+            new_places = torch.arange(old.width, width, device=old.device)
+            places = places.index_put((new_words,), new_places)
+
+        all_cells, blocks, slots = old.cells, old.blocks, old.slots
+        if voxels > len(all_cells):
             # Growing by half keeps both the copying and the spare rows in proportion.
-            room = max(total, self._voxels * 3 // 2)
-            self._cells, self._sums = _grown(held, room), _grown(self.contents().sums, room)
-        if 2 * total > len(self._slots):
-            slots = _grown(held[:0, :1], 1 << (2 * total - 1).bit_length()).view(-1)
-            torch.ops.reduce._enter_cells(slots, held, 0)
-            self._slots = slots
-        return rows, torch.ops.reduce.gather(cells, missing)
+            room = max(voxels, old.voxels * 3 // 2)
+            all_cells = torch.ops.reduce._joined([held], [room, held.size(1)])
+            blocks = (torch.ops.reduce._joined(blocks, [room, width]),)
+        elif len(new_words):
+            blocks = (*blocks, _zeros(places, len(all_cells), len(new_words)))
+        all_cells[old.voxels : voxels] = torch.ops.reduce.gather(cells, missing)
+        if 2 * voxels > len(slots):
+            slots = _zeros(places, 1 << (2 * voxels - 1).bit_length(), 1).view(-1)
+            torch.ops.reduce._enter_cells(slots, held)
+        summands += old.summands
+        table = VoxelTable(old.columns, voxels, summands, all_cells, slots, blocks, places, width)
+        return table, rows
 
-    def _enter(self, cells: Tensor) -> None:
-        total = self._voxels + len(cells)
-        self._cells[self._voxels : total] = cells
-        torch.ops.reduce._enter_cells(self._slots, self._cells[:total], self._voxels)
-        self._voxels = total
+
+def _sums_of_long(chunk: Chunk) -> VoxelSums:
+    """A chunk that needs carries on the way is summed apart, so that it is still added at once."""
+    table = VoxelTable.empty(chunk.columns, chunk.cells.device)
+    arrays = (chunk.inverse, chunk.points, chunk.features)
+    for inverse, points, features in zip(*(a.split(_MOST_SUMMANDS) for a in arrays), strict=True):
+        piece = replace(chunk, inverse=inverse, points=points, features=features)
+        table = table.plus_chunk(piece).written()
+    return table.sums()
 
 
-def _grown(rows: Tensor, count: int, more_columns: int = 0) -> Tensor:
-    """A copy with zeros below and to the right."""
-    grown: Tensor = torch.ops.reduce._grown(rows, [count, rows.size(1) + more_columns])
-    return grown
+def _zeros(like: Tensor, rows: int, columns: int) -> Tensor:
+    """Unlike `new_zeros`, this gives an array with huge pages that inference mode does not mark."""
+    return torch.ops.reduce._joined([like.new_empty(0, 0)], [rows, columns])

@@ -1,31 +1,27 @@
 """Exact sums and means of data that arrives in pieces."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed
 from torch import Tensor
 
 from torch_reduce import _state
-from torch_reduce.ops import finish, partial
-from torch_reduce.preprocessing import point_mean_type
-
-# Far below the 2^30 states that may add up, so that any two accumulators can merge.
-_SUMMANDS_BEFORE_CARRY = 2**16
+from torch_reduce._column_sums import ColumnSums, over_ranks, shard_of
+from torch_reduce._guard import Guard, updated
+from torch_reduce._ranks import Group, Ranks, exchange
 
 
 class Accumulator:
     """Each column's sum and mean over chunks, with the bits of one call on all of them.
 
     Chunks may differ in type and device, and integers count as float64. Results lie on the first
-    one's device. A method that raises leaves the accumulator as it was. It has no lock: give each
-    thread its own, and merge.
+    one's device. Any threads may share it. A call that raises an error leaves it as it was, and one
+    that Ctrl-C interrupts has all of its effect or none; `revision` tells which.
     """
 
     def __init__(self) -> None:
-        self._replace(None, None)
+        self._guard: Guard[ColumnSums] = Guard()
 
     def update(
         self,
@@ -35,84 +31,92 @@ class Accumulator:
         skip_nonfinite: bool = False,
     ) -> None:
         """Adds a `[..., N, C]` chunk; only N may differ between chunks. Arguments as in `mean`."""
-        state = partial(points, lengths, mask, skip_nonfinite)
-        if state.shape[-2:-1] == (0,):
-            raise ValueError(f"points must have a column, but has shape {list(points.shape)}")
-        self._add("points", state, point_mean_type(points.dtype), 1)
+        chunk = ColumnSums.of(points, lengths, mask, skip_nonfinite)
+        self._guard.change(lambda sums: chunk.added_to(sums, "points"))
 
     def merge(self, other: "Accumulator") -> None:
         """Adds what `other` has seen, and leaves `other` as it is."""
         if not isinstance(other, Accumulator):
             raise TypeError(f"other must be an Accumulator, but is a {type(other).__name__}")
-        if other._state is not None and other._dtype is not None:
-            self._add("other", other._state, other._dtype, other._summands)
+        added = other._sums()
+        self._guard.change(lambda sums: sums if added is None else added.added_to(sums, "other"))
 
-    def all_reduce(self, group: "torch.distributed.ProcessGroup | None" = None) -> None:
-        """Merges the accumulators of all ranks into each, with one integer `all_reduce`.
+    def all_reduce(self, group: Group = None) -> None:
+        """Merges the accumulators of all ranks into each. A rank may have had no update.
 
-        Every rank must have had an update of the same shape, if only of `[0, C]`.
+        If those that hold points differ in shape, every rank raises ValueError.
         """
-        state, dtype = self._contents()
-        types = list(_state.FLOAT_TYPES.values())
-        own_type = state.new_tensor([dtype == candidate for candidate in types])
-        message = torch.cat([_state.carried(state).flatten(), own_type])
-        torch.distributed.all_reduce(message, group=group)
-        words, ranks_by_type = message.split([state.numel(), len(types)])
-        seen = [kind for kind, ranks in zip(types, ranks_by_type.tolist(), strict=True) if ranks]
-        self._replace(
-            _state.carried(words.view_as(state)), functools.reduce(torch.promote_types, seen)
-        )
+        exchange("Accumulator.all_reduce", group, lambda: shard_of(self._sums()), self._add_ranks)
+
+    @property
+    def revision(self) -> int:
+        """How many calls of `update`, `merge`, `all_reduce` and `load_state_dict` took effect."""
+        return self._guard.revision
 
     @property
     def count(self) -> Tensor:
         """The points kept so far in each cloud: int64, `[...]`."""
-        if self._state is None:
-            return torch.zeros((), dtype=torch.int64)
-        counts = self._state[..., -1]
-        return (counts[..., 0] if counts.dim() else counts).clone()
+        sums = self._sums()
+        return torch.zeros((), dtype=torch.int64) if sums is None else sums.counts()
 
     def sum(self, dtype: torch.dtype | None = None) -> Tensor:
         """`[..., C]`, in `dtype` or else the promotion of the types seen."""
-        state, seen = self._contents()
-        return finish(state, "sum", seen if dtype is None else dtype)
+        return updated(self._sums(), "Accumulator").rounded("sum", dtype)
 
     def mean(self, dtype: torch.dtype | None = None) -> Tensor:
         """As `sum`. A cloud with no point gives NaN."""
-        state, seen = self._contents()
-        return finish(state, "mean", seen if dtype is None else dtype)
+        return updated(self._sums(), "Accumulator").rounded("mean", dtype)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy that `torch.save` can store and that loads with `weights_only=True`."""
-        return _state.encode(self._state, self._dtype)
+        sums = self._sums()
+        return _state.encode(None, None) if sums is None else _state.encode(sums.state, sums.dtype)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replaces the contents. A damaged or newer state raises ValueError."""
-        self._replace(*_state.decode(state_dict))
+        loaded = _sums_of(*_state.decode(state_dict))
+        self._guard.change(lambda _: loaded)
 
-    def _replace(self, state: Tensor | None, dtype: torch.dtype | None, summands: int = 1) -> None:
-        # States are never changed in place, so accumulators may share one.
-        self._state = state
-        self._dtype = dtype
-        self._summands = summands
+    # Stored pickles have these keys, and those of version 0.1 have no revision.
 
-    def _contents(self) -> tuple[Tensor, torch.dtype]:
-        if self._state is None or self._dtype is None:
-            raise RuntimeError(
-                "this Accumulator was never updated, so it has no shape; "
-                "if there are no points, update it with an empty [0, C] tensor"
-            )
-        return self._state, self._dtype
+    def __getstate__(self) -> dict[str, Any]:
+        sums, revision = self._guard.read(lambda sums: (sums, self.revision))
+        state = {key: value for key, value in vars(self).items() if key != "_guard"}
+        return state | {
+            "_state": None if sums is None else _state.carried(sums.state),
+            "_dtype": None if sums is None else sums.dtype,
+            "_summands": 1,
+            "_revision": revision,
+        }
 
-    def _add(self, name: str, state: Tensor, dtype: torch.dtype, summands: int) -> None:
-        if self._state is None or self._dtype is None:
-            return self._replace(state, dtype, summands)
-        if state.shape != self._state.shape:
-            raise ValueError(
-                f"{name} must give results of shape {list(self._state.shape[:-1])}, as earlier "
-                f"updates did, but gives {list(state.shape[:-1])}"
-            )
-        total = self._state + state.to(self._state.device)
-        summands += self._summands
-        if summands >= _SUMMANDS_BEFORE_CARRY:
-            total, summands = _state.carried(total), 1
-        return self._replace(total, torch.promote_types(self._dtype, dtype), summands)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        sums = _sums_of(state.pop("_state"), state.pop("_dtype"), state.pop("_summands"))
+        guard = Guard(sums, state.pop("_revision", 0))
+        vars(self).update(state, _guard=guard)
+
+    def _sums(self) -> ColumnSums | None:
+        return self._guard.read(lambda sums: sums)
+
+    def _add_ranks(self, ranks: Ranks, sent: ColumnSums | None) -> None:
+        # As in `merge`, the type of an empty accumulator of the right shape has been seen too.
+        shape = ranks.agreed()[0]["shape"]
+        headers = [header for header in ranks.headers if header.get("shape") == shape]
+        total = over_ranks(ranks, headers, sent, ranks.device if sent is None else sent.device)
+
+        def with_total(sums: ColumnSums | None) -> ColumnSums:
+            if sums is sent:
+                return total
+            # Another thread has changed the accumulator since it was sent, and that change stays.
+            others = total.state
+            if sent is not None and sent.shape == shape:
+                others = others - _state.carried(sent.state)
+            return ColumnSums(others, total.dtype, 2).added_to(sums, "the other ranks")
+
+        self._guard.change(with_total)
+
+
+def _sums_of(
+    state: Tensor | None, dtype: torch.dtype | None, summands: int = 1
+) -> ColumnSums | None:
+    return None if state is None or dtype is None else ColumnSums(state, dtype, summands)

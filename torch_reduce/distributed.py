@@ -1,34 +1,43 @@
 """Results over every rank's shard, on every rank, with the bits of one call on all the data.
 
-Each takes one integer `all_reduce`. Neither is differentiable.
+An empty shard adds nothing, whatever its shape and type. If the other shards disagree, or any rank
+has a bad argument, every rank raises ValueError. Neither function is differentiable.
 """
 
+from dataclasses import replace
+
 import torch
-import torch.distributed
 from torch import Tensor
 
 from torch_reduce import ops
 from torch_reduce._arguments import check_tensor
-from torch_reduce.accumulator import Accumulator
+from torch_reduce._column_sums import ColumnSums, over_ranks, shard_of
+from torch_reduce._ranks import Group, Holds, Ranks, Shard, exchange
 
 
-def _over_ranks(points: Tensor, group: "torch.distributed.ProcessGroup | None") -> Accumulator:
-    accumulator = Accumulator()
-    accumulator.update(points)
-    accumulator.all_reduce(group)
-    return accumulator
+def sum(x: Tensor, group: Group = None) -> Tensor:
+    """The sum of all elements of all shards, which have any shapes, and all floats or none."""
+
+    def take_shard() -> Shard[ColumnSums | None]:
+        check_tensor("x", x)
+        if x.is_floating_point():
+            return replace(shard_of(ColumnSums.of(x.reshape(-1))), layout="floats")
+        holds = Holds.POINTS if x.numel() else Holds.EMPTY_SHAPE
+        return Shard(None, holds, x.device, "integers", {"total": ops.sum(x).item()})
+
+    def combine(ranks: Ranks, sums: ColumnSums | None) -> Tensor:
+        headers = ranks.agreed()
+        if headers[0]["layout"] == "floats":
+            return over_ranks(ranks, headers, sums, x.device).rounded("sum")
+        return ops.sum(torch.tensor([header["total"] for header in headers], device=x.device))
+
+    return exchange("distributed.sum", group, take_shard, combine)
 
 
-def sum(x: Tensor, group: "torch.distributed.ProcessGroup | None" = None) -> Tensor:
-    """The sum of all elements of all shards, which may have any shapes."""
-    check_tensor("x", x)
-    if x.is_floating_point():
-        return _over_ranks(x.reshape(-1), group).sum()
-    total = ops.sum(x)
-    torch.distributed.all_reduce(total, group=group)
-    return total
+def mean(points: Tensor, group: Group = None) -> Tensor:
+    """The centroid of `[..., N, C]` shards, which may differ in N and in type."""
 
+    def combine(ranks: Ranks, sums: ColumnSums | None) -> Tensor:
+        return over_ranks(ranks, ranks.agreed(), sums, points.device).rounded("mean")
 
-def mean(points: Tensor, group: "torch.distributed.ProcessGroup | None" = None) -> Tensor:
-    """The centroid of `[..., N, C]` shards. Only N may differ between ranks, and it may be 0."""
-    return _over_ranks(points, group).mean()
+    return exchange("distributed.mean", group, lambda: shard_of(ColumnSums.of(points)), combine)

@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch.distributed
+import torch
 
 import torch_reduce
 from torch_reduce._arrays import as_arrays, as_tensor, on_arrays
+from torch_reduce._ranks import Group
 
 sum = on_arrays(torch_reduce.sum)
 mean = on_arrays(torch_reduce.mean)
@@ -52,9 +53,14 @@ class _Accumulating:
             )
         self._tensors.merge(other._tensors)
 
-    def all_reduce(self, group: "torch.distributed.ProcessGroup | None" = None) -> None:
+    def all_reduce(self, group: Group = None) -> None:
         """Merges the accumulators of all ranks into each."""
         self._tensors.all_reduce(group)
+
+    @property
+    def revision(self) -> int:
+        """How many calls of `update`, `merge`, `all_reduce` and `load_state_dict` took effect."""
+        return self._tensors.revision
 
     def state_dict(self) -> dict[str, Any]:
         """A copy in the format of the accumulator for tensors, with arrays in their place."""
@@ -88,7 +94,7 @@ class Accumulator(_Accumulating):
 
     @property
     def count(self) -> np.ndarray:
-        return self._tensors.count.cpu().numpy()
+        return as_arrays(self._tensors.count)
 
     def sum(self, dtype: Any = None) -> np.ndarray:
         return _sum(self._tensors, dtype)

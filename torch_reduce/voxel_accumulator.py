@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed
 from torch import Tensor
 
 from torch_reduce import _voxel_ranks, _voxel_state
 from torch_reduce._arguments import Origin, Size, check_optional_tensor, check_tensor
-from torch_reduce._voxel_table import Columns, Grid, VoxelTable
-from torch_reduce.groups import gather
-from torch_reduce.ops import voxelize
-from torch_reduce.preprocessing import check_features, feature_mean_type, point_mean_type
+from torch_reduce._guard import Guard, InPlace, updated
+from torch_reduce._ranks import Group, Ranks, Shard, exchange
+from torch_reduce._voxel_layout import Grid
+from torch_reduce._voxel_sums import Chunk, VoxelSums
+from torch_reduce._voxel_table import VoxelTable
+from torch_reduce.ops import check_axes
+from torch_reduce.preprocessing import feature_mean_type, point_mean_type
 
 
 class VoxelMeans(NamedTuple):
@@ -25,99 +27,130 @@ class VoxelMeans(NamedTuple):
 class VoxelAccumulator:
     """Downsamples a cloud chunk by chunk, with the bits of one call on all of it.
 
-    `size` and `origin` are as in `voxelize`. Memory follows the voxels, and the time of an update
-    follows its chunk. Chunks may lie on any device; results lie on the first one's. A method that
-    raises leaves the accumulator as it was. It has no lock: give each thread its own, and merge.
+    `size` and `origin` are as in `voxelize`, so `[N, 4]` points need four sizes. Memory follows the
+    voxels, and the time of an update follows its chunk. Chunks may lie on any device; results lie
+    on the first one's. Threads, errors and Ctrl-C are as for `Accumulator`.
     """
 
     def __init__(self, size: Size, origin: Origin = None) -> None:
         self._grid = Grid.of(size, origin)
-        self._table: VoxelTable | None = None
+        self._guard: Guard[VoxelTable] = Guard()
 
-    # The table changes in place, which a tensor made in inference mode could not do outside it.
-    @torch.inference_mode(False)
     def update(self, points: Tensor, features: Tensor | None = None) -> None:
         """Adds `[N, D]` points and their `[N, ...]` features. Only N may differ between chunks."""
         check_tensor("points", points)
         check_optional_tensor("features", features)
-        voxels = voxelize(points.detach(), list(self._grid.size), None, self._grid.corner())
-        if features is not None:
-            check_features(features, points)
-        table = self._table_for(Columns.of(points, features), points.device, "this chunk")
-        table.add_chunk(voxels.cells, voxels.inverse, points, features)
-        self._table = table
+        chunk = Chunk.of(self._grid, points, features)
 
-    @torch.inference_mode(False)
+        def with_chunk(table: VoxelTable | None) -> InPlace[VoxelTable]:
+            # Once there is a table, its axes are settled, even four that a state gave one size.
+            if table is None:
+                check_axes(points, list(self._grid.size))
+            return self._fitting(table, chunk, "this chunk").plus_chunk(chunk)
+
+        self._guard.change(with_chunk)
+
     def merge(self, other: "VoxelAccumulator") -> None:
         """Adds what `other` has seen, and leaves `other` as it is."""
         if not isinstance(other, VoxelAccumulator):
             raise TypeError(f"other must be a VoxelAccumulator, but is a {type(other).__name__}")
         self._grid.require_same(other._grid, "other")
-        if other._table is not None:
-            table = self._table_for(other._table.columns, other._table.device, "other")
-            table.add_sums(other._table.contents())
-            self._table = table
+        # The copy spares holding both locks, which two opposite merges would take in either order.
+        sums = other._guard.read(lambda table: None if table is None else table.sums())
 
-    @torch.inference_mode(False)
-    def all_reduce(self, group: "torch.distributed.ProcessGroup | None" = None) -> None:
+        def with_sums(table: VoxelTable | None) -> InPlace[VoxelTable] | VoxelTable | None:
+            return table if sums is None else self._fitting(table, sums, "other").plus_sums(sums)
+
+        self._guard.change(with_sums)
+
+    def all_reduce(self, group: Group = None) -> None:
         """Merges the accumulators of all ranks into each. A rank may have had no update.
 
-        If their grids or their chunks do not agree, every rank raises ValueError.
+        If their grids differ, or the chunks of those with points, every rank raises ValueError.
         """
-        self._table = _updated(_voxel_ranks.merged(self._grid, self._table, group))
+        exchange("VoxelAccumulator.all_reduce", group, self._shard, self._add_ranks)
+
+    @property
+    def revision(self) -> int:
+        """How many calls of `update`, `merge`, `all_reduce` and `load_state_dict` took effect."""
+        return self._guard.revision
 
     def result(self, dtype: torch.dtype | None = None) -> VoxelMeans:
         """The `cells` of `voxelize`, and the rest as `voxel_downsample` gives them.
 
         As there, `dtype` is that of the features' means.
         """
-        table = _updated(self._table)
-        columns, sums = table.columns, table.contents()
-        order = sums.order()
-        points = sums.means(range(columns.dimensions), point_mean_type(columns.point_type))
-        features = None
-        if columns.feature_type is not None:
-            dtype = feature_mean_type(columns.feature_type) if dtype is None else dtype
-            features = sums.means(range(columns.dimensions, columns.count), dtype)
-            features = gather(features, order).view(len(order), *columns.feature_shape)
-        counts = gather(sums.sums[:, 0], order)
-        return VoxelMeans(gather(sums.cells, order), gather(points, order), features, counts)
+        return self._guard.read(lambda table: _means(updated(table, "VoxelAccumulator"), dtype))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy that `torch.save` can store and that loads with `weights_only=True`."""
-        return _voxel_state.encode(self._grid, self._table)
+        return _voxel_state.encode(self._grid, self._guard.read(_sorted_sums))
 
-    @torch.inference_mode(False)
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replaces the contents. A damaged or newer state, or another grid's, raises ValueError."""
-        grid, table = _voxel_state.decode(state_dict)
-        self._grid.require_same(grid, "state_dict")
-        if table is not None:
-            self._grid.require_axes(table.columns, "state_dict")
-        self._table = table
+        loaded = self._table_in(state_dict)
+        self._guard.change(lambda _: loaded)
 
     # Copies and pickles go through the stored format, so they share nothing and stay readable.
+    # The pickles of version 0.1 have no revision.
 
     def __getstate__(self) -> dict[str, Any]:
-        grid = self._grid.size, self._grid.origin
-        return vars(self) | {"_grid": grid, "_table": self.state_dict()}
+        sums, revision = self._guard.read(lambda table: (_sorted_sums(table), self.revision))
+        state = {key: value for key, value in vars(self).items() if key != "_guard"}
+        return state | {
+            "_grid": (self._grid.size, self._grid.origin),
+            "_table": _voxel_state.encode(self._grid, sums),
+            "_revision": revision,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _grid=Grid(*state["_grid"]))
-        self.load_state_dict(state["_table"])
+        state = dict(state)
+        self._grid = Grid(*state.pop("_grid"))
+        self._guard = Guard(self._table_in(state.pop("_table")), state.pop("_revision", 0))
+        vars(self).update(state)
 
-    def _table_for(self, columns: Columns, device: torch.device, name: str) -> VoxelTable:
-        self._grid.require_axes(columns, name)
-        if self._table is None:
-            return VoxelTable(columns, device)
-        self._table.columns.require_same(columns, name)
-        return self._table
+    def _table_in(self, state_dict: Mapping[str, Any]) -> VoxelTable | None:
+        grid, sums = _voxel_state.decode(state_dict)
+        self._grid.require_same(grid, "state_dict")
+        if sums is None:
+            return None
+        return self._fitting(None, sums, "state_dict").plus_sums(sums).written()
+
+    def _fitting(self, table: VoxelTable | None, added: Chunk | VoxelSums, name: str) -> VoxelTable:
+        """The table if `added` fits it, or the first table for `added`."""
+        self._grid.require_axes(added.columns, name)
+        if table is None:
+            return VoxelTable.empty(added.columns, added.cells.device)
+        table.columns.require_same(added.columns, name)
+        return table
+
+    def _shard(self) -> Shard[VoxelSums | None]:
+        return self._guard.read(lambda table: _voxel_ranks.shard_of(self._grid, table))
+
+    def _add_ranks(self, ranks: Ranks, sent: VoxelSums | None) -> None:
+        others = _voxel_ranks.of_other_ranks(ranks, self._grid, sent)
+
+        # This rank's voxels are read again, as another thread may have added some since.
+        def with_others(table: VoxelTable | None) -> VoxelTable:
+            if table is None or table.voxels == 0:
+                return others
+            table.columns.require_same(others.columns, "the other ranks")
+            return others.plus_sums(table.sums()).written()
+
+        self._guard.change(with_others)
 
 
-def _updated(table: VoxelTable | None) -> VoxelTable:
-    if table is None:
-        raise RuntimeError(
-            "this VoxelAccumulator was never updated, so it has no shape; "
-            "if there are no points, update it with an empty [0, D] tensor"
-        )
-    return table
+def _sorted_sums(table: VoxelTable | None) -> VoxelSums | None:
+    return None if table is None else table.sums(table.sorted_rows())
+
+
+def _means(table: VoxelTable, dtype: torch.dtype | None) -> VoxelMeans:
+    columns, rows = table.columns, table.sorted_rows()
+    points = table.means(rows, 0, columns.dimensions, point_mean_type(columns.point_type))
+    features = None
+    if columns.feature_type is not None:
+        dtype = feature_mean_type(columns.feature_type) if dtype is None else dtype
+        features = table.means(rows, columns.dimensions, columns.count, dtype)
+        features = features.view(len(rows), *columns.feature_shape)
+    cells, counts = table.cells_and_counts(rows)
+    return VoxelMeans(cells, points, features, counts)

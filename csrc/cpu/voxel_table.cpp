@@ -1,4 +1,5 @@
 // Runs the steps of a VoxelAccumulator. Most wait for memory, so they ask for its lines early.
+#include <concepts>
 #include <mutex>
 
 #include "cpu/backend.h"
@@ -46,66 +47,89 @@ void run_step(const Threads& /*threads*/, int64_t items, const EnterCells& step)
   });
 }
 
-// Calls `loop` with a copy of `step`, which no store can change and so stays in registers. For
-// float32 and float64 points it then asks nothing about their type.
-template <class Step, class Loop>
-__attribute__((flatten)) void with_fixed_chunk(const Step& step, const Loop& loop) {
-  const auto run_as = [&](Kind kind) REDUCE_INLINE_LAMBDA {
-    Step fixed = step;
-    for (Operand& array : fixed.chunk.arrays)
-      array = {{array.data, array.kind, array.row_stride}, array.column_stride};
-    fixed.chunk.arrays[0].kind = kind;
-    loop(fixed);
-  };
-  const Kind kind = step.chunk.arrays[0].kind;
-  if (kind == Kind::kFloat32) return run_as(Kind::kFloat32);
-  return kind == Kind::kFloat64 ? run_as(Kind::kFloat64) : run_as(kind);
+// How many items ahead a loop asks for a voxel's row.
+constexpr int kAhead = 8;
+// A thread's share of a row is at least this many columns, so that few cache lines have two owners.
+constexpr int64_t kColumnsPerThread = 32;
+
+template <class Step>
+int64_t threads_for(const Threads& threads, int64_t items, const Step& step) {
+  return threads.useful_for(items, kItemElements + 2 * step.columns());
+}
+
+// The processor's own prefetcher follows a row that is longer than these two lines.
+void prefetch_row(const SumTable& table, int64_t row) {
+  if (!table.has_row(row)) return;
+  __builtin_prefetch(table.count(row));
+  __builtin_prefetch(table.count(row) + table.first_width - 1);
+}
+
+// These loops take their step by value, since no store can change a copy, and it stays in
+// registers.
+__attribute__((flatten)) void mark_items(const MarkWords step, int64_t begin, int64_t end) {
+  for (int64_t item = begin; item < end; ++item) step(item, 0, step.columns());
 }
 
 // Each thread has marks of its own.
 void run_step(const Threads& threads, int64_t items, const MarkWords& step) {
   std::mutex merging;
-  threads.split(items, threads.useful_for(items, kItemElements),
+  threads.split(items, threads_for(threads, items, step),
                 [&](int64_t /*part*/, int64_t begin, int64_t end) {
-                  std::vector<uint8_t> marks(step.chunk.words());
-                  with_fixed_chunk(MarkWords{step.chunk, marks.data()}, [=](const MarkWords& own) {
-                    for (int64_t item = begin; item < end; ++item) own(item);
-                  });
+                  std::vector<uint8_t> marks(step.columns() * kExactWords);
+                  mark_items({step.chunk, marks.data()}, begin, end);
                   const std::lock_guard<std::mutex> lock(merging);
                   for (size_t word = 0; word < marks.size(); ++word)
                     step.marks[word] |= marks[word];
                 });
 }
 
-// Adds the items whose voxels are this part's. Runs of rows belong together, so that few cache
-// lines have two owners. `parts` is a power of two.
-void add_own_items(const AddWords& step, int64_t items, int64_t part, int64_t parts) {
-  constexpr int kAhead = 8;
+// Adds some columns of the items whose voxels are this part's. Runs of rows belong together, so
+// that few cache lines have two owners. `parts` is a power of two.
+__attribute__((flatten)) void add_items(const AddChunk step, int64_t items, int64_t part,
+                                        int64_t parts, int64_t begin, int64_t end) {
   constexpr int kListed = 16 * kBundle;
   for (int64_t item = 0; item < items;) {
     int64_t taken[kListed];
     int found = 0;
     for (; item < items && found < kListed; ++item) {
       taken[found] = item;
-      const bool is_own = (step.chunk.voxels[item] >> 5 & (parts - 1)) == part;
-      found += static_cast<int>(step.has_row(item)) & static_cast<int>(is_own);
+      found += static_cast<int>((step.chunk.voxels[item] >> 5 & (parts - 1)) == part);
     }
     for (int i = 0; i < found; ++i) {
-      const int64_t* row =
-          step.sums + step.chunk.voxels[taken[smaller(i + kAhead, found - 1)]] * step.width;
-      __builtin_prefetch(row);
-      __builtin_prefetch(row + step.width - 1);
-      step(taken[i]);
+      prefetch_row(step.table, step.chunk.voxels[taken[smaller(i + kAhead, found - 1)]]);
+      step(taken[i], begin, end);
     }
   }
 }
 
-void run_step(const Threads& threads, int64_t items, const AddWords& step) {
-  const auto parts =
-      static_cast<int64_t>(std::bit_floor<uint64_t>(threads.useful_for(items, kItemElements)));
-  threads.run(parts, [&](int64_t part) {
-    with_fixed_chunk(step, [=](const AddWords& own) { add_own_items(own, items, part, parts); });
+// Threads share out the columns first, since those stay balanced however few the voxels are.
+void run_step(const Threads& threads, int64_t items, const AddChunk& step) {
+  const int64_t useful = threads_for(threads, items, step);
+  const int64_t ranges = std::clamp<int64_t>(step.columns() / kColumnsPerThread, 1, useful);
+  const auto parts = static_cast<int64_t>(std::bit_floor<uint64_t>(useful / ranges));
+  threads.run(ranges * parts, [&](int64_t task) {
+    const int64_t range = task / parts;
+    add_items(step, items, task % parts, parts, step.columns() * range / ranges,
+              step.columns() * (range + 1) / ranges);
   });
+}
+
+// No two items of these steps have the same row.
+template <std::derived_from<ListedVoxels> Step>
+void run_step(const Threads& threads, int64_t items, const Step& shared) {
+  const auto run_items = [&](int64_t /*part*/, int64_t begin, int64_t end) {
+    const Step step = shared;
+    for (int64_t item = begin; item < end; ++item) {
+      prefetch_row(step.table, step.rows[smaller(item + kAhead, end - 1)]);
+      if constexpr (std::is_same_v<Step, RoundMeans>) {
+        int64_t work[kExactWorkWords];
+        step(item, 0, step.columns(), work);
+      } else {
+        step(item, 0, step.columns());
+      }
+    }
+  };
+  threads.split(items, threads_for(threads, items, shared), run_items);
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
-// The steps of a VoxelAccumulator, each for one item at a time. It keeps a row of int64 for each
-// voxel: the count, then those words of its columns' exact sums that any value has touched so far.
-// A hash table finds a cell's row.
+// The steps of a VoxelAccumulator. A hash table finds a cell's row, and voxel_sums.h has the steps
+// on the exact sums in that row.
 //
 // On a GPU any items may run at once. cpu/voxel_table.cpp keeps those apart that write one word.
 // The arrays are the accumulator's own. Still, no entry of them can lead a step outside them.
@@ -8,9 +7,8 @@
 
 #include <variant>
 
-#include "exact/exact_sum.h"
-#include "job/arrays.h"
 #include "job/hash.h"
+#include "job/voxel_sums.h"
 
 namespace reduce {
 
@@ -95,81 +93,7 @@ struct EnterCells {
   }
 };
 
-// A chunk's points and features, side by side, and each one's voxel, which is negative for none.
-struct ChunkRows {
-  Operand arrays[2];
-  int64_t columns[2];
-  const int64_t* voxels;
-
-  REDUCE_INLINE int64_t words() const { return (columns[0] + columns[1]) * kExactWords; }
-
-  // Calls `visit(word, amount)` for what the row adds to its columns' exact sums, whose words are
-  // numbered one sum after another. An amount is under 2^32 in size, and may be zero.
-  REDUCE_CALLS_EITHER_SIDE
-  template <class Visit>
-  REDUCE_INLINE void for_each_amount(int64_t row, const Visit& visit) const {
-    constexpr ExactLayout kLayout = layout_for<double>();
-    int64_t first = 0;
-    for (int k = 0; k < 2; ++k) {
-      for (int64_t c = 0; c < columns[k]; ++c, first += kLayout.words()) {
-        const double value = arrays[k].at(0, row, c);
-        if (!is_finite(value)) {
-          visit(first + kLayout.special_word(value), 1);
-          continue;
-        }
-        // Of its size, since a negative number has ones in all limbs above it.
-        const auto [lowest, digits] = kLayout.digits_of(decompose(fabs(value)));
-        const int64_t sign = value < 0 ? -1 : 1;
-        for (int i = 0; i < 3; ++i) visit(first + lowest + i, sign * digits[i]);
-      }
-    }
-  }
-};
-
-// Marks the words that the chunk touches.
-struct MarkWords {
-  ChunkRows chunk;
-  uint8_t* marks;
-
-  REDUCE_INLINE void operator()(int64_t item) const {
-    if (chunk.voxels[item] < 0) return;
-    chunk.for_each_amount(item, [&](int64_t word, int64_t amount) REDUCE_INLINE_LAMBDA {
-      // With no branch on the amount, which a CPU cannot predict. A new mark is rare.
-      if (static_cast<int>(amount != 0) > marks[word]) marks[word] = 1;
-    });
-  }
-};
-
-// Adds the chunk to its voxels' rows, in which each marked word has a place.
-struct AddWords {
-  ChunkRows chunk;
-  const int64_t* places;
-  int64_t* sums;
-  int64_t rows;
-  int64_t width;
-
-  REDUCE_INLINE bool has_row(int64_t item) const {
-    return static_cast<uint64_t>(chunk.voxels[item]) < static_cast<uint64_t>(rows);
-  }
-
-  REDUCE_INLINE void operator()(int64_t item) const {
-    if (!has_row(item)) return;
-    int64_t* row = sums + chunk.voxels[item] * width;
-    const auto add = [&, size = width](int64_t place, int64_t amount) REDUCE_INLINE_LAMBDA {
-      // Only an amount of zero has no place.
-      int64_t* word = row + smaller<uint64_t>(place, size - 1);
-#ifdef __CUDA_ARCH__
-      if (amount != 0) atomicAdd(reinterpret_cast<unsigned long long*>(word), amount);
-#else
-      *word = wrapping_add(*word, amount);
-#endif
-    };
-    add(0, 1);
-    chunk.for_each_amount(item, [&](int64_t word, int64_t amount)
-                                    REDUCE_INLINE_LAMBDA { add(places[word], amount); });
-  }
-};
-
-using TableStep = std::variant<FindCells, EnterCells, MarkWords, AddWords>;
+using TableStep =
+    std::variant<FindCells, EnterCells, MarkWords, AddChunk, AddSums, CarryWords, RoundMeans>;
 
 }  // namespace reduce

@@ -1,5 +1,7 @@
 // The operators behind VoxelAccumulator, whose arrays job/voxel_table.h describes. They change
 // those in place, and are for eager calls alone.
+#include <ATen/ops/searchsorted.h>
+#include <c10/core/InferenceMode.h>
 #include <torch/library.h>
 
 #include "ops/call.h"
@@ -15,13 +17,61 @@ int64_t* words_of(const Checks& checks, const char* name, const Tensor& tensor, 
   return tensor.mutable_data_ptr<int64_t>();
 }
 
-CellTable table_of(const Checks& checks, const Tensor& held) {
-  const Tensor& table = checks.input();
-  auto* entries = reinterpret_cast<uint64_t*>(words_of(checks, "table", table, 1));
+CellTable cell_table_of(const Checks& checks, const Tensor& slots, const Tensor& held) {
+  auto* entries = reinterpret_cast<uint64_t*>(words_of(checks, "slots", slots, 1));
   const int64_t* cells = words_of(checks, "held", held, 2);
-  const auto slots = static_cast<uint64_t>(table.size(0));
-  checks.require(std::has_single_bit(slots), "table must have a power of two of slots");
-  return {entries, slots, cells, held.size(0), held.size(1)};
+  const auto count = static_cast<uint64_t>(slots.size(0));
+  checks.require(std::has_single_bit(count), "slots must have a power of two of entries");
+  return {entries, count, cells, held.size(0), held.size(1)};
+}
+
+EnterCells entry_of(const Checks& checks, const Tensor& slots, const Tensor& held, int64_t first) {
+  const EnterCells step{cell_table_of(checks, slots, held), first};
+  checks.require(0 <= first && first <= held.size(0), "first must be a row of held");
+  return step;
+}
+
+// `call` keeps what the table points to.
+SumTable sum_table_of(const Checks& checks, Call& call, const Tensor& places,
+                      at::TensorList blocks) {
+  checks.require(!blocks.empty(), "blocks must not be empty");
+  int64_t* first = words_of(checks, "blocks", blocks[0], 2);
+  const int64_t rows = blocks[0].size(0);
+  const int64_t first_width = blocks[0].size(1);
+  checks.require(first_width > 0, "blocks must have a column for the counts");
+  std::vector<StridedWords> later;
+  for (const Tensor& block : blocks.slice(1)) {
+    int64_t* words = words_of(checks, "blocks", block, 2);
+    checks.require(block.size(0) == rows, "blocks must have the same rows");
+    for (int64_t k = 0; k < block.size(1); ++k) later.push_back({words + k, block.size(1)});
+  }
+  const auto count = static_cast<int64_t>(later.size());
+  const Tensor listed = at::empty({count * int64_t{sizeof(StridedWords)}}, at::kByte);
+  std::ranges::copy(later, static_cast<StridedWords*>(listed.mutable_data_ptr()));
+  const void* on_device = call.keep(listed.to(places.device())).const_data_ptr();
+  return {first,
+          first_width,
+          static_cast<const StridedWords*>(on_device),
+          first_width + count,
+          rows,
+          words_of(checks, "places", places, 1),
+          places.size(0)};
+}
+
+ListedVoxels listed_voxels_of(const Checks& checks, Call& call, const Tensor& places,
+                              at::TensorList blocks, const Tensor& rows) {
+  return {sum_table_of(checks, call, places, blocks), words_of(checks, "rows", rows, 1)};
+}
+
+// Whether each word has a place: bool [columns, kExactWords].
+Tensor placed_words(const Tensor& places) { return places.ne(0).view({-1, kExactWords}); }
+
+Tensor numbers_of(const Tensor& chosen) { return chosen.flatten().nonzero().flatten(); }
+
+WordList word_list_of(Call& call, const Tensor& numbers, int64_t columns) {
+  const Tensor first_words = at::arange(columns + 1, numbers.options()).mul(kExactWords);
+  const Tensor& starts = call.keep(at::searchsorted(numbers, first_words));
+  return {numbers.const_data_ptr<int64_t>(), starts.const_data_ptr<int64_t>(), columns};
 }
 
 ChunkRows chunk_of(const Checks& checks, const Tensor& features, const Tensor& voxels) {
@@ -34,7 +84,7 @@ ChunkRows chunk_of(const Checks& checks, const Tensor& features, const Tensor& v
     checks.require(rows.dim() == 2 && rows.size(0) == voxels.size(0), name,
                    " must be a matrix with a row for each of voxels");
     chunk.arrays[k] = {Call(rows.device()).row_array(rows, 0), rows.stride(1)};
-    chunk.columns[k] = rows.size(1);
+    chunk.widths[k] = rows.size(1);
   }
   return chunk;
 }
@@ -43,71 +93,142 @@ void run_step(const Tensor& like, int64_t items, const TableStep& step) {
   run_on(like.device(), [&](Backend& backend) { backend.for_each(items, step); });
 }
 
-Tensor find_cells(const Tensor& table, const Tensor& held, const Tensor& cells) {
-  const Checks checks("_find_cells", "table", table);
-  FindCells step{table_of(checks, held), words_of(checks, "cells", cells, 2)};
+// Python raises KeyboardInterrupt only between operators. So one operator makes all the changes of
+// an addition, after all its checks, and sets `applied` to tell the caller that it has run.
+void apply_addition(const Checks& checks, const EnterCells& entry, int64_t items,
+                    const TableStep& addition, const Tensor& applied) {
+  checks.require(applied.is_cpu() && applied.dtype() == at::kBool && applied.numel() == 1,
+                 "applied must be one bool on the CPU");
+  run_step(checks.input(), entry.table.rows - entry.first, entry);
+  run_step(checks.input(), items, addition);
+  *applied.mutable_data_ptr<bool>() = true;
+}
+
+Tensor find_cells(const Tensor& slots, const Tensor& held, const Tensor& cells) {
+  const Checks checks("_find_cells", "slots", slots);
+  FindCells step{cell_table_of(checks, slots, held), words_of(checks, "cells", cells, 2)};
   checks.shape("cells", cells, {cells.size(0), held.size(1)}, "held");
-  Tensor rows = new_result(table, {cells.size(0)}, at::kLong);
+  Tensor rows = new_result(slots, {cells.size(0)}, at::kLong);
   step.rows = rows.mutable_data_ptr<int64_t>();
-  run_step(table, cells.size(0), step);
+  run_step(slots, cells.size(0), step);
   return rows;
 }
 
-void enter_cells(const Tensor& table, const Tensor& held, int64_t first) {
-  const Checks checks("_enter_cells", "table", table);
-  const EnterCells step{table_of(checks, held), first};
-  checks.require(0 <= first && first <= held.size(0), "first must be a row of held");
-  run_step(table, held.size(0) - first, step);
+void enter_cells(const Tensor& slots, const Tensor& held) {
+  run_step(slots, held.size(0), entry_of(Checks("_enter_cells", "slots", slots), slots, held, 0));
 }
 
-// Rows are reached at random, so it matters that these get huge pages.
-Tensor grown(const Tensor& rows, at::IntArrayRef shape) {
-  const Checks checks("_grown", "rows", rows);
-  checks.require(
-      rows.dim() == 2 && shape.size() == 2 && rows.size(0) <= shape[0] && rows.size(1) <= shape[1],
-      "rows must be a matrix that fits in shape");
-  Tensor result = new_result(rows, c10::fromIntArrayRefSlow(shape), rows.scalar_type());
-  const Tensor top = result.narrow(0, 0, rows.size(0));
-  top.narrow(1, 0, rows.size(1)).copy_(rows);
-  top.slice(1, rows.size(1)).zero_();
-  result.slice(0, rows.size(0)).zero_();
+// The blocks side by side, with zeros below and to the right. Rows are reached at random, so it
+// matters that the result gets huge pages.
+Tensor joined_blocks(at::TensorList blocks, at::IntArrayRef shape) {
+  TORCH_CHECK(!blocks.empty() && shape.size() == 2, "reduce::_joined: needs blocks and two sizes");
+  // The table changes in place, which a tensor made in inference mode could not do outside it.
+  const c10::InferenceMode normal_tensors(false);
+  Tensor result = new_result(blocks[0], c10::fromIntArrayRefSlow(shape), at::kLong);
+  const Tensor top = result.narrow(0, 0, blocks[0].size(0));
+  int64_t width = 0;
+  for (const Tensor& block : blocks) {
+    top.narrow(1, width, block.size(1)).copy_(block);
+    width += block.size(1);
+  }
+  top.slice(1, width).zero_();
+  result.slice(0, top.size(0)).zero_();
   return result;
 }
 
 Tensor mark_words(const Tensor& points, const Tensor& features, const Tensor& voxels) {
   const ChunkRows chunk = chunk_of(Checks("_mark_words", "points", points), features, voxels);
-  Tensor marks = at::zeros({chunk.words()}, points.options().dtype(at::kBool));
+  Tensor marks = at::zeros({chunk.columns() * kExactWords}, points.options().dtype(at::kBool));
   run_step(points, points.size(0),
            MarkWords{chunk, static_cast<uint8_t*>(marks.mutable_data_ptr())});
   return marks;
 }
 
-void add_words(const Tensor& points, const Tensor& features, const Tensor& voxels,
-               const Tensor& places, const Tensor& sums) {
-  const Checks checks("_add_words", "points", points);
-  const AddWords step{chunk_of(checks, features, voxels), words_of(checks, "places", places, 1),
-                      words_of(checks, "sums", sums, 2), sums.size(0), sums.size(1)};
-  checks.require(step.width > 0, "sums must have a column for the counts");
-  checks.shape("places", places, {step.chunk.words()});
-  run_step(points, points.size(0), step);
+void add_chunk(const Tensor& points, const Tensor& features, const Tensor& voxels,
+               const Tensor& slots, const Tensor& held, int64_t first, const Tensor& places,
+               at::TensorList blocks, const Tensor& applied) {
+  const Checks checks("_add_chunk", "points", points);
+  Call call(points.device());
+  const AddChunk step{chunk_of(checks, features, voxels),
+                      sum_table_of(checks, call, places, blocks)};
+  checks.shape("places", places, {step.columns() * kExactWords});
+  apply_addition(checks, entry_of(checks, slots, held, first), points.size(0), step, applied);
+}
+
+void add_sums(const Tensor& counts, const Tensor& words, const Tensor& sums, const Tensor& rows,
+              const Tensor& slots, const Tensor& held, int64_t first, const Tensor& places,
+              at::TensorList blocks, const Tensor& applied) {
+  const Checks checks("_add_sums", "rows", rows);
+  Call call(rows.device());
+  checks.typed("sums", sums, at::kInt, {rows.numel(), words.numel()});
+  checks.shape("counts", counts, rows.sym_sizes());
+  const AddSums step{listed_voxels_of(checks, call, places, blocks, rows),
+                     words_of(checks, "counts", counts, 1),
+                     call.keep(sums.contiguous()).const_data_ptr<int32_t>(),
+                     words_of(checks, "words", words, 1), words.size(0)};
+  apply_addition(checks, entry_of(checks, slots, held, first), rows.size(0), step, applied);
+}
+
+// The numbers of the words that these rows may need once they are carried, and those words.
+std::tuple<Tensor, Tensor> carried_words(const Tensor& places, at::TensorList blocks,
+                                         const Tensor& rows) {
+  constexpr int kLimbs = layout_for<double>().limbs;
+  const Checks checks("_carried_words", "places", places);
+  Call call(places.device());
+  const ListedVoxels voxels = listed_voxels_of(checks, call, places, blocks, rows);
+  const Tensor needed = placed_words(places);
+  needed.slice(1, 1, kLimbs).logical_or_(needed.slice(1, 0, kLimbs - 1).clone());
+  Tensor numbers = numbers_of(needed);
+  Tensor sums = new_result(places, {rows.size(0), numbers.size(0)}, at::kInt);
+  const WordList list = word_list_of(call, numbers, needed.size(0));
+  run_step(places, rows.size(0), CarryWords{voxels, list, sums.mutable_data_ptr<int32_t>()});
+  return {numbers, sums};
+}
+
+Tensor voxel_means(const Tensor& places, at::TensorList blocks, const Tensor& rows, int64_t begin,
+                   int64_t end, ScalarType dtype) {
+  const Checks checks("_voxel_means", "places", places);
+  Call call(places.device());
+  const ListedVoxels voxels = listed_voxels_of(checks, call, places, blocks, rows);
+  const Tensor placed = placed_words(places);
+  checks.require(0 <= begin && begin <= end && end <= placed.size(0),
+                 "begin and end must be columns of places");
+  Tensor means = new_result(places, {rows.size(0), end - begin}, checks.result_type("mean", dtype));
+  const Job job{{{.groups = rows.size(0)}},
+                {.columns = end - begin},
+                outputs_for("mean", means, checks.fill_bits(std::nullopt, dtype))};
+  const Tensor numbers = numbers_of(placed);
+  run_step(places, rows.size(0),
+           RoundMeans{voxels, word_list_of(call, numbers, placed.size(0)), begin, job});
+  return means;
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(reduce, library) {
-  const auto define = [&](auto kernel, const char* schema) {
-    library.def(schema);
+  const auto define = [&](auto kernel, const std::string& schema) {
+    library.def(schema.c_str());
     for (const auto device : {at::kCPU, at::kCUDA})
-      library.impl(torch::schema(schema).name().c_str(), device, kernel);
+      library.impl(torch::schema(schema.c_str()).name().c_str(), device, kernel);
   };
-  define(TORCH_FN(grown), "_grown(Tensor rows, int[] shape) -> Tensor");
-  define(TORCH_FN(find_cells), "_find_cells(Tensor table, Tensor held, Tensor cells) -> Tensor");
-  define(TORCH_FN(enter_cells), "_enter_cells(Tensor(a!) table, Tensor held, int first) -> ()");
+  // Both additions enter the rows of `held` from `first` on.
+  const std::string to_table =
+      "Tensor(a!) slots, Tensor held, int first, Tensor places, Tensor(b!)[] blocks, "
+      "Tensor(c!) applied) -> ()";
+  define(TORCH_FN(joined_blocks), "_joined(Tensor[] blocks, int[] shape) -> Tensor");
+  define(TORCH_FN(find_cells), "_find_cells(Tensor slots, Tensor held, Tensor cells) -> Tensor");
+  define(TORCH_FN(enter_cells), "_enter_cells(Tensor(a!) slots, Tensor held) -> ()");
   define(TORCH_FN(mark_words),
          "_mark_words(Tensor points, Tensor features, Tensor voxels) -> Tensor");
-  define(TORCH_FN(add_words),
-         "_add_words(Tensor points, Tensor features, Tensor voxels, Tensor places, "
-         "Tensor(a!) sums) -> ()");
+  define(TORCH_FN(add_chunk),
+         "_add_chunk(Tensor points, Tensor features, Tensor voxels, " + to_table);
+  define(TORCH_FN(add_sums),
+         "_add_sums(Tensor counts, Tensor words, Tensor sums, Tensor rows, " + to_table);
+  define(TORCH_FN(carried_words),
+         "_carried_words(Tensor places, Tensor[] blocks, Tensor rows) -> (Tensor, Tensor)");
+  define(TORCH_FN(voxel_means),
+         "_voxel_means(Tensor places, Tensor[] blocks, Tensor rows, int begin, int end, "
+         "ScalarType dtype) -> Tensor");
 }
 
 }  // namespace reduce::ops

@@ -158,6 +158,7 @@ def test_both_accumulators():
         assert not any(map(torch.is_tensor, state.values()))
         third.load_state_dict(pickle.loads(pickle.dumps(state)))
         assert_same_bits(as_tensors(results(third)), results(expected))
+        assert [each.revision for each in (first, second, third)] == [1, 2, 1]
         with pytest.raises(ValueError, match="damaged"):
             third.load_state_dict(
                 {k: np.array(["a"]) if np.ndim(v) else v for k, v in state.items()}

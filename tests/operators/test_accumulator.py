@@ -104,7 +104,7 @@ def test_points_can_be_chosen():
 
 def test_one_never_updated():
     fresh, used = saved_and_loaded(tr.Accumulator()), holding(torch.ones(2, 3))
-    for method in (fresh.sum, fresh.mean, fresh.all_reduce):
+    for method in (fresh.sum, fresh.mean):
         with pytest.raises(RuntimeError, match="never updated"):
             method()
     used.merge(fresh)
@@ -156,7 +156,7 @@ def test_a_failure_changes_nothing(message):
     with pytest.raises(errors, match=message):
         FAILURES[message](accumulator, holding(x + 1).state_dict())
     assert_same_bits(accumulator.mean(), oracle.mean(x))
-    assert accumulator.count.item() == 5
+    assert (accumulator.count.item(), accumulator.revision) == (5, 1)
 
 
 def test_a_state_dict_is_a_copy():

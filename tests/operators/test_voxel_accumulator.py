@@ -1,5 +1,6 @@
 import copy
 import io
+import itertools
 import math
 import pickle
 
@@ -8,6 +9,7 @@ import hostile
 import numpy as np
 import pytest
 import torch
+from accumulators import assert_same_state, traced
 from oracle import FLOATS, assert_same_bits
 from processes import FIXTURES
 from random_cases import DEVICES
@@ -30,15 +32,6 @@ def through_a_file(accumulator):
     return torch.load(file, weights_only=True)
 
 
-def assert_same_state(actual, expected):
-    assert actual.keys() == expected.keys()
-    for key, value in expected.items():
-        if torch.is_tensor(value):
-            assert_same_bits(actual[key], value, key)
-        else:
-            assert actual[key] == value
-
-
 @pytest.mark.parametrize("kind", hostile.KINDS)
 def test_any_split_order_and_device_gives_the_bits_of_one_call(kind):
     rng = np.random.default_rng(list(hostile.KINDS).index(kind))
@@ -52,7 +45,7 @@ def test_any_split_order_and_device_gives_the_bits_of_one_call(kind):
         points = torch.where(points.abs() > 99, math.inf, points).to(point_type)
         features = hostile.values(rng, kind, (300, 4), feature_type).view(300, 2, 2)
         origin = torch.full((axes,), 0.25)
-        parts = [tr.VoxelAccumulator(2.5, origin) for _ in range(3)]
+        parts = [tr.VoxelAccumulator([2.5] * axes, origin) for _ in range(3)]
         cuts = np.sort(rng.integers(0, 301, 6)).tolist()
         for rows in torch.randperm(300).tensor_split(cuts):
             device = rng.choice(DEVICES)
@@ -62,7 +55,7 @@ def test_any_split_order_and_device_gives_the_bits_of_one_call(kind):
         total.merge(parts[1])
         total.merge(parts[2])
         assert_same_bits(total.result(), cloud_oracle.voxel_means(points, [2.5], features, origin))
-        whole = filled(2.5, (points, features), origin=0.25)
+        whole = filled([2.5] * axes, (points, features), origin=0.25)
         assert_same_state(total.state_dict(), whole.state_dict())
 
 
@@ -82,9 +75,40 @@ def test_features_of_any_shape(shape, device):
     assert_same_bits(actual, cloud_oracle.voxel_means(points, [1], features))
 
 
-def test_integer_features_come_back_whole_in_float64(device):
-    chunk = torch.ones(1, 3, device=device), torch.tensor([84949786], device=device).int()
-    assert filled(1, chunk).result(torch.float64).features.tolist() == [84949786]
+@pytest.mark.parametrize("voxels", [3, 300])
+def test_threads_share_out_wide_features(voxels, device, threads):
+    threads(4)
+    points = torch.randint(voxels, (1500, 1))
+    features = torch.randn(1500, 70).relu()
+    result = filled(1, (points.to(device), features.to(device))).result()
+    whole = tr.voxel_downsample(points, 1, features)
+    assert_same_bits(result[1:], (whole.points, whole.features, whole.counts))
+
+
+def test_wide_integer_features_come_back_whole(device):
+    chunk = torch.ones(1, 3, device=device), torch.tensor([1700000000123456], device=device)
+    accumulator = filled(1, chunk)
+    assert_same_bits(accumulator.result().features, chunk[1].double())
+    assert_same_bits(accumulator.result(torch.float32).features, chunk[1].float())
+    with pytest.raises(RuntimeError, match="dtype must be float16"):
+        accumulator.result(torch.int64)
+
+
+def test_four_axes_need_four_sizes_unless_the_voxels_have_them():
+    points = torch.randn(20, 4)
+    refusing = tr.VoxelAccumulator(1)
+    for accumulator in (refusing, copy.copy(refusing)):
+        with pytest.raises(ValueError, match=r"points\[:, :3\]"):
+            accumulator.update(points)
+    refusing.update(points[:, :3])
+
+    first, merged, loaded = copy.copy(filled([1] * 4)), filled(1), filled(1)
+    first.update(points[:10])
+    merged.merge(first)
+    loaded.load_state_dict(first.state_dict())
+    for accumulator in (first, merged, loaded, pickle.loads(pickle.dumps(loaded))):
+        accumulator.update(points[10:])
+        assert_same_bits(accumulator.result(), cloud_oracle.voxel_means(points, [1]))
 
 
 def test_cells_that_float64_cannot_tell_apart(device):
@@ -173,6 +197,7 @@ def test_a_call_that_raises_changes_nothing(call, error, message):
     with pytest.raises(error, match=message):
         call(accumulator)
     assert_same_state(accumulator.state_dict(), before)
+    assert accumulator.revision == 1
 
 
 @pytest.mark.parametrize(
@@ -224,12 +249,44 @@ def test_format_1():
     )
 
 
+def addresses(accumulator):
+    return accumulator._guard.read(lambda table: [block.data_ptr() for block in table.blocks])
+
+
+def test_new_words_leave_the_other_words_where_they_are(device):
+    points = torch.arange(50.0).repeat(5)[:, None]
+    scales = torch.tensor([1, 1e-200, math.inf, -1e200, 1e-100], dtype=torch.float64)
+    features = torch.randn(250, 2, dtype=torch.float64) * scales.repeat_interleave(50)[:, None]
+    features[100:150, 0] = 0
+    accumulator, before = tr.VoxelAccumulator(1), []
+    for chunk in zip(points.to(device).split(50), features.to(device).split(50), strict=True):
+        accumulator.update(*chunk)
+        assert addresses(accumulator)[:-1] == before
+        before = addresses(accumulator)
+    assert_same_bits(accumulator.result(), cloud_oracle.voxel_means(points, [1], features))
+    assert_same_state(accumulator.state_dict(), filled(1, (points, features)).state_dict())
+
+
+def test_wider_features_take_no_more_steps_in_python():
+    def steps_for(width):
+        def use():
+            accumulator = filled(1, (torch.arange(100.0)[:, None], torch.ones(100, width)))
+            accumulator.merge(copy.copy(accumulator))
+            accumulator.result()
+
+        steps = itertools.count()
+        traced(use, lambda: next(steps))
+        return next(steps)
+
+    assert steps_for(2) == steps_for(200) > 0
+
+
 def test_an_update_leaves_the_other_voxels_where_they_are():
     """Its time follows the chunk, since the table is copied only when it has grown by half."""
     accumulator, places = tr.VoxelAccumulator(1), []
     for first in range(0, 20_000, 100):
         accumulator.update(torch.arange(first, first + 100)[:, None])
-        places.append(accumulator._table.contents().sums.data_ptr())
+        places.append(addresses(accumulator)[0])
     assert np.count_nonzero(np.diff(places)) < 15
 
 
@@ -248,5 +305,5 @@ def test_real_clouds_take_under_250_bytes_a_voxel(name, size, data, device):
     accumulator = filled(size, *zip(points.split(5000), strict=True))
     result = accumulator.result()
     assert_same_bits(result.points, tr.voxel_downsample(points, size).points)
-    held = sum(part.nbytes for part in vars(accumulator._table).values() if torch.is_tensor(part))
+    held = sum(part.nbytes for part in accumulator._guard.read(lambda table: table.tensors()))
     assert held <= 250 * len(result.cells)
