@@ -11,14 +11,14 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 
-# A fork waits for all of these locks, so that the child inherits no change that is half made. The
-# objects that they protect take turns in a fixed set, which spares a registry with its own lock.
+# A fork waits for all of these locks, so that the child inherits no change that is half made.
+# Unrelated accumulators may share one of them, which spares a registry of locks and its own lock.
 _FORK_SAFE = [threading.RLock() for _ in range(64)]
 _turns = itertools.count()
 for _lock in _FORK_SAFE:
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+    # Ctrl-C can end the wait but not the fork, so the child resets a lock whoever holds it.
+    _reset = _lock._at_fork_reinit  # type: ignore[attr-defined]
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_reset)
 
 
 def fork_safe_lock() -> "RLock":

@@ -34,11 +34,11 @@ _group_locks: "weakref.WeakKeyDictionary[Any, RLock]" = weakref.WeakKeyDictionar
 
 
 class RankError(ArgumentTypeError, ValueError):
-    """A ValueError as on the other ranks, and also what a bad argument raises without a group."""
+    """What the rank with a bad argument raises. The other ranks raise ValueError, so it is one."""
 
 
 class Holds(enum.IntEnum):
-    """Only the ranks that hold the most must agree, and they decide the shape of the result."""
+    """Only the ranks at the highest of these levels must agree, and they shape the result."""
 
     NOTHING = 0  # The rank was never updated.
     EMPTY_LIST = 1  # The rank has `torch.tensor([])`, whose shape and type mean nothing.
@@ -83,7 +83,7 @@ class Ranks:
             self.device = usable
 
     def agreed(self) -> list[Header]:
-        """The headers of the ranks that hold the most, whose layouts must be the same."""
+        """The headers of the ranks at the highest level of `Holds`. Their layouts must agree."""
         most = max(header["holds"] for header in self.headers)
         leading = {rank: h for rank, h in enumerate(self.headers) if h["holds"] == most}
         if most == Holds.NOTHING:
@@ -142,8 +142,12 @@ def exchange(
     group: Group,
     take_shard: Callable[[], Shard[_Data]],
     combine: Callable[[Ranks, _Data], _Result],
+    argument: object = None,
 ) -> _Result:
-    """Calls `combine` on every rank, unless `take_shard` raises on any of them."""
+    """Calls `combine` on every rank, unless `take_shard` raises on any of them.
+
+    If it does, and the rank's `argument` is a tensor, NCCL sends the error from that tensor's card.
+    """
     if not (dist.is_available() and dist.is_initialized()):
         take_shard()  # A bad argument is the first thing to report.
         if not dist.is_available():
@@ -155,7 +159,8 @@ def exchange(
         try:
             shard = take_shard()
         except Exception as error:
-            ranks = Ranks(group, None, {"call": call, "error": str(error)})
+            device = argument.device if isinstance(argument, Tensor) else None
+            ranks = Ranks(group, device, {"call": call, "error": str(error)})
             raise RankError(f"{call} failed on rank {ranks.own}: {error}") from error
         header = {"call": call, "holds": shard.holds, "layout": shard.layout, **shard.details}
         ranks = Ranks(group, shard.device, header)

@@ -28,7 +28,7 @@ class Grid:
         return Grid(tuple(map(float, sizes)), tuple(map(float, corner.tolist())))
 
     def cells_of(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """`cells` and `inverse`. The operator takes one size for four axes, as old states need."""
+        """`cells` and `inverse`, from the operator, since a state may have 4 axes and one size."""
         origin = self.origin[0] if len(self.origin) == 1 else list(self.origin)
         sizes, corner = plain_grid(points, list(self.size), origin)
         cells, inverse, _, _ = torch.ops.reduce.voxelize(points, sizes, None, corner)

@@ -25,7 +25,7 @@ def of_other_ranks(ranks: Ranks, grid: Grid, sent: VoxelSums | None) -> VoxelTab
     columns = columns_in(ranks.agreed()[0])
     assert columns is not None
     for rank, header in enumerate(ranks.headers):
-        grid_in(header).require_axes(columns, f"the total for rank {rank}")
+        grid_in(header).require_axes(columns, f"the cloud that rank {rank} is to receive")
 
     table = VoxelTable.empty(columns, ranks.device if sent is None else sent.cells.device)
     for rank, header in enumerate(ranks.headers):

@@ -31,7 +31,7 @@ def sum(x: Tensor, group: Group = None) -> Tensor:
             return over_ranks(ranks, headers, sums, x.device).rounded("sum")
         return ops.sum(torch.tensor([header["total"] for header in headers], device=x.device))
 
-    return exchange("distributed.sum", group, take_shard, combine)
+    return exchange("distributed.sum", group, take_shard, combine, x)
 
 
 def mean(points: Tensor, group: Group = None) -> Tensor:
@@ -40,4 +40,4 @@ def mean(points: Tensor, group: Group = None) -> Tensor:
     def combine(ranks: Ranks, sums: ColumnSums | None) -> Tensor:
         return over_ranks(ranks, ranks.agreed(), sums, points.device).rounded("mean")
 
-    return exchange("distributed.mean", group, lambda: shard_of(ColumnSums.of(points)), combine)
+    return exchange("distributed.mean", group, lambda: shard_of(ColumnSums.of(points)), combine, points)

@@ -43,7 +43,7 @@ class VoxelAccumulator:
         chunk = Chunk.of(self._grid, points, features)
 
         def with_chunk(table: VoxelTable | None) -> InPlace[VoxelTable]:
-            # Once there is a table, its axes are settled, even four that a state gave one size.
+            # A loaded state may have four axes and one size, so only a first chunk is checked.
             if table is None:
                 check_axes(points, list(self._grid.size))
             return self._fitting(table, chunk, "this chunk").plus_chunk(chunk)

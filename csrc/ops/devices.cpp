@@ -29,8 +29,12 @@ void launch_workers(int64_t workers, const std::function<void(int64_t)>& work) {
 #ifdef _OPENMP
 // A forked child inherits GNU OpenMP's pool without its threads, and would wait for them for ever.
 // So the pool ends before each fork, and each process starts a new one when it next needs threads.
-[[maybe_unused]] const int kEndsPoolBeforeFork =
-    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+// A process on one thread may be a worker that inherited such a pool, and could not end it.
+void end_pool() {
+  if (omp_get_max_threads() > 1) omp_pause_resource_all(omp_pause_soft);
+}
+
+[[maybe_unused]] const int kEndsPoolBeforeFork = pthread_atfork(end_pool, nullptr, nullptr);
 #endif
 
 }  // namespace

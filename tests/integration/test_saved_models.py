@@ -62,5 +62,6 @@ def test_every_operator_that_takes_a_type_has_a_twin():
     schemas = [each for each in torch._C._jit_get_all_schemas() if each.name.startswith("reduce::")]
     typed = {each.name.removeprefix("reduce::") for each in schemas if "ScalarType" in str(each)}
     assert "_spread" in typed
-    # No graph holds a strict operator.
-    assert {name for name in typed if not name.startswith("_strict_")} <= set(_aoti._TWINS)
+    # No graph holds a strict operator, or one of a VoxelAccumulator.
+    in_graphs = {name for name in typed if not name.startswith(("_strict_", "_voxel_"))}
+    assert in_graphs <= set(_aoti._TWINS)

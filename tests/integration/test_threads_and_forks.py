@@ -138,6 +138,18 @@ def test_a_forked_child_keeps_the_threads_that_its_parent_has_used(threads):
     assert_same_bits(work(), expected)
 
 
+def test_a_fork_after_the_parent_has_gone_back_to_one_thread(threads):
+    points = torch.randn(100_000, 3)
+
+    def work():
+        threads(2)
+        return tr.mean(points)
+
+    expected = work()
+    threads(1)
+    assert_same_bits(in_a_fork(work), expected)
+
+
 @both
 def test_a_fork_while_another_thread_updates(make, count):
     accumulator, chunk, is_done = make(tr), torch.randn(2000, 3), threading.Event()
