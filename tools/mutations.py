@@ -56,7 +56,7 @@ MUTATIONS = {
     "tables merge exactly": ("cpu/group_tables.cpp", "exact && are_exact_", "are_exact_"),
     "small squares underflow": ("job/centring.h", "size < 0x1p-900", "size < 0"),
     "radii round to nearest": ("job/centring.h", "< own ? 1 : 0", "< own ? 0 : 0"),
-    "means lose their low part": ("job/centring.h", "value - high - low;", "value - high;"),
+    "means lose their low part": ("job/split_mean.h", "value - high - low;", "value - high;"),
     "tiny weights round first": ("job/weights.h", "return exponent_ < 0 &&", "return false &&"),
     "the highest weight cancels": ("maps/weight_terms.h", "own = weight ==", "own = weight >"),
     "integer cells round": ("job/voxel_grid.h", ") >= kIntegerLimit &&", ") < 0 &&"),
@@ -97,11 +97,14 @@ CUDA_MUTATIONS = {
         "open products count as settled": ("open |= rounded.decided ? 0U : 1U << k;", ""),
     },
     "kernels/centring.cu": {
-        "open float64 means count as settled": ("mean.decided &= precise.decided;", ""),
-        "open centroids count as settled": ("mean.decided ? 0U : 1U << (first + slot)", "0U"),
+        "inexact sums give means": ("return !(sum.low < sum.high);", "return true;"),
+        "open centroids count as settled": ("return mean.decided;", "return true;"),
     },
     "kernels/clusters.cu": {"open clusters count as settled": ("Warp, open))", "Warp, false))")},
-    "kernels/strips.cu": {"open strips count as settled": ("open = !rounded.decided;", "")},
+    "kernels/strips.cu": {
+        "open strips count as settled": ("open = !rounded.decided;", ""),
+        "strips forget their width": ("sum.errors.merge({add_down(ends.x, -ends.y), 0});", ""),
+    },
     "kernels/axes.cu": {"open axes count as settled": ("open != 0)) redo", "false)) redo")},
     "kernels/scatter_ends.cu": {
         "a NaN has any rank": ("if (value != value) return UINT32_MAX;", "")

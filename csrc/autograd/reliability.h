@@ -50,7 +50,8 @@ class Reliability {
     };
     const Tensor moment =
         moment_of(is_dominant_, dominant_).add(moment_of(is_dominant_.logical_not(), others_));
-    // If the other weights add up to zero they have no mean, and a divisor of zero gives no error.
+    // If the other weights add up to zero they have no mean. Then divided() gives 0, for no
+    // mending.
     return divided(moment, total_.detach().mul(others_.ne(0)), at::kDouble);
   }
 

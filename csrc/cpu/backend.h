@@ -12,7 +12,7 @@ class CpuBackend final : public Backend {
   CpuBackend(int64_t threads, Threads::Launch launch, const Loops& loops)
       : threads_{threads, launch, FloatMode::current()}, loops_(loops) {}
 
-  void centre(const Job& means, const Centring& centring) override;
+  void centre(const Job& job, const Centring& centring) override;
   void finish(const Job& job) override;
   void map(const Members& members, const RowMap& map) override;
   void dots(const Members& members, const Dots& dots) override;

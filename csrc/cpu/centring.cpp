@@ -1,4 +1,5 @@
 // Moves clouds to their centroids, and scales them by their radii.
+#include <memory>
 #include <mutex>
 
 #include "cpu/backend.h"
@@ -18,7 +19,7 @@ class Cloud {
         group_(group),
         columns_(columns),
         values_(static_cast<const T*>(job.values.data) + job.values.start_of(group)),
-        means_(static_cast<const MeanOf<T>*>(centring.means) + group * columns),
+        means_(means_of<T>(job, group)),
         length_(job.rows_of(group).end) {}
 
   // `share(task)` calls `task(rows)` on parts of the cloud.
@@ -124,14 +125,13 @@ void centre_clouds(const Threads& threads, const Job& job, const Centring& centr
 
 }  // namespace
 
-void CpuBackend::centre(const Job& means, const Centring& centring) {
+void CpuBackend::centre(const Job& job, const Centring& centring) {
+  std::unique_ptr<double[]> memory;
+  const Job means = with_split_means(job, [&](int64_t count) {
+    memory = std::make_unique_for_overwrite<double[]>(count);
+    return memory.get();
+  });
   reduce(means);
-  const int64_t split = means.precise_result != nullptr ? means.groups * means.columns : 0;
-  threads_.split(split, threads_.useful_for(split),
-                 [&](int64_t /*part*/, int64_t begin, int64_t end) {
-                   for (int64_t k = begin; k < end; ++k)
-                     centring.store_mean(k, means.precise_result[k]);
-                 });
   with_float_type(means.values.kind, [&]<class T>(T /*zero*/) {
     if (means.columns == 3 && means.values.row_stride == 3 && means.values.column_stride == 1)
       return centre_clouds<T>(threads_, means, centring, std::integral_constant<int64_t, 3>{});

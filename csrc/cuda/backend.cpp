@@ -55,7 +55,9 @@ void CudaBackend::run_covariance(const Job& means, const Outputs& matrices) {
   reduce_by_blocks(context_, products, Route::kBlocks, [] {});
 }
 
-void CudaBackend::centre(const Job& means, const Centring& centring) {
+void CudaBackend::centre(const Job& job, const Centring& centring) {
+  const Job means =
+      with_split_means(job, [&](int64_t count) { return context_.scratch<double>(count); });
   const Plan plan = planned(means, Sequel::kCentring);
   if (plan.route == Route::kCentringTeams) return centre_by_teams(context_, means, centring);
   run(means, plan);

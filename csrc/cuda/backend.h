@@ -86,7 +86,7 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(Context context) : context_(std::move(context)) {}
 
-  void centre(const Job& means, const Centring& centring) override;
+  void centre(const Job& job, const Centring& centring) override;
   void finish(const Job& job) override;
   void map(const Members& members, const RowMap& map) override;
   void dots(const Members& members, const Dots& dots) override;

@@ -134,7 +134,7 @@ struct Planner {
     const int64_t stride = job.values.row_stride;
     const int64_t most = items == 1 && stride == 1 ? kMaxStripElements
                                                    : kMaxStripTraffic / larger<int64_t>(stride, 2);
-    return job.combine == Combine::kExactSum && job.has_narrow_terms() && plain_view(job) &&
+    return job.combine == Combine::kExactSum && job.has_narrow_terms() && view_for_strips(job) &&
            job.rows > 0 && items <= kStripItemsPerSm * device.multiprocessors &&
            items * job.rows <= most;
   }
@@ -142,7 +142,7 @@ struct Planner {
   bool takes_clusters() const {
     const bool can = device.runs_hopper_code &&
                      device.multiprocessors_for_clusters >= kMinClusterMultiprocessors &&
-                     job.rows <= kLoneShortRows && fits_strips();
+                     job.rows <= kLoneShortRows && job.are_simple() && fits_strips();
     return takes(Route::kClusters, can, is_lone() && job.rows >= kMinClusterRows);
   }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cuda/axes_plan.h"
+#include "job/plain_view.h"
 #include "job/voxel_grid.h"
 
 namespace reduce::cuda {
@@ -88,6 +89,12 @@ inline bool looks_up_voxels(const VoxelGrid& grid, int64_t voxels, const DeviceI
 }
 
 // What the plan and the launches must agree on.
+
+// Strips also take a job with precise results, which they store as any job's.
+inline std::optional<PlainView> view_for_strips(Job job) {
+  job.precise_result = nullptr;
+  return plain_view(job);
+}
 
 // A warp that helps a team reads one column at a time, which is too slow for wide rows.
 inline bool may_help_teams(const Job& job) { return job.sums() < kWarp; }

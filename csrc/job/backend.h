@@ -52,7 +52,7 @@ class Backend {
     run_covariance(accepted(means), matrices);
   }
 
-  virtual void centre(const Job& means, const Centring& centring) = 0;
+  virtual void centre(const Job& job, const Centring& centring) = 0;
 
   virtual void finish(const Job& job) = 0;
 

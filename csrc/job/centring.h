@@ -17,34 +17,6 @@ REDUCE_INLINE T as_stored(RealOf<T> value) {
   return from_bits<T>(round_to(value, kKindOf<T>));
 }
 
-// One column's float64 mean. For narrow points it is the sum of two float32 numbers, so that no
-// point needs float64.
-template <class Real>
-struct alignas(8) SplitMean {
-  float high;
-  float low;
-
-  static REDUCE_INLINE SplitMean of(double mean) {
-    const auto high = static_cast<float>(mean);
-    return {high, is_finite(high) ? static_cast<float>(mean - high) : 0};
-  }
-
-  // The result is within a last place of value - mean. The second subtraction errs by half of one.
-  //
-  // If value - high is exact, the only other error is that of `low`. No float32 is nearer to the
-  // mean than `high`, so `low` is no larger than value - mean, and errs by the other half at most.
-  // Otherwise value - high errs by the other half. It is then over |high| / 2, so that the error of
-  // `low` is about 2^-24 of a last place, by which the bound may be passed.
-  REDUCE_INLINE float taken_from(float value) const { return value - high - low; }
-};
-
-template <>
-struct SplitMean<double> {
-  double mean;
-
-  REDUCE_INLINE double taken_from(double value) const { return value - mean; }
-};
-
 template <class T>
 using MeanOf = SplitMean<RealOf<T>>;
 
@@ -157,20 +129,29 @@ REDUCE_OUTLINE T moved_far(T value, MeanOf<T> mean, Reach farthest) {
   return from_bits<T>(round_to(far_offset(value, mean) / farthest.distance<T>(), kKindOf<T>));
 }
 
+// The job for the means of narrow points also gives them split, in memory that `scratch(count)`
+// provides. The means of float64 points need no other form.
+template <class Scratch>
+Job with_split_means(Job job, const Scratch& scratch) {
+  job.splits_precise_result = job.values.kind != Kind::kFloat64;
+  if (job.splits_precise_result) job.precise_result = scratch(job.groups * job.columns);
+  return job;
+}
+
+// One cloud's means, once that job has run.
+template <class T>
+REDUCE_INLINE const MeanOf<T>* means_of(const Job& job, int64_t group) {
+  const void* means = sizeof(T) == 8 ? job.result : job.precise_result;
+  return static_cast<const MeanOf<T>*>(means) + group * job.columns;
+}
+
 // It follows the job for the means of padded float clouds, in their own type and without
-// skip_nonfinite. For narrow points that job has precise results too. All arrays are contiguous.
+// skip_nonfinite. All three results are contiguous.
 struct Centring {
-  // A MeanOf<T> for each result of that job. For float64 points, they are those results.
-  void* means = nullptr;
   void* points = nullptr;
   void* radii = nullptr;        // if the points are to be scaled too
   uint8_t* farthest = nullptr;  // if wanted: whether each row is kept, and lies at its radius
   bool has_wide_radii = false;  // they are float32, for float16 points
-
-  // For narrow points.
-  REDUCE_INLINE void store_mean(int64_t place, double mean) const {
-    static_cast<SplitMean<float>*>(means)[place] = SplitMean<float>::of(mean);
-  }
 
   template <class T>
   REDUCE_INLINE void store_radius(int64_t group, T radius, Reach reach) const {

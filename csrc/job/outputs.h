@@ -2,6 +2,7 @@
 #pragma once
 
 #include "exact/estimate.h"
+#include "job/split_mean.h"
 
 namespace reduce {
 
@@ -21,8 +22,9 @@ struct Outputs {
   Combine combine = Combine::kExactSum;
   DivideBy divide_by = DivideBy::kOne;
   Kind result_kind = Kind::kFloat32;
-  int64_t correction = 0;  // taken off the count or the weight
-  uint64_t fill = 0;       // the bits for a group with no row
+  bool splits_precise_result = false;  // stores each as a SplitMean<float>
+  int64_t correction = 0;              // taken off the count or the weight
+  uint64_t fill = 0;                   // the bits for a group with no row
   void* result = nullptr;
   void* minimum = nullptr;
   void* maximum = nullptr;
@@ -41,6 +43,12 @@ struct Outputs {
   REDUCE_INLINE bool are_simple() const {
     return divide_by <= DivideBy::kCount && correction == 0 && precise_result == nullptr &&
            states == nullptr;
+  }
+
+  // What `precise_result` holds for this value.
+  REDUCE_INLINE uint64_t precise_bits(double value) const {
+    return splits_precise_result ? std::bit_cast<uint64_t>(SplitMean<float>::of(value))
+                                 : std::bit_cast<uint64_t>(value);
   }
 
   REDUCE_INLINE bool wants_float64() const {

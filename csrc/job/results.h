@@ -39,7 +39,8 @@ REDUCE_INLINE bool try_store_rounded(const Job& job, Target target, const Round&
   store_bits(job, job.result, job.result_kind, target, rounded.bits);
   if (job.precise_result == nullptr) return true;
   const Rounded precise = round(Kind::kFloat64, format_of(Kind::kFloat64).nan());
-  store_bits(job, job.precise_result, Kind::kFloat64, target, precise.bits);
+  store_bits(job, job.precise_result, Kind::kFloat64, target,
+             job.precise_bits(std::bit_cast<double>(precise.bits)));
   return precise.decided;
 }
 

@@ -97,7 +97,7 @@ struct ChunkRows {
     // The 24 bits of a float32 reach into no third limb.
     constexpr int kLimbs = sizeof(Real) == 4 ? 2 : 3;
     if (!is_finite(value)) return visit(first_word + kLayout.special_word(value), 1);
-    // These are the digits of the size, since a negative number has ones in all limbs above it.
+    // These are the magnitude's digits, since a negative number has ones in all limbs above it.
     const auto [size, exponent] = decompose(std::abs(value));
     const auto [lowest, digits] = kLayout.digits_of({size, exponent});
     // The sign is applied with a mask, as a compiler turns a choice into an unpredictable branch.

@@ -82,9 +82,10 @@ struct WeightSummary {
     return WeightScale(WeightScale::for_largest(largest(group, head)).exponent() + lift(group));
   }
 
-  // With a correction of 1, the covariance about a point that has nearly all the weight is that of
-  // the other points, however tiny their weights. These binades keep their products from underflow.
-  // The heavy point's product stays small, as the mean is so near to it.
+  // A further exponent for the scale. If one point has nearly all the weight and the correction is
+  // 1, the covariance comes from the other points, whose products must then not underflow. 2^300
+  // makes the smallest float64 a normal number with room to spare, and leaves these weights
+  // under 1. The heavy point's product stays small too, as the mean is so near to that point.
   REDUCE_INLINE int lift(int64_t group) const {
     if (!lifts) return 0;
     const auto [count, others, squares] = sums[group];

@@ -45,16 +45,10 @@ Centred centre_clouds(Steps steps, const Tensor& points, const OptionalTensor& l
   }
   clouds.mark_nonfinite_rows();
   static_cast<Outputs&>(job) = outputs;
-  void* means = job.result;
-  if (type != at::kDouble) {
-    static_assert(sizeof(SplitMean<float>) == sizeof(double), "they share one allocation");
-    job.precise_result = clouds.scratch<double>(2 * job.groups * job.columns);
-    means = job.precise_result + job.groups * job.columns;
-  }
   const auto data = [](const Tensor& result) {
     return result.defined() ? result.mutable_data_ptr() : nullptr;
   };
-  const Centring centring{means, data(results.points), data(results.radius),
+  const Centring centring{data(results.points), data(results.radius),
                           static_cast<uint8_t*>(data(results.farthest)), widens};
   run_on(points.device(), [&](Backend& backend) { backend.centre(job, centring); });
   return results;

@@ -20,7 +20,11 @@ const cpu::Loops& chosen_loops() {
   return chosen;
 }
 
+// OpenMP has a pool for each thread that starts parallel work.
+thread_local bool has_used_pool = false;
+
 void launch_workers(int64_t workers, const std::function<void(int64_t)>& work) {
+  has_used_pool = true;
   at::parallel_for(0, workers, 1, [&](int64_t begin, int64_t end) {
     for (int64_t worker = begin; worker < end; ++worker) work(worker);
   });
@@ -29,9 +33,11 @@ void launch_workers(int64_t workers, const std::function<void(int64_t)>& work) {
 #ifdef _OPENMP
 // A forked child inherits GNU OpenMP's pool without its threads, and would wait for them for ever.
 // So the pool ends before each fork, and each process starts a new one when it next needs threads.
-// A process on one thread may be a worker that inherited such a pool, and could not end it.
+//
+// A process that was forked before this library was loaded may have inherited such a pool, and
+// ending that one would hang. It can have run on one thread only, and so is left alone.
 void end_pool() {
-  if (omp_get_max_threads() > 1) omp_pause_resource_all(omp_pause_soft);
+  if (has_used_pool || omp_get_max_threads() > 1) omp_pause_resource_all(omp_pause_soft);
 }
 
 [[maybe_unused]] const int kEndsPoolBeforeFork = pthread_atfork(end_pool, nullptr, nullptr);

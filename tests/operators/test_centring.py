@@ -109,6 +109,18 @@ def test_a_float32_utm_cloud_ends_up_centred(rows, device):
     assert_same_bits([unit, centroid], [tr.center(points) / radius, tr.mean(points)])
 
 
+@pytest.mark.parametrize("shape", [(3, 700, 3), (2, 300, 17), (2, 30_000, 2)])
+@pytest.mark.parametrize("kind", ["band", "cancelling", "special"])
+def test_float64_means_that_no_bracket_settles(kind, shape, device):
+    """The last point is its cloud's float32 mean, so its offset shows the mean's lowest bits."""
+    points = hostile.values(np.random.default_rng(2), kind, shape, torch.float32)
+    points[:, -1] = oracle.mean(points[:, :-1])
+    expected = cloud_oracle.center(points)
+    for route in [None, "teams", "strips", "blocks"] if device == "cuda" else [None]:
+        with jobs.routes(route):
+            assert_same_bits(tr.center(points.to(device)), expected, route)
+
+
 def test_an_infinite_value_leaves_the_other_offsets_infinite(device):
     actual = tr.center(torch.tensor([1, math.inf], device=device))
     assert_same_bits(actual, oracle.as_tensor([-math.inf, math.nan], torch.float32, (2,)))

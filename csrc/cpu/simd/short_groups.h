@@ -112,6 +112,12 @@ RunOutcome try_sum_groups(const Job& job, const GroupRun& run) {
     precise.result_kind = Kind::kFloat64;
     precise.fill = format_of(Kind::kFloat64).nan();
     store_whole_sums(precise, run, totals);
+    double* stored = job.precise_result + run.first * job.columns + run.first_column;
+    for (int lane = 0; job.splits_precise_result && lane < totals.used; ++lane) {
+      double mean = 0;
+      std::memcpy(&mean, stored + lane, sizeof(mean));
+      store_as(Kind::kFloat64, stored, lane, job.precise_bits(mean));
+    }
   }
   return {totals.end, {}};
 }

@@ -25,7 +25,7 @@ class Stretch {
         lane_(thread_in_block() & (lanes - 1)),
         lanes_(lanes),
         values_(start_in<T>(job.values, group) + rows.begin * job.values.row_stride),
-        means_(static_cast<const MeanOf<T>*>(centring.means) + group * job.columns) {}
+        means_(means_of<T>(job, group)) {}
 
   __device__ __forceinline__ Reach measure() const {
     Reach farthest;
@@ -191,6 +191,27 @@ class Stretch {
   const MeanOf<T>* means_;
 };
 
+// Stores one column's mean in each form that the job wants, and says whether it is settled.
+template <class T>
+__device__ __forceinline__ bool try_store_mean(const Job& job, int64_t place, int count,
+                                               SmallCount divisor,
+                                               const Float64Sum<RealOf<T>>& sum) {
+  if constexpr (sizeof(T) == 8) {
+    const Rounded mean = try_round(sum, divisor, Kind::kFloat64);
+    store_as(Kind::kFloat64, job.result, place, job.or_fill(count, mean.bits));
+    return mean.decided;
+  } else {
+    // Only an exact sum settles a float64 mean. A tie t has 54 bits, so t * count is not that sum,
+    // and the quotient lies 2^-82 of itself or more from t. The close quotient, good to 100 bits,
+    // therefore rounds as the true one does. By SmallCount's proof it may be rounded again.
+    const double mean = divisor.divide_closely(sum.high + 0.0);
+    store_as(kKindOf<T>, job.result, place, job.or_fill(count, round_to(mean, kKindOf<T>)));
+    store_as(Kind::kFloat64, job.precise_result, place,
+             std::bit_cast<uint64_t>(SplitMean<float>::of(mean)));
+    return !(sum.low < sum.high);
+  }
+}
+
 template <class T>
 __global__ void __maxnreg__(kTeamRegisters)
     centre_short_clouds(const __grid_constant__ TeamLayout layout, const __grid_constant__ Job job,
@@ -206,26 +227,22 @@ __global__ void __maxnreg__(kTeamRegisters)
     for (int slot = 0; slot < kPointColumns; ++slot) {
       if (!work.stores || first + slot >= job.columns) break;
       const int64_t place = work.unit.group * job.columns + first + slot;
-      Rounded mean = try_round(team.totals()[slot], divisor, kKindOf<T>);
-      store_as(kKindOf<T>, job.result, place, job.or_fill(team.count(), mean.bits));
-      if constexpr (sizeof(T) < 8) {
-        const Rounded precise = try_round(team.totals()[slot], divisor, Kind::kFloat64);
-        centring.store_mean(place, std::bit_cast<double>(precise.bits));
-        mean.decided &= precise.decided;
-      }
-      open |= mean.decided ? 0U : 1U << (first + slot);
+      if (!try_store_mean<T>(job, place, team.count(), divisor, team.totals()[slot]))
+        open |= 1U << (first + slot);
     }
     sync_team(lanes);
   }
-  if (__any_sync(kWholeWarp, open != 0)) {
-    help_teams<ValueReader<T, 1>, Combine::kExactSum>(job, layout, thread_in_grid(),
-                                                      kMaxCentredColumns, open);
-    __syncwarp();
-    while (sizeof(T) < 8 && open != 0) {
-      const int64_t place = work.unit.group * job.columns + pop_lane(open);
-      centring.store_mean(place, job.precise_result[place]);
+  if constexpr (sizeof(T) < 8) {
+    const bool retries = any_in_warp_or_team(lanes, open != 0);
+    for (int column = 0; retries && column < job.columns; ++column) {
+      const bool is_open = (open >> column & 1) != 0;
+      if (settled_with_errors<T>(job, {work.unit.group, column, false}, work.rows, lanes, is_open))
+        open ^= 1U << column;
     }
   }
+  if (__any_sync(kWholeWarp, open != 0))
+    help_teams<ValueReader<T, 1>, Combine::kExactSum>(job, layout, thread_in_grid(),
+                                                      kMaxCentredColumns, open);
   sync_team(lanes);
 
   const Stretch<T> cloud(job, centring, work.unit.group, {0, work.fits ? job.rows : 0}, lanes);
@@ -243,15 +260,6 @@ struct Stretches {
   int lanes_log2;
   unsigned long long* reaches;  // of each cloud, if it has a radius
 };
-
-// Splits the means of narrow points, and clears the reaches. It has a thread for each mean, and so
-// at least one for each cloud.
-__global__ void prepare_stretches(const double* precise, int64_t columns, int64_t groups,
-                                  Centring centring, unsigned long long* reaches) {
-  const int64_t place = thread_in_grid();
-  if (precise != nullptr && place < groups * columns) centring.store_mean(place, precise[place]);
-  if (reaches != nullptr && place < groups) reaches[place] = 0;
-}
 
 // Measuring goes backwards, since the cache still holds what the launch before read last.
 template <class T, bool kWrites>
@@ -292,12 +300,9 @@ void centre_by_teams(Context& context, const Job& means, const Centring& centrin
 }
 
 void centre_by_stretches(Context& context, const Job& means, const Centring& centring) {
-  auto* reaches =
-      centring.radii != nullptr ? context.scratch<unsigned long long>(means.groups) : nullptr;
-  if (means.precise_result != nullptr || reaches != nullptr) {
-    launch(context, prepare_stretches, one_thread_each(means.groups * means.columns),
-           means.precise_result, means.columns, means.groups, centring, reaches);
-  }
+  unsigned long long* reaches = centring.radii != nullptr
+                                    ? cleared_scratch<unsigned long long>(context, means.groups)
+                                    : nullptr;
   const auto run = [&](auto kernel, int64_t rows, int64_t bundles) {
     const int lanes_log2 = bit_width(std::clamp<int64_t>(bundles, 1, kSimpleThreads)) - 1;
     const int64_t count = larger<int64_t>(ceil_div(means.rows, rows), 1);

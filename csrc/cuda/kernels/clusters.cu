@@ -104,7 +104,8 @@ __global__ void __launch_bounds__(kMaxTeam, 1) occupancy_probe() {}
 
 }  // namespace
 
-// The driver answers in a quarter of a microsecond (H100), also during a capture.
+// The driver counts the clusters that could run at once, and this turns their blocks into
+// multiprocessors. It answers in a quarter of a microsecond (H100), also during a capture.
 int64_t multiprocessors_for_clusters(const Context& context) {
   const LaunchShape shape{
       .blocks = 1, .threads = kMaxTeam, .blocks_y = kClusterBlocks, .is_clustered = true};

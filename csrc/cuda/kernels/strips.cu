@@ -74,6 +74,24 @@ __device__ __noinline__ void redo_with_helpers(const Job& job, const Strips& str
               layout_for<float>());
 }
 
+// The low and high ends of the strips that one lane merges.
+using OwnBrackets = Pack<double2, kMaxStrips / kWarp>;
+
+// A precise result needs the total to more bits than one float64 has. The whole warp calls this,
+// and its first lane says whether the item is left open.
+__device__ __forceinline__ bool leaves_precise_open(const Job& job, const Strips& strips, int item,
+                                                    int rows, const OwnBrackets& own) {
+  HeadAndBracket<double> sum;
+#pragma unroll
+  for (const double2 ends : own.element) {
+    sum.add(ends.y);
+    sum.errors.merge({add_down(ends.x, -ends.y), 0});
+  }
+  merge_in_warp(kWarp, sum);
+  const Target target{strips.columns.quotient(item), strips.columns.remainder(item), rows};
+  return lane_in_warp() == 0 && !try_store(job, target, sum);
+}
+
 // Every helper of an item merges its brackets, so all agree on whether it is open.
 template <class T>
 __global__ void __launch_bounds__(kStripThreads)
@@ -86,21 +104,24 @@ __global__ void __launch_bounds__(kStripThreads)
     const int rows = strips.rows_of<true>(item);
     const SmallCount divisor = outputs.small_divisor_for(rows);
     const auto* brackets = reinterpret_cast<const double2*>(strips.brackets) + item * strips.count;
+    const bool is_precise = job.precise_result != nullptr;
     wait_for_predecessor();
-    double2 loaded[kMaxStrips / kWarp];
-#pragma unroll
-    for (int i = 0; i < kMaxStrips / kWarp; ++i) {
+    const auto loaded = OwnBrackets::of([&](int i) {
       const int strip = lane_in_warp() + i * kWarp;
-      loaded[i] = strip < strips.count ? __ldcg(brackets + strip) : double2{};
-    }
-    Bracket<double> sum;
+      return strip < strips.count ? __ldcg(brackets + strip) : double2{};
+    });
+    if (is_precise) {
+      open = leaves_precise_open(job, strips, item, rows, loaded);
+    } else {
+      Bracket<double> sum;
 #pragma unroll
-    for (const double2 ends : loaded) sum.merge({ends.x, ends.y});
-    merge_in_warp(kWarp, sum);
-    const Rounded rounded = try_round(sum, divisor, kKindOf<T>);
-    open = !rounded.decided;
-    if (!open && thread_in_block() == 0 && blockIdx.y == 0)
-      store_as(kKindOf<T>, outputs.result, item, outputs.or_fill(rows, rounded.bits));
+      for (const double2 ends : loaded.element) sum.merge({ends.x, ends.y});
+      merge_in_warp(kWarp, sum);
+      const Rounded rounded = try_round(sum, divisor, kKindOf<T>);
+      open = !rounded.decided;
+      if (!open && thread_in_block() == 0 && blockIdx.y == 0)
+        store_as(kKindOf<T>, outputs.result, item, outputs.or_fill(rows, rounded.bits));
+    }
   }
   if (__syncthreads_or(open) != 0) redo_with_helpers<T>(job, strips, bins);
 }
@@ -135,7 +156,7 @@ void reduce_by_strips(Context& context, const Job& job) {
                       .columns = FastDivisor<int>(static_cast<int>(job.columns)),
                       .rows = static_cast<int>(rows),
                       .count = static_cast<int>(count),
-                      .view = *plain_view(job)};
+                      .view = *view_for_strips(job)};
   const ExactBins bins{1, 1, kWarp};
   with_narrow_type(job.values.kind, [&]<class T>(T /*zero*/) {
     with_sum_type<float>(context, job, [&]<class Sum>(Sum /*empty*/) {

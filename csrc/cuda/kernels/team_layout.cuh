@@ -30,6 +30,18 @@ __device__ __forceinline__ void reduce_by_warp(const Job& job, Unit unit, RowRan
   }
 }
 
+// A bracket of narrow terms settles a float64 result only if it is exact, and one small value among
+// a few thousand ordinary ones spoils that. So the teams read the output again, and keep their
+// errors. All threads that sync_team() joins call this. It is true where it has stored an output.
+template <class T>
+__device__ __noinline__ bool settled_with_errors(const Job& job, Unit unit, RowRange rows,
+                                                 int lanes, bool is_open) {
+  if (!any_in_warp_or_team(lanes, is_open)) return false;
+  Team<ValueReader<T, 1>, Combine::kExactSum, HeadAndBracket<double>> team;
+  team.reduce({job, unit}, rows, lanes);
+  return is_open && team.try_store(job, unit);
+}
+
 // The warp redoes what its teams left: `undone` has a bit for each output of the lane's unit,
 // which has `width` of them. Not inlined, as it is rare.
 template <class Reader, Combine kHow>

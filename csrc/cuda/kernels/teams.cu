@@ -14,7 +14,14 @@ __global__ void __maxnreg__(kTeamRegisters)
   const GroupWork work(layout, job, layout.unit_of_thread(thread_in_grid()));
   Team<Reader, kHow, Sum> team;
   team.reduce(Reader(job, work.unit), work.rows, lanes);
-  const bool undone = work.stores && !(work.fits && team.try_store(job, work.unit));
+  bool undone = work.stores && !(work.fits && team.try_store(job, work.unit));
+  if constexpr (kHow == Combine::kExactSum && std::is_same_v<Sum, Bracket<double>>) {
+    const bool is_open = undone && work.fits;
+    if (job.wants_float64() && any_in_warp_or_team(lanes, is_open)) {
+      using T = typename Reader::Element;
+      undone &= !settled_with_errors<T>(job, work.unit, work.rows, lanes, is_open);
+    }
+  }
   if (__any_sync(kWholeWarp, undone))
     help_teams<Helper, kHow>(job, layout, thread_in_grid(), 1, undone ? 1 : 0);
 }

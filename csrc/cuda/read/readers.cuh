@@ -235,7 +235,8 @@ class TermReader {
         values_(job.values, unit.group, formula_.column),
         weights_(job.weights, unit.group, {job.weights.head_of(unit.number)}),
         mask_(start_in<Bool>(job.mask, unit.group)),
-        scale_(job.weight_summary.scale(unit.group, job.weights.head_of(unit.number))) {}
+        scale_(kMayScale ? job.weight_summary.scale(unit.group, job.weights.head_of(unit.number))
+                         : WeightScale(0)) {}
 
   __device__ __forceinline__ auto read(const Bundle<kRows>& bundle) const {
     Loaded<Term, kRows, kSlots> loaded;
@@ -253,18 +254,13 @@ class TermReader {
         values_.template read<float>(bundle, take);
       else
         values_.read_doubles(bundle, take);
-      if (kSums == 2 || (!kBareFloat32 && job_.weights)) {
-        double weight[kRows];
-        weights_.read_doubles(bundle, [&](int i, int /*k*/, double own) { weight[i] = own; });
-#pragma unroll
-        for (int i = 0; i < kRows; ++i) {
-          double& term = loaded.term[i][0];
-          const bool is_scaled = scale_.exponent() != 0;
-          term = is_scaled ? scale_.product(weight[i], term)
-                           : weighted(job_, term, weight[i], formula_.column[0]);
-          if constexpr (kSums == 2)
-            loaded.term[i][1] = is_scaled ? scale_.scaled(weight[i]) : weight[i];
-        }
+      if (kMayScale && scale_.exponent() != 0) {
+        weigh_scaled(bundle, loaded);
+      } else if (kSums == 2 || (!kBareFloat32 && job_.weights)) {
+        weights_.read_doubles(bundle, [&](int i, int /*k*/, double weight) {
+          loaded.term[i][0] = weighted(job_, loaded.term[i][0], weight, formula_.column[0]);
+          if constexpr (kSums == 2) loaded.term[i][1] = weight;
+        });
       }
     }
     // The plan has marked the rows that are not finite.
@@ -274,6 +270,21 @@ class TermReader {
   }
 
  private:
+  // Only weighted means and covariances have scaled weights.
+  static constexpr bool kMayScale =
+      kSums == 2 || (!std::is_same_v<Formula, ValueTerm> && !kBareFloat32);
+
+  __device__ __forceinline__ void weigh_scaled(const Bundle<kRows>& bundle,
+                                               Loaded<Term, kRows, kSlots>& loaded) const {
+    double weight[kRows];
+    weights_.read_doubles(bundle, [&](int i, int /*k*/, double own) { weight[i] = own; });
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      loaded.term[i][0] = scale_.product(weight[i], loaded.term[i][0]);
+      if constexpr (kSums == 2) loaded.term[i][1] = scale_.scaled(weight[i]);
+    }
+  }
+
   const Job& job_;
   Formula formula_;
   Columns<Formula::kInputs> values_;
