@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import is_tensor_like
 
+from torch_reduce._graphs import may_be_recorded, varies_with_inputs
+
 if TYPE_CHECKING:
 
     class _Array(Protocol):
@@ -84,6 +86,39 @@ def check_sum(x: Any, dtype: Any) -> None:
         raise _wrong_type("dtype", "a torch.dtype", dtype, advice)
 
 
+def _holds_tensor(given: Any) -> bool:
+    return isinstance(given, (list, tuple)) and any(isinstance(entry, Tensor) for entry in given)
+
+
+def _as_scalars(given: Sequence[Any], device: torch.device | None) -> list[Tensor]:
+    """Each number as a 0-d float64 tensor. A graph follows the entries that are tensors already."""
+    return [
+        entry.to(device, torch.float64).squeeze()
+        if isinstance(entry, Tensor)
+        else torch.full((), entry, dtype=torch.float64, device=device)
+        for entry in given
+    ]
+
+
+def _sizes_of_tensors(size: Any) -> list[Any]:
+    if torch.jit.is_tracing():
+        # The operator reads these tensors as numbers, and `keep_traced` then links them.
+        return _as_scalars(size.flatten().unbind() if isinstance(size, Tensor) else size, None)
+    parts = [size] if isinstance(size, Tensor) else size
+    if any(isinstance(part, Tensor) and varies_with_inputs(part) for part in parts):
+        raise RuntimeError(
+            "size must be a constant in an exported graph, but is computed from the graph's "
+            "inputs or buffers; pass Python numbers"
+        )
+    return _plain_sizes(size)
+
+
+def _plain_sizes(size: Any) -> list[float]:
+    plain = size.squeeze().tolist() if hasattr(size, "squeeze") else size
+    entries = plain if isinstance(plain, Sequence) and not isinstance(plain, str) else [plain]
+    return [float(entry) for entry in entries]
+
+
 def _sizes(size: Any) -> list[float]:
     """What is left as it is may be symbolic, under a tracer."""
     if isinstance(size, (int, float, torch.SymFloat, torch.SymInt)):
@@ -92,9 +127,9 @@ def _sizes(size: Any) -> list[float]:
         isinstance(entry, (int, float, torch.fx.Proxy)) for entry in size
     ):
         return list(size)
-    plain = size.squeeze().tolist() if hasattr(size, "squeeze") else size
-    entries = plain if isinstance(plain, Sequence) and not isinstance(plain, str) else [plain]
-    return [float(entry) for entry in entries]
+    if isinstance(size, Tensor) or _holds_tensor(size):
+        return _sizes_of_tensors(size)
+    return _plain_sizes(size)
 
 
 def _are_integers(points: Any) -> bool:
@@ -106,6 +141,8 @@ def _corner(points: Tensor, origin: Any) -> Tensor:
         # Only for integer points does the operator have to see that it is exact.
         is_whole = not origin.is_floating_point() and not origin.is_complex()
         return origin.double() if is_whole and not _are_integers(points) else origin
+    if _holds_tensor(origin) and may_be_recorded():  # `torch.tensor` would record their values.
+        return torch.stack(_as_scalars(origin, points.device))
     # torch takes no reversed or big-endian array, and torch.compile no list made from an array.
     if not torch.compiler.is_compiling() and hasattr(origin, "tolist"):
         origin = origin.tolist()

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_reduce._arguments import check_groups, check_optional_tensor, check_tensor
+from torch_reduce._graphs import largest_size, may_be_recorded
+from torch_reduce._tracing import keep_traced
 
 
 class Groups(NamedTuple):
@@ -23,17 +25,22 @@ class Covariance(NamedTuple):
     cov: Tensor
 
 
-def _count_groups(index: Tensor) -> int:
+def count_groups(index: Tensor, num_groups: int | None) -> int:
+    """`num_groups` or, without it, the largest entry plus one. In a trace it may be a tensor."""
+    if num_groups is not None:
+        if isinstance(num_groups, Tensor) and not torch.jit.is_tracing():
+            return num_groups.item()  # Unlike `int`, this lets a graph keep the number symbolic.
+        return num_groups
     # torch has no maximum for some types, and the operator refuses all others by name.
-    if index.numel() == 0 or (index.dtype != torch.int32 and index.dtype != torch.int64):
+    if index.dtype != torch.int32 and index.dtype != torch.int64:
         return 0
-    return int((index.max().long() + 1).clamp_min(0))
+    if not torch.jit.is_scripting() and may_be_recorded():
+        return largest_size(index.long() + 1)
+    return 0 if index.numel() == 0 else max(int(index.max()) + 1, 0)
 
 
 def _groups_of(index: Tensor | None, num_groups: int | None) -> int | None:
-    if num_groups is None and index is not None:
-        num_groups = _count_groups(index)
-    return num_groups
+    return num_groups if index is None else count_groups(index, num_groups)
 
 
 def gather(x: Tensor, index: Tensor, fill: float | int = 0) -> Tensor:
@@ -57,9 +64,10 @@ def group(index: Tensor, num_groups: int | None = None) -> Groups:
     """
     if not torch.jit.is_scripting():
         check_tensor("index", index)
-    if num_groups is None:
-        num_groups = _count_groups(index)
+    num_groups = count_groups(index, num_groups)
     order, ptr = torch.ops.reduce.group(index, num_groups)
+    if isinstance(num_groups, Tensor):
+        keep_traced(ptr, "num_groups", num_groups)
     return Groups(order, ptr)
 
 
@@ -114,9 +122,11 @@ def scatter(
         check_tensor("index", index)
         check_optional_tensor("order", order)
         check_optional_tensor("weights", weights)
-    if num_groups is None:
-        num_groups = _count_groups(index)
-    return torch.ops.reduce.scatter(x, index, num_groups, reduce, fill, dtype, order, weights)
+    num_groups = count_groups(index, num_groups)
+    result = torch.ops.reduce.scatter(x, index, num_groups, reduce, fill, dtype, order, weights)
+    if isinstance(num_groups, Tensor):
+        keep_traced(result, "num_groups", num_groups)
+    return result
 
 
 def group_min(
@@ -140,6 +150,8 @@ def group_min(
         check_groups(x, index, ptr, order)
     num_groups = _groups_of(index, num_groups)
     values, indices = torch.ops.reduce.group_min(x, index, num_groups, ptr, order, fill)
+    if isinstance(num_groups, Tensor):
+        keep_traced(values, "num_groups", num_groups)
     return Extreme(values, indices)
 
 
@@ -156,6 +168,8 @@ def group_max(
         check_groups(x, index, ptr, order)
     num_groups = _groups_of(index, num_groups)
     values, indices = torch.ops.reduce.group_max(x, index, num_groups, ptr, order, fill)
+    if isinstance(num_groups, Tensor):
+        keep_traced(values, "num_groups", num_groups)
     return Extreme(values, indices)
 
 
@@ -172,7 +186,11 @@ def group_softmax(
     """
     if not torch.jit.is_scripting():
         check_groups(x, index, ptr)
-    return torch.ops.reduce.group_softmax(x, index, _groups_of(index, num_groups), ptr)
+    num_groups = _groups_of(index, num_groups)
+    shares = torch.ops.reduce.group_softmax(x, index, num_groups, ptr)
+    if isinstance(num_groups, Tensor):
+        keep_traced(shares, "num_groups", num_groups)
+    return shares
 
 
 def group_covariance(
@@ -195,7 +213,12 @@ def group_covariance(
     if not torch.jit.is_scripting():
         check_groups(x, index, ptr, order)
         check_optional_tensor("weights", weights)
+    num_groups = _groups_of(index, num_groups)
     means, matrices = torch.ops.reduce.group_covariance(
-        x, index, _groups_of(index, num_groups), ptr, order, weights, correction, fill, dtype
+        x, index, num_groups, ptr, order, weights, correction, fill, dtype
     )
+    if isinstance(num_groups, Tensor):
+        keep_traced(means, "num_groups", num_groups)
+    if isinstance(correction, Tensor):
+        keep_traced(means, "correction", correction)
     return Covariance(means, matrices)

@@ -1,23 +1,13 @@
-import io
-
 import pytest
 import torch
 from model_table import cloud, gradient, rows
 from oracle import assert_same_bits
+from recorders import needs_jit, reloaded
 from torch.testing import assert_close
 
 import torch_reduce as tr
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script"
-)
-
-
-def reloaded(module):
-    file = io.BytesIO()
-    torch.jit.save(module, file)
-    file.seek(0)
-    return torch.jit.load(file)
+pytestmark = needs_jit
 
 
 @rows()
