@@ -117,6 +117,51 @@ def test_a_trace_is_left_to_pyg_and_so_takes_other_sizes():
     torch.testing.assert_close(traced(*other), layer(*other))
 
 
+def pools(x: torch.Tensor) -> list[torch.Tensor]:
+    degrees = utils.degree(x.flatten().long() * 0, 1, x.dtype)
+    return [
+        nn.global_add_pool(x, None),
+        nn.global_mean_pool(x, None),
+        nn.global_max_pool(x, None),
+        degrees,
+    ]
+
+
+@pytest.mark.parametrize("way", ["compile", pytest.param("script", marks=needs_script)])
+def test_pools_without_a_batch_compile(way, device):
+    x = torch.tensor([[2.0**24], [1], [1], [-(2.0**24)]], device=device)
+    with patch_pyg():
+        function = (
+            torch.jit.script(pools)
+            if way == "script"
+            else torch.compile(pools, backend="eager", fullgraph=True)
+        )
+        assert [part.item() for part in function(x)] == [2, 0.5, 2**24, 4]
+
+
+@pytest.mark.parametrize("way", ["eager", "compile", pytest.param("script", marks=needs_script)])
+def test_fused_means_of_a_half_type_count_every_row(way, device):
+    x = torch.full((4096, 1), 100.0, dtype=torch.bfloat16, device=device)
+    layer = nn.aggr.fused.FusedAggregation(["mean", "max", "std"])
+    with patch_pyg():
+        if way != "eager":
+            layer = (
+                torch.jit.script(layer)
+                if way == "script"
+                else torch.compile(layer, backend="eager")
+            )
+        results = layer(x, x[:, 0].long() * 0, dim_size=1)
+    assert_same_bits(results, [x[:1], x[:1], x[:1] * 0])
+
+
+@needs_script
+def test_a_traced_pool_takes_any_number_of_graphs(device):
+    x, batch = torch.ones(4, 1, device=device), torch.arange(4, device=device)
+    with patch_pyg():
+        traced = torch.jit.trace(lambda x, batch: nn.global_add_pool(x, batch), (x, batch))
+    assert traced(x, batch // 2).tolist() == [[2], [2]]
+
+
 def test_heterogeneous_models_made_by_fx():
     x, edges = graph()
     kinds = [("a", "to", "b"), ("b", "to", "a")]

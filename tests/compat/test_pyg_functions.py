@@ -135,6 +135,42 @@ def test_a_ptr_for_each_batch_is_left_to_torch_scatter(device):
     assert patched(segment, x.to(device), ptr.to(device)).tolist() == [[0, 6], [15, 7]]
 
 
+POOLS = {
+    "sum": pyg.nn.global_add_pool,
+    "mean": pyg.nn.global_mean_pool,
+    "max": pyg.nn.global_max_pool,
+}
+
+
+@pytest.mark.parametrize("shape", [(60,), (60, 3), (2, 60, 3), (1, 60, 1)])
+@pytest.mark.parametrize("reduce", POOLS)
+def test_a_pool_without_a_batch_has_our_bits_in_the_shape_of_pyg(reduce, shape, device):
+    x = hostile.values(np.random.default_rng(0), "cancelling", shape, torch.float32)
+    dim, index = max(x.dim() - 2, 0), torch.zeros(60, dtype=torch.int64)
+    expected = along(dim, lambda x: oracle.scatter(x, index, 1, reduce), x)
+    src = x.to(device).requires_grad_()
+    actual = patched(POOLS[reduce], src, None)
+    assert_same_bits(actual, expected.reshape(POOLS[reduce](x, None).shape))
+    batched = patched(POOLS[reduce], src, index.to(device))
+    gradients = [torch.autograd.grad(out.mul_(3).sum(), src) for out in (actual, batched)]
+    assert_same_bits(*gradients)
+
+
+def test_one_graph_is_summed_exactly_with_no_index(device):
+    x = torch.tensor([[2.0**24], [1], [1], [-(2.0**24)]], device=device)
+    assert patched(pyg.nn.global_add_pool, x, None).tolist() == [[2]]
+    assert patched(pyg.nn.SumAggregation(), x).tolist() == [[2]]
+    assert_unchanged(pyg.nn.global_add_pool, x.long(), None)
+    assert_unchanged(pyg.nn.global_mean_pool, x[:0], None)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16, torch.bfloat16, torch.int32], ids=str)
+def test_a_degree_is_counted_exactly_in_any_type(dtype, device):
+    index = torch.ones(4096, dtype=torch.int64, device=device)
+    expected = torch.tensor([0.0, 4096, 0], dtype=dtype)
+    assert_same_bits(patched(pyg.utils.degree, index, 3, dtype), expected)
+
+
 def test_the_number_of_groups_is_optional_or_any_integer(device):
     x, index = torch.tensor([1e8, 1, -1e8, 2], device=device), torch.tensor([0, 0, 0, 2])
     for size in (None, 3, np.int64(3), torch.tensor(3)):
@@ -229,7 +265,7 @@ def test_other_devices_and_cuda_without_its_kernels_are_left_to_pyg(monkeypatch)
         return _pyg_operators._takes(x, index, 0)
 
     for has_cuda in (False, True):
-        monkeypatch.setattr(_pyg_operators._takes, "__defaults__", (has_cuda,))
+        monkeypatch.setattr(_pyg_operators._takes_features, "__defaults__", (has_cuda,))
         assert [is_taken(d) for d in ("cpu", "cuda:0", "meta")] == [True, has_cuda, False]
 
 

@@ -44,7 +44,8 @@ def test_every_reference_follows_the_patch(tmp_path, monkeypatch):
 
 
 def snapshot():
-    owners = [utils._scatter, utils._segment, utils._softmax, nn.conv.message_passing]
+    owners = [utils._scatter, utils._segment, utils._softmax, utils._degree]
+    owners += [nn.pool.glob, nn.aggr.fused.FusedAggregation, nn.conv.message_passing]
     return [
         {name: getattr(value, "__code__", None) for name, value in vars(owner).items()}
         for owner in [*owners, MessagePassing]

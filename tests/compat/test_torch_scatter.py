@@ -55,7 +55,8 @@ def assert_agrees(case, src, reduce, out=None):
         results = parts(call(case, src, reduce, given, by_name))
         assert all(result.is_contiguous() for result in results)
         assert out is None or results[0] is given
-        if out is not None and out.is_floating_point():  # torch's arithmetic chooses a NaN's bits.
+        if out is not None and reduce in ("min", "max") and out.is_floating_point():
+            # A NaN that `out` held keeps its own bits.
             results[0] = results[0].cpu().masked_fill(results[0].isnan().cpu(), math.nan)
         assert_same_bits(results, parts(expected)[: 1 if by_name else 2], f"{reduce} {src.dtype}")
 
@@ -112,6 +113,37 @@ def test_sums_and_means_are_correctly_rounded_in_any_memory_layout(case, device)
             assert_same_bits(call(case, hostile.laid_out(src, layout), reduce), expected, layout)
 
 
+@cases(["first dim", "each element", "coo", "csr"])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_out_of_zeros_changes_no_bit_of_a_result_or_its_gradient(case, dtype, device):
+    # The sums of these overflow, and their means do not.
+    src = (torch.rand(case.shape, dtype=torch.float64) * torch.finfo(dtype).max).to(device, dtype)
+    incoming = values(case.result_shape, device, "normal", dtype)
+    for reduce in ("sum", "mean"):
+        found = []
+        # Only for zeros that need no gradient can the CPU leave `out` out of the sum.
+        for out in (None, incoming.new_zeros(incoming.shape), incoming.requires_grad_() * 0):
+            result = call(case, src.requires_grad_(), reduce, out)
+            found.append([result, *torch.autograd.grad(result, src, incoming)])
+        assert_same_bits(found[0][0], scatter_oracle.reduced(case, src, reduce))
+        assert_same_bits(found[1:], found[:1] * 2)
+
+
+def test_a_half_mean_into_zeros_does_not_overflow(device):
+    src = torch.full((100,), 1000.0, dtype=torch.float16, device=device)
+    assert ts.scatter_mean(src, src.long() * 0, out=src.new_zeros(1)).tolist() == [1000]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_out_is_one_more_term_of_the_exact_sum(dtype, device):
+    big, unit = torch.finfo(dtype).max, torch.finfo(dtype).eps
+    # The rows of the first group overflow by themselves, and those of the second round to 1.
+    src = torch.tensor([big, big, 1, unit / 2], dtype=dtype, device=device)
+    index, start = torch.arange(4, device=device) // 2, src.new_tensor([-big, unit / 2, 3])
+    assert ts.scatter_sum(src, index, out=start.clone()).tolist() == [big, 1 + unit, 3]
+    assert ts.scatter_mean(src, index, out=start).tolist() == [big / 2, (1 + unit) / 2, 3]
+
+
 @cases(FAMILIES)
 def test_add_is_sum(case, device):
     src = values(case.shape, device)
@@ -148,6 +180,8 @@ def test_complex_values_reduce_part_by_part(reduce, device):
     result = call(case, src, reduce)
     for part in (torch.real, torch.imag):
         assert_same_bits(part(result), scatter_oracle.reduced(case, part(src) * 1, reduce))
+        expected = scatter_oracle.reduced(case, part(src) * 1, reduce, part(result))
+        assert_same_bits(part(call(case, src, reduce, result.clone())), expected)
 
 
 @scatter_cases

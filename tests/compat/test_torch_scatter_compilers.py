@@ -1,21 +1,26 @@
 """compat.torch_scatter under TorchScript, torch.compile and torch.export."""
 
-import io
-
 import pytest
 import torch
 from calls import parts, placed
 from oracle import assert_same_bits
+from recorders import (
+    TRACED,
+    exported,
+    exported_strictly,
+    made_fx,
+    made_symbolic,
+    needs_jit,
+    reloaded,
+    traced,
+)
 from scatter_oracle import CASES, SIZE
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from torch_reduce.compat import torch_scatter as ts
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-
-needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot script")
 
 DYNAMIC = torch.export.Dim.DYNAMIC
 PAST_THE_END = r"index\[\d+\] is \d+, but must be at most"
@@ -30,33 +35,12 @@ def _fresh_compiler():
         yield
 
 
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *arguments):
-        return self.function(*arguments)
-
-
-def exported(function, *arguments, **options):
-    return torch.export.export(Calling(function), arguments, **options).module()
-
-
 def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, backend=backend, fullgraph=True, **options)
 
 
 def compiled_for(function, *_):
     return compiled(function)
-
-
-def traced(function, *arguments):
-    return torch.jit.trace(function, arguments)
-
-
-def made_fx(function, *arguments):
-    return make_fx(function)(*arguments)
 
 
 def with_gradient(function, src, *arguments, **options):
@@ -122,15 +106,9 @@ def pooled(src, index):
     return ts.scatter(src, index, dim_size=SIZE, reduce="max")
 
 
-def saved_script(function):
-    file = io.BytesIO()
-    torch.jit.save(torch.jit.script(function), file)
-    return torch.jit.load(io.BytesIO(file.getvalue()))
-
-
 @needs_jit
 def test_an_optimised_script_keeps_its_check_and_its_first_row(device):
-    scripted = saved_script(ts.scatter)
+    scripted = reloaded(torch.jit.script(ts.scatter))
     src, index = tied(30, device=device), torch.randint(SIZE, (30,), device=device)
     options = {"dim": 0, "out": None, "dim_size": SIZE, "reduce": "max"}
     for _ in range(3):
@@ -142,7 +120,7 @@ def test_an_optimised_script_keeps_its_check_and_its_first_row(device):
         scripted(src.cpu(), index.cpu() - 1, **options)
 
 
-@pytest.mark.parametrize("record", [exported, pytest.param(traced, marks=needs_jit)])
+@pytest.mark.parametrize("record", [exported, made_fx, TRACED])
 def test_a_graph_recorded_without_gradients_still_gives_them_to_the_first_row(record, device):
     src, index = tied(30, device=device), torch.randint(SIZE, (30,), device=device)
     graph = record(pooled, src, index)
@@ -174,7 +152,7 @@ def test_export_with_any_number_of_rows_and_groups(device):
     assert_close(graph(*arguments), everything(*arguments))
 
 
-@pytest.mark.parametrize("record", [exported, compiled_for])
+@pytest.mark.parametrize("record", [exported, compiled_for, made_symbolic, TRACED])
 def test_sizes_may_come_from_the_data(record, device):
     def unsized(src, index, batched, indptr, _):
         return (
@@ -187,6 +165,103 @@ def test_sizes_may_come_from_the_data(record, device):
     src, index, batched, indptr, batched_indptr = inputs(19, 6, device)
     arguments = src, index // 2, batched // 2, indptr // 2, batched_indptr
     assert_same_bits(graph(*arguments), unsized(*arguments))
+
+
+def batches(name, size, rows, groups, device):
+    """`src`, a list for each batch, and a tensor in the shape of the function's result."""
+    members, results = tied(size, rows, 2, device=device), tied(size, groups, 2, device=device)
+    index = torch.randint(groups, (size, rows), device=device)
+    indptr = torch.randint(rows + 1, (size, groups + 1), device=device).sort().values
+    src, like = (results, members) if "gather" in name else (members, results)
+    return src, indptr if "csr" in name else index, like
+
+
+@needs_jit
+@pytest.mark.parametrize("name", ts.__all__)
+def test_a_trace_takes_nothing_from_its_example(name, device):
+    function, options = getattr(ts, name), {"dim": 1} if "scatter" in name else {}
+
+    def each_size(src, lists, like):
+        results, out = parts(function(src, lists, **options)), like.clone()
+        if "csr" not in name and "gather" not in name:
+            results += parts(function(src, lists, dim_size=like.size(1), **options))
+        if "softmax" not in name:
+            function(src, lists, out=out, **options)
+        return (*results, out)
+
+    with torch.jit.optimized_execution(False):  # Optimising all these takes long.
+        graph = torch.jit.trace(each_size, batches(name, 1, 5, 4, device), check_trace=False)
+        for sizes in [(3, 7, 2), (2, 0, 6), (0, 1, 1)]:
+            arguments = batches(name, *sizes, device)
+            assert_close(graph(*arguments), each_size(*arguments), rtol=0, atol=0, equal_nan=True)
+
+
+def along_batches(src, index):
+    return ts.scatter_sum(src, index, 1, dim_size=2)
+
+
+def two_samples(device):
+    src = torch.tensor([[1.0, 2, 4], [10, 20, 40]], device=device)
+    return src, torch.tensor([[0, 1, 1], [1, 0, 0]], device=device)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [exported, exported_strictly, made_fx, made_symbolic, TRACED],
+)
+def test_a_graph_made_with_an_expanded_input_reads_all_of_a_full_one(record, device):
+    src, index = two_samples(device)
+
+    def through_views(src, index, indptr):
+        viewed = index[None].expand(4, 2, 3)[1]
+        pooled = ts.segment_csr(src, indptr)
+        return along_batches(src, index), along_batches(src, viewed), pooled
+
+    indptr = torch.tensor([[0, 1], [1, 3]], device=device)
+    graph = record(through_views, src, index[:1].expand(2, 3), indptr[:1].expand(2, 2))
+    sums = [[1, 6], [60, 10]]
+    assert [part.tolist() for part in graph(src, index, indptr)] == [sums, sums, [[1], [60]]]
+
+
+@needs_jit
+def test_a_saved_trace_of_one_sample_takes_two(device):
+    src, index = two_samples(device)
+    graph = traced(along_batches, src[:1], index[:1])
+    for _ in range(3):  # The executor optimises after it has profiled two runs.
+        assert graph(src[:1], index[:1]).tolist() == [[1, 6]]
+    assert graph(src, index).tolist() == [[1, 6], [60, 10]]
+
+
+@pytest.mark.parametrize("record", [exported, made_fx, made_symbolic])
+def test_a_graph_that_is_fixed_to_one_sample_refuses_two(record):
+    src, index = two_samples("cpu")
+    graph = record(along_batches, src[:1], index[:1])
+    with pytest.raises((RuntimeError, AssertionError), match=r"size|shape"):
+        graph(src, index)
+
+
+@pytest.mark.parametrize("record", [exported, made_fx, made_symbolic])
+def test_an_index_that_the_graph_expands_stays_one_list(record, device):
+    def broadcasting(src, index):
+        return ts.scatter_sum(src, ts.utils.broadcast(index, src, 0), 0, dim_size=SIZE)
+
+    graph = record(broadcasting, tied(9, 3, device=device), torch.arange(9, device=device) % SIZE)
+    (node,) = graph.graph.find_nodes(op="call_function", target=torch.ops.reduce.scatter.default)
+    assert node.args[1].meta["val"].numel() == 9
+
+
+def test_an_export_takes_no_rows_and_still_checks_the_offsets():
+    def pooling(src, index, indptr):
+        return *ts.scatter_max(src, index, 1, dim_size=2), ts.segment_csr(src, indptr)
+
+    (src, index), sizes = two_samples("cpu"), ({1: DYNAMIC}, {1: DYNAMIC}, None)
+    indptr = torch.zeros(2, 4, dtype=torch.int64)
+    graph = exported(pooling, src, index, indptr, dynamic_shapes=(sizes,))
+    assert_same_bits(
+        graph(src[:, :0], index[:, :0], indptr), pooling(src[:, :0], index[:, :0], indptr)
+    )
+    with pytest.raises(RuntimeError, match=PAST_THE_END):
+        graph(src[:, :0], index[:, :0], indptr + 1)
 
 
 def test_a_compiled_function_tells_an_expanded_index_from_a_full_one(device):
@@ -204,9 +279,7 @@ def test_a_compiled_function_tells_an_expanded_index_from_a_full_one(device):
     assert ranks == [2, 1]
 
 
-@pytest.mark.parametrize(
-    "record", [exported, compiled_for, made_fx, pytest.param(traced, marks=needs_jit)]
-)
+@pytest.mark.parametrize("record", [exported, compiled_for, made_fx, TRACED])
 def test_a_graph_refuses_entries_out_of_range_on_the_cpu(record):
     def three(src, index, batched, indptr):
         return pooled(src, index), pooled(src, batched), ts.segment_csr(src, indptr)
@@ -223,7 +296,12 @@ def test_a_graph_refuses_entries_out_of_range_on_the_cpu(record):
         {"indptr": ((0, 3), (1, 2))},
         {"indptr": ((1, 0), (1, 2))},
     ]:
-        with pytest.raises(RuntimeError, match=PAST_THE_END):
+        error, message = (
+            (torch.jit.Error, "(index|indptr) must")
+            if record is traced
+            else (RuntimeError, PAST_THE_END)
+        )
+        with pytest.raises(error, match=message):
             graph(*lists(**bad))
 
 

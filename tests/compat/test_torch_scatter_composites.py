@@ -83,10 +83,51 @@ def test_logsumexp_takes_out_as_a_term_and_leaves_it_where_it_has_no_finite_resu
     assert_close(torch.stack(torch.autograd.grad(out.sum(), (src, start))), expected)
 
 
+def test_logsumexp_keeps_the_digits_of_an_out_far_above_src(device):
+    src, out = torch.tensor([[-80.0], [1e-3]], device=device)
+    assert_same_bits(ts.scatter_logsumexp(src, src.long() * 0, out=out.clone()), out)
+
+
 def test_std_adds_its_squares_to_out(device):
     src, out = torch.tensor([1.0, 5], device=device), torch.tensor([1.0, 4], device=device)
     assert_close(ts.scatter_std(src, src.long() * 0, out=out), src.new_tensor([3, 2]))
     assert out.tolist() == [9, 4]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("unbiased", [False, True])
+def test_std_of_a_constant_lone_or_empty_group_has_gradient_zero(unbiased, dtype, device):
+    src = torch.tensor([0.1, 0.1, 0.1, 7, 1, 3], dtype=dtype, device=device, requires_grad=True)
+    index, start = torch.tensor([0, 0, 0, 1, 3, 3], device=device), src.new_zeros(4)
+    slope = 0.5**0.5 if unbiased else 0.5
+    for out in (None, start.requires_grad_().clone()):
+        result = ts.scatter_std(src, index, out=out, unbiased=unbiased)
+        of_src, of_out = torch.autograd.grad(result.sum(), (src, start), materialize_grads=True)
+        assert result[:3].tolist() == of_out[:3].tolist() == [0, 0, 0]
+        assert of_src[:4].tolist() == [0, 0, 0, 0]
+        assert_close(of_src[4:], src.new_tensor([-slope, slope]), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-12])
+def test_masked_and_infinite_groups_put_no_nan_in_a_gradient(eps, device):
+    src = torch.tensor([-INF, -INF, -INF, 0, INF, 1], device=device, requires_grad=True)
+    index = torch.tensor([0, 0, 1, 1, 3, 3], device=device)
+    totals = ts.scatter_logsumexp(src, index, eps=eps)
+    assert totals.tolist() == [0, 0, 0, torch.finfo().max]
+    assert torch.autograd.grad(totals.sum(), src)[0].tolist() == [0, 0, 0, 1, 0, 0]
+    shares = ts.scatter_log_softmax(src[:4], index[:4], eps=eps)
+    assert shares.tolist() == [-INF, -INF, -INF, 0]
+    assert torch.autograd.grad(shares[3], src)[0].tolist() == [0] * 6
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_an_out_that_adds_nothing_changes_no_bit(dtype, device):
+    # The squares of these overflow in float16.
+    src, index = (torch.randn(40) * 300).to(device, dtype), torch.arange(40, device=device) % 4
+    for function, nothing in [(ts.scatter_std, 0), (ts.scatter_logsumexp, -INF)]:
+        assert_same_bits(
+            function(src, index, out=src.new_full((4,), nothing)), function(src, index)
+        )
 
 
 def test_std_of_integers_is_a_float(device):
@@ -98,7 +139,6 @@ def test_std_of_integers_is_a_float(device):
 def test_gradients(case, device):
     case = CASES[case]
     src = torch.randn(case.shape, dtype=torch.float64, device=device, requires_grad=True)
-    # No group has one value, whose deviation has no derivative.
     index = torch.arange(case.lists.numel(), device=device).view(case.lists.shape) % 3 * 2
     for name, options, _ in FORMULAS:
 

@@ -108,11 +108,8 @@ def _total(values, start, reduce, dtype, family):
         return _wrapped(total if reduce == "sum" else whole(Fraction(total, count)), dtype)
     if start is None:
         return oracle.combine(values, reduce, dtype, 0)
-    total = oracle.combine(values, "sum", dtype, 0) + float(start)
-    if reduce == "sum":
-        return oracle.round_to(total, dtype)
-    wide = torch.promote_types(dtype, torch.float32)
-    return oracle.round_to(oracle.round_to(oracle.round_to(total, wide) / count, wide), dtype)
+    total = oracle.exact_sum(np.append(values, start))
+    return oracle.round_to(total if reduce == "sum" else total / count, dtype)
 
 
 def _winner(values, start, reduce):

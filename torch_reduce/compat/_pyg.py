@@ -19,6 +19,11 @@ from torch_reduce.compat import _pyg_bodies
 OLDEST = (2, 7)
 # The global through which the bodies reach our operators.
 OPERATORS = "_torch_reduce"
+# The functions that are replaced, and the modules of PyG's that define them.
+FUNCTIONS = {
+    **{name: f"utils._{name}" for name in ("scatter", "segment", "softmax", "degree")},
+    **{f"global_{name}_pool": "nn.pool.glob" for name in ("add", "mean", "max")},
+}
 
 
 @dataclass
@@ -93,22 +98,28 @@ def _module(pyg: Any, name: str) -> Any:
     return module
 
 
-def _function_replacement(pyg: Any, name: str) -> Replacement:
-    found = _replacement(pyg, _module(pyg, f"utils._{name}"), getattr(_pyg_bodies, name))
-    is_public = getattr(pyg.utils, name, None) is found.function
-    _expect(pyg, is_public, f"utils.{name} is not utils._{name}.{name}")
+def _function_replacement(pyg: Any, name: str, module: str) -> Replacement:
+    found = _replacement(pyg, _module(pyg, module), getattr(_pyg_bodies, name))
+    package = module.partition(".")[0]
+    is_public = getattr(_module(pyg, package), name, None) is found.function
+    _expect(pyg, is_public, f"{package}.{name} is not {module}.{name}")
     return found
 
 
+def _method_replacement(pyg: Any, module: str, bodies: type, name: str) -> Replacement:
+    owner = getattr(_module(pyg, module), bodies.__name__, None)
+    _expect(pyg, owner is not None, f"{bodies.__name__} has moved")
+    return _replacement(pyg, owner, vars(bodies)[name])
+
+
 def _gather_replacements(pyg: Any) -> list[Replacement]:
-    module = _module(pyg, "nn.conv.message_passing")
-    _expect(pyg, hasattr(module, "MessagePassing"), "MessagePassing has moved")
+    module = "nn.conv.message_passing"
     select, lift = (
-        _replacement(pyg, module.MessagePassing, vars(_pyg_bodies.MessagePassing)[name])
+        _method_replacement(pyg, module, _pyg_bodies.MessagePassing, name)
         for name in ("_index_select", "_lift")
     )
     # Most layers run code made from this template, and the others go through `_lift`.
-    template = Path(module.__file__).with_name("collect.jinja")
+    template = Path(_module(pyg, module).__file__).with_name("collect.jinja")
     _expect(
         pyg,
         template.is_file()
@@ -123,8 +134,9 @@ def _checked_replacements() -> list[Replacement]:
     pyg = _import_pyg()
     knows_torch_scatter = hasattr(_module(pyg, "typing"), "WITH_TORCH_SCATTER")
     _expect(pyg, knows_torch_scatter, "typing.WITH_TORCH_SCATTER is missing")
-    functions = [_function_replacement(pyg, name) for name in ("scatter", "segment", "softmax")]
-    return functions + _gather_replacements(pyg)
+    functions = [_function_replacement(pyg, name, module) for name, module in FUNCTIONS.items()]
+    fused = _method_replacement(pyg, "nn.aggr.fused", _pyg_bodies.FusedAggregation, "forward")
+    return [*functions, fused, *_gather_replacements(pyg)]
 
 
 def _forget_scripted_code() -> None:
@@ -163,7 +175,7 @@ class PyGPatch:
 
 
 def patch_pyg() -> PyGPatch:
-    """Sends PyG's `scatter`, `segment`, `softmax` and the gathers of its layers to torch_reduce.
+    """Sends PyG's `scatter`, `segment`, `softmax`, pools and layers' gathers to torch_reduce.
 
     It acts at once, on the whole process. To undo it, use the result in a `with` statement.
 

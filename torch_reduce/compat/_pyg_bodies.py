@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    import torch
     from torch import Tensor
     from torch_geometric.typing import SparseTensor
 
@@ -21,7 +22,9 @@ def scatter(
     src: Tensor, index: Tensor, dim: int = 0, dim_size: int | None = None, reduce: str = "sum"
 ) -> Tensor:
     out = _torch_reduce.scatter(src, index, dim, dim_size, reduce)
-    return _unpatched_scatter(src, index, dim, dim_size, reduce) if out is None else out
+    if out is not None:
+        return out
+    return _unpatched_scatter(src, index, dim, _torch_reduce.traced_size(index, dim_size), reduce)
 
 
 def segment(src: Tensor, ptr: Tensor, reduce: str = "sum") -> Tensor:
@@ -40,8 +43,31 @@ def softmax(
     return _unpatched_softmax(src, index, ptr, num_nodes, dim) if out is None else out
 
 
+def degree(index: Tensor, num_nodes: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    # PyG adds ones in `dtype`, so its bfloat16 count stops at 256.
+    counts = _unpatched_degree(index, num_nodes, torch.int64)
+    return counts.to(torch.empty(0, dtype=dtype).dtype)
+
+
+def global_add_pool(x: Tensor, batch: Tensor | None, size: int | None = None) -> Tensor:
+    out = _torch_reduce.pool(x, "sum") if batch is None else None
+    return _unpatched_global_add_pool(x, batch, size) if out is None else out
+
+
+def global_mean_pool(x: Tensor, batch: Tensor | None, size: int | None = None) -> Tensor:
+    out = _torch_reduce.pool(x, "mean") if batch is None else None
+    return _unpatched_global_mean_pool(x, batch, size) if out is None else out
+
+
+def global_max_pool(x: Tensor, batch: Tensor | None, size: int | None = None) -> Tensor:
+    out = _torch_reduce.pool(x, "max") if batch is None else None
+    return _unpatched_global_max_pool(x, batch, size) if out is None else out
+
+
 if TYPE_CHECKING:
     _unpatched_scatter, _unpatched_segment, _unpatched_softmax = scatter, segment, softmax
+    _unpatched_degree, _unpatched_global_add_pool = degree, global_add_pool
+    _unpatched_global_mean_pool, _unpatched_global_max_pool = global_mean_pool, global_max_pool
 
 
 class MessagePassing:
@@ -59,3 +85,22 @@ class MessagePassing:
         # For a sparse matrix PyG gathers by itself, so it is given only the rows' numbers.
         rows = self._unpatched_lift(_torch_reduce.row_numbers(src, self.node_dim), edge_index, dim)
         return self._index_select(src, rows.flatten())
+
+
+class FusedAggregation:
+    need_degree: bool
+    _unpatched_forward: Callable[..., list[Tensor]]
+
+    def forward(
+        self,
+        x: Tensor,
+        index: Tensor | None = None,
+        ptr: Tensor | None = None,
+        dim_size: int | None = None,
+        dim: int = -2,
+    ) -> list[Tensor]:
+        # PyG counts each group's rows in the type of `x`, so its bfloat16 count stops at 256.
+        if not self.need_degree or not _torch_reduce.is_half(x):
+            return self._unpatched_forward(x, index, ptr, dim_size, dim)
+        wide = self._unpatched_forward(x.float(), index, ptr, dim_size, dim)
+        return [out.to(x.dtype) for out in wide]

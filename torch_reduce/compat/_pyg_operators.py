@@ -18,7 +18,7 @@ from torch_geometric.typing import SparseTensor
 
 from torch_reduce._library import build_record
 from torch_reduce.compat import _strict
-from torch_reduce.groups import _count_groups
+from torch_reduce.groups import count_groups
 
 Arguments = ParamSpec("Arguments")
 HAS_CUDA = bool(build_record()["cuda"])
@@ -47,26 +47,33 @@ def _unless_refused(
 
 
 @torch.jit.unused
-def _is_plain_call(src: Any, rows: Any) -> bool:
-    """A trace would hold the number of groups as a constant, and ONNX has no exact sum."""
+def _is_plain_call(src: Any) -> bool:
+    """Traces and ONNX files keep PyG's own operators, so they load without torch_reduce."""
     is_recorded = torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()
-    return type(src) in PLAIN_TYPES and isinstance(rows, Tensor) and not is_recorded
+    return type(src) in PLAIN_TYPES and not is_recorded
 
 
-def _takes(src: Tensor, rows: Tensor, dim: int, has_cuda: bool = HAS_CUDA) -> bool:
-    """`rows` is an index or a ptr. TorchScript reads no global, but does read a default.
+def _takes_features(src: Tensor, dim: int, has_cuda: bool = HAS_CUDA) -> bool:
+    """TorchScript reads no global, but does read a default.
 
     Integers are left to PyG, since torch's results for them are already the same in any order.
     """
-    if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript must see this alone.
-        if not _is_plain_call(src, rows):
-            return False
+    if not torch.jit.is_scripting() and not _is_plain_call(src):
+        return False
     return (
         src.dtype in [torch.float32, torch.float16, torch.bfloat16, torch.float64]
         and (has_cuda if src.is_cuda else src.is_cpu)
         and src.layout == torch.strided
         and not src.is_nested
         and -src.dim() <= dim < src.dim()
+    )
+
+
+def _takes(src: Tensor, rows: Tensor, dim: int) -> bool:
+    """`rows` is an index or a ptr."""
+    return (
+        _takes_features(src, dim)
+        and isinstance(rows, Tensor)
         and rows.dtype in [torch.int64, torch.int32]
     )
 
@@ -127,7 +134,7 @@ def scatter(
     if reduction is None or not _takes(src, index, dim) or index.dim() != 1:
         return None
     dim = dim % src.dim()
-    size = _count_groups(index) if dim_size is None else dim_size
+    size = count_groups(index, dim_size)
     rows, targets, total = _as_rows(src, index, dim, size)
     out = _strict.scatter(rows, targets, total, reduction)
     return _from_rows(out, src, dim, size)
@@ -179,7 +186,7 @@ def softmax(
         return None
     dim = dim % src.dim()
     if ptr is None:
-        size = _count_groups(groups) if num_nodes is None else num_nodes
+        size = count_groups(groups, num_nodes)
         rows, targets, total = _as_rows(_softmax_type(src), groups, dim, size)
         out = _strict.group_softmax(rows, targets, total)
         return _from_rows(out, src, dim, src.size(dim))
@@ -187,6 +194,32 @@ def softmax(
         return None
     out = _segment_softmax(_softmax_type(src).movedim(dim, 0), ptr)
     return out.movedim(0, dim).contiguous()
+
+
+def pool(x: Tensor, reduce: str) -> Tensor | None:
+    """A global pool of one graph, whose nodes lie along the last dimension but one."""
+    if not _takes_features(x, 0):
+        return None
+    dim, keepdim = max(x.dim() - 2, 0), x.dim() <= 2
+    if reduce == "sum":
+        return torch.ops.reduce.sum(x, dim=[dim], keepdim=keepdim)
+    if reduce == "mean":
+        return torch.ops.reduce.mean(x, dim=[dim], keepdim=keepdim)
+    ptr = torch.arange(2, device=x.device) * x.size(dim)
+    out = torch.ops.reduce.segment(x.movedim(dim, 0), ptr, reduce)
+    return out if keepdim else out.squeeze(0)
+
+
+def is_half(x: Tensor) -> bool:
+    """False for the proxies of torch.fx, whose type is not known."""
+    return isinstance(x, Tensor) and x.dtype in [torch.float16, torch.bfloat16]
+
+
+def traced_size(index: Tensor, dim_size: int | None) -> int | None:
+    """PyG's own default for `dim_size` is a constant in a trace."""
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return count_groups(index, dim_size)
+    return dim_size
 
 
 def is_edge_list(edge_index: Tensor | SparseTensor) -> bool:

@@ -7,17 +7,16 @@ not do: TorchScript drops it, and so does Inductor in torch 2.8.
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from torch_reduce._graphs import may_be_recorded
 
 
 @torch.jit.unused
 def is_eager(index: Tensor) -> bool:
     """Not compiled, fake, traced or under torch.func."""
     return not (
-        torch.compiler.is_compiling()
+        may_be_recorded()
         or type(index) is not Tensor
-        or torch._C._is_tracing()
-        or is_in_torch_dispatch_mode()
         or torch._C._are_functorch_transforms_active()
     )
 
@@ -31,12 +30,18 @@ def negatives_past_end(index: Tensor, size: int) -> Tensor:
 
 
 def scatter(
-    x: Tensor, index: Tensor, size: int, reduce: str, dtype: torch.dtype | None = None
+    x: Tensor,
+    index: Tensor,
+    size: int,
+    reduce: str,
+    dtype: torch.dtype | None = None,
+    weights: Tensor | None = None,
 ) -> Tensor:
     if not torch.jit.is_scripting():
         if is_eager(index):
-            return torch.ops.reduce._strict_scatter(x, index, size, reduce, 0, dtype)
-    return torch.ops.reduce.scatter(x, negatives_past_end(index, size), size, reduce, 0, dtype)
+            return torch.ops.reduce._strict_scatter(x, index, size, reduce, 0, dtype, None, weights)
+    index = negatives_past_end(index, size)
+    return torch.ops.reduce.scatter(x, index, size, reduce, 0, dtype, None, weights)
 
 
 def gather(x: Tensor, index: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce._arguments import ArgumentTypeError, check_optional_tensor, check_tensor
+from torch_reduce._graphs import require_example_shapes, surely
 
 
 def check_arguments(src: Tensor, name: str, index: Tensor, out: Tensor | None) -> None:
@@ -14,6 +15,7 @@ def check_arguments(src: Tensor, name: str, index: Tensor, out: Tensor | None) -
         check_tensor("src", src)
         check_tensor(name, index)
         check_optional_tensor("out", out)
+        require_example_shapes(src, index, out)
     if index.dtype != torch.int64 and index.dtype != torch.int32:
         raise RuntimeError(f"{name} must be int32 or int64, but is {index.dtype}")
     if index.device != src.device:
@@ -79,8 +81,8 @@ def _whole_number(dim_size: Any) -> Any:
 def checked_dim_size(dim_size: int) -> int:
     if not torch.jit.is_scripting():
         dim_size = _whole_number(dim_size)
-    # Under a compiler it may come from the data. The operators check it too.
-    if not torch.compiler.is_compiling() and dim_size < 0:
+    # In a graph it may come from the data. The operators check it too.
+    if not torch.compiler.is_compiling() and surely(dim_size < 0):
         raise RuntimeError(f"dim_size must not be negative, but is {dim_size}")
     return dim_size
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torch_reduce._graphs import largest_size, may_be_recorded
 from torch_reduce.compat._strict import is_eager
 
 
@@ -11,17 +12,6 @@ def can_read(entries: Tensor) -> bool:
     if torch.jit.is_scripting():
         return entries.is_cpu
     return entries.is_cpu and is_eager(entries)
-
-
-def largest_size(sizes: Tensor) -> int:
-    """At least 0. It waits for the device, and under a compiler its result is symbolic."""
-    largest = torch.nn.functional.pad(sizes.flatten(), (1, 0)).max()
-    if torch.jit.is_scripting():
-        return int(largest)
-    size: int = largest.item()  # type: ignore[assignment]
-    if torch.compiler.is_compiling():
-        torch._check(size >= 0)
-    return size
 
 
 def _highest(index: Tensor) -> int:
@@ -37,7 +27,7 @@ def _highest(index: Tensor) -> int:
 def checked_index(index: Tensor, size: int | None) -> tuple[int, bool]:
     """The number of groups, and whether every entry is known to name one of them."""
     if size is None:
-        if torch.compiler.is_compiling():
+        if not torch.jit.is_scripting() and may_be_recorded():
             return largest_size(index.long() + 1), False
         return _highest(index) + 1, True
     if not can_read(index):
@@ -54,10 +44,13 @@ def is_outside(entries: Tensor, size: int) -> Tensor:
     return (entries < 0) | (entries >= size)
 
 
-def has_bad_offset(indptr: Tensor, rows: int) -> Tensor:
-    """Whether any list of `[B, G + 1]` offsets falls or leaves 0..rows. It raises if it can."""
+def zero_if_good(indptr: Tensor, rows: int) -> Tensor:
+    """A 0, or an error if any list of `[B, G + 1]` offsets falls or leaves 0..rows.
+
+    A graph drops a check whose result is unused, so the caller adds this 0 to what it computes.
+    """
     falls = indptr[:, 1:] < indptr[:, :-1]
     is_bad = falls.any() | is_outside(indptr, rows + 1).any()
     if can_read(indptr) and bool(is_bad):
         raise RuntimeError(f"indptr must not decrease, and must lie in 0..{rows}")
-    return is_bad
+    return torch.ops.reduce.gather(indptr.new_zeros(1), is_bad.long())

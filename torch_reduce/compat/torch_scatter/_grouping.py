@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_reduce._graphs import largest_size, stays_expanded, surely
 from torch_reduce.compat.torch_scatter._checks import (
     check_arguments,
     check_out,
@@ -16,12 +17,7 @@ from torch_reduce.compat.torch_scatter._checks import (
     counted_from_left,
     last_dim,
 )
-from torch_reduce.compat.torch_scatter._entries import (
-    checked_index,
-    has_bad_offset,
-    is_outside,
-    largest_size,
-)
+from torch_reduce.compat.torch_scatter._entries import checked_index, is_outside, zero_if_good
 from torch_reduce.compat.torch_scatter.utils import aligned
 
 
@@ -73,14 +69,31 @@ def as_members(rows: Tensor, grouping: Grouping) -> Tensor:
     return _from_rows(rows, grouping.layout, grouping.num_members)
 
 
+def with_row_for_each_group(grouping: Grouping) -> Grouping:
+    """An index's grouping with more rows at its end: one for each group, in the groups' order."""
+    layout, entries, is_ptr, num_groups, num_results, num_members, is_unchecked = grouping
+    entries = torch.cat([entries, torch.arange(num_groups, device=entries.device)])
+    return Grouping(layout, entries, is_ptr, num_groups, num_results, num_members, is_unchecked)
+
+
+def along_rows(values: Tensor, rows: Tensor) -> Tensor:
+    """One value for each row, in a shape that broadcasts to `rows`."""
+    for _ in range(rows.dim() - 1):
+        values = values.unsqueeze(-1)
+    return values
+
+
 def positions_along_dim(rows: Tensor, grouping: Grouping) -> Tensor:
-    """Row numbers as positions. The row past the last becomes the position past the last."""
+    """Each group's row numbers as positions. The row past the last gives the one past the last."""
     layout, members = grouping.layout, grouping.num_members
-    if len(layout.row_dims) == 1 or members == 0:
+    if len(layout.row_dims) == 1:
         return rows
     inner = _product(layout.after)
     is_past_end = rows == _product(layout.before) * members * inner
-    return (rows // inner % members).masked_fill_(is_past_end, members)
+    # A remainder by `members` would be simpler, but a graph may later be given no members.
+    groups = torch.arange(grouping.num_groups, device=rows.device)
+    starts = groups // (grouping.num_results * inner) * members
+    return (rows // inner - along_rows(starts, rows)).masked_fill_(is_past_end, members)
 
 
 def _has_wide_batches(src: Tensor, dim: int) -> bool:
@@ -99,6 +112,7 @@ def _varying_part(
     layout = Layout(dim, [dim], [], [])
     if index.dim() == 1 and not keeps_batches:
         return index, layout
+    trusts_strides = torch.jit.is_scripting() or stays_expanded(index)
     part = aligned(index, src.dim(), dim)
     for d in range(src.dim() - 1, -1, -1):
         if d == dim:
@@ -109,9 +123,10 @@ def _varying_part(
                 f"{name} of shape {list(index.shape)} does not broadcast to src of shape "
                 f"{list(src.shape)} in dimension {d}"
             )
-        repeats = part.size(d) == 1 or (part.stride(d) == 0 and size > 0)
-        if repeats and (d > dim or size == 1 or not keeps_batches):
-            part = part.select(d, 0)
+        is_expanded = trusts_strides and surely(part.stride(d) == 0) and size > 0
+        repeats = is_expanded or surely(part.size(d) == 1)
+        if repeats and (d > dim or not keeps_batches or surely(size == 1)):
+            part = part.select(d, 0) if is_expanded else part.squeeze(d)
         elif d > dim:
             layout.row_dims.insert(1, d)
             layout.after.insert(0, size)
@@ -149,8 +164,8 @@ def _offset(indptr: Tensor, layout: Layout, members: int) -> Grouping:
     positions = torch.arange(members, device=indptr.device).repeat(batches, 1)
     own = torch.searchsorted(indptr, positions, right=True) - 1
     starts = torch.arange(batches, device=indptr.device).unsqueeze(1) * size
+    starts = starts + zero_if_good(indptr, members)
     entries = (starts + own).masked_fill_(is_outside(own, size), -1)
-    entries = entries.masked_fill_(has_bad_offset(indptr, members), total)
     return Grouping(layout, entries.flatten(), False, total, size, members, False)
 
 

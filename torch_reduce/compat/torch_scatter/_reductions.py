@@ -3,18 +3,21 @@
 import torch
 from torch import Tensor
 
+from torch_reduce.compat.torch_scatter._entries import can_read
 from torch_reduce.compat.torch_scatter._grouping import (
     Grouping,
     as_result,
     as_rows,
     positions_along_dim,
+    with_row_for_each_group,
 )
 from torch_reduce.compat.torch_scatter._rows import (
+    counts,
     divisors,
     ends,
+    may_be_differentiated,
     products,
     reduced,
-    widened,
     winners,
 )
 
@@ -23,16 +26,36 @@ def stored(result: Tensor, out: Tensor | None) -> Tensor:
     return result if out is None else out.copy_(result)
 
 
-def _means(rows: Tensor, grouping: Grouping, start: Tensor | None, rounding: str) -> Tensor:
-    is_whole = not rows.is_floating_point() and not rows.is_complex()
-    if start is None and not is_whole:
-        return reduced(rows, grouping, "mean")
+def _adds_nothing(start: Tensor) -> bool:
+    """Whether `start` is known to be zeros that need no gradient, as most callers' `out` is."""
+    return can_read(start) and not may_be_differentiated(start) and not bool(start.any())
+
+
+def _float_totals(rows: Tensor, grouping: Grouping, reduce: str, start: Tensor | None) -> Tensor:
+    """Sums or means. `start` joins the rows, so that the result is still rounded only once."""
+    if start is None or _adds_nothing(start):
+        return reduced(rows, grouping, reduce)
+    longer = with_row_for_each_group(grouping)
+    if reduce == "sum":
+        return reduced(torch.cat([rows, start]), longer, reduce)
+    # `start` must not count as a row, so a row of zeros with weight -1 cancels its weight of 1.
+    # An empty group keeps that 1 as its divisor.
+    cancelling = -counts(rows, grouping).clamp_max(1).float()
+    weights = torch.nn.functional.pad(cancelling, (rows.size(0) + start.size(0), 0), value=1.0)
+    terms = torch.cat([rows, start, torch.zeros_like(start)])
+    return reduced(terms, with_row_for_each_group(longer), reduce, weights)
+
+
+def _totals(
+    rows: Tensor, grouping: Grouping, reduce: str, start: Tensor | None, rounding: str
+) -> Tensor:
+    """Sums or means of `rows` and `start`, which a mean does not count."""
+    if rows.is_floating_point() or rows.is_complex():
+        return _float_totals(rows, grouping, reduce, start)
     sums = reduced(rows, grouping, "sum")
     if start is not None:
-        sums = widened(sums) + start
-    if is_whole:
-        return sums.div(divisors(rows, grouping), rounding_mode=rounding)
-    return sums / divisors(rows, grouping)
+        sums = sums + start
+    return sums if reduce == "sum" else sums.div(divisors(rows, grouping), rounding_mode=rounding)
 
 
 def _contest(
@@ -63,10 +86,8 @@ def reduction(
     """Reduces `src` and `out`. `rounding` is that of `torch.div`, for the mean of integers."""
     rows = as_rows(src, grouping.layout)
     start = None if out is None else as_rows(out, grouping.layout)
-    if reduce == "sum":
-        groups = reduced(rows, grouping, reduce)
-    elif reduce == "mean":
-        groups = _means(rows, grouping, start, rounding)
+    if reduce == "sum" or reduce == "mean":
+        groups = _totals(rows, grouping, reduce, start, rounding)
     elif reduce == "mul":
         groups = products(rows, grouping, start)
     elif start is None:
@@ -75,7 +96,4 @@ def reduction(
         groups = _contest(rows, grouping, reduce, start)[0]
     if groups.dtype != src.dtype:
         groups = groups.to(src.dtype)
-    result = as_result(groups, grouping)
-    if out is not None and reduce == "sum":
-        return out.add_(result)
-    return stored(result, out)
+    return stored(as_result(groups, grouping), out)

@@ -4,29 +4,33 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from torch_reduce._graphs import is_in_make_fx
 from torch_reduce.compat import _strict
 from torch_reduce.compat.torch_scatter._checks import check_real
-from torch_reduce.compat.torch_scatter._entries import checked_index
-from torch_reduce.compat.torch_scatter._grouping import Grouping
+from torch_reduce.compat.torch_scatter._grouping import Grouping, along_rows
 
 
 def _reduced(
-    rows: Tensor, grouping: Grouping, reduce: str, dtype: torch.dtype | None = None
+    rows: Tensor,
+    grouping: Grouping,
+    reduce: str,
+    dtype: torch.dtype | None = None,
+    weights: Tensor | None = None,
 ) -> Tensor:
+    entries, size = grouping.entries, grouping.num_groups
     if grouping.is_unchecked:
-        return _strict.scatter(rows, grouping.entries, grouping.num_groups, reduce, dtype)
+        return _strict.scatter(rows, entries, size, reduce, dtype, weights)
     if grouping.is_ptr:
-        return torch.ops.reduce.segment(rows, grouping.entries, reduce, None, 0, dtype)
-    return torch.ops.reduce.scatter(rows, grouping.entries, grouping.num_groups, reduce, 0, dtype)
+        return torch.ops.reduce.segment(rows, entries, reduce, None, 0, dtype, weights)
+    return torch.ops.reduce.scatter(rows, entries, size, reduce, 0, dtype, None, weights)
 
 
-def reduced(rows: Tensor, grouping: Grouping, reduce: str) -> Tensor:
+def reduced(rows: Tensor, grouping: Grouping, reduce: str, weights: Tensor | None = None) -> Tensor:
     """As `scatter` or `segment`, which do not take complex rows. Integers have int64 sums."""
     if rows.is_complex():
-        return torch.view_as_complex(
-            _reduced(torch.view_as_real(rows.resolve_conj()), grouping, reduce)
-        )
-    return _reduced(rows, grouping, reduce)
+        parts = torch.view_as_real(rows.resolve_conj())
+        return torch.view_as_complex(_reduced(parts, grouping, reduce, None, weights))
+    return _reduced(rows, grouping, reduce, None, weights)
 
 
 def gathered(groups: Tensor, grouping: Grouping) -> Tensor:
@@ -43,16 +47,16 @@ def shares(rows: Tensor, grouping: Grouping) -> Tensor:
     return torch.ops.reduce.group_softmax(rows, grouping.entries, grouping.num_groups)
 
 
-def along_rows(values: Tensor, rows: Tensor) -> Tensor:
-    """One value for each row, in a shape that broadcasts to `rows`."""
-    return values.view([values.size(0)] + [1] * (rows.dim() - 1))
+def counts(rows: Tensor, grouping: Grouping) -> Tensor:
+    """Each group's count of rows, as int64."""
+    # Floats have faster kernels than integers, and their sum in float64 is exact.
+    ones = torch.ones(1, dtype=torch.float32, device=rows.device).expand(rows.size(0))
+    return _reduced(ones, grouping, "sum", torch.float64).long()
 
 
 def divisors(rows: Tensor, grouping: Grouping) -> Tensor:
-    """Each group's count of rows, or 1 if it has none. They are int64, and broadcast."""
-    # Floats have faster kernels than integers, and their sum in float64 is exact.
-    ones = torch.ones(1, dtype=torch.float32, device=rows.device).expand(rows.size(0))
-    return along_rows(_reduced(ones, grouping, "sum", torch.float64).long().clamp_min(1), rows)
+    """Each group's count of rows, or 1 if it has none, in a shape that broadcasts to `rows`."""
+    return along_rows(counts(rows, grouping).clamp_min(1), rows)
 
 
 def widened(values: Tensor) -> Tensor:
@@ -66,9 +70,8 @@ def products(rows: Tensor, grouping: Grouping, start: Tensor | None) -> Tensor:
         start = rows.new_ones([grouping.num_groups] + list(rows.shape[1:]))  # noqa: RUF005
     else:
         start = start.clone()  # Its gradient needs it, and the caller overwrites it.
-    index = grouping.entries.long()
-    if grouping.is_unchecked and not checked_index(index, grouping.num_groups)[1]:
-        index = _strict.negatives_past_end(index, grouping.num_groups)
+    # The gather checks the entries, which `scatter_reduce` does not for rows with no column.
+    index = gathered(torch.arange(grouping.num_groups, device=rows.device), grouping)
     return start.scatter_reduce(0, along_rows(index, rows).expand_as(rows), rows, "prod")
 
 
@@ -87,21 +90,19 @@ def winners(rows: Tensor, grouping: Grouping, reduce: str) -> tuple[Tensor, Tens
     return values, found if is_past_end else torch.threshold_(found, -1, rows.size(0))
 
 
-def _may_be_differentiated(rows: Tensor) -> bool:
+def may_be_differentiated(rows: Tensor) -> bool:
     if torch.is_grad_enabled() and rows.requires_grad:
         return True
     if torch.jit.is_scripting():
         return False
     # A recorded graph keeps this choice, whatever it is given later.
-    is_recorded = torch.jit.is_tracing() or (
-        torch.compiler.is_exporting() and torch.is_grad_enabled()
-    )
+    is_recorded = torch.is_grad_enabled() and (torch.compiler.is_exporting() or is_in_make_fx())
     return is_recorded or forward_ad.unpack_dual(rows).tangent is not None
 
 
 def ends(rows: Tensor, grouping: Grouping, reduce: str) -> Tensor:
     """The values of `winners`. Only a derivative needs the rows, which take longer to find."""
-    if _may_be_differentiated(rows):
+    if may_be_differentiated(rows):
         return _group_end(rows, grouping, reduce)[0]
     check_real(rows)
     return _reduced(rows, grouping, reduce)

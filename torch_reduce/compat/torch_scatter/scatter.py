@@ -1,7 +1,9 @@
 """Reductions along any dimension, by an index in any order."""
 
+import torch
 from torch import Tensor
 
+from torch_reduce._tracing import scripted_call
 from torch_reduce.compat.torch_scatter._checks import reduction_named
 from torch_reduce.compat.torch_scatter._grouping import by_index
 from torch_reduce.compat.torch_scatter._reductions import extremes, reduction
@@ -28,6 +30,8 @@ def scatter(
         reduce: "sum" or "add", "mul", "mean", "min" or "max". An empty group gives 0, or 1 for
             "mul". The mean of integers is rounded down.
     """
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return scripted_call(scatter, src, index, dim, out, dim_size, reduce)
     reduce = reduction_named(reduce, takes_mul=True)
     return reduction(src, by_index(src, index, dim, out, dim_size), reduce, out, "floor")
 
@@ -87,6 +91,8 @@ def scatter_min(
 
     The position is `src.size(dim)` for an empty group, and wherever `out` keeps its value.
     """
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return scripted_call(scatter_min, src, index, dim, out, dim_size)
     return extremes(src, by_index(src, index, dim, out, dim_size), "min", out)
 
 
@@ -98,4 +104,6 @@ def scatter_max(
     dim_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`scatter` with "max", and the positions, as in `scatter_min`."""
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return scripted_call(scatter_max, src, index, dim, out, dim_size)
     return extremes(src, by_index(src, index, dim, out, dim_size), "max", out)

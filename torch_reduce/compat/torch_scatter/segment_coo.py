@@ -1,7 +1,9 @@
 """Reductions and a gather along the last dimension of an index."""
 
+import torch
 from torch import Tensor
 
+from torch_reduce._tracing import scripted_call
 from torch_reduce.compat.torch_scatter._checks import reduction_named
 from torch_reduce.compat.torch_scatter._grouping import as_members, as_rows, by_index, from_index
 from torch_reduce.compat.torch_scatter._reductions import extremes, reduction, stored
@@ -19,6 +21,8 @@ def segment_coo(
 
     It has no "mul", and the mean of integers is rounded towards zero.
     """
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return scripted_call(segment_coo, src, index, out, dim_size, reduce)
     reduce = reduction_named(reduce, takes_mul=False)
     return reduction(src, by_index(src, index, None, out, dim_size), reduce, out, "trunc")
 
@@ -48,6 +52,8 @@ def segment_min_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """`segment_coo` with "min", and the positions, as in `scatter_min`."""
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return scripted_call(segment_min_coo, src, index, out, dim_size)
     return extremes(src, by_index(src, index, None, out, dim_size), "min", out)
 
 
@@ -55,11 +61,15 @@ def segment_max_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """`segment_coo` with "max", and the positions, as in `scatter_min`."""
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return scripted_call(segment_max_coo, src, index, out, dim_size)
     return extremes(src, by_index(src, index, None, out, dim_size), "max", out)
 
 
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     """For each entry of `index`, the values of the group of `src` that it names."""
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return scripted_call(gather_coo, src, index, out)
     grouping = from_index(src, index, out)
     members = gathered(as_rows(src, grouping.layout), grouping)
     return stored(as_members(members, grouping), out)

@@ -3,10 +3,17 @@
 import torch
 from torch import Tensor
 
+from torch_reduce._tracing import scripted_call
 from torch_reduce.compat.torch_scatter._checks import reduction_named
-from torch_reduce.compat.torch_scatter._grouping import as_members, as_rows, by_indptr, from_indptr
+from torch_reduce.compat.torch_scatter._grouping import (
+    along_rows,
+    as_members,
+    as_rows,
+    by_indptr,
+    from_indptr,
+)
 from torch_reduce.compat.torch_scatter._reductions import extremes, reduction, stored
-from torch_reduce.compat.torch_scatter._rows import along_rows, gathered
+from torch_reduce.compat.torch_scatter._rows import gathered
 
 
 def segment_csr(
@@ -21,6 +28,8 @@ def segment_csr(
         reduce: "sum" or "add", "mean", "min" or "max". An empty group gives 0. The mean of
             integers is rounded towards zero.
     """
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return scripted_call(segment_csr, src, indptr, out, reduce)
     reduce = reduction_named(reduce, takes_mul=False)
     return stored(reduction(src, by_indptr(src, indptr, out), reduce, None, "trunc"), out)
 
@@ -44,6 +53,8 @@ def segment_min_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """`segment_csr` with "min", and the positions, as in `scatter_min`."""
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return scripted_call(segment_min_csr, src, indptr, out)
     values, positions = extremes(src, by_indptr(src, indptr, out), "min", None)
     return stored(values, out), positions
 
@@ -52,6 +63,8 @@ def segment_max_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """`segment_csr` with "max", and the positions, as in `scatter_min`."""
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return scripted_call(segment_max_csr, src, indptr, out)
     values, positions = extremes(src, by_indptr(src, indptr, out), "max", None)
     return stored(values, out), positions
 
@@ -62,6 +75,8 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor
     Other positions are 0, or keep what `out` holds. Without `out` the result ends at the last
     offset, which waits for the device.
     """
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return scripted_call(gather_csr, src, indptr, out)
     grouping = from_indptr(src, indptr, out)
     members = gathered(as_rows(src, grouping.layout), grouping)
     if out is not None:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torch_reduce._tracing import scripted_call
 from torch_reduce.compat.torch_scatter._checks import check_floats
 from torch_reduce.compat.torch_scatter._grouping import as_result, as_rows, by_index
 from torch_reduce.compat.torch_scatter._rows import ends, gathered, reduced, widened
@@ -27,6 +28,8 @@ def scatter_logsumexp(
     In place of -inf it gives 0, as for an empty group, and in place of inf the largest number.
     `out` is one more term of the sum, and keeps its value where the result would not be finite.
     """
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return scripted_call(scatter_logsumexp, src, index, dim, out, dim_size, eps)
     grouping = by_index(src, index, dim, out, dim_size)
     check_floats(src)
     rows = _without_nan(widened(as_rows(src, grouping.layout)))
@@ -34,12 +37,16 @@ def scatter_logsumexp(
     sums = reduced(_without_nan(rows - gathered(peaks, grouping)).exp(), grouping, "sum")
     # A finite maximum adds 1 to its sum, so this finds the empty groups.
     peaks = peaks.masked_fill((sums == 0) & (peaks == 0), -math.inf)
+    # Only a group with an infinite peak has a sum of 0, whose logarithm would spoil the gradient.
+    sums = sums.masked_fill(sums == 0, 1)
     if out is None:
         groups = ((sums + eps).log() + peaks).to(src.dtype)
         return as_result(groups.nan_to_num(neginf=0.0), grouping)
     start = widened(as_rows(out, grouping.layout))
-    gaps = start - peaks
-    stays = ~(gaps.detach().exp() + peaks).isfinite()
+    stays = ~(peaks.isfinite() & (start < math.inf))
     # An infinite term would spoil the gradient, even though its result is not used.
-    groups = (sums + gaps.masked_fill(stays, 0).exp() + eps).log() + peaks
+    peaks, terms = peaks.masked_fill(stays, 0), start.masked_fill(stays, 0)
+    # Measured from a peak far below it, `out` would lose its last digits.
+    tops = torch.maximum(peaks, terms).detach()
+    groups = ((sums + eps) * (peaks - tops).exp() + (terms - tops).exp()).log() + tops
     return out.copy_(as_result(torch.where(stays, start, groups), grouping))

@@ -2,8 +2,10 @@
 
 import math
 
+import torch
 from torch import Tensor
 
+from torch_reduce._tracing import scripted_call
 from torch_reduce.compat.torch_scatter._checks import check_floats
 from torch_reduce.compat.torch_scatter._grouping import as_members, as_rows, by_index
 from torch_reduce.compat.torch_scatter._rows import ends, gathered, reduced, shares, widened
@@ -13,6 +15,8 @@ def scatter_softmax(
     src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None
 ) -> Tensor:
     """The softmax over each group, in the shape of `src`. Arguments are as in `scatter`."""
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return scripted_call(scatter_softmax, src, index, dim, dim_size)
     grouping = by_index(src, index, dim, None, dim_size)
     check_floats(src)
     return as_members(shares(as_rows(src, grouping.layout), grouping), grouping)
@@ -22,11 +26,14 @@ def scatter_log_softmax(
     src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
 ) -> Tensor:
     """d - log(Σ exp(d) + `eps`), where d is a value less its group's maximum."""
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return scripted_call(scatter_log_softmax, src, index, dim, eps, dim_size)
     grouping = by_index(src, index, dim, None, dim_size)
     check_floats(src)
     rows = widened(as_rows(src, grouping.layout))
     peaks = ends(rows, grouping, "max")
-    # A group that is masked out whole stays -inf, and does not turn into NaN.
+    # A group that is masked out whole stays -inf. Its peak and its sum would each give NaN.
     shifted = rows - gathered(peaks.masked_fill(peaks == -math.inf, 0), grouping)
-    logarithms = (reduced(shifted.exp(), grouping, "sum") + eps).log()
+    sums = reduced(shifted.exp(), grouping, "sum")
+    logarithms = (sums.masked_fill(sums == 0, 1) + eps).log()
     return as_members((shifted - gathered(logarithms, grouping)).to(src.dtype), grouping)

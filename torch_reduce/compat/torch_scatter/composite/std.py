@@ -1,7 +1,9 @@
 """The standard deviation of each group."""
 
+import torch
 from torch import Tensor
 
+from torch_reduce._tracing import scripted_call
 from torch_reduce.compat.torch_scatter._grouping import as_result, as_rows, by_index
 from torch_reduce.compat.torch_scatter._rows import divisors, gathered, reduced, widened
 
@@ -17,8 +19,10 @@ def scatter_std(
     """sqrt(Σ (value - mean)² / (n + 1e-6)), where n is the count, less one if `unbiased`.
 
     n is at least 1. `out` is added to the sum of squares and receives that sum, not the result.
-    Integers give torch's default float type.
+    Integers give torch's default float type. Where the result is 0, so is its gradient.
     """
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        return scripted_call(scatter_std, src, index, dim, out, dim_size, unbiased)
     grouping = by_index(src, index, dim, out, dim_size)
     values = src if src.is_floating_point() else src * 1.0
     rows = widened(as_rows(values, grouping.layout))
@@ -31,4 +35,7 @@ def scatter_std(
     if unbiased:
         counts = (counts - 1).clamp_min(1)
     variances = squares / (counts.to(squares.dtype) + 1e-6)
-    return as_result(variances.sqrt().to(values.dtype), grouping)
+    # The root has an infinite slope at 0, which would turn the zero deviations' gradient into NaN.
+    is_constant = variances == 0
+    roots = variances.masked_fill(is_constant, 1).sqrt().masked_fill(is_constant, 0)
+    return as_result(roots.to(values.dtype), grouping)
