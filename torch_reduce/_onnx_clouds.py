@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 
+from torch_reduce._onnx_checks import checked_lengths
 from torch_reduce._onnx_graph import (
     DOUBLE,
     INT64,
     Value,
     constant,
+    expanded,
     filler,
     op,
     result_type,
@@ -39,7 +41,8 @@ class Clouds:
         tests = [] if mask is None else [op.Unsqueeze(mask, [-1])]
         if lengths is not None:
             numbers = op.Range(constant(0, INT64), op.Squeeze(rows), constant(1, INT64))
-            limits = op.Unsqueeze(op.Cast(lengths, to=INT64), [-1])
+            lengths = checked_lengths(lengths, op.Shape(self.values, end=-2), rows)
+            limits = op.Unsqueeze(lengths, [-1])
             tests.append(op.Unsqueeze(op.Less(numbers, limits), [-1]))
         if skip_nonfinite:
             nonfinite = op.Not(op.Less(op.Abs(self.values), constant(math.inf)))
@@ -52,7 +55,8 @@ class Clouds:
 
     def for_each_row(self, column: Value) -> Value:
         shape = op.Concat(op.Shape(self.values, end=-1), constant([1], INT64), axis=0)
-        return op.Expand(column, shape)
+        # Expand also stretches a 1 in `shape`, and Reshape refuses the column that this gives.
+        return op.Reshape(expanded(column, shape), shape, allowzero=1)
 
     def only(self, values: Value, otherwise: float = 0.0) -> Value:
         return values if self.kept is None else op.Where(self.kept, values, constant(otherwise))

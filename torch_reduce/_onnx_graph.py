@@ -26,6 +26,11 @@ def filler(fill: float, working: ir.DataType) -> Value:
     return constant(fill if working == DOUBLE else round(fill), working)
 
 
+def expanded(values: Value, shape: Value) -> Value:
+    """onnxruntime's optimiser drops an Expand from a size of 1 to 0, unless it adds a dimension."""
+    return op.Squeeze(op.Expand(values, op.Concat(whole([1]), shape, axis=0)), [0])
+
+
 def transposed(matrices: Value, rank: int) -> Value:
     return op.Transpose(matrices, perm=[*range(rank - 2), rank - 1, rank - 2])
 

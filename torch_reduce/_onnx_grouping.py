@@ -6,20 +6,26 @@ from abc import ABC, abstractmethod
 from onnxscript import ir
 
 from torch_reduce._joining import CLOUDS, PTR
-from torch_reduce._onnx_graph import DOUBLE, INT64, Value, constant, filler, op, size, whole
+from torch_reduce._onnx_checks import (
+    checked_index,
+    checked_ptr,
+    zero_for_good_order,
+    zero_for_good_weights,
+)
+from torch_reduce._onnx_graph import DOUBLE, Value, constant, expanded, filler, op, size, whole
 
 
 def negatives_to(last: Value, index: Value) -> Value:
-    index = op.Cast(index, to=INT64)
     return op.Where(op.Less(index, whole(0)), last, index)
 
 
 def _index_of_segments(ptr: Value, rows: Value) -> Value:
-    """A row's group is the number of offsets at or before it, less one."""
+    """A row's group is the number of offsets at or before it, less one, or else -1."""
     one = whole(1)
     blank = op.Expand(whole(0), op.Add(rows, one))
     marks = op.ScatterElements(blank, ptr, op.Expand(one, op.Shape(ptr)), reduction="add")
-    return op.Sub(op.Slice(op.CumSum(marks, whole(0)), whole([0]), rows), one)
+    passed = op.Slice(op.CumSum(marks, whole(0)), whole([0]), rows)
+    return op.Where(op.Less(passed, op.Shape(ptr)), op.Sub(passed, one), whole(-1))
 
 
 class Grouping(ABC):
@@ -44,7 +50,7 @@ class Grouping(ABC):
         """Lines `values` up from the left."""
         if rank < self.rank:
             values = op.Unsqueeze(values, list(range(rank, self.rank)))
-        return op.Expand(values, op.Shape(self.values))
+        return expanded(values, op.Shape(self.values))
 
     def factors(self, weights: Value) -> Value:
         return self.for_each_value(op.Cast(weights, to=self.working), len(weights.shape))
@@ -85,7 +91,10 @@ class Grouping(ABC):
 
 
 class Listed(Grouping):
-    """The rows of `x[order]`, by `index` or `ptr`. Those left out go to an extra last group."""
+    """The rows of `x[order]`, by `index` or `ptr`. The graph checks all three lists.
+
+    `index` is negative for the rows that are left out, and `slots` has an extra last group there.
+    """
 
     def __init__(
         self,
@@ -97,14 +106,27 @@ class Listed(Grouping):
         order: Value = None,
         rank: int | None = None,  # for an `x` that was built here, and so has no shape yet
     ) -> None:
-        rows = x if order is None else op.Gather(x, order, axis=0)
+        rows, zero = x, None
+        if order is not None:
+            order = op.Cast(order, to=ir.DataType.INT64)
+            zero = zero_for_good_order(order, op.Shape(x, end=1))
+            rows = op.Gather(x, op.Add(order, zero))
         super().__init__(rows, rank or len(x.shape), working)
-        if ptr is not None:
-            index = _index_of_segments(ptr, op.Shape(rows, end=1))
-            num_groups = op.Sub(op.Shape(ptr), whole(1))
-        self.count = size(num_groups)
-        self.index = negatives_to(self.count, index)
-        self.places = self.for_each_value(self.index)
+        self.members = op.Shape(rows, end=1)
+        if ptr is None:
+            self.count = size(num_groups)
+            self.index = checked_index(index, self.count, self.members)
+        else:
+            self.count = op.Sub(op.Shape(ptr), whole(1))
+            self.index = _index_of_segments(checked_ptr(ptr, self.members), self.members)
+        if zero is not None:  # A gradient reads only the shape of the gathered rows.
+            self.index = op.Add(self.index, zero)
+        self.slots = negatives_to(self.count, self.index)
+        self.places = self.for_each_value(self.slots)
+
+    def factors(self, weights: Value) -> Value:
+        zero = op.Cast(zero_for_good_weights(weights, self.members), to=self.working)
+        return op.Sub(super().factors(weights), zero)
 
     def _rows_of(self, value: Value, count: Value) -> Value:
         return op.Expand(value, op.Concat(count, op.Shape(self.values, start=1), axis=0))
@@ -116,7 +138,7 @@ class Listed(Grouping):
 
     def spread(self, groups: Value) -> Value:
         extra = self._rows_of(constant(0, self.working), whole([1]))
-        return op.Gather(op.Concat(groups, extra, axis=0), self.index, axis=0)
+        return op.Gather(op.Concat(groups, extra, axis=0), self.slots, axis=0)
 
     def only(self, terms: Value) -> Value:
         return op.Where(op.Less(self.places, self.count), terms, constant(0, self.working))
@@ -137,7 +159,7 @@ class Padded(Grouping):
         return reduce(self._kept_or(terms, start), [self.rank - 2], keepdims=0)
 
     def spread(self, groups: Value) -> Value:
-        return op.Expand(op.Unsqueeze(groups, [-2]), op.Shape(self.values))
+        return expanded(op.Unsqueeze(groups, [-2]), op.Shape(self.values))
 
     def only(self, terms: Value) -> Value:
         return self._kept_or(terms, constant(0.0))

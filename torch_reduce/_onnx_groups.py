@@ -1,5 +1,6 @@
 """The operators on groups of rows, in standard ONNX operators."""
 
+from torch_reduce._onnx_checks import checked_index
 from torch_reduce._onnx_graph import (
     DOUBLE,
     INT64,
@@ -102,13 +103,16 @@ def group_softmax(
 def group(index: Value, num_groups: Value) -> tuple[Value, Value]:
     groups = Listed(index, INT64, index, num_groups)
     # TopK puts the lower of two tied rows first.
-    _, order = op.TopK(groups.index, op.Shape(index), largest=0)
-    return order, op.CumSum(op.Concat(whole([0]), groups.sizes(), axis=0), whole(0))
+    _, order = op.TopK(groups.slots, op.Shape(index), largest=0)
+    # With the extra group no list is empty, so no optimiser can part the offsets from the check.
+    slots = Listed(index, INT64, groups.slots, op.Add(groups.count, whole(1)))
+    return order, op.CumSum(slots.sizes(), whole(0), exclusive=1)
 
 
 def gather(x: Value, index: Value, fill: float = 0) -> Value:
     """Negative entries read an extra last row, which holds `fill`."""
     shape = op.Concat(whole([1]), op.Shape(x, start=1), axis=0)
     extra = op.Cast(op.Expand(filler(fill, working_type(x.dtype)), shape), to=x.dtype)
-    places = negatives_to(op.Squeeze(op.Shape(x, end=1)), index)
+    rows = op.Squeeze(op.Shape(x, end=1))
+    places = negatives_to(rows, checked_index(index, rows))
     return op.Gather(op.Concat(x, extra, axis=0), places, axis=0)

@@ -35,7 +35,10 @@ RULES: dict[str, Callable[..., Value]] = {
     "group_softmax": groups.group_softmax,
     "group_covariance": covariance.of_groups,
     **{name: _refusal(name) for name in ("voxelize", "partial", "finish")},
-    **{name: _refusal("voxelize") for name in ("_counted_voxelize", "_squared_distances")},
+    **{
+        name: _refusal("voxelize")
+        for name in ("_counted_voxelize", "_squared_distances", "_break_ties")
+    },
     "_collect": derivatives.collect,
     "_spread": derivatives.spread,
     "_dots": derivatives.dots,
@@ -47,6 +50,7 @@ RULES: dict[str, Callable[..., Value]] = {
     "_transform": covariance.transform,
     "_quadratic": covariance.quadratic,
     "_marked_normalize": centring.marked_normalize,
+    "_wide_normalize": centring.wide_normalize,
     "_rescale": centring.rescale,
     "_softmax_slope": derivatives.softmax_slope,
     "_ties": derivatives.refuse_ties,
