@@ -48,7 +48,7 @@ class _Centred(Clouds):
         return op.Cast(op.Squeeze(moved, [-1]) if self.is_flat else moved, to=self.dtype)
 
     def scaled_distances(self) -> tuple[Value, Value]:
-        """A scale that keeps each cloud's squares in range, and `[..., N, 1]` distances times it."""
+        """A scale that keeps a cloud's squares in range, and `[..., N, 1]` distances times it."""
         largest = op.ReduceMax(op.Abs(self.offsets), [-2, -1])
         scale = op.Where(op.Less(largest, constant(2.0**-450)), constant(2.0**600), constant(1.0))
         scale = op.Where(op.Greater(largest, constant(2.0**450)), constant(2.0**-600), scale)

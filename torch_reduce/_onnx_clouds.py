@@ -16,6 +16,7 @@ from torch_reduce._onnx_graph import (
     whole,
     working_type,
 )
+from torch_reduce._onnx_weights import scaled
 
 ROWS = [-2]
 
@@ -63,6 +64,13 @@ class Clouds:
 
     def total(self, values: Value) -> Value:
         return op.ReduceSum(self.only(values), ROWS)
+
+    def largest(self, sizes: Value) -> Value:
+        return op.ReduceMax(self.only(sizes), ROWS)
+
+    def spread(self, row: Value) -> Value:
+        """A cloud's row broadcasts to its points as it is."""
+        return row
 
     def result(self, row: Value, count: Value, fill: float | None, keepdim: bool, to: int) -> Value:
         return self.shaped(_or_fill(row, count, fill), keepdim, to)
@@ -115,6 +123,7 @@ def mean(
     terms, divisor = clouds.values, clouds.count
     if weights is not None:
         column = clouds.for_each_row(op.Unsqueeze(op.Cast(weights, to=DOUBLE), [-1]))
+        column = scaled(clouds, column)
         terms, divisor = op.Mul(terms, column), clouds.total(column)
     row = op.Div(clouds.total(terms), divisor)
     return clouds.result(row, divisor, fill, keepdim, result_type(points, dtype))

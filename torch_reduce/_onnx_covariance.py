@@ -7,18 +7,33 @@ from onnxscript import ir
 from torch_reduce._onnx_clouds import Clouds
 from torch_reduce._onnx_graph import DOUBLE, Value, constant, op, result_type, transposed
 from torch_reduce._onnx_grouping import Grouping, Listed, grouping_of
+from torch_reduce._onnx_weights import Rows, over_largest, reliability_divisor, scaled
 
 
-def _finished(
-    mean: Value, products: Value, total: Value, correction: int, fill: float | None
-) -> tuple[Value, Value]:
-    """From `[..., C]`, the sums of products `[..., C, C]`, and the total weight `[..., 1]`."""
-    filler = constant(math.nan if fill is None else float(fill))
-    is_empty = op.Equal(total, constant(0.0))
-    divisor = op.Where(is_empty, total, op.Sub(total, constant(float(correction))))
-    divisor = op.Unsqueeze(divisor, [-1])
-    matrix = op.Where(op.LessOrEqual(divisor, constant(0.0)), filler, op.Div(products, divisor))
-    return op.Where(is_empty, filler, mean), matrix
+class _Moments:
+    """All of a covariance but its sums of products, for clouds or groups."""
+
+    def __init__(
+        self, rows: Rows, values: Value, factors: Value, weights: Value, correction: int
+    ) -> None:
+        is_float = weights is not None and weights.dtype.is_floating_point()
+        self.factors = scaled(rows, factors) if is_float else factors
+        self.total = rows.total(self.factors)
+        if is_float and correction != 0:
+            self.divisor = reliability_divisor(rows, self.factors, self.total, correction)
+            ratios = over_largest(rows, factors)
+        else:
+            self.divisor, ratios = op.Sub(self.total, constant(float(correction))), self.factors
+        self.mean = op.Div(rows.total(op.Mul(values, ratios)), rows.total(ratios))
+        self.offsets = op.Sub(values, rows.spread(self.mean))
+
+    def finished(self, products: Value, fill: float | None) -> tuple[Value, Value]:
+        """The mean and the matrix, from sums of products that have one dimension more."""
+        filler = constant(math.nan if fill is None else float(fill))
+        is_empty = op.Equal(self.total, constant(0.0))
+        divisor = op.Unsqueeze(op.Where(is_empty, self.total, self.divisor), [-1])
+        matrix = op.Where(op.LessOrEqual(divisor, constant(0.0)), filler, op.Div(products, divisor))
+        return op.Where(is_empty, filler, self.mean), matrix
 
 
 def _shaped(x: Value, moments: tuple[Value, Value], dtype: int | None) -> tuple[Value, Value]:
@@ -40,13 +55,15 @@ def of_clouds(
 ) -> tuple[Value, Value]:
     clouds = Clouds(points, lengths, mask, skip_nonfinite)
     factors = constant(1.0) if weights is None else op.Cast(weights, to=DOUBLE)
-    factors = clouds.only(clouds.for_each_row(op.Unsqueeze(factors, [-1])))
-    total = clouds.total(factors)
-    centre = op.Div(clouds.total(op.Mul(clouds.values, factors)), total)
-    offsets = clouds.only(op.Sub(clouds.values, centre))
-    products = op.MatMul(transposed(op.Mul(offsets, factors), max(len(points.shape), 2)), offsets)
-    mean, total = op.Squeeze(centre, [-2]), op.Squeeze(total, [-2])
-    return _shaped(points, _finished(mean, products, total, correction, fill), dtype)
+    factors = clouds.for_each_row(op.Unsqueeze(factors, [-1]))
+    moments = _Moments(clouds, clouds.values, factors, weights, correction)
+    weighted = clouds.only(op.Mul(moments.offsets, moments.factors))
+    products = op.MatMul(
+        transposed(weighted, max(len(points.shape), 2)), clouds.only(moments.offsets)
+    )
+    # A cloud's totals keep a dimension of 1 for its rows.
+    mean, matrix = moments.finished(op.Unsqueeze(products, [-3]), fill)
+    return _shaped(points, (op.Squeeze(mean, [-2]), op.Squeeze(matrix, [-3])), dtype)
 
 
 def of_groups(
@@ -63,12 +80,11 @@ def of_groups(
     matrix = op.Unsqueeze(x, [-1]) if len(x.shape) == 1 else x
     rows = Listed(matrix, DOUBLE, index, num_groups, ptr, order, rank=2)
     factors = rows.for_each_value(constant([1.0])) if weights is None else rows.factors(weights)
-    total = rows.total(factors)
-    mean = op.Div(rows.total(op.Mul(rows.values, factors)), total)
-    offsets = op.Sub(rows.values, rows.spread(mean))
-    terms = op.Mul(op.Unsqueeze(op.Mul(offsets, factors), [-1]), op.Unsqueeze(offsets, [-2]))
+    moments = _Moments(rows, rows.values, factors, weights, correction)
+    weighted = op.Mul(moments.offsets, moments.factors)
+    terms = op.Mul(op.Unsqueeze(weighted, [-1]), op.Unsqueeze(moments.offsets, [-2]))
     products = Listed(terms, DOUBLE, rows.index, rows.count, rank=3).total(terms)
-    return _shaped(x, _finished(mean, products, total, correction, fill), dtype)
+    return _shaped(x, moments.finished(products, fill), dtype)
 
 
 def _times_matrix(rows: Grouping, offsets: Value, matrix: Value, shift: Value) -> Value:

@@ -13,6 +13,7 @@ from torch_reduce._onnx_checks import (
     zero_for_good_weights,
 )
 from torch_reduce._onnx_graph import DOUBLE, Value, constant, expanded, filler, op, size, whole
+from torch_reduce._onnx_weights import scaled
 
 
 def negatives_to(last: Value, index: Value) -> Value:
@@ -58,6 +59,9 @@ class Grouping(ABC):
     def total(self, terms: Value) -> Value:
         return self.combine(terms, "add", constant(0, self.working))
 
+    def largest(self, sizes: Value) -> Value:
+        return self.combine(sizes, "max", constant(0, self.working))
+
     def sizes(self) -> Value:
         return self.total(op.Expand(constant(1, self.working), op.Shape(self.values)))
 
@@ -83,6 +87,7 @@ class Grouping(ABC):
         terms, sizes = self.values, self.sizes()
         if weights is not None:
             factors = self.factors(weights)
+            factors = scaled(self, factors) if reduce == "mean" else factors
             terms = op.Mul(terms, factors)
             sizes = self.total(factors) if reduce == "mean" else sizes
         rows = self.end(reduce) if reduce in ("min", "max") else self.total(terms)

@@ -40,4 +40,6 @@ def mean(points: Tensor, group: Group = None) -> Tensor:
     def combine(ranks: Ranks, sums: ColumnSums | None) -> Tensor:
         return over_ranks(ranks, ranks.agreed(), sums, points.device).rounded("mean")
 
-    return exchange("distributed.mean", group, lambda: shard_of(ColumnSums.of(points)), combine, points)
+    return exchange(
+        "distributed.mean", group, lambda: shard_of(ColumnSums.of(points)), combine, points
+    )

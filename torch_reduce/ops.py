@@ -15,6 +15,7 @@ from torch_reduce._arguments import (
     check_tensor,
     plain_grid,
 )
+from torch_reduce._tracing import keep_traced
 
 # Released programs and pickles find these three here.
 from torch_reduce.groups import Covariance as Covariance
@@ -132,6 +133,8 @@ def covariance(
     centroid, matrix = torch.ops.reduce.covariance(
         points, lengths, mask, skip_nonfinite, correction, dtype, weights, fill
     )
+    if isinstance(correction, Tensor):
+        keep_traced(centroid, "correction", correction)
     return Covariance(centroid, matrix)
 
 
@@ -140,13 +143,23 @@ class AxesError(ValueError, RuntimeError):
 
 
 @torch.fx.wrap  # It cannot trace a choice by shape.
-def check_axes(points: Tensor, sizes: list[float]) -> None:
-    """The fourth column of a scan is far more often an intensity than a coordinate."""
+def check_axes(points: Tensor, sizes: list[float]) -> Tensor:
+    """The fourth column of a scan is far more often an intensity than a coordinate.
+
+    It returns `points`, since a trace records only calls that give a tensor.
+    """
     if len(sizes) == 1 and points.dim() == 2 and points.size(1) == 4:
         raise AxesError(
             "points has 4 columns but size has one entry. If the last column is no coordinate, "
             "pass points[:, :3]; for a grid of four axes, pass four sizes, as in size=[s] * 4"
         )
+    return points
+
+
+@torch.jit.unused
+def _trace_axes_check(points: Tensor, sizes: int) -> None:
+    """A trace holds a scripted function whole, and so checks each later input too."""
+    torch.jit.script(check_axes)(points, [1.0] * sizes)
 
 
 def checked_grid(
@@ -164,7 +177,10 @@ def checked_grid(
             corner = origin
         else:
             corner = torch.tensor(origin, dtype=torch.float64, device=points.device)
-    check_axes(points, sizes)
+    if not torch.jit.is_scripting() and torch.jit.is_tracing():
+        _trace_axes_check(points, len(sizes))
+    else:
+        check_axes(points, sizes)
     return sizes, corner
 
 
@@ -188,6 +204,8 @@ def voxelize(
     """
     sizes, corner = checked_grid(points, size, batch, origin)
     cells, inverse, order, ptr = torch.ops.reduce.voxelize(points, sizes, batch, corner)
+    if not torch.jit.is_scripting():
+        keep_traced(ptr, "size", sizes)
     return Voxels(cells, inverse, order, ptr)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce._arguments import Origin, Size, check_clouds, check_optional_tensor
+from torch_reduce._tracing import keep_traced
 from torch_reduce.ops import checked_grid
 
 
@@ -121,6 +122,8 @@ def voxel_downsample(
     cells, inverse, order, ptr, counts = torch.ops.reduce._counted_voxelize(
         points, sizes, batch, corner
     )
+    if not torch.jit.is_scripting():
+        keep_traced(ptr, "size", sizes)
     means = _mean_points(points, ptr, order)
     if features is not None:
         check_features(features, points)
@@ -128,7 +131,7 @@ def voxel_downsample(
             raise TypeError(
                 'features must be integers or bool for "mode"; convert them with .long()'
             )
-        if reduce == "mean" and dtype is None:
+        if reduce == "mean" and dtype is None and not features.is_floating_point():
             dtype = feature_mean_type(features.dtype)
         features = torch.ops.reduce.segment(features, ptr, reduce, order, 0, dtype)
     elif reduce != "mean" or dtype is not None:
@@ -158,6 +161,8 @@ def voxel_sample(
     _, inverse, order, ptr, counts = torch.ops.reduce._counted_voxelize(
         points, sizes, batch, corner
     )
+    if not torch.jit.is_scripting():
+        keep_traced(ptr, "size", sizes)
     if keep == "nearest":
         means = torch.ops.reduce.segment(points.detach(), ptr, "mean", order, 0, torch.float64)
         distances = torch.ops.reduce._squared_distances(points, inverse, means)

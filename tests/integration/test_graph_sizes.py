@@ -78,3 +78,25 @@ def test_an_origin_listed_from_tensors_follows_the_input(record, device):
 def test_a_voxel_size_from_the_inputs_is_refused_where_it_would_be_fixed(form, record):
     with pytest.raises(RuntimeError, match="size must be a constant"):
         record(lambda x, size: tr.voxelize(x, form(size)).cells, torch.ones(3, 2), torch.ones(2))
+
+
+@needs_jit
+@pytest.mark.parametrize("form", [lambda size: size[0] * 2, lambda size: [size[0], 1.5]])
+def test_a_traced_voxel_size_follows_the_input(form, device):
+    def voxels(points, size):
+        size = form(size)
+        reduced = tr.voxel_downsample(points, size, points)
+        cells, sampled = tr.voxelize(points, size).cells, tr.voxel_sample(points, size)
+        spread = tr.covariance(points, correction=points.size(0) - 1).cov
+        return cells, reduced.points, reduced.features, sampled.indices, spread
+
+    graph = traced(voxels, torch.randn(5, 2).to(device), torch.ones(1, device=device))
+    arguments = torch.randn(40, 2).double().to(device), torch.full((1,), 0.3, device=device)
+    assert_same_bits(graph(*arguments), voxels(*arguments))
+
+
+@needs_jit
+def test_a_trace_with_one_voxel_size_refuses_a_fourth_column():
+    graph = traced(lambda points: tr.voxelize(points, 0.5).cells, torch.randn(5, 3))
+    with pytest.raises(torch.jit.Error, match="four sizes"):
+        graph(torch.randn(5, 4))

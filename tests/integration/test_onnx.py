@@ -97,6 +97,25 @@ def test_integers_ties_and_empty_clouds():
     assert_close(export(Model(function), cloud("cpu"))(x), function(x), equal_nan=True)
 
 
+def test_extreme_weights_and_clouds():
+    def function(x):
+        index, points = index_of(x), x[0]
+        results = [tr.center((points + 5e6).float()), *tr.normalize((points.sign() * 5e4).half())]
+        for weights in (x[1, :, 0].abs(), (x[1, :, 0] * 60).exp()):
+            for scale in (x.new_tensor(1e-200), x.new_tensor(1e200)):
+                scaled = weights * scale
+                results += [
+                    tr.mean(points * scale, weights=scaled) / scale,
+                    tr.scatter(points * scale, index, 4, weights=scaled) / scale,
+                    *tr.covariance(points, weights=scaled),
+                    *tr.group_covariance(points, index, 4, weights=scaled, fill=0),
+                ]
+        return results
+
+    example, x = (cloud("cpu", rows, torch.float64) for rows in (11, 57))
+    assert_close(export(Model(function), example)(x), function(x))
+
+
 @pytest.mark.parametrize("row", [row for row in ROWS if row.onnx_refuses])
 def test_what_has_no_standard_form_is_refused_by_name(row):
     with pytest.raises(

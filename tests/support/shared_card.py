@@ -12,7 +12,7 @@ from oracle import assert_same_bits
 
 import torch_reduce as tr
 
-# One warp that keeps its multiprocessor until the host sets `*flag`, as NCCL's wait for a peer does.
+# One warp that keeps its multiprocessor until the host sets a flag, as NCCL waits for a peer.
 WAITING_KERNEL = b""".version 8.0
 .target sm_70
 .address_size 64
