@@ -78,6 +78,8 @@ def run_calls():
             agree(
                 trained(lambda x, p, o: tr.group_covariance(x, ptr=p, order=o).cov), x, ptr, order
             )
+            weighted = trained(lambda x, w: tr.covariance(x, weights=w).cov)
+            agree(weighted, x, torch.rand(len(x), dtype=dtype))
             agree(accumulated, torch.randn(3000, 3), x[:3000])
     for kind in ("normal", "wide"):
         x = hostile.values(rng, kind, (2**17, 3), torch.float32)
@@ -89,6 +91,7 @@ def run_calls():
     for kind in ("normal", "cancelling"):
         x = hostile.values(rng, kind, (2, 40_001, 3), torch.float32)
         agree(lambda x, lengths: (tr.sum(x), tr.mean(x, lengths)), x, torch.tensor([0, 40_001]))
+        agree(lambda x: (tr.center(x), tr.center(x.view(-1, 2)[:1700].view(2, -1, 17))), x)
     # Open outputs in each way to read along axes: redone by one warp, and by several.
     for dtype in (torch.float16, torch.float32, torch.float64):
         for layers, rows in [(2, 8), (999, 7), (5, 8000)]:

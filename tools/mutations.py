@@ -71,6 +71,7 @@ CUDA_MUTATIONS = {
         "means always decide": ("sum.low == sum.high || bits == count", "true || bits == count"),
         "sums always decide": ("sum.low == sum.high || bits == round", "true || bits == round"),
         "float64 sums always decide": ("bits == round_sum(sum.head, sum.errors.low, kind)", "true"),
+        "precise means round twice": (" || rounded(mean.bits - 1) != rounded(mean.bits + 1)", ""),
         "float64 means always decide": ("low == high || mean ==", "true || mean =="),
     },
     "accumulate/settle_in_float32.cuh": {

@@ -124,9 +124,11 @@ struct Planner {
 
   bool takes_centring_teams() const {
     const bool can = job.rows <= kLoneShortRows && job.columns <= kMaxCentredColumns;
+    // Apart from these teams, only the general ones give short clouds their precise means.
+    const bool has_precise_points = job.precise_result != nullptr && job.columns <= kPointColumns;
+    const int64_t most = has_precise_points ? INT64_MAX : kMaxCentredElements / job.groups;
     return can && takes(Route::kCentringTeams, true,
-                        job.rows * job.columns <=
-                            smaller(kMaxCentredCloud, kMaxCentredElements / job.groups));
+                        job.rows * job.columns <= smaller(kMaxCentredCloud, most));
   }
 
   bool fits_strips() const {
@@ -201,7 +203,8 @@ Plan plan_for(const Job& job, const DeviceInfo& device, Route forced, Sequel seq
   if (job.nesting != nullptr || planner.takes_axes()) return {Route::kAxes};
   if (planner.takes_clusters()) return {Route::kClusters};
   if (planner.is_short()) return {planner.for_teams()};
-  if (planner.takes(Route::kStrips, planner.fits_strips())) return {Route::kStrips};
+  const bool strips_pay = job.precise_result == nullptr || job.rows <= kMaxPreciseStripRows;
+  if (planner.takes(Route::kStrips, planner.fits_strips(), strips_pay)) return {Route::kStrips};
   return {Route::kNone, planner.for_blocks()};
 }
 

@@ -105,7 +105,7 @@ inline constexpr int kCentredElements = 6;
 inline constexpr int kCentredPacks = 3;
 // The blocks that must fit a multiprocessor. Without these, the rare loops for a radius that
 // overflows would take the registers of a further block.
-inline constexpr int kMeasuringBlocksPerSm = 4;
+inline constexpr int kMeasuringBlocksPerSm = 5;
 inline constexpr int kMovingBlocksPerSm = 3;
 // A block's share of a long cloud: two rounds of those loads of points, or of packs.
 inline constexpr int64_t kStretchElements = 2 * kCentredRows * 3 * kSimpleThreads;
@@ -117,6 +117,9 @@ inline constexpr int64_t kStretchElements = 2 * kCentredRows * 3 * kSimpleThread
 inline constexpr int64_t kMaxStripTraffic = 1 << 24;
 // A lone column of adjacent rows wastes no line, and is quicker by strips up to here.
 inline constexpr int64_t kMaxStripElements = 1 << 25;
+// A precise result is read again if a tiny value makes a strip's sum round. Among a million normal
+// values that happens so often that blocks are faster: 25 µs against 35 to centre 1M×3 (H200).
+inline constexpr int64_t kMaxPreciseStripRows = 1 << 18;
 // Columns this long are bound by memory, and get as many of the largest blocks as run at once.
 inline constexpr int64_t kMinLongStripRows = 1 << 23;
 // As many merging blocks as run at once.

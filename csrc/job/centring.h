@@ -49,10 +49,12 @@ struct Reach {
 
   REDUCE_INLINE void merge(Reach other) { bits = larger(bits, other.bits); }
 
-  // `offset(c)` is what centred() gives in column c, and `far(c)` what far_offset() gives.
+  REDUCE_INLINE bool is_nan() const { return bits == kNaN; }
+
+  // `offset(c)` is what centred() gives in column c. If the squares overflow, the reach is a NaN's.
   REDUCE_CALLS_EITHER_SIDE
-  template <class T, class Count, class Offset, class Far>
-  static REDUCE_INLINE Reach of_row(Count columns, const Offset& offset, const Far& far) {
+  template <class T, class Count, class Offset>
+  static REDUCE_INLINE Reach of_near_row(Count columns, const Offset& offset) {
     const auto squares = [&](double scale) REDUCE_INLINE_LAMBDA {
       double sum = 0;
 #ifdef __CUDA_ARCH__
@@ -65,24 +67,38 @@ struct Reach {
       return sum;
     };
     double size = squares(1);
-    if (__builtin_expect(!(size <= DBL_MAX), 0)) {
-      size = 0;
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
-      for (int64_t c = 0; c < columns; ++c) size += far(c) * far(c);
-      return of_far_squares<T>(size);
-    }
     // A power of two changes no bit unless a square left the range, and after this one none does.
     if constexpr (sizeof(T) == 8)
       size = size < 0x1p-900 ? scaled_down(sqrt(squares(0x1p600))) : sqrt(size);
-    return {std::bit_cast<uint64_t>(size)};
+    // Integers compare at full speed on cards with slow float64.
+    const auto own = std::bit_cast<uint64_t>(size);
+    return {own < format_of(Kind::kFloat64).infinity() ? own : kNaN};
+  }
+
+  // For any row. `far(c)` is what far_offset() gives in column c.
+  REDUCE_CALLS_EITHER_SIDE
+  template <class T, class Count, class Offset, class Far>
+  static REDUCE_INLINE Reach of_row(Count columns, const Offset& offset, const Far& far) {
+    const Reach near = of_near_row<T>(columns, offset);
+    if (__builtin_expect(!near.is_nan(), 1)) return near;
+    double squares = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int64_t c = 0; c < columns; ++c) squares += far(c) * far(c);
+    return of_far_squares<T>(squares);
+  }
+
+  // Of a cloud's largest reach: whether of_near_row() may fail for one of its rows.
+  template <class T>
+  REDUCE_INLINE bool may_have_overflowed() const {
+    return !(as_double(radius<T>()) < (sizeof(T) == 8 ? 0x1p500 : HUGE_VAL));
   }
 
   // The distance, rounded up to `Result`.
   template <class T, class Result = T>
   REDUCE_INLINE Result radius() const {
-    const bool is_far = bits >= kFar && bits != kNaN;
+    const bool is_far = bits >= kFar && !is_nan();
     const double own = is_far ? HUGE_VAL : distance<T>();
     const uint64_t nearest = round_to(own, kKindOf<Result>);
     return from_bits<Result>(nearest + (as_double(from_bits<Result>(nearest)) < own ? 1 : 0));
@@ -101,7 +117,7 @@ struct Reach {
 
   template <class T>
   static REDUCE_INLINE Reach of_far_squares(double squares) {
-    if (is_nan(squares)) return {kNaN};
+    if (reduce::is_nan(squares)) return {kNaN};
     if (sizeof(T) < 8) return {std::bit_cast<uint64_t>(squares)};
     const double scaled = sqrt(squares);
     const double whole = scaled * (1 / kFarScale);

@@ -43,6 +43,7 @@ def indexed(rows, columns, groups, **options):
 
 
 WEIGHTED = {"weights": cloud(1, 10**6), "divide_by": "weight"}
+CENTRING = {"sequel": "centring", "divide_by": "count", "results": ("result", "precise_result")}
 MAXIMUM = {"combine": "extremes", "results": ("maximum",)}
 # A job's routes on every card, or on each in turn.
 PLANS = {
@@ -106,6 +107,9 @@ PLANS = {
     ),
     "moments of an index": (indexed(10**6, 3, 16, sequel="covariance"), "sort"),
     "clouds to centre": (Job(cloud(32, 16_384, 3), sequel="centring"), "centring teams"),
+    "many points to centre": (Job(cloud(10**6, 32, 3), **CENTRING), "centring teams"),
+    "a scan to centre": (Job(cloud(1, 10**5, 3), **CENTRING), "strips"),
+    "a survey to centre": (Job(cloud(1, 10**6, 3), **CENTRING), "packed blocks"),
     "a long cloud to centre": (Job(cloud(1, 16_385, 3), sequel="centring"), "strips"),
 }
 

@@ -19,6 +19,10 @@ def routes_on(device):
     return [None, "teams"] if device == "cuda" else [None]
 
 
+def routes_of_means(device):
+    return [None, "teams", "strips", "blocks"] if device == "cuda" else [None]
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("kind", ["normal", "offset", "subnormal", "whole", "huge", "cancelling"])
 def test_many_small_clouds(dtype, kind, device):
@@ -116,9 +120,16 @@ def test_float64_means_that_no_bracket_settles(kind, shape, device):
     points = hostile.values(np.random.default_rng(2), kind, shape, torch.float32)
     points[:, -1] = oracle.mean(points[:, :-1])
     expected = cloud_oracle.center(points)
-    for route in [None, "teams", "strips", "blocks"] if device == "cuda" else [None]:
+    for route in routes_of_means(device):
         with jobs.routes(route):
             assert_same_bits(tr.center(points.to(device)), expected, route)
+
+
+def test_a_centroid_whose_float64_mean_is_a_tie(device):
+    points = torch.tensor([4, 2.0**-22, 2.0**-70, 0], device=device)
+    for route in routes_of_means(device):
+        with jobs.routes(route):
+            assert tr.normalize(points).centroid.item() == 1 + 2.0**-23, route
 
 
 def test_an_infinite_value_leaves_the_other_offsets_infinite(device):

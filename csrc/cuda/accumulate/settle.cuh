@@ -7,12 +7,6 @@
 
 namespace reduce::cuda {
 
-// Not inlined, so that the quick path beside it keeps its registers.
-inline __device__ __noinline__ bool try_store_estimate(const Job& job, Target target,
-                                                       Estimate sum) {
-  return try_store(job, target, sum);
-}
-
 template <class Real>
 __device__ __forceinline__ Estimate estimate_of(const HeadAndBracket<Real>& sum) {
   if (!is_finite(sum.inward)) return {sum.inward, 0, 0};
@@ -101,6 +95,34 @@ __device__ __forceinline__ Rounded try_round(const HeadAndBracket<float>& sum, S
 }
 
 // Each try_store() stores what it settles, and says whether that is all.
+
+// For a mean with a precise result. The true mean lies between the float64 neighbours of that one,
+// so if they round alike, the other result needs no division of its own.
+__device__ __forceinline__ bool try_store_both_means(const Job& job, Target target, Estimate sum) {
+  const Bracket<double> errors{add_down(sum.tail, -2 * sum.error), add_up(sum.tail, 2 * sum.error)};
+  if (!is_moderate(sum.head) || !is_finite(errors.high - errors.low)) return false;
+  const Rounded mean = try_round(HeadAndBracket<double>{sum.head, errors, sum.head},
+                                 SmallCount(static_cast<int>(target.count)), Kind::kFloat64);
+  const auto rounded = [&](uint64_t bits) {
+    return round_to(std::bit_cast<double>(bits), job.result_kind);
+  };
+  if (!mean.decided || rounded(mean.bits - 1) != rounded(mean.bits + 1)) return false;
+  const int64_t place = target.group * job.columns + target.output;
+  store_as(job.result_kind, job.result, place, rounded(mean.bits));
+  store_as(Kind::kFloat64, job.precise_result, place,
+           job.precise_bits(std::bit_cast<double>(mean.bits)));
+  return true;
+}
+
+// Not inlined, so that the quick path beside it keeps its registers.
+inline __device__ __noinline__ bool try_store_estimate(const Job& job, Target target,
+                                                       Estimate sum) {
+  const bool is_precise_mean = job.precise_result != nullptr && job.result_kind != Kind::kFloat64 &&
+                               job.term == TermKind::kValue && job.divide_by == DivideBy::kCount &&
+                               job.correction == 0 && target.count > 0 &&
+                               target.count < SmallCount::kLimit;
+  return (is_precise_mean && try_store_both_means(job, target, sum)) || try_store(job, target, sum);
+}
 
 // It may also store a guess.
 template <class Sum>

@@ -28,9 +28,12 @@ class Stretch {
         means_(means_of<T>(job, group)) {}
 
   __device__ __forceinline__ Reach measure() const {
-    Reach farthest;
-    for_each_reach([&](int /*row*/, Reach reach) { farthest.merge(reach); });
-    return farthest;
+#pragma unroll 1
+    for (bool may_overflow = false;; may_overflow = true) {
+      Reach farthest;
+      for_each_reach(may_overflow, [&](int /*row*/, Reach reach) { farthest.merge(reach); });
+      if (may_overflow || !farthest.is_nan()) return farthest;
+    }
   }
 
   __device__ __forceinline__ void write(Reach farthest) const {
@@ -49,7 +52,7 @@ class Stretch {
     if (centring_.farthest == nullptr) return;
     uint8_t* marks = centring_.farthest + group_ * job_.rows + first_;
     for (int row = lane_; row < rows_; row += lanes_) marks[row] = 0;
-    for_each_reach([&](int row, Reach reach) {
+    for_each_reach(farthest.may_have_overflowed<T>(), [&](int row, Reach reach) {
       if (reach.bits == farthest.bits) marks[row] = 1;
     });
   }
@@ -63,20 +66,15 @@ class Stretch {
     return values_[row * job_.values.row_stride + column * job_.values.column_stride];
   }
 
-  // A row whose squares overflow is read again, which spares the usual case registers.
-  template <class Count, class Offset>
-  __device__ __forceinline__ Reach reach_of(int row, Count columns, const Offset& offset) const {
-    return Reach::of_row<T>(columns, offset,
-                            [&](int64_t c) { return far_offset(at(row, c), means_[c]); });
-  }
-
-  // For the lane's kept rows.
+  // For the lane's kept rows. Without `may_overflow`, a point whose squares overflow may get the
+  // reach of a NaN, which spares the usual case registers.
   template <class Visit>
-  __device__ __forceinline__ void for_each_reach(const Visit& visit) const {
-    if (job_.columns != 3 || length_ == 0) {
+  __device__ __forceinline__ void for_each_reach(bool may_overflow, const Visit& visit) const {
+    if (job_.columns != 3 || length_ == 0 || may_overflow) {
       for (int row = lane_; row < length_; row += lanes_) {
         const auto offset = [&](int64_t c) { return centred(at(row, c), means_[c]); };
-        if (keeps(row)) visit(row, reach_of(row, job_.columns, offset));
+        const auto far = [&](int64_t c) { return far_offset(at(row, c), means_[c]); };
+        if (keeps(row)) visit(row, Reach::of_row<T>(job_.columns, offset, far));
       }
       return;
     }
@@ -95,7 +93,7 @@ class Stretch {
       for (int i = 0; i < kCentredRows; ++i) {
         const int row = first + i * lanes_;
         const auto offset = [&](int64_t c) { return centred(point[i][c], means[c]); };
-        if (is_kept[i]) visit(row, reach_of(row, std::integral_constant<int, 3>{}, offset));
+        if (is_kept[i]) visit(row, Reach::of_near_row<T>(std::integral_constant<int, 3>{}, offset));
       }
     }
   }

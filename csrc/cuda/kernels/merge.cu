@@ -21,8 +21,12 @@ __device__ __forceinline__ Bracket<double> bracket_of(ExactView limbs) {
 // Every other thread waits on this one, so the usual cases take the fewest steps.
 __device__ __forceinline__ bool try_store_narrow(const Job& job, Target target, int64_t* words) {
   constexpr ExactLayout kLayout = layout_for<float>();
-  return (words[kLayout.limbs] | words[kLayout.limbs + 1] | words[kLayout.limbs + 2]) == 0 &&
-         try_store(job, target, bracket_of({words, kLayout}));
+  if ((words[kLayout.limbs] | words[kLayout.limbs + 1] | words[kLayout.limbs + 2]) != 0)
+    return false;
+  // One float64 seldom holds a long sum, and then no bracket settles a float64 result.
+  if (job.wants_float64())
+    return try_store_estimate(job, target, estimate_of(ExactView{words, kLayout}));
+  return try_store(job, target, bracket_of({words, kLayout}));
 }
 
 // The words from `first` to `last` are all that are not zero, in any of an output's sums.
