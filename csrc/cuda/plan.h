@@ -90,7 +90,7 @@ inline bool looks_up_voxels(const VoxelGrid& grid, int64_t voxels, const DeviceI
 
 // What the plan and the launches must agree on.
 
-// Strips also take a job with precise results, which they store as any job's.
+// A plain view has no precise results. Strips store those through the job, and so view the rest.
 inline std::optional<PlainView> view_for_strips(Job job) {
   job.precise_result = nullptr;
   return plain_view(job);

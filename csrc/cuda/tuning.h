@@ -95,7 +95,8 @@ inline constexpr int kPointColumns = 3;
 // Covariance teams need this many registers for a bundle of points and all their totals.
 inline constexpr int kPointTeamRegisters = 96;
 inline constexpr int kPointTeamLanes = 256;
-// Centring teams save launches. With more to do than this, in a cloud or in all, those pay.
+// Centring teams save launches. Past these sizes, separate kernels for the mean and the points are
+// faster (H100). The last limit does not hold for narrow points of up to three columns.
 inline constexpr int64_t kMaxCentredColumns = 16;
 inline constexpr int64_t kMaxCentredCloud = 3 * kLoneShortRows;
 inline constexpr int64_t kMaxCentredElements = 1 << 21;

@@ -29,15 +29,20 @@ REDUCE_INLINE RealOf<T> centred(T value, MeanOf<T> mean) {
 // Where float64 offsets or their squares overflow, they are taken times this.
 inline constexpr double kFarScale = 0x1p-600;
 
-// What centred() gives, but worked out again in float64 if it overflows T. Without the mean's low
-// part, that offset is sure to overflow the radius too. For float64 points it is times kFarScale.
+// What centred() gives, but worked out again in float64 if it overflows T. For float64 points the
+// result is times kFarScale.
 template <class T>
 REDUCE_INLINE double far_offset(T value, MeanOf<T> mean) {
   const double offset = centred(value, mean);
   if constexpr (sizeof(T) == 8) {
     return is_finite(offset) ? offset * kFarScale : value * kFarScale - mean.mean * kFarScale;
   } else {
-    return is_finite(offset) ? offset : as_double(value) - mean.high;
+    if (is_finite(offset)) return offset;
+    // Either subtraction may be the one that overflowed. The larger in size overflows the radius
+    // too.
+    const double first = as_double(value) - mean.high;
+    const double second = first - mean.low;
+    return fabs(first) < fabs(second) ? second : first;
   }
 }
 

@@ -80,6 +80,21 @@ def test_a_radius_too_large_for_the_type_still_scales(dtype, device):
         assert_same_bits(actual, cloud_oracle.normalize(points))
 
 
+@pytest.mark.parametrize(
+    "column",
+    [
+        [2.0**127 - 2.0**104, -1.5 * 2.0**127, -1.75 * 2.0**127, -1.75 * 2.0**127 - 2.0**104],
+        [2.0**126 - 2.0**103] * 2 + [-1.8125 * 2.0**127] * 13 + [-1.4375 * 2.0**127 + 9 * 2.0**104],
+    ],
+)
+def test_an_offset_that_only_just_overflows(column, device):
+    """In the first the mean's low part makes it overflow, and in the second its high part."""
+    points = torch.nn.functional.pad(torch.tensor(column)[:, None], (0, 2))
+    actual = tr.normalize(points.to(device))
+    assert (actual.points[0].tolist(), actual.radius.item()) == ([1, 0, 0], math.inf)
+    assert_same_bits(actual, cloud_oracle.normalize(points))
+
+
 def test_derivatives_where_a_float16_radius_overflows(device):
     points = torch.tensor([[5e4, 5e4], [-5e4, -4e4], [9, -2e4]]).half()
     tangent = torch.tensor([[1e4, -2e4], [3e4, 0], [0, 1e4]]).half()

@@ -137,17 +137,19 @@ def in_53_bits(value):
     return Fraction(float(value / 2**100)) * 2**100
 
 
-def scaled(offsets, values, means):
-    """The kept rows of a cloud over their radius, and that radius."""
+def scaled(offsets, values, parts):
+    """The kept rows of a cloud over their radius, and that radius. `parts` add up to the mean."""
     if offsets.isnan().any():
         return offsets * math.nan, math.nan
 
-    def unbounded(offset, value, mean):
-        is_finite = math.isfinite(offset)
-        return Fraction(offset) if is_finite else in_53_bits(Fraction(value) - Fraction(mean))
+    def unbounded(offset, value, high, low=0):
+        if math.isfinite(offset):
+            return Fraction(offset)
+        first = in_53_bits(Fraction(value) - Fraction(high))
+        return max(first, in_53_bits(first - Fraction(low)), key=abs)
 
     rows = [
-        list(map(unbounded, own, row, means))
+        list(map(unbounded, own, row, *parts))
         for own, row in zip(offsets.tolist(), values.tolist(), strict=True)
     ]
     farthest = max(map(distance, rows), default=0)
@@ -174,7 +176,7 @@ def centred(points, scales, lengths=None, mask=None, skip_nonfinite=False):
         moved = moved - part.unsqueeze(-2)
     moved = moved.to(cloud.dtype)
     for batch in np.ndindex(*kept.shape[:-1]) if scales else []:
-        own, means = torch.from_numpy(kept[batch]), parts[0][batch].tolist()
+        own, means = torch.from_numpy(kept[batch]), [part[batch].tolist() for part in parts]
         moved[batch][own], radius = scaled(moved[batch][own], cloud[batch][own], means)
         radii.append(radius)
     bits = oracle.BITS[cloud.element_size()]

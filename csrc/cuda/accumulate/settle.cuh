@@ -96,8 +96,9 @@ __device__ __forceinline__ Rounded try_round(const HeadAndBracket<float>& sum, S
 
 // Each try_store() stores what it settles, and says whether that is all.
 
-// For a mean with a precise result. The true mean lies between the float64 neighbours of that one,
-// so if they round alike, the other result needs no division of its own.
+// For a narrow mean with a precise result. The true mean lies between the two float64 neighbours of
+// the precise one. If those round to the same narrow number, that is the narrow mean, with no
+// second division. Zero has a NaN for its lower neighbour here, and so is left to the caller.
 __device__ __forceinline__ bool try_store_both_means(const Job& job, Target target, Estimate sum) {
   const Bracket<double> errors{add_down(sum.tail, -2 * sum.error), add_up(sum.tail, 2 * sum.error)};
   if (!is_moderate(sum.head) || !is_finite(errors.high - errors.low)) return false;

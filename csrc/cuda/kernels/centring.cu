@@ -199,14 +199,16 @@ __device__ __forceinline__ bool try_store_mean(const Job& job, int64_t place, in
     store_as(Kind::kFloat64, job.result, place, job.or_fill(count, mean.bits));
     return mean.decided;
   } else {
-    // Only an exact sum settles a float64 mean. A tie t has 54 bits, so t * count is not that sum,
-    // and the quotient lies 2^-82 of itself or more from t. The close quotient, good to 100 bits,
-    // therefore rounds as the true one does. By SmallCount's proof it may be rounded again.
+    // Only an exact sum settles a float64 mean. A tie t has 54 bits and the sum 53, so the sum is a
+    // last place of t or more from t * count. With a count under 2^28, the quotient then lies 2^-82
+    // of itself or more from t. So the close quotient, good to 100 bits, rounds as the true one
+    // does, and by SmallCount's proof it may be rounded again. No point reads an empty cloud's
+    // mean.
     const double mean = divisor.divide_closely(sum.high + 0.0);
     store_as(kKindOf<T>, job.result, place, job.or_fill(count, round_to(mean, kKindOf<T>)));
     store_as(Kind::kFloat64, job.precise_result, place,
              std::bit_cast<uint64_t>(SplitMean<float>::of(mean)));
-    return !(sum.low < sum.high);
+    return !(sum.low < sum.high);  // A NaN is settled too.
   }
 }
 

@@ -84,10 +84,13 @@ __device__ __forceinline__ bool leaves_precise_open(const Job& job, const Strips
   HeadAndBracket<double> sum;
 #pragma unroll
   for (const double2 ends : own.element) {
+    // A strip's sum is its high end, plus an error between low - high and 0.
     sum.add(ends.y);
     sum.errors.merge({add_down(ends.x, -ends.y), 0});
   }
   merge_in_warp(kWarp, sum);
+  // Every helper stores the same. A guess is stored before its helper counts as finished, and so
+  // before the last one stores the exact result.
   const Target target{strips.columns.quotient(item), strips.columns.remainder(item), rows};
   return lane_in_warp() == 0 && !try_store(job, target, sum);
 }

@@ -31,8 +31,9 @@ __device__ __forceinline__ void reduce_by_warp(const Job& job, Unit unit, RowRan
 }
 
 // A bracket of narrow terms settles a float64 result only if it is exact, and one small value among
-// a few thousand ordinary ones spoils that. So the teams read the output again, and keep their
-// errors. All threads that sync_team() joins call this. It is true where it has stored an output.
+// a few thousand ordinary ones spoils that. So the teams read their rows again, and keep the errors
+// of their additions. All threads that sync_team() joins call this. It is true in a lane whose open
+// output is now settled; otherwise it may have stored a guess.
 template <class T>
 __device__ __noinline__ bool settled_with_errors(const Job& job, Unit unit, RowRange rows,
                                                  int lanes, bool is_open) {
