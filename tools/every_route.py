@@ -38,6 +38,7 @@ def run_training(rng):
             agree(trained(lambda x, ptr, r=reduce: tr.segment(x, ptr, r)), x, ptr)
             scatter = trained(lambda x, i, o, r=reduce: tr.scatter(x, i, 304, r, order=o))
             agree(scatter, x, index, order)
+            agree(scatter, x, index - 1, order.masked_fill(index == 0, -1))
         agree(trained(tr.gather), x, order - 1)
 
 

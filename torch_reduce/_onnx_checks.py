@@ -50,8 +50,10 @@ def checked_lengths(lengths: Value, batch: Value, rows: Value) -> Value:
     return op.Add(lengths, op.Add(misfit, outside))
 
 
-def zero_for_good_order(order: Value, rows: Value) -> Value:
+def zero_for_good_order(order: Value, rows: Value, is_checked: Value = None) -> Value:
     is_bad = _is_outside(order, op.Sub(rows, whole(1)))
+    if is_checked is not None:
+        is_bad = op.And(is_bad, is_checked)
     return _zero_unless(is_bad, "order must hold row numbers of x")
 
 

@@ -113,9 +113,7 @@ def transform(
     symmetric = op.Add(matrix, transposed(matrix, len(matrix.shape)))
     moved = _times_matrix(rows, op.Sub(rows.values, rows.spread(centre)), symmetric, shift)
     moved = rows.only(moved if weights is None else op.Mul(moved, rows.factors(weights)))
-    if order is not None:
-        moved = Listed(moved, DOUBLE, order, op.Shape(x, end=1), rank=2).total(moved)
-    return op.Cast(moved, to=dtype)
+    return op.Cast(rows.by_source(moved), to=dtype)
 
 
 def quadratic(

@@ -19,7 +19,7 @@ from torch_reduce._onnx_graph import (
     size,
     whole,
 )
-from torch_reduce._onnx_grouping import Listed, grouping_of, index_and_ptr
+from torch_reduce._onnx_grouping import grouping_of, index_and_ptr
 
 
 def _wide(values: Value) -> Value:
@@ -77,9 +77,7 @@ def spread(
     rows = grouping_of(blank, form, entries, order, op.Shape(shares, end=1), rank)
     terms = rows.spread(_divided(_wide(shares), rows.sizes()) if mean else _wide(shares))
     terms = rows.only(terms if weights is None else op.Mul(terms, rows.factors(weights)))
-    if order is not None:
-        terms = Listed(terms, DOUBLE, order, num_rows, rank=rank).total(terms)
-    return op.Cast(terms, to=dtype)
+    return op.Cast(rows.by_source(terms), to=dtype)
 
 
 def dots(

@@ -12,7 +12,17 @@ from torch_reduce._onnx_checks import (
     zero_for_good_order,
     zero_for_good_weights,
 )
-from torch_reduce._onnx_graph import DOUBLE, Value, constant, expanded, filler, op, size, whole
+from torch_reduce._onnx_graph import (
+    DOUBLE,
+    INT64,
+    Value,
+    constant,
+    expanded,
+    filler,
+    op,
+    size,
+    whole,
+)
 from torch_reduce._onnx_weights import scaled
 
 
@@ -46,6 +56,10 @@ class Grouping(ABC):
     @abstractmethod
     def only(self, terms: Value) -> Value:
         """Zeros for the rows of no group."""
+
+    def by_source(self, terms: Value) -> Value:
+        """For each source row, the sum of the `terms` of the members that read it."""
+        return terms
 
     def for_each_value(self, values: Value, rank: int = 1) -> Value:
         """Lines `values` up from the left."""
@@ -84,6 +98,7 @@ class Grouping(ABC):
             raise NotImplementedError(
                 'reduce="mode" has no form in standard ONNX operators; call it outside the model'
             )
+        reduce = {"amin": "min", "amax": "max"}.get(reduce, reduce)
         terms, sizes = self.values, self.sizes()
         if weights is not None:
             factors = self.factors(weights)
@@ -111,23 +126,38 @@ class Listed(Grouping):
         order: Value = None,
         rank: int | None = None,  # for an `x` that was built here, and so has no shape yet
     ) -> None:
-        rows, zero = x, None
-        if order is not None:
-            order = op.Cast(order, to=ir.DataType.INT64)
-            zero = zero_for_good_order(order, op.Shape(x, end=1))
-            rows = op.Gather(x, op.Add(order, zero))
-        super().__init__(rows, rank or len(x.shape), working)
-        self.members = op.Shape(rows, end=1)
+        self.source_rows = op.Shape(x, end=1)
+        self.members = self.source_rows if order is None else op.Shape(order)
         if ptr is None:
             self.count = size(num_groups)
             self.index = checked_index(index, self.count, self.members)
         else:
             self.count = op.Sub(op.Shape(ptr), whole(1))
             self.index = _index_of_segments(checked_ptr(ptr, self.members), self.members)
-        if zero is not None:  # A gradient reads only the shape of the gathered rows.
-            self.index = op.Add(self.index, zero)
+        super().__init__(x, rank or len(x.shape), working)
+        self.order = None
+        if order is not None:
+            self._gather(op.Cast(order, to=INT64), checks_unread=ptr is not None)
         self.slots = negatives_to(self.count, self.index)
         self.places = self.for_each_value(self.slots)
+
+    def _gather(self, order: Value, checks_unread: bool) -> None:
+        """Turns `values` from source rows into members. A member of no group reads zeros."""
+        is_kept = op.GreaterOrEqual(self.index, whole(0))
+        zero = zero_for_good_order(order, self.source_rows, None if checks_unread else is_kept)
+        # The check joins both lists, as a gradient reads only the shape of the gathered rows.
+        self.index = op.Add(self.index, zero)
+        self.order = op.Add(op.Where(is_kept, order, whole(-1)), zero)
+        places = negatives_to(self.source_rows, self.order)
+        self.values = op.Gather(self._with_extra_row(self.values), places, axis=0)
+
+    def _with_extra_row(self, rows: Value) -> Value:
+        return op.Concat(rows, self._rows_of(constant(0, self.working), whole([1])), axis=0)
+
+    def by_source(self, terms: Value) -> Value:
+        if self.order is None:
+            return terms
+        return Listed(terms, DOUBLE, self.order, self.source_rows, rank=self.rank).total(terms)
 
     def factors(self, weights: Value) -> Value:
         zero = op.Cast(zero_for_good_weights(weights, self.members), to=self.working)
@@ -142,8 +172,7 @@ class Listed(Grouping):
         return op.Slice(combined, whole([0]), self.count)
 
     def spread(self, groups: Value) -> Value:
-        extra = self._rows_of(constant(0, self.working), whole([1]))
-        return op.Gather(op.Concat(groups, extra, axis=0), self.slots, axis=0)
+        return op.Gather(self._with_extra_row(groups), self.slots, axis=0)
 
     def only(self, terms: Value) -> Value:
         return op.Where(op.Less(self.places, self.count), terms, constant(0, self.working))

@@ -24,7 +24,7 @@ def segment(
     dtype: int | None = None,
     weights: Value = None,
 ) -> Value:
-    result = result_type(x, dtype, reduce == "sum")
+    result = result_type(x, dtype, reduce in ("sum", "add"))
     groups = Listed(x, working_type(result), None, None, ptr, order)
     return groups.reduced(reduce, fill, weights, result)
 
@@ -39,7 +39,7 @@ def scatter(
     order: Value = None,
     weights: Value = None,
 ) -> Value:
-    result = result_type(x, dtype, reduce == "sum")
+    result = result_type(x, dtype, reduce in ("sum", "add"))
     groups = Listed(x, working_type(result), index, num_groups, None, order)
     return groups.reduced(reduce, fill, weights, result)
 

@@ -86,7 +86,8 @@ def segment(
         x: the rows.
         ptr: G + 1 offsets that do not decrease.
         reduce: "sum", "mean", "min" or "max". Integers and bool also take "mode": the most
-            frequent value, and the smallest on a tie.
+            frequent value, and the smallest on a tie. "add", "amin" and "amax" are other names
+            for "sum", "min" and "max".
         order: M row numbers; the result is that of `x[order]`, without the copy.
         fill: the result of a group with no row, and of a mean whose weights add up to zero.
         dtype: the result's type.
@@ -114,8 +115,9 @@ def scatter(
     """Reduces the rows that share an entry of `index`; a negative entry leaves its row out.
 
     `index` has an entry for each row of `x`, or of `x[order]`, so one round of message passing
-    is `scatter(x, target, n, "sum", order=source, weights=w)`. Without `num_groups` it is the
-    largest entry plus one, which waits for the device. Other arguments are as in `segment`.
+    is `scatter(x, target, n, "sum", order=source, weights=w)`. Where `index` is negative, `order`
+    may hold any number. Without `num_groups` it is the largest entry plus one, which waits for
+    the device. Other arguments are as in `segment`.
     """
     if not torch.jit.is_scripting():
         check_tensor("x", x)

@@ -74,7 +74,7 @@ Tensor reduce_groups(const Tensor& x, const ops::Lists& lists, std::string_view 
 Tensor segment(c10::DispatchKeySet keys, const Tensor& x, const Tensor& ptr,
                std::string_view reduce, const OptionalTensor& order, const at::Scalar& fill,
                OptionalType dtype, const OptionalTensor& weights) {
-  return reduce_groups(x, ops::by_ptr(ptr, order), reduce, fill, dtype, weights, [&] {
+  return reduce_groups(x, ops::by_ptr(ptr, order), usual_name(reduce), fill, dtype, weights, [&] {
     return kSegment.below_autograd(keys, x, ptr, reduce, order, fill, dtype, weights);
   });
 }
@@ -82,8 +82,8 @@ Tensor segment(c10::DispatchKeySet keys, const Tensor& x, const Tensor& ptr,
 Tensor scatter(c10::DispatchKeySet keys, const Tensor& x, const Tensor& index,
                c10::SymInt num_groups, std::string_view reduce, const at::Scalar& fill,
                OptionalType dtype, const OptionalTensor& order, const OptionalTensor& weights) {
-  return reduce_groups(x, ops::by_index(index, num_groups, order), reduce, fill, dtype, weights,
-                       [&] {
+  return reduce_groups(x, ops::by_index(index, num_groups, order), usual_name(reduce), fill, dtype,
+                       weights, [&] {
                          return kScatter.below_autograd(keys, x, index, num_groups, reduce, fill,
                                                         dtype, order, weights);
                        });

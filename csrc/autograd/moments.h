@@ -19,7 +19,7 @@ inline Tensor weighed(const Tensor& x, const OptionalTensor& weights) {
 
 // Source rows as members. With an order, only forward mode and higher derivatives make this copy.
 inline Tensor as_members(const Linear& sum, const Tensor& x) {
-  return sum.lists.order ? kGather->call(x, *sum.lists.order, 0) : x;
+  return sum.lists.order ? kGather->call(x, sum.lists.order_of_kept(), 0) : x;
 }
 
 inline Tensor offsets_of(const Linear& sum, const Tensor& x, const Tensor& centre) {

@@ -76,7 +76,7 @@ struct IndexArray {
 struct Gather {
   IndexArray list;
   int64_t source_rows = 0;
-  bool is_given = false;  // by the caller, so that entries which no group reads are checked too
+  bool checks_unread = false;  // whether entries that no group reads must be rows too
 
   REDUCE_INLINE explicit operator bool() const { return static_cast<bool>(list); }
   REDUCE_INLINE int64_t operator[](int64_t row) const { return list ? list[row] : row; }

@@ -136,7 +136,8 @@ class Checks {
   ScalarType result_type(std::string_view reduce, OptionalType dtype,
                          const char* advice = "") const {
     require(reduce == "sum" || reduce == "mean" || is_end(reduce) || reduce == "mode",
-            R"(reduce must be "sum", "mean", "min", "max" or "mode", but is ")", reduce, "\"");
+            R"(reduce must be "sum" or "add", "mean", "min" or "amin", "max" or "amax", )",
+            R"(or "mode", but is ")", reduce, "\"");
     const ScalarType input = input_.scalar_type();
     real(input_name_, input_);
     require(reduce != "mode" || !is_float_type(input),
@@ -185,10 +186,10 @@ class Checks {
   }
 
   // Each entry of a contiguous list lies in [least, most], where `least` is 0 or INT64_MIN. CUDA's
-  // kernels check their own lists.
+  // kernels check their own lists. An entry is exempt where `index` is negative.
   void entries(const char* name, const Tensor& tensor, int64_t least, int64_t most,
-               const char* limit) const {
-    const std::optional<int64_t> i = first_outside(tensor, least, most);
+               const char* limit, IndexArray index = {}) const {
+    const std::optional<int64_t> i = first_outside(tensor, least, most, index);
     if (!i) return;
     require(false, name, "[", *i, "] is ", index_array(tensor)[*i], ", but must ",
             least == INT64_MIN ? "be at most " : "lie in 0..", most, " (", limit, ")");
@@ -231,7 +232,8 @@ class Checks {
  private:
   static constexpr const char* kFloatTypes = "float16, bfloat16, float32 or float64";
 
-  static std::optional<int64_t> first_outside(const Tensor& list, int64_t least, int64_t most) {
+  static std::optional<int64_t> first_outside(const Tensor& list, int64_t least, int64_t most,
+                                              IndexArray index = {}) {
     if (!list.is_cpu()) return std::nullopt;
     const int64_t count = list.numel();
     const int64_t i = index_array(list).visit([&](const auto* entry) -> int64_t {
@@ -241,8 +243,10 @@ class Checks {
       for (int64_t k = 0; k < count; ++k)
         signs |= wrapping_add(wrapping_add(most, 1), ~int64_t{entry[k]}) | (entry[k] & below_zero);
       if (signs >= 0) return count;
-      const auto is_outside = [=](int64_t value) { return value < least || value > most; };
-      return std::find_if(entry, entry + count, is_outside) - entry;
+      for (int64_t k = 0; k < count; ++k) {
+        if ((entry[k] < least || entry[k] > most) && (!index || index[k] >= 0)) return k;
+      }
+      return count;
     });
     return i < count ? std::optional(i) : std::nullopt;
   }

@@ -103,6 +103,7 @@ Tensor finish(const Tensor& state, std::string_view reduce, ScalarType dtype) {
   checks.require(state.dim() >= 1 && holds(state.sym_size(-1).sym_eq(kStateWords)),
                  "state must have shape [..., ", kStateWords, "], but has shape ",
                  state.sym_sizes());
+  reduce = usual_name(reduce);
   checks.require(reduce == "sum" || reduce == "mean", R"(reduce must be "sum" or "mean", but is ")",
                  reduce, "\"");
   checks.result_type("mean", dtype);

@@ -150,7 +150,8 @@ Tensor transform(const Tensor& x, int64_t form, const OptionalTensor& list,
                  const OptionalTensor& order, const OptionalTensor& weights, const Tensor& centre,
                  const Tensor& matrix, const OptionalTensor& shift, ScalarType dtype) {
   const Checks checks("_transform", "x", x);
-  MomentsCall call(checks, lists_for(form, list, order, centre), centre, matrix, shift, dtype);
+  const Lists lists = lists_for(form, list, order, centre);
+  MomentsCall call(checks, lists, centre, matrix, shift, dtype);
   if (is_given(weights)) {
     checks.real("weights", *weights);
     checks.shape("weights", *weights, call.rows_shape());
@@ -170,14 +171,14 @@ Tensor transform(const Tensor& x, int64_t form, const OptionalTensor& list,
     return result;
   }
   // A source row may be read by many members, so it gets the exact sum of their rows.
+  const Lists by_source = by_index(lists.order_of_kept(), x.size(0), std::nullopt);
   for (; formula.first_column < formula.columns; formula.first_column += kPieceColumns) {
     const int64_t width = smaller(kPieceColumns, formula.columns - formula.first_column);
     const Tensor rows = new_result(x, {order->size(0), width}, working_type(dtype));
     store(rows);
     const Tensor sums =
         width == formula.columns ? result : new_result(x, {x.size(0), width}, dtype);
-    Grouped(checks, by_index(*order, x.size(0), std::nullopt), rows.sym_sizes())
-        .reduce_rows(rows, {"sum", sums});
+    Grouped(checks, by_source, rows.sym_sizes()).reduce_rows(rows, {"sum", sums});
     if (!sums.is_same(result)) result.narrow(1, formula.first_column, width).copy_(sums);
   }
   return result;

@@ -191,12 +191,13 @@ class Grouped : public Call {
       if (is_given(lists.list)) job.mask = row_array(*lists.list, leading_ - 1);
       return;
     }
+    const Tensor list = keep(lists.list->contiguous());
     if (has_order_) {
       const Tensor& order = keep(lists.order->contiguous());
-      checks_.entries("order", order, 0, source_rows - 1, "the last row of x");
-      gather_ = {index_array(order), source_rows, job.rows > 0};
+      const IndexArray index = job.form == Form::kIndex ? index_array(list) : IndexArray{};
+      checks_.entries("order", order, 0, source_rows - 1, "the last row of x", index);
+      gather_ = {index_array(order), source_rows, job.is_ragged() && job.rows > 0};
     }
-    const Tensor list = keep(lists.list->contiguous());
     if (job.form == Form::kIndex) {
       static_cast<Groups&>(job) = checks_.group_entries(list, job.groups);
       return;

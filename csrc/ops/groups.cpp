@@ -53,14 +53,15 @@ Lists by_index_or_ptr(const char* op, const Tensor& x, const OptionalTensor& ind
 Tensor segment(const Tensor& x, const Tensor& ptr, std::string_view reduce,
                const OptionalTensor& order, const at::Scalar& fill, OptionalType dtype,
                const OptionalTensor& weights) {
-  return std::get<0>(reduce_groups(x, by_ptr(ptr, order), reduce, fill, dtype, weights));
+  return std::get<0>(
+      reduce_groups(x, by_ptr(ptr, order), usual_name(reduce), fill, dtype, weights));
 }
 
 Tensor scatter(const Tensor& x, const Tensor& index, c10::SymInt num_groups,
                std::string_view reduce, const at::Scalar& fill, OptionalType dtype,
                const OptionalTensor& order, const OptionalTensor& weights) {
-  return std::get<0>(
-      reduce_groups(x, by_index(index, num_groups, order), reduce, fill, dtype, weights));
+  return std::get<0>(reduce_groups(x, by_index(index, num_groups, order), usual_name(reduce), fill,
+                                   dtype, weights));
 }
 
 TensorPair precise_group_mean(const Tensor& x, int64_t form, const OptionalTensor& list,

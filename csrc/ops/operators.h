@@ -33,6 +33,12 @@ inline ScalarType working_type(std::same_as<ScalarType> auto... types) {
   return is_narrow ? at::kFloat : at::kDouble;
 }
 
+// torch and PyG have other names for three of the reductions.
+inline std::string_view usual_name(std::string_view reduce) {
+  if (reduce == "add") return "sum";
+  return reduce == "amin" || reduce == "amax" ? reduce.substr(1) : reduce;
+}
+
 inline bool is_end(std::string_view reduce) { return reduce == "min" || reduce == "max"; }
 
 namespace ops {

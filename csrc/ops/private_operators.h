@@ -27,6 +27,11 @@ struct Lists {
 
   bool is(Form other) const { return form == static_cast<int64_t>(other); }
   const char* public_name() const { return is(Form::kIndex) ? "scatter" : "segment"; }
+
+  // `order` with -1 for each member that an index leaves out, as such a member may name any row.
+  Tensor order_of_kept() const {
+    return is(Form::kIndex) ? order->masked_fill(list->lt(0), -1) : *order;
+  }
 };
 
 inline Lists by_mask(const OptionalTensor& mask) {

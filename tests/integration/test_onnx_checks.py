@@ -122,6 +122,29 @@ def test_a_graph_of_only_the_gradient_checks_its_order():
     assert_fails(graph, x, [1, -1], "order")
 
 
+@pytest.mark.parametrize("reduce", ["add", "amin", "amax", "mean"])
+def test_an_order_may_hold_any_number_where_the_index_is_negative(reduce):
+    def function(x, order):
+        return tr.scatter(x, torch.where(order % 2 == 0, 0, -1), 1, reduce, order=order)
+
+    x = torch.randn(4, 2)
+    graph = exported(function, x, whole([0, 2, 1]))
+    for rows, order in [(x, whole([2, -1, 0, 99])), (x[:0], whole([-1, 1]))]:
+        assert_close(graph(rows, order), function(rows, order))
+    assert_fails(graph, x, [-1, 4], "order")
+
+
+def test_a_gradient_leaves_out_the_padding_of_an_order():
+    def force(x, order):
+        index = torch.where(order % 2 == 0, 0, -1)
+        cov = tr.group_covariance(x.requires_grad_(), index, 1, order=order).cov
+        return torch.autograd.grad(cov.sum() + tr.scatter(x, index, 1, order=order).sum(), x)[0]
+
+    x, order = torch.randn(3, 2), whole([2, -1, 0, 99])
+    graph = exported(made_fx(force, x.clone(), order), x, order, is_dynamic=False)
+    assert_close(graph(x, order), force(x.clone(), order))
+
+
 def test_the_number_of_groups_may_come_from_the_index():
     graph = exported(tr.scatter, torch.ones(3, 2), whole([0, 4, 1]))
     assert graph(torch.ones(2, 1), whole([1, 1])).tolist() == [[0], [1]]

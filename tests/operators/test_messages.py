@@ -216,3 +216,46 @@ def test_products_that_cancel_past_any_bracket(columns, weights_shape, zeros, on
     weights = weights.view(-1, *[1] * len(shape)).repeat(1, *shape)
     result = one_group(x, "sum", order=order, weights=weights)
     assert_same_bits(result[0], torch.full((2, columns), 15.0))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+@pytest.mark.parametrize(("other", "usual"), [("add", "sum"), ("amin", "min"), ("amax", "max")])
+def test_the_other_names_of_reductions(other, usual, dtype, one_group, t):
+    x = t([3, 1, 1, 3], dtype).requires_grad_(dtype.is_floating_point)
+    actual, expected = one_group(x, other), one_group(x, usual)
+    assert_same_bits(actual, expected)
+    assert actual.tolist() == [{"sum": 8, "min": 1, "max": 3}[usual], 0]
+    if x.requires_grad:
+        assert_same_bits(*(torch.autograd.grad(y.sum(), x)[0] for y in (actual, expected)))
+
+
+PADDED = {
+    "mean": lambda x, **lists: tr.scatter(x, num_groups=2, **lists),
+    "max": lambda x, **lists: tr.scatter(x, num_groups=2, reduce="max", **lists),
+    "group_min": lambda x, **lists: tr.group_min(x, num_groups=2, **lists).values,
+    "covariance": lambda x, **lists: tr.group_covariance(x, num_groups=2, fill=0, **lists).cov,
+}
+
+
+@pytest.mark.parametrize("name", PADDED)
+@pytest.mark.parametrize("padding", [-1, 5, 2**32, -(2**63)])
+def test_a_padded_neighbour_list_is_reduced_in_place(name, padding, t, device):
+    x = torch.randn(5, 3, dtype=torch.float64, device=device, requires_grad=True)
+    index, order = t([0, 0, 0, -1, 1, 1, -1, -1]), t([0, 4, 2, padding, 1, 4, padding, padding])
+
+    def padded(x):
+        return PADDED[name](x, index=index, order=order)
+
+    assert_same_bits(padded(x), PADDED[name](x[order[index >= 0]], index=index[index >= 0]))
+    assert_same_bits(torch.vmap(padded)(x.expand(2, -1, -1))[1], padded(x))
+    assert torch.autograd.gradcheck(padded, x, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(padded, x, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", PADDED)
+def test_a_list_of_padding_alone_needs_no_rows(name, t, device):
+    x = torch.empty(0, 4, device=device, requires_grad=True)
+    result = PADDED[name](x, index=t([-1, -1]), order=t([-1, 0]))
+    assert len(result) == 2
+    assert not result.any()
+    assert torch.autograd.grad(result.sum(), x)[0].shape == x.shape

@@ -318,6 +318,15 @@ def check_derivatives(draw, plain, calls, results):
             oracle.assert_same_bits(own, plain.jvp(tangents), f"{context}, JVP along {names}")
 
 
+def with_wild_order(draw, case):
+    """Where the index is negative, the order may hold any number."""
+    if "order" not in case or "index" not in case:
+        return case
+    limits = torch.iinfo(case["order"].dtype)
+    wild = draw.pick([-1, len(case["x"]), limits.min, limits.max])
+    return case | {"order": case["order"].masked_fill(case["index"] < 0, wild)}
+
+
 def check(name, seed, elements, devices=DEVICES, derivatives=True):
     """Runs one case and its derivatives on each device, and counts its rounded results."""
     draw = Draw(np.random.default_rng([seed, list(CASES).index(name)]), elements)
@@ -326,8 +335,9 @@ def check(name, seed, elements, devices=DEVICES, derivatives=True):
     tensors = {k: v for k, v in case.items() if isinstance(v, torch.Tensor)}
     layouts = {k: draw.layout() for k in tensors}
     described = case | {k: (v.dtype, tuple(v.shape), layouts[k]) for k, v in tensors.items()}
+    given = Call(function, with_wild_order(draw, case))
     calls = {
-        f"check({name!r}, {seed}, {elements}) on {device}: {described}": plain.to(device, layouts)
+        f"check({name!r}, {seed}, {elements}) on {device}: {described}": given.to(device, layouts)
         for device in devices
     }
     for context, call in calls.items():

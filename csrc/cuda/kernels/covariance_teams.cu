@@ -133,7 +133,7 @@ __global__ void __maxnreg__(kIsBracket<Total> ? kPointTeamRegisters : 2 * kTeamR
     find_covariances(const __grid_constant__ TeamLayout layout, const __grid_constant__ Job means,
                      const __grid_constant__ Job products) {
   let_successor_start();
-  if (means.values.gather.is_given) check_unread_gather(means);
+  if (means.values.gather.checks_unread) check_unread_gather(means);
   const TeamWork work(layout, means);
   const int lanes = 1 << layout.lanes_log2;
   const bool is_first = work.stores && (thread_in_block() & (lanes - 1)) == 0;

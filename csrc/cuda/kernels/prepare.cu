@@ -31,7 +31,7 @@ __global__ void check_all_lists(const __grid_constant__ Job job) {
   if (job.is_ragged() && !job.holds({job.list[0], job.list[0]})) fail_on_rows(job);
   for (int64_t group = thread_in_grid(); group < job.groups; group += threads_in_grid())
     checked_rows(job, group);
-  if (job.values.gather.is_given) check_gather_outside(job, {0, 0});
+  if (job.values.gather.checks_unread) check_gather_outside(job, {0, 0});
 }
 
 }  // namespace

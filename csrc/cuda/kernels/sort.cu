@@ -148,12 +148,19 @@ struct Sorting {
   }
 };
 
+// The sort narrows the gather's entries, so later kernels could take a bad one for a row.
+__device__ __forceinline__ void check_gather_of_kept_rows(const Job& job) {
+  for (int64_t row = thread_in_grid(); row < job.rows; row += threads_in_grid()) {
+    if (!job.values.has_source(row) && job.list[row] >= 0) fail_on_order();
+  }
+}
+
 template <class Row>
 __global__ void __launch_bounds__(kSortThreads, kSortBlocksPerSm)
     sort_rows(const __grid_constant__ Job job, OnlyIf only_if,
               const __grid_constant__ Sorting<Row> sorting) {
   if (only_if.is_already_done()) return;
-  if (job.values.gather.is_given) check_gather_outside(job, {0, 0});
+  if (job.values.gather) check_gather_of_kept_rows(job);
   Ticket ticket(sorting.tickets);
   ticket.run_phase(0, [&](int tile) { sorting.count(job, tile); });
   ticket.run_phase(1, [&](int tile) { sorting.add_counts(job, tile); });

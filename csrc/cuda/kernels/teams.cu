@@ -9,7 +9,7 @@ __global__ void __maxnreg__(kTeamRegisters)
     reduce_units(const __grid_constant__ Job job, const __grid_constant__ TeamLayout layout) {
   let_successor_start();
   if (layout.only_if.is_already_done()) return;
-  if (job.values.gather.is_given) check_unread_gather(job);
+  if (job.values.gather.checks_unread) check_unread_gather(job);
   const int lanes = 1 << layout.lanes_log2;
   const GroupWork work(layout, job, layout.unit_of_thread(thread_in_grid()));
   Team<Reader, kHow, Sum> team;

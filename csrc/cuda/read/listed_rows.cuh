@@ -9,12 +9,12 @@
 namespace reduce::cuda {
 
 __device__ __forceinline__ void check_whole_gather(const Job& job) {
-  if (job.values.gather.is_given) check_gather_outside(job, {0, 0});
+  if (job.values.gather.checks_unread) check_gather_outside(job, {0, 0});
 }
 
 // A few long groups have few teams. Threads past the last team only check.
 inline void widen_to_check_gather(const Context& context, const Job& job, LaunchShape& shape) {
-  if (!job.values.gather.is_given) return;
+  if (!job.values.gather.checks_unread) return;
   const int64_t threads = one_wave(context, job.rows / kChecksPerThread).blocks * kSimpleThreads;
   shape.blocks = larger(shape.blocks, threads / shape.threads);
 }

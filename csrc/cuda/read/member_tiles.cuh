@@ -166,8 +166,7 @@ struct MemberTiles {
   }
 
   __device__ __forceinline__ int64_t checked_source(int64_t number, int64_t group) const {
-    // After a sort, the gather has no entries past the last group.
-    if (!members.gather || (group < 0 && !members.gather.is_given)) return group;
+    if (!members.gather || (group < 0 && !members.gather.checks_unread)) return group;
     if (members.gather.holds(members.gather[number])) return group;
     fail_on_order();
     return -1;
