@@ -4,11 +4,15 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from torch_reduce import _aoti, _vmap, _voxel_shapes, compat, distributed, onnx  # noqa: F401
+from torch_reduce import compat, distributed, onnx
 from torch_reduce._library import library_path
+
+# Importing these registers their rules with torch.
+from torch_reduce._transforms import aoti as _aoti  # noqa: F401
+from torch_reduce._transforms import vmap as _vmap  # noqa: F401
+from torch_reduce._transforms import voxel_shapes as _voxel_shapes  # noqa: F401
 from torch_reduce.accumulator import Accumulator
 from torch_reduce.groups import (
-    Covariance,
     Extreme,
     Groups,
     gather,
@@ -22,6 +26,7 @@ from torch_reduce.groups import (
 )
 from torch_reduce.ops import (
     Bounds,
+    Covariance,
     Voxels,
     bounds,
     covariance,

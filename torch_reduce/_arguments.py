@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import is_tensor_like
 
-from torch_reduce._graphs import may_be_recorded, varies_with_inputs
+from torch_reduce._transforms.graphs import may_be_recorded, varies_with_inputs
 
 if TYPE_CHECKING:
 

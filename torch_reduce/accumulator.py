@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_reduce import _state
-from torch_reduce._column_sums import ColumnSums, over_ranks, shard_of
-from torch_reduce._guard import Guard, updated
-from torch_reduce._ranks import Group, Ranks, exchange
+from torch_reduce._streaming import state_format
+from torch_reduce._streaming.column_sums import ColumnSums, over_ranks, shard_of
+from torch_reduce._streaming.guard import Guard, updated
+from torch_reduce._streaming.ranks import Group, Ranks, exchange
 
 
 class Accumulator:
@@ -70,11 +70,15 @@ class Accumulator:
     def state_dict(self) -> dict[str, Any]:
         """A copy that `torch.save` can store and that loads with `weights_only=True`."""
         sums = self._sums()
-        return _state.encode(None, None) if sums is None else _state.encode(sums.state, sums.dtype)
+        return (
+            state_format.encode(None, None)
+            if sums is None
+            else state_format.encode(sums.state, sums.dtype)
+        )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replaces the contents. A damaged or newer state raises ValueError."""
-        loaded = _sums_of(*_state.decode(state_dict))
+        loaded = _sums_of(*state_format.decode(state_dict))
         self._guard.change(lambda _: loaded)
 
     # Stored pickles have these keys, and those of version 0.1 have no revision.
@@ -83,7 +87,7 @@ class Accumulator:
         sums, revision = self._guard.read(lambda sums: (sums, self.revision))
         state = {key: value for key, value in vars(self).items() if key != "_guard"}
         return state | {
-            "_state": None if sums is None else _state.carried(sums.state),
+            "_state": None if sums is None else state_format.carried(sums.state),
             "_dtype": None if sums is None else sums.dtype,
             "_summands": 1,
             "_revision": revision,
@@ -110,7 +114,7 @@ class Accumulator:
             # Another thread has changed the accumulator since it was sent, and that change stays.
             others = total.state
             if sent is not None and sent.shape == shape:
-                others = others - _state.carried(sent.state)
+                others = others - state_format.carried(sent.state)
             return ColumnSums(others, total.dtype, 2).added_to(sums, "the other ranks")
 
         self._guard.change(with_total)

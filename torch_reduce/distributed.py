@@ -11,8 +11,8 @@ from torch import Tensor
 
 from torch_reduce import ops
 from torch_reduce._arguments import check_tensor
-from torch_reduce._column_sums import ColumnSums, over_ranks, shard_of
-from torch_reduce._ranks import Group, Holds, Ranks, Shard, exchange
+from torch_reduce._streaming.column_sums import ColumnSums, over_ranks, shard_of
+from torch_reduce._streaming.ranks import Group, Holds, Ranks, Shard, exchange
 
 
 def sum(x: Tensor, group: Group = None) -> Tensor:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from torch_reduce._arguments import check_groups, check_optional_tensor, check_tensor
-from torch_reduce._graphs import largest_size, may_be_recorded
-from torch_reduce._tracing import keep_traced
+from torch_reduce._transforms.graphs import largest_size, may_be_recorded
+from torch_reduce._transforms.tracing import keep_traced
+from torch_reduce.ops import Covariance
 
 
 class Groups(NamedTuple):
@@ -18,11 +19,6 @@ class Groups(NamedTuple):
 class Extreme(NamedTuple):
     values: Tensor
     indices: Tensor
-
-
-class Covariance(NamedTuple):
-    mean: Tensor
-    cov: Tensor
 
 
 def count_groups(index: Tensor, num_groups: int | None) -> int:

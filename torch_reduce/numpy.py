@@ -13,7 +13,7 @@ import torch
 
 import torch_reduce
 from torch_reduce._arrays import as_arrays, as_tensor, on_arrays
-from torch_reduce._ranks import Group
+from torch_reduce._streaming.ranks import Group
 
 sum = on_arrays(torch_reduce.sum)
 mean = on_arrays(torch_reduce.mean)

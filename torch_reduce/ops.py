@@ -15,17 +15,17 @@ from torch_reduce._arguments import (
     check_tensor,
     plain_grid,
 )
-from torch_reduce._tracing import keep_traced
-
-# Released programs and pickles find these three here.
-from torch_reduce.groups import Covariance as Covariance
-from torch_reduce.groups import scatter as scatter
-from torch_reduce.groups import segment as segment
+from torch_reduce._transforms.tracing import keep_traced
 
 
 class Bounds(NamedTuple):
     min: Tensor
     max: Tensor
+
+
+class Covariance(NamedTuple):
+    mean: Tensor
+    cov: Tensor
 
 
 class Voxels(NamedTuple):

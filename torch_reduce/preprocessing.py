@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce._arguments import Origin, Size, check_clouds, check_optional_tensor
-from torch_reduce._tracing import keep_traced
+from torch_reduce._transforms.tracing import keep_traced
 from torch_reduce.ops import checked_grid
 
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_reduce import _voxel_ranks, _voxel_state
 from torch_reduce._arguments import Origin, Size, check_optional_tensor, check_tensor
-from torch_reduce._guard import Guard, InPlace, updated
-from torch_reduce._ranks import Group, Ranks, Shard, exchange
-from torch_reduce._voxel_layout import Grid
-from torch_reduce._voxel_sums import Chunk, VoxelSums
-from torch_reduce._voxel_table import VoxelTable
+from torch_reduce._streaming.guard import Guard, InPlace, updated
+from torch_reduce._streaming.ranks import Group, Ranks, Shard, exchange
+from torch_reduce._voxels import shards, state_format
+from torch_reduce._voxels.layout import Grid
+from torch_reduce._voxels.sums import Chunk, VoxelSums
+from torch_reduce._voxels.table import VoxelTable
 from torch_reduce.ops import check_axes
 from torch_reduce.preprocessing import feature_mean_type, point_mean_type
 
@@ -84,7 +84,7 @@ class VoxelAccumulator:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy that `torch.save` can store and that loads with `weights_only=True`."""
-        return _voxel_state.encode(self._grid, self._guard.read(_sorted_sums))
+        return state_format.encode(self._grid, self._guard.read(_sorted_sums))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replaces the contents. A damaged or newer state, or another grid's, raises ValueError."""
@@ -99,7 +99,7 @@ class VoxelAccumulator:
         state = {key: value for key, value in vars(self).items() if key != "_guard"}
         return state | {
             "_grid": (self._grid.size, self._grid.origin),
-            "_table": _voxel_state.encode(self._grid, sums),
+            "_table": state_format.encode(self._grid, sums),
             "_revision": revision,
         }
 
@@ -110,7 +110,7 @@ class VoxelAccumulator:
         vars(self).update(state)
 
     def _table_in(self, state_dict: Mapping[str, Any]) -> VoxelTable | None:
-        grid, sums = _voxel_state.decode(state_dict)
+        grid, sums = state_format.decode(state_dict)
         self._grid.require_same(grid, "state_dict")
         if sums is None:
             return None
@@ -125,10 +125,10 @@ class VoxelAccumulator:
         return table
 
     def _shard(self) -> Shard[VoxelSums | None]:
-        return self._guard.read(lambda table: _voxel_ranks.shard_of(self._grid, table))
+        return self._guard.read(lambda table: shards.shard_of(self._grid, table))
 
     def _add_ranks(self, ranks: Ranks, sent: VoxelSums | None) -> None:
-        others = _voxel_ranks.of_other_ranks(ranks, self._grid, sent)
+        others = shards.of_other_ranks(ranks, self._grid, sent)
 
         # This rank's voxels are read again, as another thread may have added some since.
         def with_others(table: VoxelTable | None) -> VoxelTable:

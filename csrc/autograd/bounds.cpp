@@ -11,58 +11,71 @@ constexpr Operator<ops::bounds> kBounds{"reduce::bounds"};
 constexpr Operator<ops::find_ties> kTies{"reduce::_find_ties"};
 constexpr Operator<ops::spread_both> kSpreadBoth{"reduce::_spread_both"};
 
-// The mean of the values that tie with the minimum (0) or the maximum (1).
-Linear tied_with(const Saved& saved, const CloudCall& call, size_t end) {
-  const auto [ties, counts] = kTies->call(call.points.detach(), call.mask,
-                                          call.as_groups(saved.tensors[CloudCall::kTensors + end]));
-  return {ops::by_mask(call.mask), {}, ties, counts};
-}
+struct BoundsRule {
+  static constexpr const char* kName = "ReduceBoundsBackward";
+  CloudArguments clouds;
+  // Copies of the results, as a caller may change those in place.
+  Tensor lowest;
+  Tensor highest;
 
-// It saves copies of both ends, as a caller may change the results in place.
-constexpr Rule kBoundsRule{
-    "ReduceBoundsBackward",
-    [](const Saved& saved, const Tensors& gradients) -> Tensors {
-      const CloudCall call(saved, saved.tensors[0]);
-      const ScalarType type = saved.types[0];
-      if (!gradients[0].defined() || !gradients[1].defined()) {
-        const size_t end = gradients[0].defined() ? 0 : 1;
-        return {call.as_points(
-            tied_with(saved, call, end).spread(call.as_groups(gradients[end]), call.shape, type))};
-      }
-      const std::array<Linear, 2> ends{tied_with(saved, call, 0), tied_with(saved, call, 1)};
-      const auto share = [&](size_t end) {
-        return divided(call.as_groups(gradients[end]), *ends[end].counts, working_type(type));
-      };
-      return {call.as_points(
-          kSpreadBoth->call(share(0), share(1), call.mask, *ends[0].ties, *ends[1].ties, type))};
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& /*outputs*/) {
-      const CloudCall call(saved, tangents[0]);
-      Tensors results;
-      for (size_t end = 0; end < 2; ++end)
-        results.push_back(call.as_result(
-            tied_with(saved, call, end).collect(call.as_cloud(tangents[0]), saved.types[0])));
-      return results;
-    }};
+  auto fields() { return std::tie(clouds, lowest, highest); }
 
-// It saves the mask and both ties.
-constexpr Rule kSpreadBothRule{
-    "ReduceSpreadBothBackward",
-    [](const Saved& saved, const Tensors& gradients) {
-      Tensors results;
-      for (size_t end = 0; end < 2; ++end)
-        results.push_back(Linear{ops::by_mask(saved.given(0)), {}, saved.tensors[1 + end]}.collect(
-            gradients[0], saved.types[end]));
-      return results;
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
-      const auto or_zeros = [&](size_t end) {
-        return tangents[end].defined() ? tangents[end]
-                                       : tangents[1 - end].new_zeros_symint(saved.shapes[end]);
-      };
-      return {kSpreadBoth->call(or_zeros(0), or_zeros(1), saved.given(0), saved.tensors[1],
-                                saved.tensors[2], outputs[0].scalar_type())};
-    }};
+  // The mean of the values that tie with `extreme`.
+  static Linear tied_with(const CloudCall& call, const Tensor& extreme) {
+    const auto [ties, counts] =
+        kTies->call(call.points.detach(), call.mask, call.as_groups(extreme));
+    return {ops::by_mask(call.mask), {}, ties, counts};
+  }
+
+  Tensors backward(const Tensors& gradients) const {
+    const CloudCall call(clouds, lowest);
+    const ScalarType type = clouds.points.type;
+    const Tensor of_lowest = call.as_groups(gradients[0]);
+    const Tensor of_highest = call.as_groups(gradients[1]);
+    if (!of_highest.defined())
+      return {call.as_points(tied_with(call, lowest).spread(of_lowest, call.shape, type))};
+    if (!of_lowest.defined())
+      return {call.as_points(tied_with(call, highest).spread(of_highest, call.shape, type))};
+    const Linear low = tied_with(call, lowest);
+    const Linear high = tied_with(call, highest);
+    return {call.as_points(kSpreadBoth->call(divided(of_lowest, *low.counts, working_type(type)),
+                                             divided(of_highest, *high.counts, working_type(type)),
+                                             call.mask, *low.ties, *high.ties, type))};
+  }
+
+  Tensors jvp(const Tensors& /*outputs*/) const {
+    const CloudCall call(clouds, lowest);
+    const auto tangent_of = [&](const Tensor& extreme) {
+      return call.as_result(tied_with(call, extreme)
+                                .collect(call.as_cloud(clouds.points.tangent), clouds.points.type));
+    };
+    return {tangent_of(lowest), tangent_of(highest)};
+  }
+};
+
+struct SpreadBothRule {
+  static constexpr const char* kName = "ReduceSpreadBothBackward";
+  Input lowest;
+  Input highest;
+  OptionalTensor mask;
+  Tensor lowest_ties;
+  Tensor highest_ties;
+
+  auto fields() { return std::tie(lowest, highest, mask, lowest_ties, highest_ties); }
+
+  Tensors backward(const Tensors& gradients) const {
+    return {Linear{ops::by_mask(mask), {}, lowest_ties}.collect(gradients[0], lowest.type),
+            Linear{ops::by_mask(mask), {}, highest_ties}.collect(gradients[0], highest.type)};
+  }
+
+  Tensors jvp(const Tensors& outputs) const {
+    const auto or_zeros = [](const Input& input, const Input& other) {
+      return input.tangent.defined() ? input.tangent : other.tangent.new_zeros_symint(input.shape);
+    };
+    return {kSpreadBoth->call(or_zeros(lowest, highest), or_zeros(highest, lowest), mask,
+                              lowest_ties, highest_ties, outputs[0].scalar_type())};
+  }
+};
 
 TensorPair bounds(c10::DispatchKeySet keys, const Tensor& points, const OptionalTensor& lengths,
                   const OptionalTensor& mask, bool skip_nonfinite, bool keepdim,
@@ -70,9 +83,9 @@ TensorPair bounds(c10::DispatchKeySet keys, const Tensor& points, const Optional
   const auto [lowest, highest] =
       kBounds.below_autograd(keys, points, lengths, mask, skip_nonfinite, keepdim, fill);
   if (needs_derivative(points)) {
-    CloudCall::attach_to(kBoundsRule, {points}, {lowest, highest},
-                         {lengths, mask, skip_nonfinite, keepdim},
-                         /*needs_points=*/true, lowest.detach().clone(), highest.detach().clone());
+    attach(BoundsRule{saving({points, lengths, mask, skip_nonfinite, keepdim}, NeedsPoints::kYes),
+                      lowest.detach().clone(), highest.detach().clone()},
+           {lowest, highest});
   }
   return {lowest, highest};
 }
@@ -82,7 +95,7 @@ Tensor spread_both(c10::DispatchKeySet keys, const Tensor& lowest, const Tensor&
                    const Tensor& highest_ties, ScalarType dtype) {
   Tensor result =
       kSpreadBoth.below_autograd(keys, lowest, highest, mask, lowest_ties, highest_ties, dtype);
-  attach(kSpreadBothRule, {lowest, highest}, {result}, {mask, lowest_ties, highest_ties});
+  attach(SpreadBothRule{lowest, highest, mask, lowest_ties, highest_ties}, {result});
   return result;
 }
 

@@ -22,23 +22,28 @@ constexpr Operator<ops::marked_normalize> kMarkedNormalize{"reduce::_marked_norm
 constexpr Operator<ops::wide_normalize> kWideNormalize{"reduce::_wide_normalize"};
 constexpr Operator<ops::rescale> kRescale{"reduce::_rescale"};
 
-Tensors centred_alike(const Saved& saved, const Tensors& given) {
-  return {kCenter->call(given[0], std::nullopt, CloudCall(saved, given[0]).mask, false)};
-}
+struct CenterRule {
+  static constexpr const char* kName = "ReduceCenterBackward";
+  CloudArguments clouds;
 
-constexpr Rule kCenterRule{
-    "ReduceCenterBackward", centred_alike,
-    [](const Saved& saved, const Tensors& tangents, const Tensors& /*outputs*/) {
-      return centred_alike(saved, tangents);
-    }};
+  auto fields() { return std::tie(clouds); }
 
-// It saves the scaled points, the radius and the farthest rows.
+  Tensor centred(const Tensor& x) const {
+    return kCenter->call(x, std::nullopt, CloudCall(clouds, x).mask, false);
+  }
+
+  Tensors backward(const Tensors& gradients) const { return {centred(gradients[0])}; }
+  Tensors jvp(const Tensors& /*outputs*/) const { return {centred(clouds.points.tangent)}; }
+};
+
+// A call of normalize with its results, in the shapes that the private operators take.
 struct Normalized : CloudCall {
-  explicit Normalized(const Saved& saved)
-      : CloudCall(saved, saved.tensors[kTensors]),
-        scaled(as_cloud(saved.tensors[kTensors])),
-        radius(saved.tensors[kTensors + 1]),
-        farthest{.lists = ops::by_mask(saved.tensors[kTensors + 2]), .mean = true} {}
+  Normalized(const CloudArguments& clouds, const Tensor& scaled_points, Tensor radius,
+             const Tensor& is_farthest)
+      : CloudCall(clouds, scaled_points),
+        scaled(as_cloud(scaled_points)),
+        radius(std::move(radius)),
+        farthest{.lists = ops::by_mask(is_farthest), .mean = true} {}
 
   Tensor scaled;
   Tensor radius;
@@ -61,50 +66,69 @@ struct Normalized : CloudCall {
   }
 };
 
-constexpr Rule kNormalizeRule{
-    "ReduceNormalizeBackward",
-    [](const Saved& saved, const Tensors& gradients) -> Tensors {
-      const Normalized call(saved);
-      const ScalarType work = working_type(saved.types[0]);
-      const Tensor of_points = gradients[0].defined()
-                                   ? call.as_cloud(gradients[0])
-                                   : call.scaled.new_zeros({}).expand_as(call.scaled);
-      const Tensor centre = call.mean().collect(of_points, work);
-      Tensor along = call.sum().weighted_by(of_points).collect(call.scaled, work);
-      // y adds up to zero, but not once it is rounded to a half type, and N errors would add up
-      // here.
-      if (work != saved.types[0])
-        along = along.sub(times(centre, call.sum().collect(call.scaled, work)));
-      Tensor of_radius = call.over_radius(Normalized::across_columns(along)).neg();
-      if (gradients[2].defined()) of_radius = of_radius.add(gradients[2].unsqueeze(-1));
-      const Tensor pulls = call.farthest.spread(of_radius, call.shape, work).squeeze(-1);
-      const Tensor of_centroid =
-          plus(call.sum().weighted_by(pulls).collect(call.scaled, work).neg(),
-               call.as_cloud(gradients[1]));
-      return {call.rescaled(of_points, centre, pulls, call.over_count(of_centroid, work))};
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
-      const Normalized call(saved);
-      const Tensor tangent = call.as_cloud(tangents[0]).to(saved.types[0]);
-      const Tensor centre = call.mean().collect(tangent, at::kDouble);
-      const Tensor growth = Normalized::across_columns(call.farthest.collect(
-          times(call.scaled, tangent.sub(centre.unsqueeze(-2))), at::kDouble));
-      const Tensor pulls = call.for_each_row(call.over_radius(growth).neg());
-      return {call.rescaled(tangent, centre, pulls, std::nullopt),
-              call.as_points(rounded(centre, saved.types[0])),
-              rounded(growth.squeeze(-1), outputs[2].scalar_type())};
-    }};
+struct NormalizeRule {
+  static constexpr const char* kName = "ReduceNormalizeBackward";
+  CloudArguments clouds;
+  Tensor scaled;
+  Tensor radius;
+  Tensor is_farthest;
 
-// The inputs of _rescale but the shift, then the mask: in float64, and ready to broadcast. Only
-// higher derivatives come here, so torch's own arithmetic will do.
+  auto fields() { return std::tie(clouds, scaled, radius, is_farthest); }
+
+  Tensors backward(const Tensors& gradients) const {
+    const Normalized call(clouds, scaled, radius, is_farthest);
+    const ScalarType work = working_type(clouds.points.type);
+    const Tensor of_points = gradients[0].defined()
+                                 ? call.as_cloud(gradients[0])
+                                 : call.scaled.new_zeros({}).expand_as(call.scaled);
+    const Tensor centre = call.mean().collect(of_points, work);
+    Tensor along = call.sum().weighted_by(of_points).collect(call.scaled, work);
+    // y adds up to zero until it is rounded to a half type. Its N errors must not add up here.
+    if (work != clouds.points.type)
+      along = along.sub(times(centre, call.sum().collect(call.scaled, work)));
+    Tensor of_radius = call.over_radius(Normalized::across_columns(along)).neg();
+    if (gradients[2].defined()) of_radius = of_radius.add(gradients[2].unsqueeze(-1));
+    const Tensor pulls = call.farthest.spread(of_radius, call.shape, work).squeeze(-1);
+    const Tensor of_centroid = plus(call.sum().weighted_by(pulls).collect(call.scaled, work).neg(),
+                                    call.as_cloud(gradients[1]));
+    return {call.rescaled(of_points, centre, pulls, call.over_count(of_centroid, work))};
+  }
+
+  Tensors jvp(const Tensors& outputs) const {
+    const Normalized call(clouds, scaled, radius, is_farthest);
+    const Tensor tangent = call.as_cloud(clouds.points.tangent).to(clouds.points.type);
+    const Tensor centre = call.mean().collect(tangent, at::kDouble);
+    const Tensor growth = Normalized::across_columns(
+        call.farthest.collect(times(call.scaled, tangent.sub(centre.unsqueeze(-2))), at::kDouble));
+    const Tensor pulls = call.for_each_row(call.over_radius(growth).neg());
+    return {call.rescaled(tangent, centre, pulls, std::nullopt),
+            call.as_points(rounded(centre, clouds.points.type)),
+            rounded(growth.squeeze(-1), outputs[2].scalar_type())};
+  }
+};
+
+// The values that the derivatives of _rescale need.
+struct RescaleArguments {
+  Tensor points;
+  OptionalTensor mask;
+  Tensor centre;
+  Tensor radius;
+  Tensor pulls;
+  Tensor scaled;
+
+  auto fields() { return std::tie(points, mask, centre, radius, pulls, scaled); }
+};
+
+// The same values in float64, and ready to broadcast. Only higher derivatives come here, so torch's
+// own arithmetic will do.
 struct Rescaled {
-  explicit Rescaled(const Saved& saved)
-      : mask(saved.given(5)),
-        scales(each_cloud(saved.tensors[2]).ne(0)),
-        divisor(at::where(scales, each_cloud(saved.tensors[2]), 1)),
-        quotients(kept(saved.tensors[0].sub(saved.tensors[1].unsqueeze(-2))).div(divisor)),
-        pulls(saved.tensors[3].unsqueeze(-1)),
-        scaled(kept(saved.tensors[4])) {}
+  explicit Rescaled(const RescaleArguments& given)
+      : mask(given.mask),
+        scales(each_cloud(given.radius).ne(0)),
+        divisor(at::where(scales, each_cloud(given.radius), 1)),
+        quotients(kept(given.points.sub(given.centre.unsqueeze(-2))).div(divisor)),
+        pulls(given.pulls.unsqueeze(-1)),
+        scaled(kept(given.scaled)) {}
 
   static Tensor each_cloud(const Tensor& x) {
     return x.unsqueeze(-1).unsqueeze(-1).to(at::kDouble);
@@ -122,40 +146,49 @@ struct Rescaled {
   Tensor scaled;
 };
 
-constexpr Rule kRescaleRule{
-    "ReduceRescaleBackward",
-    [](const Saved& saved, const Tensors& gradients) -> Tensors {
-      const Rescaled call(saved);
-      const Tensor gradient = call.kept(gradients[0]);
-      const Tensor share = gradient.div(call.divisor);
-      return {share,
-              share.sum(-2).neg(),
-              share.mul(call.quotients).mul(call.scales).sum({-2, -1}).neg(),
-              gradient.mul(call.scaled).sum(-1),
-              gradient.mul(call.pulls),
-              saved.wanted[5] ? gradient.sum(-2) : Tensor()};
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
-      const Rescaled call(saved);
-      Tensor moved = call.scaled.new_zeros({}).expand_as(call.scaled);
-      if (tangents[0].defined()) moved = moved.add(tangents[0]);
-      if (tangents[1].defined()) moved = moved.sub(tangents[1].unsqueeze(-2));
-      if (tangents[2].defined())
-        moved = moved.sub(call.quotients.mul(Rescaled::each_cloud(tangents[2]).mul(call.scales)));
-      moved = moved.div(call.divisor);
-      if (tangents[3].defined()) moved = moved.add(call.scaled.mul(tangents[3].unsqueeze(-1)));
-      if (tangents[4].defined()) moved = moved.add(call.pulls.mul(tangents[4]));
-      if (tangents[5].defined()) moved = moved.add(tangents[5].unsqueeze(-2));
-      return {call.kept(moved).to(outputs[0].scalar_type())};
-    }};
+struct RescaleRule {
+  static constexpr const char* kName = "ReduceRescaleBackward";
+  Input points;
+  Input centre;
+  Input radius;
+  Input pulls;
+  Input scaled;
+  Input shift;
+  RescaleArguments values;
+
+  auto fields() { return std::tie(points, centre, radius, pulls, scaled, shift, values); }
+
+  Tensors backward(const Tensors& gradients) const {
+    const Rescaled call(values);
+    const Tensor gradient = call.kept(gradients[0]);
+    const Tensor share = gradient.div(call.divisor);
+    return {share,
+            share.sum(-2).neg(),
+            share.mul(call.quotients).mul(call.scales).sum({-2, -1}).neg(),
+            gradient.mul(call.scaled).sum(-1),
+            gradient.mul(call.pulls),
+            shift.is_wanted ? gradient.sum(-2) : Tensor()};
+  }
+
+  Tensors jvp(const Tensors& outputs) const {
+    const Rescaled call(values);
+    Tensor moved = call.scaled.new_zeros({}).expand_as(call.scaled);
+    if (points.tangent.defined()) moved = moved.add(points.tangent);
+    if (centre.tangent.defined()) moved = moved.sub(centre.tangent.unsqueeze(-2));
+    if (radius.tangent.defined())
+      moved = moved.sub(call.quotients.mul(Rescaled::each_cloud(radius.tangent).mul(call.scales)));
+    moved = moved.div(call.divisor);
+    if (pulls.tangent.defined()) moved = moved.add(call.scaled.mul(pulls.tangent.unsqueeze(-1)));
+    if (scaled.tangent.defined()) moved = moved.add(call.pulls.mul(scaled.tangent));
+    if (shift.tangent.defined()) moved = moved.add(shift.tangent.unsqueeze(-2));
+    return {call.kept(moved).to(outputs[0].scalar_type())};
+  }
+};
 
 Tensor center(c10::DispatchKeySet keys, const Tensor& points, const OptionalTensor& lengths,
               const OptionalTensor& mask, bool skip_nonfinite) {
   Tensor result = kCenter.below_autograd(keys, points, lengths, mask, skip_nonfinite);
-  if (needs_derivative(points)) {
-    CloudCall::attach_to(kCenterRule, {points}, {result}, {lengths, mask, skip_nonfinite},
-                         /*needs_points=*/false);
-  }
+  attach(CenterRule{saving({points, lengths, mask, skip_nonfinite}, NeedsPoints::kNo)}, {result});
   return result;
 }
 
@@ -179,9 +212,8 @@ FourTensors marked_normalize(c10::DispatchKeySet keys, const Tensor& points,
                              bool skip_nonfinite) {
   const auto [scaled, centroid, radius, farthest] =
       kOperator.below_autograd(keys, points, lengths, mask, skip_nonfinite);
-  CloudCall::attach_to(kNormalizeRule, {points}, {scaled, centroid, radius},
-                       {lengths, mask, skip_nonfinite}, /*needs_points=*/false, scaled, radius,
-                       farthest);
+  const CloudArguments clouds = saving({points, lengths, mask, skip_nonfinite}, NeedsPoints::kNo);
+  attach(NormalizeRule{clouds, scaled, radius, farthest}, {scaled, centroid, radius});
   return {scaled, centroid, radius, farthest};
 }
 
@@ -189,8 +221,8 @@ Tensor rescale(c10::DispatchKeySet keys, const Tensor& points, const OptionalTen
                const Tensor& centre, const Tensor& radius, const Tensor& pulls,
                const Tensor& scaled, const OptionalTensor& shift) {
   Tensor result = kRescale.below_autograd(keys, points, mask, centre, radius, pulls, scaled, shift);
-  attach(kRescaleRule, {points, centre, radius, pulls, scaled, shift}, {result},
-         {points, centre, radius, pulls, scaled, mask});
+  const RescaleArguments values{points, mask, centre, radius, pulls, scaled};
+  attach(RescaleRule{points, centre, radius, pulls, scaled, shift, values}, {result});
   return result;
 }
 

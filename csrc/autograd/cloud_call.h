@@ -23,46 +23,44 @@ inline std::pair<c10::DimVector, int64_t> broadcast_dims_first(c10::SymIntArrayR
   return {dims, count};
 }
 
+// The arguments of an operator on clouds, as a field of its rule.
+struct CloudArguments {
+  Input points;
+  OptionalTensor lengths;
+  OptionalTensor mask;
+  bool skip_nonfinite = false;
+  bool keepdim = false;
+  Tensor point_values;
+
+  auto fields() { return std::tie(points, lengths, mask, skip_nonfinite, keepdim, point_values); }
+};
+
+enum class NeedsPoints : bool { kNo, kYes };
+
+// With skip_nonfinite every rule needs the points' values, as they tell which points are kept.
+inline CloudArguments saving(CloudArguments arguments, NeedsPoints needs_points) {
+  if (needs_points == NeedsPoints::kYes || arguments.skip_nonfinite)
+    arguments.point_values = arguments.points.argument;
+  return arguments;
+}
+
 class CloudCall {
  public:
-  // The first input is the points. They are saved first, if they are needed, and the rule's `own`
-  // tensors from kTensors on.
-  static constexpr size_t kTensors = 3;
-
-  struct Choice {
-    const OptionalTensor& lengths;
-    const OptionalTensor& mask;
-    bool skip_nonfinite;
-    bool keepdim = false;
-    int64_t correction = 0;
-  };
-
-  static void attach_to(const Rule& rule, at::ArrayRef<OptionalTensor> inputs,
-                        const Tensors& outputs, const Choice& choice, bool needs_points,
-                        const OptionalTensor& first = {}, const OptionalTensor& second = {},
-                        const OptionalTensor& third = {}) {
-    const bool keeps_points = needs_points || choice.skip_nonfinite;
-    attach(rule, inputs, outputs,
-           {keeps_points ? inputs[0] : std::nullopt, choice.lengths, choice.mask, first, second,
-            third},
-           {choice.skip_nonfinite ? 1 : 0, choice.keepdim ? 1 : 0, choice.correction});
-  }
-
   // `like` is on the points' device.
-  CloudCall(const Saved& saved, const Tensor& like)
-      : shape(saved.shapes[0]), is_flat_(shape.size() == 1), keepdim_(saved.options[1] != 0) {
+  CloudCall(const CloudArguments& arguments, const Tensor& like)
+      : shape(arguments.points.shape), is_flat_(shape.size() == 1), keepdim_(arguments.keepdim) {
     if (is_flat_) shape.emplace_back(1);
-    points = as_cloud(saved.tensors[0]);
-    const bool skip_nonfinite = saved.options[0] != 0;
-    if (skip_nonfinite || saved.given(1)) {
+    points = as_cloud(arguments.point_values);
+    if (arguments.skip_nonfinite || arguments.lengths) {
       const Tensor stand_in = points.defined() ? points : like.new_empty({}).expand_symint(shape);
-      mask = kKept->call(stand_in.detach(), saved.given(1), saved.given(2), skip_nonfinite);
-    } else if (saved.given(2)) {
-      mask = for_each_row(saved.tensors[2]);
+      mask = kKept->call(stand_in.detach(), arguments.lengths, arguments.mask,
+                         arguments.skip_nonfinite);
+    } else if (arguments.mask) {
+      mask = for_each_row(*arguments.mask);
     }
   }
 
-  std::vector<c10::SymInt> shape;  // [..., N, C]
+  Shape shape;  // [..., N, C]
   Tensor points;
   OptionalTensor mask;  // [..., N], unless every point is kept
 
@@ -81,20 +79,20 @@ class CloudCall {
   }
 
   // `backward(type)` gives the gradients of the points and of a weight for each row, the second in
-  // that type. This adds those up exactly where the weights, the second input, were broadcast.
+  // that type. This adds those up exactly where the weights were broadcast.
   template <class Backward>
-  Tensors with_summed_weights(const Saved& saved, const Backward& backward) const {
-    if (!saved.wanted[1]) return backward(std::nullopt);
-    const auto [dims, broadcast] = broadcast_dims_first(saved.shapes[1], rows_shape());
-    if (broadcast == 0) return backward(saved.types[1]);
+  Tensors with_summed_weights(const Input& weights, const Backward& backward) const {
+    if (!weights.is_wanted) return backward(std::nullopt);
+    const auto [dims, broadcast] = broadcast_dims_first(weights.shape, rows_shape());
+    if (broadcast == 0) return backward(weights.type);
     Tensors results = backward(at::kDouble);
     const Tensor entries = results[1].permute(dims);
     const Tensor rows =
         entries.reshape_symint({c10::multiply_integers(entries.sym_sizes().slice(0, broadcast)),
-                                c10::multiply_integers(saved.shapes[1])});
+                                c10::multiply_integers(weights.shape)});
     results[1] = Linear{ops::by_mask(std::nullopt)}
-                     .collect(rows, saved.types[1])
-                     .reshape_symint(saved.shapes[1]);
+                     .collect(rows, weights.type)
+                     .reshape_symint(weights.shape);
     return results;
   }
 

@@ -112,7 +112,7 @@ class CovarianceCall {
       results[0] = transformed(sum_, x_, centre, matrix, mended, *x_type);
     }
     if (!weights_type) return results;
-    std::vector<c10::SymInt> shape = matrix.sym_sizes().vec();
+    Shape shape = matrix.sym_sizes().vec();
     shape.resize(shape.size() - 2);
     const Tensor of_divisor = summed_products(matrix, covariance(), shape, at::kDouble).neg();
     if (!reliability) {
@@ -175,43 +175,54 @@ class CovarianceCall {
   Tensor total_;  // as [..., 1], unless it is N for every cloud
 };
 
-CovarianceCall of_clouds(const Saved& saved, const CloudCall& call) {
-  Linear sum = call.sum();
-  if (saved.given(CloudCall::kTensors))
-    sum.weights = call.for_each_row(saved.tensors[CloudCall::kTensors]);
-  return {sum, saved.tensors[0], saved.shapes[0].size() == 1, saved.options[2]};
-}
+struct CovarianceRule {
+  static constexpr const char* kName = "ReduceCovarianceBackward";
+  CloudArguments clouds;
+  Input weights;
+  OptionalTensor weight_values;
+  int64_t correction = 0;
 
-// Both rules' inputs are the rows and the weights, and they save both.
-constexpr Rule kCovarianceRule{
-    "ReduceCovarianceBackward",
-    [](const Saved& saved, const Tensors& gradients) {
-      const CloudCall call(saved, saved.tensors[0]);
-      return call.with_summed_weights(saved, [&](OptionalType weights_type) {
-        return of_clouds(saved, call).backward(gradients, type_if_wanted(saved, 0), weights_type);
-      });
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) {
-      const CloudCall call(saved, saved.tensors[0]);
-      return of_clouds(saved, call)
-          .jvp(tangents[0], call.for_each_row(tangents[1]), outputs[0].scalar_type());
-    }};
+  auto fields() { return std::tie(clouds, weights, weight_values, correction); }
 
-// `like` has a row for each group.
-CovarianceCall of_groups(const Saved& saved, const Tensor& like) {
-  return {Linear::from(saved, like.sym_sizes()), saved.tensors[Linear::kTensors],
-          saved.shapes[0].size() == 1, saved.options[2]};
-}
+  CovarianceCall covariance_of(const CloudCall& call) const {
+    Linear sum = call.sum();
+    if (weight_values) sum.weights = call.for_each_row(*weight_values);
+    return {sum, clouds.point_values, clouds.points.shape.size() == 1, correction};
+  }
 
-constexpr Rule kGroupCovarianceRule{
-    "ReduceGroupCovarianceBackward",
-    [](const Saved& saved, const Tensors& gradients) {
-      return of_groups(saved, gradients[gradients[0].defined() ? 0 : 1])
-          .backward(gradients, type_if_wanted(saved, 0), type_if_wanted(saved, 1));
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) {
-      return of_groups(saved, outputs[0]).jvp(tangents[0], tangents[1], outputs[0].scalar_type());
-    }};
+  Tensors backward(const Tensors& gradients) const {
+    const CloudCall call(clouds, clouds.point_values);
+    return call.with_summed_weights(weights, [&](OptionalType weights_type) {
+      return covariance_of(call).backward(gradients, clouds.points.type_if_wanted(), weights_type);
+    });
+  }
+
+  Tensors jvp(const Tensors& outputs) const {
+    const CloudCall call(clouds, clouds.point_values);
+    return covariance_of(call).jvp(clouds.points.tangent, call.for_each_row(weights.tangent),
+                                   outputs[0].scalar_type());
+  }
+};
+
+struct GroupCovarianceRule {
+  static constexpr const char* kName = "ReduceGroupCovarianceBackward";
+  Input x;
+  Input weights;
+  Linear sum;
+  Tensor x_values;
+  int64_t correction = 0;
+
+  auto fields() { return std::tie(x, weights, sum, x_values, correction); }
+  CovarianceCall call() const { return {sum, x_values, x.shape.size() == 1, correction}; }
+
+  Tensors backward(const Tensors& gradients) const {
+    return call().backward(gradients, x.type_if_wanted(), weights.type_if_wanted());
+  }
+
+  Tensors jvp(const Tensors& outputs) const {
+    return call().jvp(x.tangent, weights.tangent, outputs[0].scalar_type());
+  }
+};
 
 TensorPair covariance(c10::DispatchKeySet keys, const Tensor& points, const OptionalTensor& lengths,
                       const OptionalTensor& mask, bool skip_nonfinite, int64_t correction,
@@ -219,11 +230,8 @@ TensorPair covariance(c10::DispatchKeySet keys, const Tensor& points, const Opti
                       const OptionalScalar& fill) {
   const auto [mean, matrix] = kCovariance.below_autograd(
       keys, points, lengths, mask, skip_nonfinite, correction, dtype, weights, fill);
-  if (needs_derivative(points) || needs_derivative(weights)) {
-    CloudCall::attach_to(kCovarianceRule, {points, weights}, {mean, matrix},
-                         {lengths, mask, skip_nonfinite, false, correction}, /*needs_points=*/true,
-                         weights);
-  }
+  const CloudArguments clouds = saving({points, lengths, mask, skip_nonfinite}, NeedsPoints::kYes);
+  attach(CovarianceRule{clouds, weights, weights, correction}, {mean, matrix});
   return {mean, matrix};
 }
 
@@ -234,12 +242,10 @@ TensorPair group_covariance(c10::DispatchKeySet keys, const Tensor& x, const Opt
                             int64_t correction, const OptionalScalar& fill, OptionalType dtype) {
   const auto [mean, matrix] = kGroupCovariance.below_autograd(
       keys, x, index, num_groups, ptr, order, weights, correction, fill, dtype);
-  if (needs_derivative(x) || needs_derivative(weights)) {
-    const ops::Lists lists =
-        ops::by_index_or_ptr("group_covariance", x, index, num_groups, ptr, order);
-    attach(kGroupCovarianceRule, {x, weights}, {mean, matrix},
-           {lists.list, order, weights, {}, {}, x}, {lists.form, 0, correction});
-  }
+  const ops::Lists lists =
+      ops::by_index_or_ptr("group_covariance", x, index, num_groups, ptr, order);
+  attach(GroupCovarianceRule{x, weights, {lists.sized_like(mean), weights}, x, correction},
+         {mean, matrix});
   return {mean, matrix};
 }
 

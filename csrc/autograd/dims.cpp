@@ -11,49 +11,58 @@ namespace {
 
 constexpr Operator<ops::sum> kSum{"reduce::sum"};
 
-// The options of both rules are the reduced dimensions, in rising order.
+// The input of a sum or mean over dimensions.
+struct OverDims {
+  Input x;
+  std::vector<int64_t> dims;  // in rising order
 
-bool has_kept_dims(const Saved& saved, const Tensor& result) {
-  return result.dim() == std::ssize(saved.shapes[0]);
-}
+  auto fields() { return std::tie(x, dims); }
 
-// All values of a result get the same, so a view will do.
-Tensor to_each_value(const Saved& saved, Tensor share) {
-  if (share.dim() > 0 && !has_kept_dims(saved, share)) {
-    for (const int64_t d : saved.options) share = share.unsqueeze(d);
+  bool keeps_dims(const Tensor& result) const { return result.dim() == std::ssize(x.shape); }
+
+  // All values of a result get the same share, so a view will do.
+  Tensor to_each_value(Tensor share) const {
+    if (share.dim() > 0 && !keeps_dims(share)) {
+      for (const int64_t d : dims) share = share.unsqueeze(d);
+    }
+    return share.expand_symint(x.shape);
   }
-  return share.expand_symint(saved.shapes[0]);
-}
 
-// A 0-d input has none, and takes dimension 0.
-std::vector<int64_t> dim_of(const Saved& saved) {
-  return saved.options.empty() ? std::vector<int64_t>{0} : saved.options;
-}
+  // A 0-d input has no dimension, but the operators take dimension 0 for it.
+  std::vector<int64_t> dim_argument() const {
+    return dims.empty() ? std::vector<int64_t>{0} : dims;
+  }
+};
 
-constexpr Rule kSumRule{
-    "ReduceSumBackward",
-    [](const Saved& saved, const Tensors& gradients) -> Tensors {
-      const bool is_own = gradients[0].scalar_type() == saved.types[0];
-      return {to_each_value(saved, is_own ? gradients[0] : rounded(gradients[0], saved.types[0]))};
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
-      return {kSum->call(tangents[0], outputs[0].scalar_type(), dim_of(saved),
-                         has_kept_dims(saved, outputs[0]))};
-    }};
+struct SumRule : OverDims {
+  static constexpr const char* kName = "ReduceSumBackward";
 
-constexpr Rule kMeanOverDimsRule{
-    "ReduceMeanOverDimsBackward",
-    [](const Saved& saved, const Tensors& gradients) -> Tensors {
-      c10::SymInt count = 1;
-      for (const int64_t d : saved.options) count *= saved.shapes[0][d];
-      return {
-          to_each_value(saved, kQuotient->call(gradients[0], std::nullopt, count, saved.types[0]))};
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
-      return {kMean->call(tangents[0], std::nullopt, std::nullopt, std::nullopt,
-                          /*skip_nonfinite=*/false, has_kept_dims(saved, outputs[0]), /*fill=*/0,
-                          outputs[0].scalar_type(), dim_of(saved))};
-    }};
+  Tensors backward(const Tensors& gradients) const {
+    const Tensor& gradient = gradients[0];
+    return {to_each_value(gradient.scalar_type() == x.type ? gradient : rounded(gradient, x.type))};
+  }
+
+  Tensors jvp(const Tensors& outputs) const {
+    return {
+        kSum->call(x.tangent, outputs[0].scalar_type(), dim_argument(), keeps_dims(outputs[0]))};
+  }
+};
+
+struct MeanOverDimsRule : OverDims {
+  static constexpr const char* kName = "ReduceMeanOverDimsBackward";
+
+  Tensors backward(const Tensors& gradients) const {
+    c10::SymInt count = 1;
+    for (const int64_t d : dims) count *= x.shape[d];
+    return {to_each_value(kQuotient->call(gradients[0], std::nullopt, count, x.type))};
+  }
+
+  Tensors jvp(const Tensors& outputs) const {
+    return {kMean->call(x.tangent, std::nullopt, std::nullopt, std::nullopt,
+                        /*skip_nonfinite=*/false, keeps_dims(outputs[0]), /*fill=*/0,
+                        outputs[0].scalar_type(), dim_argument())};
+  }
+};
 
 Tensor sum(c10::DispatchKeySet keys, const Tensor& x, OptionalType dtype,
            at::OptionalIntArrayRef dim, bool keepdim) {
@@ -74,7 +83,8 @@ Tensor sum_under_autocast(const Tensor& x, OptionalType dtype, at::OptionalIntAr
 void attach_over_dims(const Tensor& x, const Tensor& result, at::OptionalIntArrayRef dim,
                       bool is_mean) {
   const ops::Dims dims(ops::Checks(is_mean ? "mean" : "sum", "x", x), dim);
-  attach(is_mean ? kMeanOverDimsRule : kSumRule, {x}, {result}, {}, dims.list());
+  const OverDims input{x, at::IntArrayRef(dims.list()).vec()};
+  is_mean ? attach(MeanOverDimsRule{input}, {result}) : attach(SumRule{input}, {result});
 }
 
 TORCH_LIBRARY_IMPL(reduce, Autograd, library) { library.impl("sum", TORCH_FN(sum)); }

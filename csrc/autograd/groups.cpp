@@ -11,42 +11,73 @@ constexpr Operator<ops::segment> kSegment{"reduce::segment"};
 constexpr Operator<ops::scatter> kScatter{"reduce::scatter"};
 constexpr Operator<ops::group_min> kGroupMin{"reduce::group_min"};
 constexpr Operator<ops::group_max> kGroupMax{"reduce::group_max"};
+constexpr Operator<ops::strict_scatter> kStrictScatter{"reduce::_strict_scatter"};
+constexpr Operator<ops::strict_gather> kStrictGather{"reduce::_strict_gather"};
+constexpr Operator<ops::strict_group_extreme> kStrictGroupExtreme{"reduce::_strict_group_extreme"};
+constexpr Operator<ops::strict_extremes> kStrictExtremes{"reduce::_strict_extremes"};
 
-WeightedMean weighted_groups(const Saved& saved, const Tensor& groups) {
-  return {Linear::from(saved, groups.sym_sizes()), saved.shapes[0], saved.tensors[Linear::kTensors],
-          saved.tensors[Linear::kTensors + 1]};
-}
+struct WeightedGroupsRule {
+  static constexpr const char* kName = "ReduceWeightedGroupsBackward";
+  Input x;
+  Input weights;
+  Linear linear;
+  // These two are there if the weights need a derivative.
+  Tensor x_values;
+  Tensor precise_mean;
 
-// Its inputs are the rows and the weights. For the sake of those it saves the rows and the mean.
-constexpr Rule kWeightedGroupsRule{
-    "ReduceWeightedGroupsBackward",
-    [](const Saved& saved, const Tensors& gradients) {
-      const Tensor gradient = both_gradients(gradients);
-      return weighted_groups(saved, gradient)
-          .backward(gradient, type_if_wanted(saved, 0), type_if_wanted(saved, 1));
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) {
-      return weighted_groups(saved, outputs[0]).jvp(tangents[0], tangents[1], outputs);
-    }};
+  auto fields() { return std::tie(x, weights, linear, x_values, precise_mean); }
+  WeightedMean mean() const { return {linear, x.shape, x_values, precise_mean}; }
 
-// It saves the index.
-constexpr Rule kGatherRule{
-    "ReduceGatherBackward",
-    [](const Saved& saved, const Tensors& gradients) -> Tensors {
-      const Tensor index = saved.tensors[0].reshape(-1);
-      std::vector<c10::SymInt> shape = saved.shapes[0];
-      const Linear linear{
-          ops::by_index(index, std::exchange(shape[0], index.sym_size(0)), std::nullopt)};
-      return {linear.collect(gradients[0].reshape_symint(shape), saved.types[0])};
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& /*outputs*/) -> Tensors {
-      return {kGather->call(tangents[0], saved.tensors[0], 0)};
-    }};
+  Tensors backward(const Tensors& gradients) const {
+    return mean().backward(both_gradients(gradients), x.type_if_wanted(), weights.type_if_wanted());
+  }
+
+  Tensors jvp(const Tensors& outputs) const {
+    return mean().jvp(x.tangent, weights.tangent, outputs);
+  }
+};
+
+struct GatherRule {
+  static constexpr const char* kName = "ReduceGatherBackward";
+  Input x;
+  Tensor index;
+
+  auto fields() { return std::tie(x, index); }
+
+  Tensors backward(const Tensors& gradients) const {
+    const Tensor flat_index = index.reshape(-1);
+    Shape members_shape = x.shape;
+    members_shape[0] = flat_index.sym_size(0);
+    const Linear linear{ops::by_index(flat_index, x.shape[0], std::nullopt)};
+    return {linear.collect(gradients[0].reshape_symint(members_shape), x.type)};
+  }
+
+  Tensors jvp(const Tensors& /*outputs*/) const { return {kGather->call(x.tangent, index, 0)}; }
+};
 
 TensorTriple find_with_ties(const Tensor& x, const ops::Lists& lists, std::string_view reduce,
                             const at::Scalar& fill, OptionalType dtype, bool first) {
+  if (lists.is_strict)
+    return kStrictExtremes->call(x, lists.form, lists.list, lists.num_groups, reduce, dtype, first);
   return kExtremes->call(x, lists.form, lists.list, lists.order, lists.num_groups, reduce, fill,
                          dtype, first);
+}
+
+// The extremes and their rows.
+TensorPair find_first_ties(const Tensor& x, const ops::Lists& lists, std::string_view reduce,
+                           const at::Scalar& fill) {
+  const auto [values, ties, indices] =
+      find_with_ties(x, lists, reduce, fill, std::nullopt, /*first=*/true);
+  return {values, indices};
+}
+
+// An extreme has the derivatives of the mean of its ties. `results` are those of ops::extremes().
+TensorTriple with_rule_of_ties(const Tensor& x, const ops::Lists& lists, bool first,
+                               TensorTriple results) {
+  const auto& [values, ties, counts] = results;
+  const Linear linear{lists.sized_like(values), {}, ties, first ? OptionalTensor() : counts};
+  attach(CollectRule{.x = x, .linear = linear}, {values});
+  return results;
 }
 
 // `run()` is the operator itself.
@@ -62,10 +93,12 @@ Tensor reduce_groups(const Tensor& x, const ops::Lists& lists, std::string_view 
     return std::get<0>(kPreciseGroupMean->call(x, lists.form, lists.list, lists.order,
                                                lists.num_groups, *weights, fill, dtype));
   Tensor result = run();
-  const bool by_weight = is_mean && is_given(weights);
-  Linear{lists, weights, {}, {}, is_mean && !by_weight}.attach_with(
-      by_weight ? kWeightedGroupsRule : kCollectRule, {x, weights}, {result},
-      for_sake_of(weights, x));
+  if (is_mean && is_given(weights)) {
+    attach(WeightedGroupsRule{x, weights, {lists.sized_like(result), weights}}, {result});
+  } else {
+    const Linear linear{lists.sized_like(result), weights, {}, {}, is_mean};
+    attach(CollectRule{x, weights, linear, for_sake_of(weights, x)}, {result});
+  }
   return result;
 }
 
@@ -89,14 +122,22 @@ Tensor scatter(c10::DispatchKeySet keys, const Tensor& x, const Tensor& index,
                        });
 }
 
+Tensor strict_scatter(c10::DispatchKeySet keys, const Tensor& x, const Tensor& index,
+                      c10::SymInt num_groups, std::string_view reduce, OptionalType dtype) {
+  const ops::Lists lists = ops::strictly(ops::by_index(index, num_groups, std::nullopt));
+  return reduce_groups(x, lists, reduce, 0, dtype, std::nullopt, [&] {
+    return kStrictScatter.below_autograd(keys, x, index, num_groups, reduce, dtype);
+  });
+}
+
 TensorPair precise_group_mean(c10::DispatchKeySet keys, const Tensor& x, int64_t form,
                               const OptionalTensor& list, const OptionalTensor& order,
                               c10::SymInt num_groups, const Tensor& weights, const at::Scalar& fill,
                               OptionalType dtype) {
   const auto [mean, precise] = kPreciseGroupMean.below_autograd(keys, x, form, list, order,
                                                                 num_groups, weights, fill, dtype);
-  Linear{{form, list, order}, weights}.attach_with(kWeightedGroupsRule, {x, weights},
-                                                   {mean, precise}, x, precise);
+  const Linear linear{{form, list, order, mean.sym_size(0)}, weights};
+  attach(WeightedGroupsRule{x, weights, linear, x, precise}, {mean, precise});
   return {mean, precise};
 }
 
@@ -104,11 +145,17 @@ TensorTriple extremes(c10::DispatchKeySet keys, const Tensor& x, int64_t form,
                       const OptionalTensor& list, const OptionalTensor& order,
                       c10::SymInt num_groups, std::string_view reduce, const at::Scalar& fill,
                       OptionalType dtype, bool first) {
-  const auto [values, ties, counts] =
-      kExtremes.below_autograd(keys, x, form, list, order, num_groups, reduce, fill, dtype, first);
-  Linear{{form, list, order}, {}, ties, first ? OptionalTensor() : counts}.attach_with(
-      kCollectRule, {x, std::nullopt}, {values});
-  return {values, ties, counts};
+  return with_rule_of_ties(
+      x, {form, list, order}, first,
+      kExtremes.below_autograd(keys, x, form, list, order, num_groups, reduce, fill, dtype, first));
+}
+
+TensorTriple strict_extremes(c10::DispatchKeySet keys, const Tensor& x, int64_t form,
+                             const OptionalTensor& list, c10::SymInt num_groups,
+                             std::string_view reduce, OptionalType dtype, bool first) {
+  return with_rule_of_ties(
+      x, {form, list}, first,
+      kStrictExtremes.below_autograd(keys, x, form, list, num_groups, reduce, dtype, first));
 }
 
 template <bool kIsMaximum>
@@ -121,9 +168,17 @@ TensorPair pick(c10::DispatchKeySet keys, const Tensor& x, const OptionalTensor&
   }
   const ops::Lists lists = ops::by_index_or_ptr(kIsMaximum ? "group_max" : "group_min", x, index,
                                                 num_groups, ptr, order);
-  const auto [values, ties, indices] =
-      find_with_ties(x, lists, kIsMaximum ? "max" : "min", fill, std::nullopt, /*first=*/true);
-  return {values, indices};
+  return find_first_ties(x, lists, kIsMaximum ? "max" : "min", fill);
+}
+
+TensorPair strict_group_extreme(c10::DispatchKeySet keys, const Tensor& x,
+                                const OptionalTensor& index, OptionalSize num_groups,
+                                const OptionalTensor& ptr, std::string_view reduce) {
+  if (!needs_derivative(x))
+    return kStrictGroupExtreme.below_autograd(keys, x, index, num_groups, ptr, reduce);
+  const ops::Lists lists =
+      ops::by_index_or_ptr("_strict_group_extreme", x, index, num_groups, ptr, std::nullopt);
+  return find_first_ties(x, ops::strictly(lists), reduce, 0);
 }
 
 // NOLINTEND(performance-unnecessary-value-param)
@@ -131,7 +186,13 @@ TensorPair pick(c10::DispatchKeySet keys, const Tensor& x, const OptionalTensor&
 Tensor gather(c10::DispatchKeySet keys, const Tensor& x, const Tensor& index,
               const at::Scalar& fill) {
   Tensor result = kGather.below_autograd(keys, x, index, fill);
-  attach(kGatherRule, {x}, {result}, {index});
+  attach(GatherRule{x, index}, {result});
+  return result;
+}
+
+Tensor strict_gather(c10::DispatchKeySet keys, const Tensor& x, const Tensor& index) {
+  Tensor result = kStrictGather.below_autograd(keys, x, index);
+  attach(GatherRule{x, index}, {result});
   return result;
 }
 
@@ -145,6 +206,10 @@ TORCH_LIBRARY_IMPL(reduce, Autograd, library) {
   library.impl("group_max", TORCH_FN(pick<true>));
   library.impl("_extremes", TORCH_FN(extremes));
   library.impl("_precise_group_mean", TORCH_FN(precise_group_mean));
+  library.impl("_strict_scatter", TORCH_FN(strict_scatter));
+  library.impl("_strict_gather", TORCH_FN(strict_gather));
+  library.impl("_strict_group_extreme", TORCH_FN(strict_group_extreme));
+  library.impl("_strict_extremes", TORCH_FN(strict_extremes));
 }
 
 }  // namespace reduce::autograd

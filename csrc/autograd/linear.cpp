@@ -5,106 +5,119 @@
 
 namespace reduce::autograd {
 
-const Rule kCollectRule{
-    "ReduceGroupsBackward",
-    [](const Saved& saved, const Tensors& gradients) {
-      const Linear linear = Linear::from(saved, gradients[0].sym_sizes());
-      Tensors results(2);
-      if (saved.wanted[0])
-        results[0] = linear.spread(gradients[0], saved.shapes[0], saved.types[0]);
-      if (saved.wanted[1])
-        results[1] = linear.dots(gradients[0], saved.tensors[Linear::kTensors], saved.shapes[1],
-                                 saved.types[1]);
-      return results;
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
-      const Linear linear = Linear::from(saved, outputs[0].sym_sizes());
-      return {add_parts(
-          tangents[0].defined(), tangents[1].defined(), outputs[0].scalar_type(),
-          [&](int input, ScalarType type) {
-            if (input == 0) return linear.collect(tangents[0], type);
-            return linear.weighted_by(tangents[1]).collect(saved.tensors[Linear::kTensors], type);
-          })};
-    }};
+Tensors CollectRule::backward(const Tensors& gradients) const {
+  Tensors results(2);
+  if (x.is_wanted) results[0] = linear.spread(gradients[0], x.shape, x.type);
+  if (weights.is_wanted)
+    results[1] = linear.dots(gradients[0], *x_values, weights.shape, weights.type);
+  return results;
+}
+
+Tensors CollectRule::jvp(const Tensors& outputs) const {
+  return {add_parts(
+      x.tangent.defined(), weights.tangent.defined(), outputs[0].scalar_type(),
+      [&](ScalarType type) { return linear.collect(x.tangent, type); },
+      [&](ScalarType type) {
+        return linear.weighted_by(weights.tangent).collect(*x_values, type);
+      })};
+}
 
 namespace {
 
-// Its inputs are the shares and the weights, and it saves the shares for the sake of the weights.
-constexpr Rule kSpreadRule{
-    "ReduceSpreadBackward",
-    [](const Saved& saved, const Tensors& gradients) {
-      const Linear linear = Linear::from(saved, saved.shapes[0]);
-      Tensors results(2);
-      if (saved.wanted[0]) results[0] = linear.collect(gradients[0], saved.types[0]);
-      if (saved.wanted[1])
-        results[1] = linear.dots(saved.tensors[Linear::kTensors], gradients[0], saved.shapes[1],
-                                 saved.types[1]);
-      return results;
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
-      const Linear linear = Linear::from(saved, saved.shapes[0]);
-      const c10::SymIntArrayRef shape = outputs[0].sym_sizes();
-      return {add_parts(tangents[0].defined(), tangents[1].defined(), outputs[0].scalar_type(),
-                        [&](int input, ScalarType type) {
-                          if (input == 0) return linear.spread(tangents[0], shape, type);
-                          return linear.weighted_by(tangents[1])
-                              .spread(saved.tensors[Linear::kTensors], shape, type);
-                        })};
-    }};
+struct SpreadRule {
+  static constexpr const char* kName = "ReduceSpreadBackward";
+  Input shares;
+  Input weights;
+  Linear linear;
+  OptionalTensor share_values;  // if the weights need a derivative
 
-// Its inputs are the shares, the rows and the centre, and it saves all three.
-constexpr Rule kDotsRule{
-    "ReduceDotsBackward",
-    [](const Saved& saved, const Tensors& gradients) {
-      const Tensor& shares = saved.tensors[Linear::kTensors];
-      const Tensor& x = saved.tensors[Linear::kTensors + 1];
-      const Tensor& centre = saved.tensors[Linear::kTensors + 2];
-      const Linear linear = Linear::from(saved, shares.sym_sizes()).weighted_by(gradients[0]);
-      Tensors results(3);
-      if (saved.wanted[0]) results[0] = linear.collect(x, saved.types[0]);
-      if (saved.wanted[1]) results[1] = linear.spread(shares, saved.shapes[1], saved.types[1]);
-      if (!centre.defined()) return results;
-      const Tensor negated_total = linear.total_of(gradients[0], x.dim()).neg();
-      if (saved.wanted[0])
-        results[0] = rounded(results[0].add(times(centre, negated_total)), saved.types[0]);
-      if (saved.wanted[2]) results[2] = times(shares, negated_total);
-      return results;
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
-      const Tensor& shares = saved.tensors[Linear::kTensors];
-      const Tensor& x = saved.tensors[Linear::kTensors + 1];
-      const OptionalTensor centre = saved.given(Linear::kTensors + 2);
-      const Linear linear = Linear::from(saved, shares.sym_sizes());
-      const c10::SymIntArrayRef shape = outputs[0].sym_sizes();
-      const bool rows_move = tangents[1].defined() || tangents[2].defined();
-      return {add_parts(tangents[0].defined(), rows_move, outputs[0].scalar_type(),
-                        [&](int input, ScalarType type) {
-                          if (input == 0) return linear.dots(tangents[0], x, shape, type, centre);
-                          const Tensor rows =
-                              tangents[1].defined() ? tangents[1] : x.new_zeros({}).expand_as(x);
-                          return linear.dots(shares, rows, shape, type, tangents[2]);
-                        })};
-    }};
+  auto fields() { return std::tie(shares, weights, linear, share_values); }
 
-// It saves the divisors and, for their sake, x. The count comes after the inputs' shapes.
-constexpr Rule kQuotientRule{
-    "ReduceQuotientBackward",
-    [](const Saved& saved, const Tensors& gradients) {
-      Tensors results{
-          kQuotient->call(gradients[0], saved.given(0), saved.shapes[2][0], saved.types[0]), {}};
-      if (!saved.wanted[1]) return results;
-      const Tensor quotient = divided(saved.tensors[1], saved.tensors[0], at::kDouble);
-      results[1] = summed_products(results[0], quotient, saved.shapes[1], saved.types[1]).neg();
-      return results;
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
-      Tensor moved = tangents[0];
-      if (tangents[1].defined())
-        moved = plus(
-            moved,
-            times(divided(saved.tensors[1], saved.tensors[0], at::kDouble), tangents[1]).neg());
-      return {kQuotient->call(moved, saved.given(0), saved.shapes[2][0], outputs[0].scalar_type())};
-    }};
+  Tensors backward(const Tensors& gradients) const {
+    Tensors results(2);
+    if (shares.is_wanted) results[0] = linear.collect(gradients[0], shares.type);
+    if (weights.is_wanted)
+      results[1] = linear.dots(*share_values, gradients[0], weights.shape, weights.type);
+    return results;
+  }
+
+  Tensors jvp(const Tensors& outputs) const {
+    const c10::SymIntArrayRef shape = outputs[0].sym_sizes();
+    return {add_parts(
+        shares.tangent.defined(), weights.tangent.defined(), outputs[0].scalar_type(),
+        [&](ScalarType type) { return linear.spread(shares.tangent, shape, type); },
+        [&](ScalarType type) {
+          return linear.weighted_by(weights.tangent).spread(*share_values, shape, type);
+        })};
+  }
+};
+
+struct DotsRule {
+  static constexpr const char* kName = "ReduceDotsBackward";
+  Input shares;
+  Input x;
+  Input centre;
+  Linear linear;
+  Tensor share_values;
+  Tensor x_values;
+  OptionalTensor centre_values;
+
+  auto fields() {
+    return std::tie(shares, x, centre, linear, share_values, x_values, centre_values);
+  }
+
+  Tensors backward(const Tensors& gradients) const {
+    const Linear weighted = linear.weighted_by(gradients[0]);
+    Tensors results(3);
+    if (shares.is_wanted) results[0] = weighted.collect(x_values, shares.type);
+    if (x.is_wanted) results[1] = weighted.spread(share_values, x.shape, x.type);
+    if (!centre_values) return results;
+    const Tensor negated_total = weighted.total_of(gradients[0], x_values.dim()).neg();
+    if (shares.is_wanted)
+      results[0] = rounded(results[0].add(times(*centre_values, negated_total)), shares.type);
+    if (centre.is_wanted) results[2] = times(share_values, negated_total);
+    return results;
+  }
+
+  Tensors jvp(const Tensors& outputs) const {
+    const c10::SymIntArrayRef shape = outputs[0].sym_sizes();
+    const auto from_shares = [&](ScalarType type) {
+      return linear.dots(shares.tangent, x_values, shape, type, centre_values);
+    };
+    const auto from_rows = [&](ScalarType type) {
+      const Tensor rows =
+          x.tangent.defined() ? x.tangent : x_values.new_zeros({}).expand_as(x_values);
+      return linear.dots(share_values, rows, shape, type, centre.tangent);
+    };
+    return {add_parts(shares.tangent.defined(), x.tangent.defined() || centre.tangent.defined(),
+                      outputs[0].scalar_type(), from_shares, from_rows)};
+  }
+};
+
+struct QuotientRule {
+  static constexpr const char* kName = "ReduceQuotientBackward";
+  Input x;
+  Input divisors;
+  OptionalTensor divisor_values;
+  OptionalTensor x_values;  // if the divisors need a derivative
+  c10::SymInt count;
+
+  auto fields() { return std::tie(x, divisors, divisor_values, x_values, count); }
+
+  Tensor quotient() const { return divided(*x_values, *divisor_values, at::kDouble); }
+
+  Tensors backward(const Tensors& gradients) const {
+    const Tensor of_x = kQuotient->call(gradients[0], divisor_values, count, x.type);
+    if (!divisors.is_wanted) return {of_x};
+    return {of_x, summed_products(of_x, quotient(), divisors.shape, divisors.type).neg()};
+  }
+
+  Tensors jvp(const Tensors& outputs) const {
+    Tensor moved = x.tangent;
+    if (divisors.tangent.defined()) moved = plus(moved, times(quotient(), divisors.tangent).neg());
+    return {kQuotient->call(moved, divisor_values, count, outputs[0].scalar_type())};
+  }
+};
 
 // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes the signatures.
 
@@ -113,8 +126,8 @@ Tensor collect(c10::DispatchKeySet keys, const Tensor& x, int64_t form, const Op
                const OptionalTensor& ties, bool mean, ScalarType dtype) {
   Tensor result =
       kCollect.below_autograd(keys, x, form, list, order, num_groups, weights, ties, mean, dtype);
-  Linear{{form, list, order}, weights, ties, {}, mean}.attach_with(
-      kCollectRule, {x, weights}, {result}, for_sake_of(weights, x));
+  const Linear linear{{form, list, order, result.sym_size(0)}, weights, ties, {}, mean};
+  attach(CollectRule{x, weights, linear, for_sake_of(weights, x)}, {result});
   return result;
 }
 
@@ -124,15 +137,15 @@ Tensor spread(c10::DispatchKeySet keys, const Tensor& shares, int64_t form,
               const OptionalTensor& counts, bool mean, ScalarType dtype) {
   Tensor result = kSpread.below_autograd(keys, shares, form, list, order, num_rows, weights, ties,
                                          counts, mean, dtype);
-  Linear{{form, list, order}, weights, ties, counts, mean}.attach_with(
-      kSpreadRule, {shares, weights}, {result}, for_sake_of(weights, shares));
+  const Linear linear{{form, list, order, shares.sym_size(0)}, weights, ties, counts, mean};
+  attach(SpreadRule{shares, weights, linear, for_sake_of(weights, shares)}, {result});
   return result;
 }
 
 Tensor quotient(c10::DispatchKeySet keys, const Tensor& x, const OptionalTensor& divisors,
                 c10::SymInt count, ScalarType dtype) {
   Tensor result = kQuotient.below_autograd(keys, x, divisors, count, dtype);
-  attach(kQuotientRule, {x, divisors}, {result}, {divisors, for_sake_of(divisors, x)}, {}, {count});
+  attach(QuotientRule{x, divisors, divisors, for_sake_of(divisors, x), count}, {result});
   return result;
 }
 
@@ -142,8 +155,8 @@ Tensor dots(c10::DispatchKeySet keys, const Tensor& shares, const Tensor& x, int
             const OptionalTensor& list, const OptionalTensor& order, const OptionalTensor& centre,
             c10::SymIntArrayRef shape, ScalarType dtype) {
   Tensor result = kDots.below_autograd(keys, shares, x, form, list, order, centre, shape, dtype);
-  Linear{{form, list, order}}.attach_with(kDotsRule, {shares, x, centre}, {result}, shares, x,
-                                          centre);
+  const Linear linear{{form, list, order, shares.sym_size(0)}};
+  attach(DotsRule{shares, x, centre, linear, shares, x, centre}, {result});
   return result;
 }
 

@@ -31,23 +31,9 @@ struct Linear {
   OptionalTensor counts;
   bool mean = false;
 
-  // A rule's first kTensors saved tensors, and its first two options, are these fields.
-  static constexpr size_t kTensors = 5;
-
-  static Linear from(const Saved& saved, c10::SymIntArrayRef groups_shape) {
-    return {{saved.options[0], saved.given(0), saved.given(1), groups_shape[0]},
-            saved.given(2),
-            saved.given(3),
-            saved.given(4),
-            saved.options[1] != 0};
-  }
-
-  void attach_with(const Rule& rule, at::ArrayRef<OptionalTensor> inputs, const Tensors& outputs,
-                   const OptionalTensor& first = {}, const OptionalTensor& second = {},
-                   const OptionalTensor& third = {}, const OptionalTensor& fourth = {}) const {
-    attach(rule, inputs, outputs,
-           {lists.list, lists.order, weights, ties, counts, first, second, third, fourth},
-           {lists.form, mean ? 1 : 0});
+  auto fields() {
+    return std::tie(lists.form, lists.list, lists.order, lists.num_groups, weights, ties, counts,
+                    mean);
   }
 
   bool is_clouds() const { return lists.is(Form::kPadded); }
@@ -79,7 +65,7 @@ struct Linear {
     return kDots->call(shares, x, lists.form, lists.list, lists.order, centre, shape, type);
   }
 
-  // Each group's total weight, of the rank of its rows, which have this one.
+  // Each group's total weight, shaped to broadcast against `rank`-dimensional rows.
   Tensor total_of(const Tensor& some_weights, int64_t rank) const {
     return of_members().collect(with_rank(some_weights, rank), at::kDouble);
   }
@@ -103,20 +89,31 @@ inline Tensor times(const Tensor& x, const Tensor& factors) {
       .squeeze(0);
 }
 
-inline Tensor summed_products(const Tensor& a, const Tensor& b, std::vector<c10::SymInt> shape,
-                              ScalarType type) {
+inline Tensor summed_products(const Tensor& a, const Tensor& b, Shape shape, ScalarType type) {
   shape.insert(shape.begin(), 1);
   return one_member(a).dots(a.unsqueeze(0), b.unsqueeze(0), shape, type).squeeze(0);
 }
 
-// The JVP of a function that is linear in each of two inputs. `along(input, type)` is one part.
-template <class Along>
-Tensor add_parts(bool has_first, bool has_second, ScalarType type, const Along& along) {
-  if (!has_first || !has_second) return along(has_first ? 0 : 1, type);
-  return rounded(along(0, working_type(type)).add(along(1, working_type(type))), type);
+// The JVP of a function that is linear in each of two inputs. `first(type)` and `second(type)` give
+// the parts that come from each input's tangent.
+template <class First, class Second>
+Tensor add_parts(bool has_first, bool has_second, ScalarType type, const First& first,
+                 const Second& second) {
+  if (!has_first || !has_second) return has_first ? first(type) : second(type);
+  return rounded(first(working_type(type)).add(second(working_type(type))), type);
 }
 
-// Its inputs are the rows and the weights, and it saves the rows for the sake of the weights.
-extern const Rule kCollectRule;
+// The rule of every operator that is Linear::collect() of its rows.
+struct CollectRule {
+  static constexpr const char* kName = "ReduceGroupsBackward";
+  Input x;
+  Input weights;
+  Linear linear;
+  OptionalTensor x_values;  // if the weights need a derivative
+
+  auto fields() { return std::tie(x, weights, linear, x_values); }
+  Tensors backward(const Tensors& gradients) const;
+  Tensors jvp(const Tensors& outputs) const;
+};
 
 }  // namespace reduce::autograd

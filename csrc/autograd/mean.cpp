@@ -10,48 +10,61 @@ namespace {
 
 constexpr Operator<ops::precise_mean> kPreciseMean{"reduce::_precise_mean"};
 
-constexpr Rule kMeanRule{
-    "ReduceMeanBackward",
-    [](const Saved& saved, const Tensors& gradients) -> Tensors {
-      const CloudCall call(saved, gradients[0]);
-      const Tensor gradient = call.as_groups(gradients[0]);
-      if (call.mask)
-        return {call.as_points(call.mean().spread(gradient, call.shape, saved.types[0]))};
-      // All rows get the same, so a view will do.
-      const Tensor share = call.over_count(gradient, saved.types[0]);
-      return {call.as_points(share.unsqueeze(-2).expand_symint(call.shape))};
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) -> Tensors {
-      const CloudCall call(saved, tangents[0]);
-      return {call.as_result(
-          call.mean().collect(call.as_cloud(tangents[0]), outputs[0].scalar_type()))};
-    }};
+struct MeanRule {
+  static constexpr const char* kName = "ReduceMeanBackward";
+  CloudArguments clouds;
 
-WeightedMean weighted_clouds(const Saved& saved, const CloudCall& call) {
-  return {call.sum().weighted_by(call.for_each_row(saved.tensors[CloudCall::kTensors])), call.shape,
-          call.points, call.as_groups(saved.tensors[CloudCall::kTensors + 1])};
-}
+  auto fields() { return std::tie(clouds); }
 
-// It saves the weights and, for their sake, the mean.
-constexpr Rule kWeightedMeanRule{
-    "ReduceWeightedMeanBackward",
-    [](const Saved& saved, const Tensors& gradients) -> Tensors {
-      const Tensor gradient = both_gradients(gradients);
-      const CloudCall call(saved, gradient);
-      const Tensors results = call.with_summed_weights(saved, [&](OptionalType weights_type) {
-        return weighted_clouds(saved, call)
-            .backward(call.as_groups(gradient), type_if_wanted(saved, 0), weights_type);
-      });
-      return {call.as_points(results[0]), results[1]};
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& outputs) {
-      const CloudCall call(saved, outputs[0]);
-      Tensors results =
-          weighted_clouds(saved, call)
-              .jvp(call.as_cloud(tangents[0]), call.for_each_row(tangents[1]), outputs);
-      for (Tensor& result : results) result = call.as_result(result);
-      return results;
-    }};
+  Tensors backward(const Tensors& gradients) const {
+    const CloudCall call(clouds, gradients[0]);
+    const Tensor gradient = call.as_groups(gradients[0]);
+    const ScalarType type = clouds.points.type;
+    if (call.mask) return {call.as_points(call.mean().spread(gradient, call.shape, type))};
+    // All rows get the same gradient, so a view will do.
+    return {
+        call.as_points(call.over_count(gradient, type).unsqueeze(-2).expand_symint(call.shape))};
+  }
+
+  Tensors jvp(const Tensors& outputs) const {
+    const CloudCall call(clouds, outputs[0]);
+    return {call.as_result(
+        call.mean().collect(call.as_cloud(clouds.points.tangent), outputs[0].scalar_type()))};
+  }
+};
+
+struct WeightedMeanRule {
+  static constexpr const char* kName = "ReduceWeightedMeanBackward";
+  CloudArguments clouds;
+  Input weights;
+  Tensor weight_values;
+  Tensor precise_mean;  // if the weights need a derivative
+
+  auto fields() { return std::tie(clouds, weights, weight_values, precise_mean); }
+
+  WeightedMean mean_of(const CloudCall& call) const {
+    return {call.sum().weighted_by(call.for_each_row(weight_values)), call.shape, call.points,
+            call.as_groups(precise_mean)};
+  }
+
+  Tensors backward(const Tensors& gradients) const {
+    const Tensor gradient = both_gradients(gradients);
+    const CloudCall call(clouds, gradient);
+    const Tensors results = call.with_summed_weights(weights, [&](OptionalType weights_type) {
+      return mean_of(call).backward(call.as_groups(gradient), clouds.points.type_if_wanted(),
+                                    weights_type);
+    });
+    return {call.as_points(results[0]), results[1]};
+  }
+
+  Tensors jvp(const Tensors& outputs) const {
+    const CloudCall call(clouds, outputs[0]);
+    Tensors results = mean_of(call).jvp(call.as_cloud(clouds.points.tangent),
+                                        call.for_each_row(weights.tangent), outputs);
+    for (Tensor& result : results) result = call.as_result(result);
+    return results;
+  }
+};
 
 Tensor mean(c10::DispatchKeySet keys, const Tensor& points, const OptionalTensor& lengths,
             const OptionalTensor& mask, const OptionalTensor& weights, bool skip_nonfinite,
@@ -67,9 +80,13 @@ Tensor mean(c10::DispatchKeySet keys, const Tensor& points, const OptionalTensor
     attach_over_dims(points, result, dim, /*is_mean=*/true);
     return result;
   }
-  CloudCall::attach_to(is_given(weights) ? kWeightedMeanRule : kMeanRule, {points, weights},
-                       {result}, {lengths, mask, skip_nonfinite, keepdim}, /*needs_points=*/false,
-                       weights);
+  const CloudArguments clouds =
+      saving({points, lengths, mask, skip_nonfinite, keepdim}, NeedsPoints::kNo);
+  if (is_given(weights)) {
+    attach(WeightedMeanRule{clouds, weights, *weights}, {result});
+  } else {
+    attach(MeanRule{clouds}, {result});
+  }
   return result;
 }
 
@@ -79,9 +96,9 @@ TensorPair precise_mean(c10::DispatchKeySet keys, const Tensor& points,
                         const OptionalScalar& fill, OptionalType dtype) {
   const auto [result, precise] = kPreciseMean.below_autograd(keys, points, lengths, mask, weights,
                                                              skip_nonfinite, keepdim, fill, dtype);
-  CloudCall::attach_to(kWeightedMeanRule, {points, weights}, {result, precise},
-                       {lengths, mask, skip_nonfinite, keepdim}, /*needs_points=*/true, weights,
-                       precise);
+  const CloudArguments clouds =
+      saving({points, lengths, mask, skip_nonfinite, keepdim}, NeedsPoints::kYes);
+  attach(WeightedMeanRule{clouds, weights, weights, precise}, {result, precise});
   return {result, precise};
 }
 

@@ -8,91 +8,106 @@
 namespace reduce::autograd {
 namespace {
 
-// Both operators' inputs start with the rows, the centre, the matrix and the shift, and both save
-// those four.
-struct MomentMap {
-  explicit MomentMap(const Saved& saved)
-      : x(saved.tensors[Linear::kTensors]),
-        centre(saved.tensors[Linear::kTensors + 1]),
-        matrix(saved.tensors[Linear::kTensors + 2]),
-        shift(saved.given(Linear::kTensors + 3)),
-        sum(Linear::from(saved, centre.sym_sizes())) {}
+// The inputs that both operators have.
+struct MomentInputs {
+  Input x;
+  Input centre;
+  Input matrix;
+  Input shift;
 
+  auto fields() { return std::tie(x, centre, matrix, shift); }
+};
+
+// The values of those inputs, and the grouping.
+struct MomentMap {
+  Linear sum;
   Tensor x;
   Tensor centre;
   Tensor matrix;
   OptionalTensor shift;
-  Linear sum;
+
+  auto fields() { return std::tie(sum, x, centre, matrix, shift); }
 
   // Each member's row of the transform, before any weight.
   Tensor slopes() const {
     return transformed(sum.of_members(), as_members(sum, x), centre, matrix, shift, at::kDouble);
   }
 
-  Tensors or_zeros(Tensors tangents) const {
-    size_t input = 0;
-    for (const Tensor& like : {x, centre, matrix}) {
-      if (!tangents[input].defined()) tangents[input] = at::zeros_like(like);
-      ++input;
-    }
-    return tangents;
+  // The same map with the inputs' tangents in place of their values.
+  MomentMap tangents(const MomentInputs& inputs) const {
+    const auto or_zeros = [](const Input& input, const Tensor& like) {
+      return input.tangent.defined() ? input.tangent : at::zeros_like(like);
+    };
+    return {sum, or_zeros(inputs.x, x), or_zeros(inputs.centre, centre),
+            or_zeros(inputs.matrix, matrix), inputs.shift.tangent};
   }
 };
 
-// Its last input is the weights.
-constexpr Rule kTransformRule{
-    "ReduceTransformBackward",
-    [](const Saved& saved, const Tensors& gradients) {
-      const MomentMap map(saved);
-      const Tensor members = as_members(map.sum, gradients[0]);
-      const Tensor total = map.sum.collect(gradients[0], at::kDouble);
-      const Tensor offsets = weighed(offsets_of(map.sum, map.x, map.centre), map.sum.weights);
-      Tensors results{transformed(map.sum, gradients[0], at::zeros_like(map.centre), map.matrix,
-                                  std::nullopt, saved.types[0]),
-                      total.unsqueeze(-1).mul(plus_transpose(map.matrix)).sum(-2).neg(),
-                      plus_transpose(cross_products(map.sum, offsets, members)),
-                      saved.wanted[3] ? total : Tensor()};
-      if (saved.wanted[4]) results.push_back(map.slopes().mul(members).sum(-1));
-      return results;
-    },
-    [](const Saved& saved, const Tensors& given, const Tensors& outputs) -> Tensors {
-      const MomentMap map(saved);
-      const Tensors tangents = map.or_zeros(given);
-      Tensor moved =
-          transformed(map.sum, tangents[0], tangents[1], map.matrix, tangents[3], at::kDouble)
-              .add(transformed(map.sum, map.x, map.centre, tangents[2], std::nullopt, at::kDouble));
-      if (tangents[4].defined()) {
-        moved = moved.add(transformed(map.sum.weighted_by(tangents[4]), map.x, map.centre,
-                                      map.matrix, map.shift, at::kDouble));
-      }
-      return {rounded(moved, outputs[0].scalar_type())};
-    }};
+struct TransformRule {
+  static constexpr const char* kName = "ReduceTransformBackward";
+  MomentInputs inputs;
+  Input weights;
+  MomentMap map;
 
-// Its last input is the constant.
-constexpr Rule kQuadraticRule{
-    "ReduceQuadraticBackward",
-    [](const Saved& saved, const Tensors& gradients) {
-      const MomentMap map(saved);
-      const Linear members = map.sum.of_members().weighted_by(gradients[0]);
-      const Tensor offsets = offsets_of(map.sum, map.x, map.centre);
-      Tensors results{transformed(map.sum.weighted_by(gradients[0]), map.x, map.centre, map.matrix,
-                                  map.shift, saved.types[0]),
-                      members.collect(map.slopes(), at::kDouble).neg(),
-                      cross_products(map.sum, weighed(offsets, gradients[0]), offsets),
-                      saved.wanted[3] ? members.collect(offsets, at::kDouble) : Tensor()};
-      if (saved.wanted[4])
-        results.push_back(members.total_of(gradients[0], map.x.dim()).squeeze(-1));
-      return results;
-    },
-    [](const Saved& saved, const Tensors& given, const Tensors& outputs) -> Tensors {
-      const MomentMap map(saved);
-      const Tensors tangents = map.or_zeros(given);
-      const Tensor by_rows =
-          map.slopes().mul(offsets_of(map.sum, tangents[0], tangents[1])).sum(-1);
-      return {rounded(by_rows.add(quadratic_of(map.sum, map.x, map.centre, tangents[2], tangents[3],
-                                               tangents[4], at::kDouble)),
-                      outputs[0].scalar_type())};
-    }};
+  auto fields() { return std::tie(inputs, weights, map); }
+
+  Tensors backward(const Tensors& gradients) const {
+    const Tensor members = as_members(map.sum, gradients[0]);
+    const Tensor total = map.sum.collect(gradients[0], at::kDouble);
+    const Tensor offsets = weighed(offsets_of(map.sum, map.x, map.centre), map.sum.weights);
+    Tensors results{transformed(map.sum, gradients[0], at::zeros_like(map.centre), map.matrix,
+                                std::nullopt, inputs.x.type),
+                    total.unsqueeze(-1).mul(plus_transpose(map.matrix)).sum(-2).neg(),
+                    plus_transpose(cross_products(map.sum, offsets, members)),
+                    inputs.shift.is_wanted ? total : Tensor()};
+    if (weights.is_wanted) results.push_back(map.slopes().mul(members).sum(-1));
+    return results;
+  }
+
+  Tensors jvp(const Tensors& outputs) const {
+    const MomentMap tangents = map.tangents(inputs);
+    Tensor moved =
+        transformed(map.sum, tangents.x, tangents.centre, map.matrix, tangents.shift, at::kDouble)
+            .add(transformed(map.sum, map.x, map.centre, tangents.matrix, std::nullopt,
+                             at::kDouble));
+    if (weights.tangent.defined()) {
+      moved = moved.add(transformed(map.sum.weighted_by(weights.tangent), map.x, map.centre,
+                                    map.matrix, map.shift, at::kDouble));
+    }
+    return {rounded(moved, outputs[0].scalar_type())};
+  }
+};
+
+struct QuadraticRule {
+  static constexpr const char* kName = "ReduceQuadraticBackward";
+  MomentInputs inputs;
+  Input constant;
+  MomentMap map;
+
+  auto fields() { return std::tie(inputs, constant, map); }
+
+  Tensors backward(const Tensors& gradients) const {
+    const Linear members = map.sum.of_members().weighted_by(gradients[0]);
+    const Tensor offsets = offsets_of(map.sum, map.x, map.centre);
+    Tensors results{transformed(map.sum.weighted_by(gradients[0]), map.x, map.centre, map.matrix,
+                                map.shift, inputs.x.type),
+                    members.collect(map.slopes(), at::kDouble).neg(),
+                    cross_products(map.sum, weighed(offsets, gradients[0]), offsets),
+                    inputs.shift.is_wanted ? members.collect(offsets, at::kDouble) : Tensor()};
+    if (constant.is_wanted)
+      results.push_back(members.total_of(gradients[0], map.x.dim()).squeeze(-1));
+    return results;
+  }
+
+  Tensors jvp(const Tensors& outputs) const {
+    const MomentMap tangents = map.tangents(inputs);
+    const Tensor by_rows =
+        map.slopes().mul(offsets_of(map.sum, tangents.x, tangents.centre)).sum(-1);
+    return {rounded(by_rows.add(quadratic_of(map.sum, map.x, map.centre, tangents.matrix,
+                                             tangents.shift, constant.tangent, at::kDouble)),
+                    outputs[0].scalar_type())};
+  }
+};
 
 Tensor transform(c10::DispatchKeySet keys, const Tensor& x, int64_t form,
                  const OptionalTensor& list, const OptionalTensor& order,
@@ -100,8 +115,9 @@ Tensor transform(c10::DispatchKeySet keys, const Tensor& x, int64_t form,
                  const OptionalTensor& shift, ScalarType dtype) {
   Tensor result =
       kTransform.below_autograd(keys, x, form, list, order, weights, centre, matrix, shift, dtype);
-  Linear{{form, list, order}, weights}.attach_with(
-      kTransformRule, {x, centre, matrix, shift, weights}, {result}, x, centre, matrix, shift);
+  const Linear sum{{form, list, order, centre.sym_size(0)}, weights};
+  attach(TransformRule{{x, centre, matrix, shift}, weights, {sum, x, centre, matrix, shift}},
+         {result});
   return result;
 }
 
@@ -111,8 +127,9 @@ Tensor quadratic(c10::DispatchKeySet keys, const Tensor& x, int64_t form,
                  ScalarType dtype) {
   Tensor result =
       kQuadratic.below_autograd(keys, x, form, list, order, centre, matrix, shift, constant, dtype);
-  Linear{{form, list, order}}.attach_with(kQuadraticRule, {x, centre, matrix, shift, constant},
-                                          {result}, x, centre, matrix, shift);
+  const Linear sum{{form, list, order, centre.sym_size(0)}};
+  attach(QuadraticRule{{x, centre, matrix, shift}, constant, {sum, x, centre, matrix, shift}},
+         {result});
   return result;
 }
 

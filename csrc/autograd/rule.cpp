@@ -26,7 +26,7 @@ bool is_among(const Tensor& tensor, const Tensors& outputs) {
                      [&](const Tensor& output) { return output.is_same(tensor); });
 }
 
-Tensors run_backward(const Rule& rule, const Saved& saved, const Tensors& gradients) {
+Tensors run_backward(const ErasedRule& rule, const Saved& saved, const Tensors& gradients) {
   const bool has_any =
       std::any_of(gradients.begin(), gradients.end(), std::mem_fn(&Tensor::defined));
   Tensors results = has_any ? rule.backward(saved, gradients) : Tensors();
@@ -36,12 +36,12 @@ Tensors run_backward(const Rule& rule, const Saved& saved, const Tensors& gradie
 
 class RuleNode final : public engine::Node {
  public:
-  RuleNode(const Rule& rule, Saved call) : rule_(rule), call_(std::move(call)) {}
+  RuleNode(const ErasedRule& rule, Saved call) : rule_(rule), call_(std::move(call)) {}
 
   // Once the outputs have this node, and their tangents.
-  void save(at::ArrayRef<OptionalTensor> tensors, const Tensors& outputs) {
-    for (const OptionalTensor& tensor : tensors) {
-      are_outputs_.push_back(tensor && is_among(*tensor, outputs));
+  void save(const Tensors& tensors, const Tensors& outputs) {
+    for (const Tensor& tensor : tensors) {
+      are_outputs_.push_back(is_among(tensor, outputs));
       variables_.emplace_back(tensor, are_outputs_.back());
     }
   }
@@ -85,7 +85,7 @@ class RuleNode final : public engine::Node {
       Saved saved = fixed;
       compiler::PackedArgs packed(values);
       for (Tensor& tensor : saved.tensors) tensor = packed.unpack<Tensor>();
-      for (auto& shape : saved.shapes) shape = packed.unpack<std::vector<c10::SymInt>>();
+      for (auto& shape : saved.shapes) shape = packed.unpack<Shape>();
       return run_backward(rule, saved, given);
     };
     const auto& python = compiler::getPyCompilerInterface();
@@ -111,50 +111,37 @@ class RuleNode final : public engine::Node {
     return saved;
   }
 
-  const Rule& rule_;
+  const ErasedRule& rule_;
   Saved call_;  // without its tensors
   std::vector<engine::SavedVariable> variables_;
   std::vector<bool> are_outputs_;
 };
 
-void set_tangents(const Rule& rule, Saved saved, const Tensors& inputs, const Tensors& outputs,
-                  at::ArrayRef<OptionalTensor> tensors) {
-  for (const OptionalTensor& optional : tensors) {
-    const Tensor tensor = optional.value_or(Tensor());
+// `saved` comes without its tensors.
+void set_tangents(const ErasedRule& rule, Saved saved, const Tensors& tensors,
+                  const Tensors& inputs, const Tensors& outputs) {
+  for (const Tensor& tensor : tensors)
     saved.tensors.push_back(has_tangent(tensor) ? tensor._fw_primal(0) : tensor);
-  }
-  Tensors tangents;
   for (const Tensor& input : inputs)
-    tangents.push_back(has_tangent(input) ? input._fw_grad(0) : Tensor());
-  const Tensors results = rule.jvp(saved, tangents, outputs);
+    saved.tangents.push_back(has_tangent(input) ? input._fw_grad(0) : Tensor());
+  const Tensors results = rule.jvp(saved, outputs);
   for (size_t i = 0; i < outputs.size(); ++i)
     outputs[i]._set_fw_grad(results[i], 0, /*is_inplace_op=*/false);
 }
 
 }  // namespace
 
-void attach(const Rule& rule, at::ArrayRef<OptionalTensor> inputs, const Tensors& outputs,
-            at::ArrayRef<OptionalTensor> tensors, at::IntArrayRef options,
-            c10::SymIntArrayRef sizes) {
-  if (std::none_of(inputs.begin(), inputs.end(),
-                   [](const auto& input) { return needs_derivative(input); }))
-    return;
-  Saved saved{.options = options.vec()};
-  Tensors given;
-  for (const OptionalTensor& input : inputs) {
-    given.push_back(input.value_or(Tensor()));
-    saved.shapes.push_back(is_given(input) ? input->sym_sizes().vec() : std::vector<c10::SymInt>());
-    saved.types.push_back(is_given(input) ? input->scalar_type() : at::kFloat);
-  }
-  if (!sizes.empty()) saved.shapes.push_back(sizes.vec());
-  const bool has_backward = std::any_of(given.begin(), given.end(), needs_backward);
+void attach_erased(const ErasedRule& rule, Saved saved, const Tensors& inputs,
+                   const Tensors& outputs) {
+  const Tensors tensors = std::exchange(saved.tensors, {});
+  const bool has_backward = std::any_of(inputs.begin(), inputs.end(), needs_backward);
   const auto node = has_backward ? make_node<RuleNode>(rule, saved) : nullptr;
   if (has_backward) {
-    node->set_next_edges(engine::collect_next_edges(given));
+    node->set_next_edges(engine::collect_next_edges(inputs));
     engine::set_history(outputs, node);
   }
-  if (std::any_of(given.begin(), given.end(), has_tangent))
-    set_tangents(rule, std::move(saved), given, outputs, tensors);
+  if (std::any_of(inputs.begin(), inputs.end(), has_tangent))
+    set_tangents(rule, std::move(saved), tensors, inputs, outputs);
   if (has_backward) node->save(tensors, outputs);
 }
 

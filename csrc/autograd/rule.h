@@ -5,40 +5,9 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <vector>
-
-#include "ops/operators.h"
+#include "autograd/saved.h"
 
 namespace reduce::autograd {
-
-using Tensors = std::vector<Tensor>;
-
-// All that a rule knows of a call. Hooks, checkpointing, the check for in-place changes and the
-// cache of compiled autograd see just this, so a rule has no state of its own.
-struct Saved {
-  Tensors tensors;
-  std::vector<int64_t> options;
-  // For each input.
-  std::vector<std::vector<c10::SymInt>> shapes;
-  std::vector<ScalarType> types;
-  std::vector<bool> wanted;  // in backward mode
-
-  OptionalTensor given(size_t place) const {
-    return tensors[place].defined() ? OptionalTensor(tensors[place]) : std::nullopt;
-  }
-};
-
-inline OptionalType type_if_wanted(const Saved& saved, size_t input) {
-  return saved.wanted[input] ? OptionalType(saved.types[input]) : std::nullopt;
-}
-
-// Both directions are written with differentiable operators, so they nest. An undefined tensor
-// stands for zeros; at least one of `gradients` or `tangents` is defined.
-struct Rule {
-  const char* name;
-  Tensors (*backward)(const Saved& saved, const Tensors& gradients);
-  Tensors (*jvp)(const Saved& saved, const Tensors& tangents, const Tensors& outputs);
-};
 
 inline bool has_tangent(const Tensor& tensor) {
   return tensor.defined() && tensor._fw_grad(0).defined();
@@ -67,11 +36,43 @@ inline Tensor plus(const Tensor& a, const Tensor& b) {
   return b.defined() ? a.add(b) : a;
 }
 
-// Does nothing unless one of `inputs` needs a derivative. `tensors` may hold outputs. `sizes`,
-// which may be symbolic, follow the inputs' shapes.
-void attach(const Rule& rule, at::ArrayRef<OptionalTensor> inputs, const Tensors& outputs,
-            at::ArrayRef<OptionalTensor> tensors, at::IntArrayRef options = {},
-            c10::SymIntArrayRef sizes = {});
+// A rule without its C++ type, so that one kind of autograd node serves all rules.
+struct ErasedRule {
+  const char* name;
+  Tensors (*backward)(const Saved& saved, const Tensors& gradients);
+  Tensors (*jvp)(const Saved& saved, const Tensors& outputs);
+};
+
+void attach_erased(const ErasedRule& rule, Saved saved, const Tensors& inputs,
+                   const Tensors& outputs);
+
+// Gives `outputs` their derivatives, if one of the rule's inputs needs any. A rule is a struct with
+//
+//   kName                the name of its autograd node
+//   fields()             a std::tie of all its fields, which may hold outputs
+//   backward(gradients)  a gradient for each Input, in the order of fields()
+//   jvp(outputs)         a tangent for each output
+//
+// Both directions are written with differentiable operators, so they nest. An undefined tensor
+// stands for zeros. At least one of the gradients, or of the inputs' tangents, is defined.
+template <class Rule>
+void attach(Rule rule, const Tensors& outputs) {
+  bool is_needed = false;
+  for_each_field(rule, [&]<class Field>(const Field& field) {
+    if constexpr (std::is_same_v<Field, Input>) is_needed |= needs_derivative(field.argument);
+  });
+  if (!is_needed) return;
+  static constexpr ErasedRule kErased{Rule::kName,
+                                      [](const Saved& saved, const Tensors& gradients) {
+                                        return restored<Rule>(saved).backward(gradients);
+                                      },
+                                      [](const Saved& saved, const Tensors& results) {
+                                        return restored<Rule>(saved).jvp(results);
+                                      }};
+  FieldWriter writer;
+  for_each_field(rule, writer);
+  attach_erased(kErased, std::move(writer.saved), writer.inputs, outputs);
+}
 
 // The one operator that `kKernel` serves, to be called through the dispatcher.
 template <auto& kKernel>

@@ -7,17 +7,15 @@ namespace reduce::autograd {
 namespace {
 
 constexpr Operator<ops::group_softmax> kSoftmax{"reduce::group_softmax"};
+constexpr Operator<ops::strict_group_softmax> kStrictSoftmax{"reduce::_strict_group_softmax"};
 constexpr Operator<ops::softmax_slope> kSoftmaxSlope{"reduce::_softmax_slope"};
 
-// Both rules save the list and the softmax, with the form as their option and the number of groups
-// as their size. The slope's also saves its x.
+// A softmax's grouping and its result.
 struct Softmax {
-  explicit Softmax(const Saved& saved)
-      : linear{{saved.options[0], saved.tensors[0], std::nullopt, saved.shapes.back()[0]}},
-        shares(saved.tensors[1]) {}
-
   Linear linear;
   Tensor shares;
+
+  auto fields() { return std::tie(linear, shares); }
 
   Tensor slope(const Tensor& x) const {
     return kSoftmaxSlope->call(x, shares, linear.lists.form, linear.lists.list,
@@ -31,38 +29,44 @@ struct Softmax {
   }
 };
 
-constexpr Rule kSoftmaxRule{
-    "ReduceSoftmaxBackward",
-    [](const Saved& saved, const Tensors& gradients) -> Tensors {
-      return {Softmax(saved).slope(gradients[0])};
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& /*outputs*/) -> Tensors {
-      return {Softmax(saved).slope(tangents[0])};
-    }};
+struct SoftmaxRule {
+  static constexpr const char* kName = "ReduceSoftmaxBackward";
+  Input x;
+  Softmax softmax;
 
-// Its inputs are x and the softmax.
-constexpr Rule kSlopeRule{
-    "ReduceSoftmaxSlopeBackward",
-    [](const Saved& saved, const Tensors& gradients) {
-      const Softmax softmax(saved);
-      const Tensor& x = saved.tensors[2];
-      Tensors results(2);
-      if (saved.wanted[0]) results[0] = softmax.slope(gradients[0]);
-      if (!saved.wanted[1]) return results;
-      results[1] = gradients[0]
-                       .mul(x.sub(softmax.dot(x, softmax.shares)))
-                       .sub(x.mul(softmax.dot(gradients[0], softmax.shares)));
-      return results;
-    },
-    [](const Saved& saved, const Tensors& tangents, const Tensors& /*outputs*/) -> Tensors {
-      const Softmax softmax(saved);
-      const Tensor& x = saved.tensors[2];
-      const Tensor own = tangents[0].defined() ? softmax.slope(tangents[0]) : Tensor();
-      if (!tangents[1].defined()) return {own};
-      return {plus(own, tangents[1]
-                            .mul(x.sub(softmax.dot(x, softmax.shares)))
-                            .sub(softmax.shares.mul(softmax.dot(x, tangents[1]))))};
-    }};
+  auto fields() { return std::tie(x, softmax); }
+  Tensors backward(const Tensors& gradients) const { return {softmax.slope(gradients[0])}; }
+  Tensors jvp(const Tensors& /*outputs*/) const { return {softmax.slope(x.tangent)}; }
+};
+
+struct SlopeRule {
+  static constexpr const char* kName = "ReduceSoftmaxSlopeBackward";
+  Input x;
+  Input shares;
+  Softmax softmax;
+  Tensor x_values;
+
+  auto fields() { return std::tie(x, shares, softmax, x_values); }
+
+  Tensor x_less_its_mean() const { return x_values.sub(softmax.dot(x_values, softmax.shares)); }
+
+  Tensors backward(const Tensors& gradients) const {
+    const Tensor& gradient = gradients[0];
+    Tensors results(2);
+    if (x.is_wanted) results[0] = softmax.slope(gradient);
+    if (shares.is_wanted)
+      results[1] =
+          gradient.mul(x_less_its_mean()).sub(x_values.mul(softmax.dot(gradient, softmax.shares)));
+    return results;
+  }
+
+  Tensors jvp(const Tensors& /*outputs*/) const {
+    const Tensor from_x = x.tangent.defined() ? softmax.slope(x.tangent) : Tensor();
+    if (!shares.tangent.defined()) return {from_x};
+    return {plus(from_x, shares.tangent.mul(x_less_its_mean())
+                             .sub(softmax.shares.mul(softmax.dot(x_values, shares.tangent))))};
+  }
+};
 
 // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes the signatures.
 
@@ -71,14 +75,22 @@ Tensor group_softmax(c10::DispatchKeySet keys, const Tensor& x, const OptionalTe
   Tensor result = kSoftmax.below_autograd(keys, x, index, num_groups, ptr);
   const ops::Lists lists =
       ops::by_index_or_ptr("group_softmax", x, index, num_groups, ptr, std::nullopt);
-  attach(kSoftmaxRule, {x}, {result}, {lists.list, result}, {lists.form}, {lists.num_groups});
+  attach(SoftmaxRule{x, {{lists}, result}}, {result});
+  return result;
+}
+
+Tensor strict_group_softmax(c10::DispatchKeySet keys, const Tensor& x, const Tensor& index,
+                            c10::SymInt num_groups) {
+  Tensor result = kStrictSoftmax.below_autograd(keys, x, index, num_groups);
+  attach(SoftmaxRule{x, {{ops::by_index(index, num_groups, std::nullopt)}, result}}, {result});
   return result;
 }
 
 Tensor softmax_slope(c10::DispatchKeySet keys, const Tensor& x, const Tensor& softmax, int64_t form,
                      const OptionalTensor& list, c10::SymInt num_groups) {
   Tensor result = kSoftmaxSlope.below_autograd(keys, x, softmax, form, list, num_groups);
-  attach(kSlopeRule, {x, softmax}, {result}, {list, softmax, x}, {form}, {num_groups});
+  const Linear linear{{form, list, std::nullopt, num_groups}};
+  attach(SlopeRule{x, softmax, {linear, softmax}, x}, {result});
   return result;
 }
 
@@ -88,6 +100,7 @@ Tensor softmax_slope(c10::DispatchKeySet keys, const Tensor& x, const Tensor& so
 
 TORCH_LIBRARY_IMPL(reduce, Autograd, library) {
   library.impl("group_softmax", TORCH_FN(group_softmax));
+  library.impl("_strict_group_softmax", TORCH_FN(strict_group_softmax));
   library.impl("_softmax_slope", TORCH_FN(softmax_slope));
 }
 

@@ -107,7 +107,8 @@ inline Tensor weighted_mean_of(const Linear& sum, const Tensor& rows) {
                                              lists.num_groups, *sum.weights, 0, at::kDouble));
 }
 
-// The gradients of a mean and of its float64 twin.
+// The sum of the gradients of a mean and, if the operator gives it too, of the same mean in
+// float64.
 inline Tensor both_gradients(const Tensors& gradients) {
   return gradients.size() == 1 ? gradients[0] : plus(gradients[0], gradients[1]);
 }

@@ -24,7 +24,7 @@ struct Groups {
   int64_t rows = 0;
   IndexArray list;
   Form form = Form::kPadded;
-  bool is_strict = false;  // negative entries of an index are errors; see ops/strict.cpp
+  bool is_strict = false;  // whether negative entries of an index are errors
 
   REDUCE_INLINE bool is_ragged() const { return form == Form::kSegments; }
 

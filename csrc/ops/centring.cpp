@@ -1,6 +1,7 @@
 // center and normalize, and the map behind the derivatives of normalize.
 #include "ops/clouds.h"
 #include "ops/grouped.h"
+#include "ops/library.h"
 
 namespace reduce::ops {
 namespace {
@@ -103,6 +104,24 @@ Tensor rescale(const Tensor& points, const OptionalTensor& mask, const Tensor& c
   if (is_given(shift)) formula.shifts = grouped.of_groups(heads, *shift);
   grouped.map(grouped.members(heads), storing(formula, work, destination(result, heads.columns())));
   return result;
+}
+
+TORCH_LIBRARY_FRAGMENT(reduce, library) {
+  define(library, TORCH_FN(center),
+         "center(Tensor points, Tensor? lengths=None, Tensor? mask=None, "
+         "bool skip_nonfinite=False) -> Tensor");
+  define(library, TORCH_FN(normalize),
+         "normalize(Tensor points, Tensor? lengths=None, Tensor? mask=None, "
+         "bool skip_nonfinite=False) -> (Tensor points, Tensor centroid, Tensor radius)");
+  define(library, TORCH_FN(marked_normalize),
+         "_marked_normalize(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) "
+         "-> (Tensor points, Tensor centroid, Tensor radius, Tensor farthest)");
+  define(library, TORCH_FN(wide_normalize),
+         "_wide_normalize(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) "
+         "-> (Tensor points, Tensor centroid, Tensor radius, Tensor farthest)");
+  define(library, TORCH_FN(rescale),
+         "_rescale(Tensor points, Tensor? mask, Tensor centre, Tensor radius, Tensor pulls, "
+         "Tensor scaled, Tensor? shift) -> Tensor");
 }
 
 }  // namespace reduce::ops

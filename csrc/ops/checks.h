@@ -7,7 +7,6 @@
 #include "job/job.h"
 #include "ops/devices.h"
 #include "ops/operators.h"
-#include "ops/strict.h"
 
 namespace reduce::ops {
 
@@ -196,10 +195,10 @@ class Checks {
   }
 
   // A contiguous `index` as a grouping, with its entries checked in the same way.
-  Groups index_groups(const Tensor& index, int64_t groups, const char* limit) const {
-    const Groups checked{groups, index.numel(), index_array(index), Form::kIndex,
-                         take_strictness()};
-    if (!checked.is_strict) {
+  Groups index_groups(const Tensor& index, int64_t groups, bool is_strict,
+                      const char* limit) const {
+    const Groups checked{groups, index.numel(), index_array(index), Form::kIndex, is_strict};
+    if (!is_strict) {
       entries("index", index, INT64_MIN, groups - 1, limit);
     } else if (const std::optional<int64_t> i = first_outside(index, 0, groups - 1)) {
       const int64_t entry = checked.list[*i];
@@ -212,11 +211,11 @@ class Checks {
 
   // No groups is nearly always `dim=0` by habit. That is worth a wait, since an assertion on the
   // device would leave CUDA unusable for the rest of the process.
-  Groups group_entries(const Tensor& index, int64_t groups) const {
+  Groups group_entries(const Tensor& index, int64_t groups, bool is_strict = false) const {
     const char* limit = "num_groups - 1; the third argument is not dim";
     if (groups == 0 && index.is_cuda() && !is_capturing(index.device()))
-      index_groups(index.cpu(), groups, limit);
-    return index_groups(index, groups, limit);
+      index_groups(index.cpu(), groups, is_strict, limit);
+    return index_groups(index, groups, is_strict, limit);
   }
 
   void rising(const Tensor& ptr) const {

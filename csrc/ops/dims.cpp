@@ -1,6 +1,7 @@
 // Sums and means over any dimensions of a view, read where it lies.
 #include "ops/dims.h"
 
+#include "ops/library.h"
 #include "ops/matrices.h"
 
 namespace reduce::ops {
@@ -79,6 +80,13 @@ Tensor sum(const Tensor& x, OptionalType dtype, at::OptionalIntArrayRef dim, boo
   const Checks checks("sum", "x", x);
   const ScalarType type = checks.result_type("sum", dtype, " (the second argument is not dim)");
   return reduce_dims(checks, Dims(checks, dim), keepdim, "sum", type, 0);
+}
+
+TORCH_LIBRARY_FRAGMENT(reduce, library) {
+  define(library, TORCH_FN(sum),
+         "sum(Tensor x, *, ScalarType? dtype=None, int[1]? dim=None, bool keepdim=False) "
+         "-> Tensor",
+         {.shims = {2, 4}});
 }
 
 }  // namespace reduce::ops

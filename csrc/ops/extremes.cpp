@@ -1,5 +1,6 @@
 // Minima and maxima with their ties or their winning rows.
 #include "ops/grouped.h"
+#include "ops/library.h"
 
 namespace reduce::ops {
 namespace {
@@ -25,7 +26,7 @@ TensorTriple with_winners(const Tensor& x, const Lists& lists, std::string_view 
   checks.require(shift + bit_width(x.size(0) | 1) < 63, "x and order are too long together");
   const Winners winners{static_cast<uint64_t*>(indices.mutable_data_ptr()),
                         wants_ties ? ties.zero_().mutable_data_ptr<uint8_t>() : nullptr, shift,
-                        grouped.job.is_strict ? static_cast<uint64_t>(x.size(0)) : Winners::kNone};
+                        lists.is_strict ? static_cast<uint64_t>(x.size(0)) : Winners::kNone};
   grouped.reduce_rows(x,
                       {.reduce = reduce, .result = values, .fill = fill_bits, .winners = winners});
   return {values, ties, indices};
@@ -60,6 +61,16 @@ TensorPair pick(const Tensor& x, const Lists& lists, std::string_view reduce,
   return {values, indices};
 }
 
+TensorTriple for_derivatives(const Tensor& x, const Lists& lists, std::string_view reduce,
+                             const at::Scalar& fill, OptionalType dtype, bool first) {
+  Checks("_extremes", "x", x)
+      .require(
+          is_end(reduce) && (first ? !dtype && !lists.is(Form::kPadded) : x.is_floating_point()),
+          "these arguments have no ties");
+  return first ? with_winners(x, lists, reduce, fill, /*wants_ties=*/true)
+               : with_ties(x, lists, reduce, fill, dtype);
+}
+
 }  // namespace
 
 // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes the signatures.
@@ -67,13 +78,23 @@ TensorPair pick(const Tensor& x, const Lists& lists, std::string_view reduce,
 TensorTriple extremes(const Tensor& x, int64_t form, const OptionalTensor& list,
                       const OptionalTensor& order, c10::SymInt num_groups, std::string_view reduce,
                       const at::Scalar& fill, OptionalType dtype, bool first) {
-  const Lists lists{form, list, order, num_groups};
-  Checks("_extremes", "x", x)
-      .require(
-          is_end(reduce) && (first ? !dtype && !lists.is(Form::kPadded) : x.is_floating_point()),
-          "these arguments have no ties");
-  return first ? with_winners(x, lists, reduce, fill, /*wants_ties=*/true)
-               : with_ties(x, lists, reduce, fill, dtype);
+  return for_derivatives(x, {form, list, order, num_groups}, reduce, fill, dtype, first);
+}
+
+TensorTriple strict_extremes(const Tensor& x, int64_t form, const OptionalTensor& list,
+                             c10::SymInt num_groups, std::string_view reduce, OptionalType dtype,
+                             bool first) {
+  return for_derivatives(x, strictly({form, list, std::nullopt, num_groups}), reduce, 0, dtype,
+                         first);
+}
+
+TensorPair strict_group_extreme(const Tensor& x, const OptionalTensor& index,
+                                OptionalSize num_groups, const OptionalTensor& ptr,
+                                std::string_view reduce) {
+  const char* name = "_strict_group_extreme";
+  Checks(name, "x", x).require(is_end(reduce), R"(reduce must be "min" or "max")");
+  return pick(x, strictly(by_index_or_ptr(name, x, index, num_groups, ptr, std::nullopt)), reduce,
+              0);
 }
 
 TensorPair group_min(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,
@@ -89,16 +110,6 @@ TensorPair group_max(const Tensor& x, const OptionalTensor& index, OptionalSize 
 }
 
 // NOLINTEND(performance-unnecessary-value-param)
-
-// Bits are compared, since a thread that flushes subnormals takes them all for zero.
-Tensor ties(const Tensor& values, const Tensor& end) {
-  const int64_t size = values.element_size();
-  const ScalarType integer = size == 2 ? at::kShort : size == 4 ? at::kInt : at::kLong;
-  const Tensor bits = values.view(integer);
-  const Tensor end_bits = end.view(integer);
-  const Tensor both_zero = bits.bitwise_or(end_bits).bitwise_left_shift_(1).eq(0);
-  return bits.eq(end_bits).logical_or_(both_zero).logical_or_(values.isnan()).contiguous();
-}
 
 TensorPair find_ties(const Tensor& points, const OptionalTensor& mask, const Tensor& end) {
   const Checks checks("_find_ties", "points", points);
@@ -120,6 +131,31 @@ TensorPair find_ties(const Tensor& points, const OptionalTensor& mask, const Ten
   job.ties = ties_in(bits, counts);
   run_on(points.device(), [&](Backend& backend) { backend.find_ties(job); });
   return {bits, counts};
+}
+
+TORCH_LIBRARY_FRAGMENT(reduce, library) {
+  define(library, TORCH_FN(group_min),
+         "group_min(Tensor x, Tensor? index=None, SymInt? num_groups=None, Tensor? ptr=None, "
+         "Tensor? order=None, Scalar fill=0) -> (Tensor values, Tensor indices)",
+         {.shims = {6}});
+  define(library, TORCH_FN(group_max),
+         "group_max(Tensor x, Tensor? index=None, SymInt? num_groups=None, Tensor? ptr=None, "
+         "Tensor? order=None, Scalar fill=0) -> (Tensor values, Tensor indices)",
+         {.shims = {6}});
+  define(library, TORCH_FN(strict_group_extreme),
+         "_strict_group_extreme(Tensor x, Tensor? index, SymInt? num_groups, Tensor? ptr, "
+         "str reduce) -> (Tensor values, Tensor indices)");
+  define(library, TORCH_FN(extremes),
+         "_extremes(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, "
+         "str reduce, Scalar fill, ScalarType? dtype, bool first) "
+         "-> (Tensor values, Tensor ties, Tensor counts)",
+         {.shims = {9}});
+  define(library, TORCH_FN(strict_extremes),
+         "_strict_extremes(Tensor x, int form, Tensor? list, SymInt num_groups, str reduce, "
+         "ScalarType? dtype, bool first) -> (Tensor values, Tensor ties, Tensor counts)");
+  define(library, TORCH_FN(find_ties),
+         "_find_ties(Tensor points, Tensor? mask, Tensor end) -> (Tensor ties, Tensor counts)",
+         {.has_derivative = false});
 }
 
 }  // namespace reduce::ops

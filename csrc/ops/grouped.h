@@ -199,11 +199,10 @@ class Grouped : public Call {
       gather_ = {index_array(order), source_rows, job.is_ragged() && job.rows > 0};
     }
     if (job.form == Form::kIndex) {
-      static_cast<Groups&>(job) = checks_.group_entries(list, job.groups);
+      static_cast<Groups&>(job) = checks_.group_entries(list, job.groups, lists.is_strict);
       return;
     }
     job.list = index_array(list);
-    job.is_strict = take_strictness();
     checks_.entries("ptr", list, 0, job.rows, has_order_ ? "the length of order" : "the rows of x");
     checks_.rising(list);
   }

@@ -1,5 +1,6 @@
 // Sums, means, minima, maxima and modes of groups of rows, and the two ways to list them.
 #include "ops/grouped.h"
+#include "ops/library.h"
 
 namespace reduce::ops {
 namespace {
@@ -29,6 +30,30 @@ TensorPair reduce_groups(const Tensor& x, const Lists& lists, std::string_view r
                             .precise = precise});
   }
   return {std::move(result), std::move(precise)};
+}
+
+Tensor gather_rows(const Tensor& x, const Tensor& index, const at::Scalar& fill, bool is_strict) {
+  const Checks checks("gather", "x", x);
+  checks.real("x", x);
+  checks.input_rank(1, "[N, ...]");
+  checks.indices("index", index);
+  const uint64_t fill_bits = checks.fill_bits(fill, x.scalar_type());
+  Sizes shape(index.sym_sizes().begin(), index.sym_sizes().end());
+  shape.append(x.sym_sizes().begin() + 1, x.sym_sizes().end());
+  Tensor result = new_result(x, shape, x.scalar_type());
+  if (x.is_meta()) return result;
+
+  const Tensor list = index.contiguous();
+  const Groups rows = checks.index_groups(list, x.size(0), is_strict, "the last row of x");
+  Call call(x.device());
+  const Tensor matrix = x.dim() > 2 ? x.flatten(1) : x;
+  call.read_values(matrix);
+  const int64_t columns = call.job.columns;
+  const Members members{{rows}, {}, columns, columns, true};
+  with_word_type(call.job.values.kind, [&]<class Word>(Word /*zero*/) {
+    call.map(members, CopyRows<Word>{{{call.job.values}}, destination(result, columns), fill_bits});
+  });
+  return result;
 }
 
 }  // namespace
@@ -62,6 +87,12 @@ Tensor scatter(const Tensor& x, const Tensor& index, c10::SymInt num_groups,
                const OptionalTensor& order, const OptionalTensor& weights) {
   return std::get<0>(reduce_groups(x, by_index(index, num_groups, order), usual_name(reduce), fill,
                                    dtype, weights));
+}
+
+Tensor strict_scatter(const Tensor& x, const Tensor& index, c10::SymInt num_groups,
+                      std::string_view reduce, OptionalType dtype) {
+  const Lists lists = strictly(by_index(index, num_groups, std::nullopt));
+  return std::get<0>(reduce_groups(x, lists, reduce, 0, dtype, std::nullopt));
 }
 
 TensorPair precise_group_mean(const Tensor& x, int64_t form, const OptionalTensor& list,
@@ -110,27 +141,41 @@ TensorPair group(const Tensor& index, c10::SymInt num_groups) {
 // NOLINTEND(performance-unnecessary-value-param)
 
 Tensor gather(const Tensor& x, const Tensor& index, const at::Scalar& fill) {
-  const Checks checks("gather", "x", x);
-  checks.real("x", x);
-  checks.input_rank(1, "[N, ...]");
-  checks.indices("index", index);
-  const uint64_t fill_bits = checks.fill_bits(fill, x.scalar_type());
-  Sizes shape(index.sym_sizes().begin(), index.sym_sizes().end());
-  shape.append(x.sym_sizes().begin() + 1, x.sym_sizes().end());
-  Tensor result = new_result(x, shape, x.scalar_type());
-  if (x.is_meta()) return result;
+  return gather_rows(x, index, fill, /*is_strict=*/false);
+}
 
-  const Tensor list = index.contiguous();
-  const Groups rows = checks.index_groups(list, x.size(0), "the last row of x");
-  Call call(x.device());
-  const Tensor matrix = x.dim() > 2 ? x.flatten(1) : x;
-  call.read_values(matrix);
-  const int64_t columns = call.job.columns;
-  const Members members{{rows}, {}, columns, columns, true};
-  with_word_type(call.job.values.kind, [&]<class Word>(Word /*zero*/) {
-    call.map(members, CopyRows<Word>{{{call.job.values}}, destination(result, columns), fill_bits});
-  });
-  return result;
+Tensor strict_gather(const Tensor& x, const Tensor& index) {
+  return gather_rows(x, index, 0, /*is_strict=*/true);
+}
+
+TORCH_LIBRARY_FRAGMENT(reduce, library) {
+  define(library, TORCH_FN(segment),
+         "segment(Tensor x, Tensor ptr, str reduce=\"mean\", Tensor? order=None, Scalar fill=0, "
+         "ScalarType? dtype=None, Tensor? weights=None) -> Tensor",
+         {.shims = {6, 7}});
+  define(library, TORCH_FN(scatter),
+         "scatter(Tensor x, Tensor index, SymInt num_groups, str reduce=\"mean\", "
+         "Scalar fill=0, ScalarType? dtype=None, Tensor? order=None, Tensor? weights=None) "
+         "-> Tensor",
+         {.shims = {6, 8}});
+  define(library, TORCH_FN(strict_scatter),
+         "_strict_scatter(Tensor x, Tensor index, SymInt num_groups, str reduce, "
+         "ScalarType? dtype) -> Tensor");
+  define(library, TORCH_FN(precise_group_mean),
+         "_precise_group_mean(Tensor x, int form, Tensor? list, Tensor? order, "
+         "SymInt num_groups, Tensor weights, Scalar fill, ScalarType? dtype) "
+         "-> (Tensor mean, Tensor precise)",
+         {.shims = {8}});
+  define(library, TORCH_FN(collect),
+         "_collect(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, "
+         "Tensor? weights, Tensor? ties, bool mean, ScalarType dtype) -> Tensor",
+         {.shims = {9}});
+  define(library, TORCH_FN(group),
+         "group(Tensor index, SymInt num_groups) -> (Tensor order, Tensor ptr)",
+         {.has_derivative = false});
+  define(library, TORCH_FN(gather), "gather(Tensor x, Tensor index, Scalar fill=0) -> Tensor",
+         {.shims = {3}});
+  define(library, TORCH_FN(strict_gather), "_strict_gather(Tensor x, Tensor index) -> Tensor");
 }
 
 }  // namespace reduce::ops

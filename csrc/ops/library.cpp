@@ -1,143 +1,85 @@
-// The schemas, which are public and stay, and the kernels behind them.
-#include <torch/library.h>
+#include "ops/library.h"
 
-#include "ops/private_operators.h"
-#include "ops/strict.h"
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "ops/operators.h"
 
 namespace reduce::ops {
+namespace {
+
+// Any strides give the same bits, so a compiler is free to choose them.
+std::vector<at::Tag> usual_tags() { return {at::Tag::flexible_layout, at::Tag::pt2_compliant_tag}; }
+
+// Calls an operator with the defaults of the arguments that it has gained since the shim was made.
+class Shim : public c10::OperatorKernel {
+ public:
+  explicit Shim(const std::string& operator_name) : name_("reduce::" + operator_name) {}
+
+  void operator()(const c10::OperatorHandle& shim, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) {
+    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name_.c_str(), "");
+    const std::vector<c10::Argument>& arguments = op.schema().arguments();
+    for (size_t i = shim.schema().arguments().size(); i < arguments.size(); ++i)
+      stack->push_back(arguments[i].default_value().value());
+    op.callBoxed(stack);
+  }
+
+ private:
+  std::string name_;
+};
+
+// The shims of `mean` are `_aoti_mean`, `_aoti_mean_2` and so on. A private operator's name loses
+// its underscore.
+std::string shim_name(const std::string& operator_name, size_t number) {
+  return "_aoti_" + operator_name.substr(operator_name.starts_with('_') ? 1 : 0) +
+         (number == 1 ? "" : "_" + std::to_string(number));
+}
+
+// The first `count` arguments of `schema`, positional, with no defaults, and with int for
+// ScalarType.
+c10::FunctionSchema shim_schema(const c10::FunctionSchema& schema, std::string name, size_t count) {
+  std::vector<c10::Argument> arguments;
+  for (const c10::Argument& argument : at::ArrayRef(schema.arguments()).slice(0, count)) {
+    // type() is int for both ScalarType and SymInt, and real_type() tells them apart.
+    const bool is_dtype = argument.real_type()->str().starts_with("ScalarType");
+    arguments.emplace_back(argument.name(), argument.type(),
+                           is_dtype ? argument.type() : argument.real_type());
+  }
+  return {std::move(name), "", std::move(arguments), schema.returns()};
+}
+
+// By operator, the shim that new packages call.
+c10::Dict<std::string, std::string>& newest_shims() {
+  static c10::Dict<std::string, std::string> shims;
+  return shims;
+}
+
+}  // namespace
+
+std::string define_schema(torch::Library& library, const char* schema, const Traits& traits) {
+  std::vector<at::Tag> tags = usual_tags();
+  if (traits.has_dynamic_shapes)
+    tags.insert(tags.end(), {at::Tag::dynamic_output_shape, at::Tag::cudagraph_unsafe});
+  library.def(schema, std::as_const(tags));  // Without the const, def() takes tags for a kernel.
+
+  const c10::FunctionSchema parsed = torch::schema(schema);
+  const std::string& name = parsed.name();
+  if (!traits.has_derivative)
+    library.impl(name.c_str(), c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+  for (size_t i = 0; i < traits.shims.size(); ++i) {
+    const std::string shim = shim_name(name, i + 1);
+    auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Shim>(name));
+    library.def(shim_schema(parsed, shim, traits.shims[i]),
+                torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, std::move(kernel)),
+                usual_tags());
+    newest_shims().insert_or_assign(name, shim);
+  }
+  return name;
+}
 
 TORCH_LIBRARY(reduce, library) {
-  // An operator `waits` for the device if its shapes depend on the data, and has no meta kernel.
-  const auto define = [&](auto kernel, const char* schema, bool waits = false) {
-    // Any strides give the same bits, so the compiler is free to choose them.
-    std::vector<at::Tag> tags{at::Tag::flexible_layout, at::Tag::pt2_compliant_tag};
-    if (waits) tags.insert(tags.end(), {at::Tag::dynamic_output_shape, at::Tag::cudagraph_unsafe});
-    library.def(schema, std::as_const(tags));  // Without the const, it takes them for a kernel.
-    const std::string name = torch::schema(schema).name();
-    // CUDA also in a build without it, where the kernels then say what is missing.
-    for (const auto device : {at::kCPU, at::kCUDA}) library.impl(name.c_str(), device, kernel);
-    if (!waits) library.impl(name.c_str(), at::kMeta, kernel);
-  };
-  define(
-      TORCH_FN(sum),
-      "sum(Tensor x, *, ScalarType? dtype=None, int[1]? dim=None, bool keepdim=False) -> Tensor");
-  define(TORCH_FN(mean),
-         "mean(Tensor points, Tensor? lengths=None, Tensor? mask=None, Tensor? weights=None, *, "
-         "bool skip_nonfinite=False, bool keepdim=False, Scalar? fill=None, "
-         "ScalarType? dtype=None, int[1]? dim=None) -> Tensor");
-  define(TORCH_FN(bounds),
-         "bounds(Tensor points, Tensor? lengths=None, Tensor? mask=None, *, "
-         "bool skip_nonfinite=False, bool keepdim=False, Scalar? fill=None) "
-         "-> (Tensor min, Tensor max)");
-  define(TORCH_FN(covariance),
-         "covariance(Tensor points, Tensor? lengths=None, Tensor? mask=None, "
-         "bool skip_nonfinite=False, int correction=1, ScalarType? dtype=None, "
-         "Tensor? weights=None, Scalar? fill=None) -> (Tensor mean, Tensor cov)");
-  define(TORCH_FN(center),
-         "center(Tensor points, Tensor? lengths=None, Tensor? mask=None, "
-         "bool skip_nonfinite=False) -> Tensor");
-  define(TORCH_FN(normalize),
-         "normalize(Tensor points, Tensor? lengths=None, Tensor? mask=None, "
-         "bool skip_nonfinite=False) -> (Tensor points, Tensor centroid, Tensor radius)");
-  define(TORCH_FN(segment),
-         "segment(Tensor x, Tensor ptr, str reduce=\"mean\", Tensor? order=None, Scalar fill=0, "
-         "ScalarType? dtype=None, Tensor? weights=None) -> Tensor");
-  define(TORCH_FN(scatter),
-         "scatter(Tensor x, Tensor index, SymInt num_groups, str reduce=\"mean\", Scalar fill=0, "
-         "ScalarType? dtype=None, Tensor? order=None, Tensor? weights=None) -> Tensor");
-  define(TORCH_FN(gather), "gather(Tensor x, Tensor index, Scalar fill=0) -> Tensor");
-  define(TORCH_FN(group), "group(Tensor index, SymInt num_groups) -> (Tensor order, Tensor ptr)");
-  define(TORCH_FN(group_min),
-         "group_min(Tensor x, Tensor? index=None, SymInt? num_groups=None, Tensor? ptr=None, "
-         "Tensor? order=None, Scalar fill=0) -> (Tensor values, Tensor indices)");
-  define(TORCH_FN(group_max),
-         "group_max(Tensor x, Tensor? index=None, SymInt? num_groups=None, Tensor? ptr=None, "
-         "Tensor? order=None, Scalar fill=0) -> (Tensor values, Tensor indices)");
-  define(TORCH_FN(group_softmax),
-         "group_softmax(Tensor x, Tensor? index=None, SymInt? num_groups=None, Tensor? ptr=None) "
-         "-> Tensor");
-  define(TORCH_FN(group_covariance),
-         "group_covariance(Tensor x, Tensor? index=None, SymInt? num_groups=None, "
-         "Tensor? ptr=None, Tensor? order=None, Tensor? weights=None, int correction=1, "
-         "Scalar? fill=None, ScalarType? dtype=None) -> (Tensor mean, Tensor cov)");
-  define(TORCH_FN(partial),
-         "partial(Tensor points, Tensor? lengths=None, Tensor? mask=None, *, "
-         "bool skip_nonfinite=False) -> Tensor");
-  define(TORCH_FN(finish), "finish(Tensor state, str reduce, ScalarType dtype) -> Tensor");
-  define(TORCH_FN(voxelize),
-         "voxelize(Tensor points, float[] size, Tensor? batch=None, Tensor? origin=None) "
-         "-> (Tensor cells, Tensor inverse, Tensor order, Tensor ptr)",
-         /*waits=*/true);
-  define(TORCH_FN(counted_voxelize),
-         "_counted_voxelize(Tensor points, float[] size, Tensor? batch, Tensor? origin) "
-         "-> (Tensor cells, Tensor inverse, Tensor order, Tensor ptr, Tensor counts)",
-         /*waits=*/true);
-  library.def("_check_voxelize(Tensor points, float[] size, Tensor? batch, Tensor? origin) -> ()");
-  library.impl("_check_voxelize", at::kMeta, TORCH_FN(check_voxelize));
   library.def("_instruction_set() -> str", TORCH_FN(instruction_set));
-
-  // Those of private_operators.h. A model saved with its backward pass holds them, so they stay
-  // too.
-  define(TORCH_FN(ties), "_ties(Tensor values, Tensor end) -> Tensor");
-  define(TORCH_FN(collect),
-         "_collect(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, Tensor? "
-         "weights, Tensor? ties, bool mean, ScalarType dtype) -> Tensor");
-  define(TORCH_FN(spread),
-         "_spread(Tensor shares, int form, Tensor? list, Tensor? order, SymInt num_rows, Tensor? "
-         "weights, Tensor? ties, Tensor? counts, bool mean, ScalarType dtype) -> Tensor");
-  define(TORCH_FN(spread_both),
-         "_spread_both(Tensor lowest, Tensor highest, Tensor? mask, Tensor lowest_ties, Tensor "
-         "highest_ties, ScalarType dtype) -> Tensor");
-  define(TORCH_FN(dots),
-         "_dots(Tensor shares, Tensor x, int form, Tensor? list, Tensor? order, Tensor? centre, "
-         "SymInt[] shape, ScalarType dtype) -> Tensor");
-  define(TORCH_FN(quotient),
-         "_quotient(Tensor x, Tensor? divisors, SymInt count, ScalarType dtype) -> Tensor");
-  define(
-      TORCH_FN(extremes),
-      "_extremes(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, str reduce, "
-      "Scalar fill, ScalarType? dtype, bool first) -> (Tensor values, Tensor ties, Tensor counts)");
-  define(TORCH_FN(find_ties),
-         "_find_ties(Tensor points, Tensor? mask, Tensor end) -> (Tensor ties, Tensor counts)");
-  define(TORCH_FN(kept),
-         "_kept(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) -> Tensor");
-  define(TORCH_FN(precise_mean),
-         "_precise_mean(Tensor points, Tensor? lengths, Tensor? mask, Tensor weights, bool "
-         "skip_nonfinite, bool keepdim, Scalar? fill, ScalarType? dtype) -> (Tensor mean, Tensor "
-         "precise)");
-  define(TORCH_FN(precise_group_mean),
-         "_precise_group_mean(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, "
-         "Tensor weights, Scalar fill, ScalarType? dtype) -> (Tensor mean, Tensor precise)");
-  define(TORCH_FN(transform),
-         "_transform(Tensor x, int form, Tensor? list, Tensor? order, Tensor? weights, "
-         "Tensor centre, Tensor matrix, Tensor? shift, ScalarType dtype) -> Tensor");
-  define(TORCH_FN(quadratic),
-         "_quadratic(Tensor x, int form, Tensor? list, Tensor? order, Tensor centre, "
-         "Tensor matrix, Tensor? shift, Tensor? constant, ScalarType dtype) -> Tensor");
-  define(TORCH_FN(marked_normalize),
-         "_marked_normalize(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) "
-         "-> (Tensor points, Tensor centroid, Tensor radius, Tensor farthest)");
-  define(TORCH_FN(wide_normalize),
-         "_wide_normalize(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) "
-         "-> (Tensor points, Tensor centroid, Tensor radius, Tensor farthest)");
-  define(TORCH_FN(rescale),
-         "_rescale(Tensor points, Tensor? mask, Tensor centre, Tensor radius, Tensor pulls, "
-         "Tensor scaled, Tensor? shift) -> Tensor");
-  define(TORCH_FN(squared_distances),
-         "_squared_distances(Tensor x, Tensor index, Tensor centre) -> Tensor");
-  define(TORCH_FN(break_ties),
-         "_break_ties(Tensor x, Tensor index, Tensor distances, Tensor nearest) -> Tensor");
-  define(TORCH_FN(softmax_slope),
-         "_softmax_slope(Tensor x, Tensor softmax, int form, Tensor? list, SymInt num_groups) -> "
-         "Tensor");
-
-  define_strict_operators(library);
-
-  // These have integers or bools on one side, or only serve to choose rows, so there is nothing to
-  // differentiate.
-  for (const char* name : {"partial", "finish", "voxelize", "_counted_voxelize", "group", "_ties",
-                           "_find_ties", "_kept", "_squared_distances", "_break_ties"})
-    library.impl(name, c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+  library.def("_newest_shims() -> Dict(str, str)", [] { return newest_shims().copy(); });
 }
 
 }  // namespace reduce::ops

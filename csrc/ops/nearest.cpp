@@ -1,5 +1,6 @@
 // The two steps with which voxel_sample finds each voxel's point nearest to its mean.
 #include "ops/grouped.h"
+#include "ops/library.h"
 
 namespace reduce::ops {
 
@@ -37,6 +38,15 @@ Tensor break_ties(const Tensor& x, const Tensor& index, const Tensor& distances,
                         grouped.keep(distances.contiguous()).const_data_ptr<double>(),
                         result.copy_(nearest).mutable_data_ptr<int64_t>()});
   return result;
+}
+
+TORCH_LIBRARY_FRAGMENT(reduce, library) {
+  define(library, TORCH_FN(squared_distances),
+         "_squared_distances(Tensor x, Tensor index, Tensor centre) -> Tensor",
+         {.has_derivative = false});
+  define(library, TORCH_FN(break_ties),
+         "_break_ties(Tensor x, Tensor index, Tensor distances, Tensor nearest) -> Tensor",
+         {.has_derivative = false});
 }
 
 }  // namespace reduce::ops

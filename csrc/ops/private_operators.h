@@ -24,9 +24,13 @@ struct Lists {
   OptionalTensor list;
   OptionalTensor order;
   c10::SymInt num_groups = 0;
+  bool is_strict = false;  // as the strict operators below take them
 
   bool is(Form other) const { return form == static_cast<int64_t>(other); }
   const char* public_name() const { return is(Form::kIndex) ? "scatter" : "segment"; }
+
+  // The same grouping, with as many groups as `groups` has rows.
+  Lists sized_like(const Tensor& groups) const { return {form, list, order, groups.sym_size(0)}; }
 
   // `order` with -1 for each member that an index leaves out, as such a member may name any row.
   Tensor order_of_kept() const {
@@ -44,6 +48,11 @@ inline Lists by_ptr(const Tensor& ptr, const OptionalTensor& order) {
 
 inline Lists by_index(const Tensor& index, const c10::SymInt& groups, const OptionalTensor& order) {
   return {static_cast<int64_t>(Form::kIndex), index, order, groups};
+}
+
+inline Lists strictly(Lists lists) {
+  lists.is_strict = true;
+  return lists;
 }
 
 // For the operators that take exactly one of the two.
@@ -87,9 +96,6 @@ TensorTriple extremes(const Tensor& x, int64_t form, const OptionalTensor& list,
 
 // For clouds: the ties and their counts, for a minimum or maximum `end` that is known.
 TensorPair find_ties(const Tensor& points, const OptionalTensor& mask, const Tensor& end);
-
-// Where `values` tie with `end`, which broadcasts to them, as bools. Only saved models call it.
-Tensor ties(const Tensor& values, const Tensor& end);
 
 // Which points of [..., N, C] these arguments of mean() keep, as a bool [..., N].
 Tensor kept(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
@@ -147,5 +153,26 @@ Tensor break_ties(const Tensor& x, const Tensor& index, const Tensor& distances,
 // softmax * (x - the group's sum of softmax * x): the derivative of a softmax in both directions.
 Tensor softmax_slope(const Tensor& x, const Tensor& softmax, int64_t form,
                      const OptionalTensor& list, c10::SymInt num_groups);
+
+// The strict operators serve the layers in torch_reduce/compat. They follow two conventions of
+// other libraries, each of which would otherwise cost a pass: a negative entry of an index is an
+// error, and the row number of an empty group's extreme is N. Only eager calls use them, so no
+// saved model holds them, and they have no rules for vmap or ONNX.
+
+Tensor strict_scatter(const Tensor& x, const Tensor& index, c10::SymInt num_groups,
+                      std::string_view reduce, OptionalType dtype);
+
+Tensor strict_gather(const Tensor& x, const Tensor& index);
+
+// group_min() or group_max(), as `reduce` says.
+TensorPair strict_group_extreme(const Tensor& x, const OptionalTensor& index,
+                                OptionalSize num_groups, const OptionalTensor& ptr,
+                                std::string_view reduce);
+
+TensorTriple strict_extremes(const Tensor& x, int64_t form, const OptionalTensor& list,
+                             c10::SymInt num_groups, std::string_view reduce, OptionalType dtype,
+                             bool first);
+
+Tensor strict_group_softmax(const Tensor& x, const Tensor& index, c10::SymInt num_groups);
 
 }  // namespace reduce::ops

@@ -1,19 +1,17 @@
 // The softmax of each column of each group: its maximum, then the exact sum of the exponentials.
 // One pass that rescales as it goes would depend on the order of the rows.
 #include "ops/grouped.h"
+#include "ops/library.h"
 
 namespace reduce::ops {
+namespace {
 
 constexpr int64_t kMinSharedSortRows = 1 << 19;
 
-// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes the signatures.
-
-Tensor group_softmax(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,
-                     const OptionalTensor& ptr) {
+Tensor find_softmax(const Tensor& x, const Lists& lists) {
   const Checks checks("group_softmax", "x", x);
   checks.floats("x", x);
-  Grouped grouped(checks, by_index_or_ptr("group_softmax", x, index, num_groups, ptr, std::nullopt),
-                  x.sym_sizes());
+  Grouped grouped(checks, lists, x.sym_sizes());
   Tensor result = new_result(x, x.sym_sizes(), x.scalar_type());
   if (x.is_meta()) return result;
 
@@ -21,8 +19,8 @@ Tensor group_softmax(const Tensor& x, const OptionalTensor& index, OptionalSize 
   const Heads heads = grouped.heads();
   // Both reductions can share one sort, which for a small input has too many launches.
   std::optional<Grouped> sorted;
-  if (is_given(index) && x.size(0) >= kMinSharedSortRows) {
-    const auto [order, offsets] = group(*index, *num_groups);
+  if (lists.is(Form::kIndex) && x.size(0) >= kMinSharedSortRows) {
+    const auto [order, offsets] = group(*lists.list, lists.num_groups);
     sorted.emplace(checks, by_ptr(offsets, order), x.sym_sizes());
   }
   const auto step = [&](SoftmaxStep::Step which, std::string_view reduce, const Tensor& from,
@@ -37,6 +35,19 @@ Tensor group_softmax(const Tensor& x, const OptionalTensor& index, OptionalSize 
   step(SoftmaxStep::Step::kExponential, "max", x, exponentials);
   step(SoftmaxStep::Step::kShare, "sum", exponentials, result);
   return result;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes the signatures.
+
+Tensor group_softmax(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,
+                     const OptionalTensor& ptr) {
+  return find_softmax(x, by_index_or_ptr("group_softmax", x, index, num_groups, ptr, std::nullopt));
+}
+
+Tensor strict_group_softmax(const Tensor& x, const Tensor& index, c10::SymInt num_groups) {
+  return find_softmax(x, strictly(by_index(index, num_groups, std::nullopt)));
 }
 
 Tensor softmax_slope(const Tensor& x, const Tensor& softmax, int64_t form,
@@ -59,5 +70,16 @@ Tensor softmax_slope(const Tensor& x, const Tensor& softmax, int64_t form,
 }
 
 // NOLINTEND(performance-unnecessary-value-param)
+
+TORCH_LIBRARY_FRAGMENT(reduce, library) {
+  define(library, TORCH_FN(group_softmax),
+         "group_softmax(Tensor x, Tensor? index=None, SymInt? num_groups=None, "
+         "Tensor? ptr=None) -> Tensor");
+  define(library, TORCH_FN(strict_group_softmax),
+         "_strict_group_softmax(Tensor x, Tensor index, SymInt num_groups) -> Tensor");
+  define(library, TORCH_FN(softmax_slope),
+         "_softmax_slope(Tensor x, Tensor softmax, int form, Tensor? list, SymInt num_groups) "
+         "-> Tensor");
+}
 
 }  // namespace reduce::ops

@@ -1,6 +1,7 @@
 // The private operators that take groups' rows back to their members.
 
 #include "ops/grouped.h"
+#include "ops/library.h"
 
 namespace reduce::ops {
 namespace {
@@ -201,6 +202,24 @@ Tensor dots(const Tensor& shares, const Tensor& x, int64_t form, const OptionalT
     });
   }
   return result;
+}
+
+TORCH_LIBRARY_FRAGMENT(reduce, library) {
+  define(library, TORCH_FN(spread),
+         "_spread(Tensor shares, int form, Tensor? list, Tensor? order, SymInt num_rows, "
+         "Tensor? weights, Tensor? ties, Tensor? counts, bool mean, ScalarType dtype) -> Tensor",
+         {.shims = {10}});
+  define(library, TORCH_FN(spread_both),
+         "_spread_both(Tensor lowest, Tensor highest, Tensor? mask, Tensor lowest_ties, "
+         "Tensor highest_ties, ScalarType dtype) -> Tensor",
+         {.shims = {6}});
+  define(library, TORCH_FN(dots),
+         "_dots(Tensor shares, Tensor x, int form, Tensor? list, Tensor? order, Tensor? centre, "
+         "SymInt[] shape, ScalarType dtype) -> Tensor",
+         {.shims = {8}});
+  define(library, TORCH_FN(quotient),
+         "_quotient(Tensor x, Tensor? divisors, SymInt count, ScalarType dtype) -> Tensor",
+         {.shims = {4}});
 }
 
 }  // namespace reduce::ops

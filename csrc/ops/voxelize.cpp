@@ -1,5 +1,6 @@
 // voxelize: checks, the range of cells, and how they pack into sort keys.
 #include "ops/call.h"
+#include "ops/library.h"
 #include "ops/private_operators.h"
 
 namespace reduce::ops {
@@ -116,6 +117,19 @@ FourTensors voxelize(const Tensor& points, at::ArrayRef<double> size, const Opti
 FiveTensors counted_voxelize(const Tensor& points, at::ArrayRef<double> size,
                              const OptionalTensor& batch, const OptionalTensor& origin) {
   return find_voxels(points, size, batch, origin, /*wants_counts=*/true);
+}
+
+TORCH_LIBRARY_FRAGMENT(reduce, library) {
+  define(library, TORCH_FN(voxelize),
+         "voxelize(Tensor points, float[] size, Tensor? batch=None, Tensor? origin=None) "
+         "-> (Tensor cells, Tensor inverse, Tensor order, Tensor ptr)",
+         {.has_derivative = false, .has_dynamic_shapes = true});
+  define(library, TORCH_FN(counted_voxelize),
+         "_counted_voxelize(Tensor points, float[] size, Tensor? batch, Tensor? origin) "
+         "-> (Tensor cells, Tensor inverse, Tensor order, Tensor ptr, Tensor counts)",
+         {.has_derivative = false, .has_dynamic_shapes = true});
+  library.def("_check_voxelize(Tensor points, float[] size, Tensor? batch, Tensor? origin) -> ()");
+  library.impl("_check_voxelize", at::kMeta, TORCH_FN(check_voxelize));
 }
 
 }  // namespace reduce::ops

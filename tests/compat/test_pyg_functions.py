@@ -257,15 +257,15 @@ def test_what_the_operators_do_not_take_is_left_to_pyg():
 
 
 def test_other_devices_and_cuda_without_its_kernels_are_left_to_pyg(monkeypatch):
-    from torch_reduce.compat import _pyg_operators
+    from torch_reduce.compat._pyg import operators
 
     def is_taken(device):
         with FakeTensorMode():
             x, index = torch.empty(9, device=device), torch.empty(9, dtype=int, device=device)
-        return _pyg_operators._takes(x, index, 0)
+        return operators._takes(x, index, 0)
 
     for has_cuda in (False, True):
-        monkeypatch.setattr(_pyg_operators._takes_features, "__defaults__", (has_cuda,))
+        monkeypatch.setattr(operators._takes_features, "__defaults__", (has_cuda,))
         assert [is_taken(d) for d in ("cpu", "cuda:0", "meta")] == [True, has_cuda, False]
 
 

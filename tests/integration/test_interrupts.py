@@ -8,7 +8,7 @@ from accumulators import check_interrupts, plain, traced
 
 import torch_reduce as tr
 import torch_reduce.numpy as trn
-from torch_reduce import _voxel_table
+from torch_reduce._voxels import table
 
 # After these two chunks a voxel table has spare rows.
 EARLIER = [torch.arange(6.0)[:, None], torch.tensor([[6.0]])]
@@ -53,7 +53,7 @@ def test_load_with_arrays(holding):
 
 
 def test_an_update_that_carries_and_grows(monkeypatch):
-    monkeypatch.setattr(_voxel_table, "_MOST_SUMMANDS", 2)
+    monkeypatch.setattr(table, "_MOST_SUMMANDS", 2)
     check_interrupts(lambda: voxels(CHUNK[:2]), lambda each: each.update(CHUNK + 1))
 
 

@@ -60,3 +60,8 @@ def test_a_copy_keeps_its_revision_and_attributes_and_goes_its_own_way(make):
         twin.update(POINTS)
         assert (twin.name, twin.revision) == ("tile", 2)
     assert (original.state_dict()["checksum"], original.revision) == (before, 1)
+
+
+@pytest.mark.parametrize("module", ["ops", "groups"])
+def test_a_pickled_covariance_loads_from_either_module_that_a_release_named(module):
+    assert pickle.loads(f"ctorch_reduce.{module}\nCovariance\n.".encode()) is tr.Covariance

@@ -7,7 +7,7 @@ import torch
 from oracle import assert_same_bits
 from processes import FIXTURES
 
-from torch_reduce import _aoti
+import torch_reduce  # noqa: F401
 
 
 def stored_in(name):
@@ -43,25 +43,8 @@ def test_exported_models():
     reason="they hold machine code for torch 2.11 on x86-64",
 )
 def test_aotinductor_packages():
-    """They call the twins of their day, whatever arguments the operators have gained since."""
+    """They call the shims of their day, whatever arguments the operators have gained since."""
     stored = stored_in("every_twin")
     model = torch._inductor.aoti_load_package(str(FIXTURES / "every_twin.pt2"))
     assert_same_bits(model(*stored["inputs"]), stored["results"])
     check_grouped(torch._inductor.aoti_load_package(str(FIXTURES / "forces_package.pt2")), "forces")
-
-
-@pytest.mark.parametrize(("name", "twin"), _aoti._TWINS.items())
-def test_new_packages_call_a_twin_with_every_argument(name, twin):
-    def arguments(operator):
-        return [each.name for each in getattr(torch.ops.reduce, operator).default._schema.arguments]
-
-    assert arguments(twin) == arguments(name)
-
-
-def test_every_operator_that_takes_a_type_has_a_twin():
-    schemas = [each for each in torch._C._jit_get_all_schemas() if each.name.startswith("reduce::")]
-    typed = {each.name.removeprefix("reduce::") for each in schemas if "ScalarType" in str(each)}
-    assert "_spread" in typed
-    # No graph holds a strict operator, or one of a VoxelAccumulator.
-    in_graphs = {name for name in typed if not name.startswith(("_strict_", "_voxel_"))}
-    assert in_graphs <= set(_aoti._TWINS)

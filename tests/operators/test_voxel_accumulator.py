@@ -15,7 +15,7 @@ from processes import FIXTURES
 from random_cases import DEVICES
 
 import torch_reduce as tr
-from torch_reduce import _voxel_state, _voxel_table
+from torch_reduce._voxels import state_format, table
 
 
 def filled(size, *chunks, origin=None):
@@ -132,7 +132,7 @@ def test_sums_carry_before_they_overflow(device):
 
 
 def test_a_chunk_longer_than_the_room_between_carries(device, monkeypatch):
-    monkeypatch.setattr(_voxel_table, "_MOST_SUMMANDS", 7)
+    monkeypatch.setattr(table, "_MOST_SUMMANDS", 7)
     points = torch.randn(60, 2, dtype=torch.float64)
     actual = filled(1, (points[:50].to(device),), (points[50:].to(device),)).result()
     assert_same_bits(actual, cloud_oracle.voxel_means(points, [1]))
@@ -228,7 +228,7 @@ def test_a_damaged_or_newer_state():
                     tr.VoxelAccumulator(1).load_state_dict(good | {key: other})
     made_up = good | {"words": [*good["words"][:-1], 4 * 71]}
     with pytest.raises(ValueError, match="words is"):
-        filled(1).load_state_dict(made_up | {"checksum": _voxel_state._checksum(made_up)})
+        filled(1).load_state_dict(made_up | {"checksum": state_format._checksum(made_up)})
 
 
 def fixture_chunk():

@@ -29,7 +29,7 @@ def traced(call, at_each_step):
         name = frame.f_code.co_filename
         if not name.startswith(PACKAGE):
             return None
-        frame.f_trace_opcodes = name.endswith(("_guard.py", "_locks.py"))
+        frame.f_trace_opcodes = name.endswith(("guard.py", "locks.py"))
         at_each_step()
         return trace
 

@@ -2,6 +2,6 @@
 
 from torch_reduce.compat import torch_scatter
 from torch_reduce.compat._install import install
-from torch_reduce.compat._pyg import patch_pyg
+from torch_reduce.compat._pyg.patch import patch_pyg
 
 __all__ = ["install", "patch_pyg", "torch_scatter"]

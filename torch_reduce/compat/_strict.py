@@ -8,7 +8,7 @@ not do: TorchScript drops it, and so does Inductor in torch 2.8.
 import torch
 from torch import Tensor
 
-from torch_reduce._graphs import may_be_recorded
+from torch_reduce._transforms.graphs import may_be_recorded
 
 
 @torch.jit.unused
@@ -38,8 +38,8 @@ def scatter(
     weights: Tensor | None = None,
 ) -> Tensor:
     if not torch.jit.is_scripting():
-        if is_eager(index):
-            return torch.ops.reduce._strict_scatter(x, index, size, reduce, 0, dtype, None, weights)
+        if weights is None and is_eager(index):
+            return torch.ops.reduce._strict_scatter(x, index, size, reduce, dtype)
     index = negatives_past_end(index, size)
     return torch.ops.reduce.scatter(x, index, size, reduce, 0, dtype, None, weights)
 
@@ -58,9 +58,8 @@ def group_end(
     index: Tensor | None = None if is_ptr else entries
     ptr: Tensor | None = entries if is_ptr else None
     if not torch.jit.is_scripting():
-        # A subclass may make several calls, of which only the first would be strict.
-        if is_strict and is_eager(entries) and type(x) in (Tensor, torch.nn.Parameter):
-            values, rows = getattr(torch.ops.reduce, f"_strict_group_{reduce}")(x, index, size, ptr)
+        if is_strict and is_eager(entries):
+            values, rows = torch.ops.reduce._strict_group_extreme(x, index, size, ptr, reduce)
             return values, rows, True
     if is_strict and index is not None:
         index = negatives_past_end(index, size)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce._arguments import ArgumentTypeError, check_optional_tensor, check_tensor
-from torch_reduce._graphs import require_example_shapes, surely
+from torch_reduce._transforms.graphs import require_example_shapes, surely
 
 
 def check_arguments(src: Tensor, name: str, index: Tensor, out: Tensor | None) -> None:

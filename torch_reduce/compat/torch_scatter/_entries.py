@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_reduce._graphs import largest_size, may_be_recorded
+from torch_reduce._transforms.graphs import largest_size, may_be_recorded
 from torch_reduce.compat._strict import is_eager
 
 

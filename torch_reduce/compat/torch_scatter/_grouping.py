@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_reduce._graphs import largest_size, stays_expanded, surely
+from torch_reduce._transforms.graphs import largest_size, stays_expanded, surely
 from torch_reduce.compat.torch_scatter._checks import (
     check_arguments,
     check_out,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_reduce._graphs import is_in_make_fx
+from torch_reduce._transforms.graphs import is_in_make_fx
 from torch_reduce.compat import _strict
 from torch_reduce.compat.torch_scatter._checks import check_real
 from torch_reduce.compat.torch_scatter._grouping import Grouping, along_rows

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_reduce._tracing import scripted_call
+from torch_reduce._transforms.tracing import scripted_call
 from torch_reduce.compat.torch_scatter._checks import reduction_named
 from torch_reduce.compat.torch_scatter._grouping import (
     along_rows,

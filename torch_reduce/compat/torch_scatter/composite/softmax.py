@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torch_reduce._tracing import scripted_call
+from torch_reduce._transforms.tracing import scripted_call
 from torch_reduce.compat.torch_scatter._checks import check_floats
 from torch_reduce.compat.torch_scatter._grouping import as_members, as_rows, by_index
 from torch_reduce.compat.torch_scatter._rows import ends, gathered, reduced, shares, widened

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_reduce._state import WORDS
-from torch_reduce._voxel_layout import Columns, Grid
+from torch_reduce._streaming.state_format import WORDS
+from torch_reduce._voxels.layout import Columns, Grid
 from torch_reduce.preprocessing import check_features
 
 # A state's words without its count. Word k of column c has the number c * SUM_WORDS + k.

@@ -3,7 +3,7 @@
 import math
 from typing import Protocol
 
-from torch_reduce._onnx_graph import DOUBLE, INT64, Value, constant, op
+from torch_reduce.onnx._graph import DOUBLE, INT64, Value, constant, op
 
 
 class Rows(Protocol):

@@ -4,9 +4,9 @@ import math
 
 from onnxscript import ir
 
-from torch_reduce._onnx_clouds import ROWS, Clouds
-from torch_reduce._onnx_graph import DOUBLE, Value, constant, op
-from torch_reduce._onnx_grouping import Padded
+from torch_reduce.onnx._clouds import ROWS, Clouds
+from torch_reduce.onnx._graph import DOUBLE, Value, constant, op
+from torch_reduce.onnx._grouping import Padded
 
 # Each narrow type's unit at 1, and its smallest number.
 _UNITS = {

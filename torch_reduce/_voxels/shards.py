@@ -2,11 +2,11 @@
 
 import torch
 
-from torch_reduce._ranks import Holds, Ranks, Shard
-from torch_reduce._voxel_layout import Grid
-from torch_reduce._voxel_state import columns_in, grid_in, header_of
-from torch_reduce._voxel_sums import VoxelSums
-from torch_reduce._voxel_table import VoxelTable
+from torch_reduce._streaming.ranks import Holds, Ranks, Shard
+from torch_reduce._voxels.layout import Grid
+from torch_reduce._voxels.state_format import columns_in, grid_in, header_of
+from torch_reduce._voxels.sums import VoxelSums
+from torch_reduce._voxels.table import VoxelTable
 
 
 def shard_of(grid: Grid, table: VoxelTable | None) -> Shard[VoxelSums | None]:

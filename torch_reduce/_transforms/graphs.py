@@ -1,7 +1,7 @@
 """What a recorded graph may take from its example inputs, and what it must work out when it runs.
 
 torch.compile checks every assumption before it reuses a graph. torch.export checks sizes but no
-strides, and make_fx checks nothing. `_tracing.py` has what torch.jit.trace needs.
+strides, and make_fx checks nothing. `tracing.py` has what torch.jit.trace needs.
 """
 
 from collections.abc import Callable

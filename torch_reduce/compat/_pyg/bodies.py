@@ -1,6 +1,6 @@
 """The code that PyG's functions run under the patch. Each has the parameters of its namesake.
 
-It runs with the globals of PyG's module, to which `_pyg.py` adds `_torch_reduce` and PyG's own
+It runs with the globals of PyG's module, to which `patch.py` adds `_torch_reduce` and PyG's own
 functions, as `_unpatched_*`.
 """
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch_geometric.typing import SparseTensor
 
-    from torch_reduce.compat import _pyg_operators as _torch_reduce
+    from torch_reduce.compat._pyg import operators as _torch_reduce
 
 
 def scatter(

@@ -4,7 +4,7 @@ ONNX has no assertion, and optimisers drop a node whose result is unused. So a c
 gives 0 or fails, and that 0 is added to the list on which every result depends.
 """
 
-from torch_reduce._onnx_graph import INT64, Value, op, whole
+from torch_reduce.onnx._graph import INT64, Value, op, whole
 
 
 def _zero_unless(is_bad: Value, rule: str) -> Value:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from torch_reduce import _onnx_centring as centring
-from torch_reduce import _onnx_clouds as clouds
-from torch_reduce import _onnx_covariance as covariance
-from torch_reduce import _onnx_derivatives as derivatives
-from torch_reduce import _onnx_groups as groups
-from torch_reduce._onnx_graph import Value
+from torch_reduce.onnx import _centring as centring
+from torch_reduce.onnx import _clouds as clouds
+from torch_reduce.onnx import _covariance as covariance
+from torch_reduce.onnx import _derivatives as derivatives
+from torch_reduce.onnx import _groups as groups
+from torch_reduce.onnx._graph import Value
 
 
 def _refusal(name: str) -> Callable[..., Value]:
@@ -53,7 +53,6 @@ RULES: dict[str, Callable[..., Value]] = {
     "_wide_normalize": centring.wide_normalize,
     "_rescale": centring.rescale,
     "_softmax_slope": derivatives.softmax_slope,
-    "_ties": derivatives.refuse_ties,
     "_find_ties": derivatives.refuse_ties,
     "_spread_both": derivatives.refuse_ties,
 }

@@ -1,7 +1,7 @@
 """The operators on groups of rows, in standard ONNX operators."""
 
-from torch_reduce._onnx_checks import checked_index
-from torch_reduce._onnx_graph import (
+from torch_reduce.onnx._checks import checked_index
+from torch_reduce.onnx._graph import (
     DOUBLE,
     INT64,
     Value,
@@ -12,7 +12,7 @@ from torch_reduce._onnx_graph import (
     whole,
     working_type,
 )
-from torch_reduce._onnx_grouping import Listed, negatives_to
+from torch_reduce.onnx._grouping import Listed, negatives_to
 
 
 def segment(

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_reduce._guard import InPlace
-from torch_reduce._voxel_layout import Columns
-from torch_reduce._voxel_sums import SUM_WORDS, Chunk, VoxelSums
+from torch_reduce._streaming.guard import InPlace
+from torch_reduce._voxels.layout import Columns
+from torch_reduce._voxels.sums import SUM_WORDS, Chunk, VoxelSums
 
 # Each summand changes a word by less than 2^32, so the carry of this many still fits one word.
 _MOST_SUMMANDS = 2**30

@@ -11,6 +11,6 @@ def translation_table() -> dict[Any, Callable[..., Any]]:
 
     `voxelize`, `partial`, `finish` and "mode" have no standard form, and are refused by name.
     """
-    from torch_reduce._onnx_rules import RULES
+    from torch_reduce.onnx._rules import RULES
 
     return {getattr(torch.ops.reduce, name).default: rule for name, rule in RULES.items()}

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torch_reduce._arguments import ArgumentTypeError
-from torch_reduce._locks import locked
+from torch_reduce._streaming.locks import locked
 
 if TYPE_CHECKING:
     from _thread import RLock

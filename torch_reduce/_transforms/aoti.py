@@ -1,4 +1,4 @@
-"""Sends AOTInductor to the operators' twins, which take plain positional integers.
+"""Sends AOTInductor to the operators' shims, which take plain positional integers.
 
 Its runtime reads a dtype argument as another type, so float32 would silently become float64,
 and it fails on integer keyword defaults. Every other tracer sees the public operators.
@@ -12,28 +12,8 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from torch_reduce import _library  # noqa: F401
 
-# Each operator's newest twin, which has all of its arguments.
-_TWINS = {
-    "sum": "_aoti_sum_2",
-    "mean": "_aoti_mean_2",
-    "bounds": "_aoti_bounds",
-    "covariance": "_aoti_covariance_2",
-    "group_covariance": "_aoti_group_covariance",
-    "gather": "_aoti_gather",
-    "segment": "_aoti_segment_2",
-    "scatter": "_aoti_scatter_2",
-    "group_min": "_aoti_group_min",
-    "group_max": "_aoti_group_max",
-    "finish": "_aoti_finish",
-}
-# A model that takes a gradient calls these too.
-_TWINS |= {
-    name: f"_aoti{name}"
-    for name in (
-        *("_collect", "_spread", "_spread_both", "_dots", "_quotient", "_extremes"),
-        *("_precise_mean", "_precise_group_mean", "_transform", "_quadratic"),
-    )
-}
+# By operator, the shim that has all of its arguments.
+SHIMS: dict[str, str] = torch.ops.reduce._newest_shims()
 # The values of c10::ScalarType.
 _TYPE_CODES = {
     torch.int64: 4,
@@ -56,9 +36,9 @@ def _trace(mode: Any, operator: Any, types: Any, args: tuple[Any, ...], kwargs: 
     rest = operator._schema.arguments[len(args) :]
     values = [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
     plain = tuple(_TYPE_CODES[v] if isinstance(v, torch.dtype) else v for v in values)
-    twin = getattr(torch.ops.reduce, _TWINS[operator._opname]).default
-    return mode.__torch_dispatch__(twin, types, plain, {})
+    shim = getattr(torch.ops.reduce, SHIMS[operator._opname]).default
+    return mode.__torch_dispatch__(shim, types, plain, {})
 
 
-for _name in _TWINS:
+for _name in SHIMS:
     torch.library.register_torch_dispatch(f"reduce::{_name}", FunctionalTensorMode, _trace)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_reduce._joining import (
+from torch_reduce._transforms.joining import (
     CLOUDS,
     INDEX,
     PTR,
@@ -171,7 +171,7 @@ def _register(rule: Callable[[_Call], Batched], name: str) -> None:
 
 for _name in (
     *("bounds", "covariance", "center", "normalize", "partial", "finish"),
-    *("_kept", "_precise_mean", "_quotient", "_spread_both", "_find_ties", "_ties"),
+    *("_kept", "_precise_mean", "_quotient", "_spread_both", "_find_ties"),
     *("_marked_normalize", "_wide_normalize", "_rescale"),
 ):
     _register(_clouds, _name)

@@ -7,10 +7,10 @@ import math
 
 from onnxscript import ir
 
-from torch_reduce import _onnx_clouds as clouds
-from torch_reduce import _onnx_groups as groups
-from torch_reduce._joining import CLOUDS
-from torch_reduce._onnx_graph import (
+from torch_reduce._transforms.joining import CLOUDS
+from torch_reduce.onnx import _clouds as clouds
+from torch_reduce.onnx import _groups as groups
+from torch_reduce.onnx._graph import (
     DOUBLE,
     Value,
     constant,
@@ -19,7 +19,7 @@ from torch_reduce._onnx_graph import (
     size,
     whole,
 )
-from torch_reduce._onnx_grouping import grouping_of, index_and_ptr
+from torch_reduce.onnx._grouping import grouping_of, index_and_ptr
 
 
 def _wide(values: Value) -> Value:

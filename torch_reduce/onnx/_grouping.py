@@ -5,14 +5,14 @@ from abc import ABC, abstractmethod
 
 from onnxscript import ir
 
-from torch_reduce._joining import CLOUDS, PTR
-from torch_reduce._onnx_checks import (
+from torch_reduce._transforms.joining import CLOUDS, PTR
+from torch_reduce.onnx._checks import (
     checked_index,
     checked_ptr,
     zero_for_good_order,
     zero_for_good_weights,
 )
-from torch_reduce._onnx_graph import (
+from torch_reduce.onnx._graph import (
     DOUBLE,
     INT64,
     Value,
@@ -23,7 +23,7 @@ from torch_reduce._onnx_graph import (
     size,
     whole,
 )
-from torch_reduce._onnx_weights import scaled
+from torch_reduce.onnx._weights import scaled
 
 
 def negatives_to(last: Value, index: Value) -> Value:

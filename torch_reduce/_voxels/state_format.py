@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_reduce._state import FLOAT_TYPES, StoredState, type_name
-from torch_reduce._voxel_layout import Columns, Grid
-from torch_reduce._voxel_sums import SUM_WORDS, VoxelSums
+from torch_reduce._streaming.state_format import FLOAT_TYPES, StoredState, type_name
+from torch_reduce._voxels.layout import Columns, Grid
+from torch_reduce._voxels.sums import SUM_WORDS, VoxelSums
 
 FORMAT_VERSION = 1
 _INTEGERS = ["bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]

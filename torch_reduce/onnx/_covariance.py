@@ -4,10 +4,10 @@ import math
 
 from onnxscript import ir
 
-from torch_reduce._onnx_clouds import Clouds
-from torch_reduce._onnx_graph import DOUBLE, Value, constant, op, result_type, transposed
-from torch_reduce._onnx_grouping import Grouping, Listed, grouping_of
-from torch_reduce._onnx_weights import Rows, over_largest, reliability_divisor, scaled
+from torch_reduce.onnx._clouds import Clouds
+from torch_reduce.onnx._graph import DOUBLE, Value, constant, op, result_type, transposed
+from torch_reduce.onnx._grouping import Grouping, Listed, grouping_of
+from torch_reduce.onnx._weights import Rows, over_largest, reliability_divisor, scaled
 
 
 class _Moments:

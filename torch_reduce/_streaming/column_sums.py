@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_reduce._ranks import Header, Holds, Ranks, Shard
-from torch_reduce._state import FLOAT_TYPES, WORDS, carried, type_name
+from torch_reduce._streaming.ranks import Header, Holds, Ranks, Shard
+from torch_reduce._streaming.state_format import FLOAT_TYPES, WORDS, carried, type_name
 from torch_reduce.ops import finish, partial
 from torch_reduce.preprocessing import point_mean_type
 

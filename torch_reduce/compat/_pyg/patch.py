@@ -14,7 +14,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-from torch_reduce.compat import _pyg_bodies
+from torch_reduce.compat._pyg import bodies
 
 OLDEST = (2, 7)
 # The global through which the bodies reach our operators.
@@ -99,23 +99,23 @@ def _module(pyg: Any, name: str) -> Any:
 
 
 def _function_replacement(pyg: Any, name: str, module: str) -> Replacement:
-    found = _replacement(pyg, _module(pyg, module), getattr(_pyg_bodies, name))
+    found = _replacement(pyg, _module(pyg, module), getattr(bodies, name))
     package = module.partition(".")[0]
     is_public = getattr(_module(pyg, package), name, None) is found.function
     _expect(pyg, is_public, f"{package}.{name} is not {module}.{name}")
     return found
 
 
-def _method_replacement(pyg: Any, module: str, bodies: type, name: str) -> Replacement:
-    owner = getattr(_module(pyg, module), bodies.__name__, None)
-    _expect(pyg, owner is not None, f"{bodies.__name__} has moved")
-    return _replacement(pyg, owner, vars(bodies)[name])
+def _method_replacement(pyg: Any, module: str, methods: type, name: str) -> Replacement:
+    owner = getattr(_module(pyg, module), methods.__name__, None)
+    _expect(pyg, owner is not None, f"{methods.__name__} has moved")
+    return _replacement(pyg, owner, vars(methods)[name])
 
 
 def _gather_replacements(pyg: Any) -> list[Replacement]:
     module = "nn.conv.message_passing"
     select, lift = (
-        _method_replacement(pyg, module, _pyg_bodies.MessagePassing, name)
+        _method_replacement(pyg, module, bodies.MessagePassing, name)
         for name in ("_index_select", "_lift")
     )
     # Most layers run code made from this template, and the others go through `_lift`.
@@ -135,7 +135,7 @@ def _checked_replacements() -> list[Replacement]:
     knows_torch_scatter = hasattr(_module(pyg, "typing"), "WITH_TORCH_SCATTER")
     _expect(pyg, knows_torch_scatter, "typing.WITH_TORCH_SCATTER is missing")
     functions = [_function_replacement(pyg, name, module) for name, module in FUNCTIONS.items()]
-    fused = _method_replacement(pyg, "nn.aggr.fused", _pyg_bodies.FusedAggregation, "forward")
+    fused = _method_replacement(pyg, "nn.aggr.fused", bodies.FusedAggregation, "forward")
     return [*functions, fused, *_gather_replacements(pyg)]
 
 
@@ -158,7 +158,7 @@ class PyGPatch:
         with _lock:
             if not _holders:
                 _applied[:] = _checked_replacements()
-                operators = importlib.import_module("torch_reduce.compat._pyg_operators")
+                operators = importlib.import_module("torch_reduce.compat._pyg.operators")
                 for replacement in _applied:
                     replacement.apply(operators)
                 _forget_scripted_code()

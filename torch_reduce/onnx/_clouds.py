@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from torch_reduce._onnx_checks import checked_lengths
-from torch_reduce._onnx_graph import (
+from torch_reduce.onnx._checks import checked_lengths
+from torch_reduce.onnx._graph import (
     DOUBLE,
     INT64,
     Value,
@@ -16,7 +16,7 @@ from torch_reduce._onnx_graph import (
     whole,
     working_type,
 )
-from torch_reduce._onnx_weights import scaled
+from torch_reduce.onnx._weights import scaled
 
 ROWS = [-2]
 

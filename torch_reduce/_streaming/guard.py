@@ -11,7 +11,7 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from torch_reduce._locks import fork_safe_lock, is_held, locked
+from torch_reduce._streaming.locks import fork_safe_lock, is_held, locked
 
 
 class _OnOneDevice(Protocol):

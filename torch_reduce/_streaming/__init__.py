@@ -1,0 +1,1 @@
+"""The sums that accumulators hold, and how threads and ranks share them."""

@@ -1,0 +1,1 @@
+"""What torch's tracers, compilers and vmap need to know of the operators."""

@@ -1,0 +1,1 @@
+"""The patch that sends PyG's reductions and gathers to our operators."""
