@@ -16,7 +16,7 @@ NATIVE := tests/native/core_check.cpp $(wildcard csrc/cpu/*.cpp csrc/cpu/simd/*.
 NATIVE_FLAGS := -std=c++20 -Icsrc -ffp-contract=off -fno-trapping-math -pthread
 CPP_FILES = $(shell find csrc benchmarks examples tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test build bench stress lint sanitize-cuda sanitize-cpu check-aarch64 mutations clean
+.PHONY: demo test build bench price-routes stress lint sanitize-cuda sanitize-cpu check-aarch64 mutations clean
 
 demo: build
 	$(PYTHON) -m torch_reduce
@@ -30,6 +30,9 @@ build: $(READY)
 
 bench: build
 	$(PYTHON) -m benchmarks $(ARGS)
+
+price-routes: build
+	$(TOOL) $(PYTHON) tools/price_routes.py $(ARGS)
 
 stress: build
 	$(TOOL) $(PYTHON) tools/stress.py $(ARGS)

@@ -13,41 +13,42 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import (
-    awkward_cases,
-    cases,
-    cloud_cases,
-    compat_cases,
+from benchmarks import peers, report
+from benchmarks.cases import (
+    awkward,
+    clouds,
+    compat,
+    data_dependence,
     float64_model,
     models,
-    peers,
-    report,
-    training_cases,
+    reductions,
+    training,
 )
-from benchmarks.measure import Record, judge, measure
-from benchmarks.measure_training import measure_model, measure_training, measure_under_patch
+from benchmarks.measure.forward import Record, judge, measure
+from benchmarks.measure.training import measure_model, measure_training, measure_under_patch
 
 # Each source of cases, and how they are measured.
 SUITES = {
     "cuda": [
-        (cases.cuda_cases, measure),
-        (cloud_cases.cuda_cases, measure),
-        (compat_cases.cuda_forward_cases, measure),
-        (training_cases.cuda_cases, measure_training),
-        (compat_cases.cuda_cases, measure_training),
+        (reductions.cuda_cases, measure),
+        (clouds.cuda_cases, measure),
+        (compat.cuda_forward_cases, measure),
+        (training.cuda_cases, measure_training),
+        (compat.cuda_cases, measure_training),
         (models.cases, measure_model),
+        (data_dependence.cases, data_dependence.measure_on_data),
     ],
     "cpu": [
-        (cases.cpu_cases, measure),
-        (awkward_cases.cpu_cases, measure),
-        (cloud_cases.cpu_cases, measure),
-        (training_cases.cpu_forward_cases, measure),
-        (training_cases.cpu_cases, measure_training),
-        (compat_cases.cpu_cases, measure_training),
+        (reductions.cpu_cases, measure),
+        (awkward.cpu_cases, measure),
+        (clouds.cpu_cases, measure),
+        (training.cpu_forward_cases, measure),
+        (training.cpu_cases, measure_training),
+        (compat.cpu_cases, measure_training),
     ],
 }
 if peers.is_installed("torch_geometric"):
-    from benchmarks import pyg_models
+    from benchmarks.cases import pyg_models
 
     SUITES["cuda"].append((pyg_models.cases, measure_under_patch))
 if shutil.which("ncu"):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import peers
-from benchmarks.cases import ops
+from benchmarks.cases.case import ops
 
 WAYS: dict[str, Callable[[Tensor], Tensor]] = {
     "torch_reduce": ops.mean,

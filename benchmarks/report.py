@@ -8,9 +8,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.measure import Record, best_peer, ours_beside
+from benchmarks.measure.forward import Record, best_peer, ours_beside
 
-ALIGNED_RIGHT = {"Ours", "Limit", "Float64 time", "Memory time", "Ratio"}
+ALIGNED_RIGHT = {"Ours", "Limit", "Float64 time", "Memory time", "On normal data", "Ratio"}
 UNITS = {"": 1, "k": 10**3, "M": 10**6}
 
 
@@ -46,6 +46,15 @@ def cells_of(record: Record) -> dict[str, str]:
             "Float64 time": ours,
             "Memory time": figure_of(record["limit"]),
             "Ratio": f"{record['ours'] / record['limit']:.2f}",
+        }
+    if times := record.get("times_by_data"):
+        (baseline,) = record["peers"].values()
+        return {
+            "Case": record["case"],
+            "Slowest data": max(times, key=times.get),
+            "Ours": ours,
+            "On normal data": figure_of(baseline),
+            "Ratio": f"{record['ours'] / baseline:.2f}",
         }
     if record["ours_wall"]:
         ours += f" (wall {figure_of(record['ours_wall'])})"

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks.cases import Function, ops
-from benchmarks.timing import Inputs
+from benchmarks.cases.case import ops
+from benchmarks.sweeps import Point
 
-Point = tuple[str, Inputs, Function, Function]
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
 
 FIRST = [(2, 2**22), (8, 10**6), (32, 1000), (64, 2**18), (256, 50257), (512, 512), (1024, 4096)]

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from torch import Tensor
 
 import torch_reduce
-from benchmarks.cases import Case, K, M, label, on, short
-from benchmarks.distributions import even
-from benchmarks.training_cases import normal
+from benchmarks.cases.case import Case, K, M, label, on, short
+from benchmarks.cases.training import normal
+from benchmarks.data.distributions import even
 from torch_reduce.compat import torch_scatter
 
 OWN = "own call"

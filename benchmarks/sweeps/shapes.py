@@ -1,6 +1,5 @@
-"""Looks for cliffs: shapes, types and data on which we are slower than eager torch."""
+"""The default sweep's points: sums and means over many shapes, types, views and data."""
 
-import argparse
 import functools
 import itertools
 import math
@@ -10,14 +9,12 @@ import torch
 from torch import Tensor
 
 from benchmarks import peers
-from benchmarks.cases import ops, ragged
-from benchmarks.dim_sweep import Point, dim_points
-from benchmarks.features import FEATURES
-from benchmarks.operator_sweep import operator_points
+from benchmarks.cases.case import ops
+from benchmarks.cases.reductions import ragged
+from benchmarks.data.features import FEATURES
 from benchmarks.peers import weighted_mean
-from benchmarks.timing import cold_copies, device_time, wall_time
+from benchmarks.sweeps import Point
 
-CLIFF = 1.25
 VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
     "unaligned": lambda x: x.flatten()[1:-2].view(-1, 3),
     "every other row": lambda x: x[::2],
@@ -86,38 +83,3 @@ def points(most: int) -> Iterator[Point]:
             )
         ours = functools.partial(ops.scatter, num_groups=groups)
         yield f"scatter {label}", [x, index[torch.randperm(rows)]], ours, theirs
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--all", action="store_true", help="print every point, not only cliffs")
-    instead = parser.add_mutually_exclusive_group()
-    instead.add_argument("--dim", action="store_true", help="sweep the layouts of `dim`")
-    instead.add_argument("--operators", action="store_true", help="other operators, and training")
-    options = parser.parse_args()
-    on_cpu = options.device == "cpu"
-    timer: Callable[..., float] = (
-        functools.partial(wall_time, seconds=0.03) if on_cpu or options.operators else device_time
-    )
-    ratios = []
-    source = dim_points if options.dim else operator_points if options.operators else points
-    sweep = source(2**24 if on_cpu else 2**28)
-    while True:
-        with torch.device(options.device):
-            point = next(sweep, None)
-        if point is None:
-            break
-        name, inputs, ours, theirs = point
-        # Few copies keep the sweep quick; small inputs then stay in the cache for both sides.
-        copies = cold_copies(inputs, most=32)
-        own, other = timer(ours, copies), timer(theirs, copies)
-        ratios.append(own / other)
-        if options.all or own > CLIFF * other:
-            print(f"{name}: {own:.1f} us, torch {other:.1f}, {own / other:.2f}x", flush=True)
-    cliffs = sum(ratio > CLIFF for ratio in ratios)
-    print(f"{len(ratios)} points: {sum(r < 1 for r in ratios)} faster, {cliffs} over {CLIFF}x")
-
-
-if __name__ == "__main__":
-    main()

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 import torch_reduce
-from benchmarks import distributions, peers, toolkits
-from benchmarks.cases import Case, Function, K, M, label, on, short
-from benchmarks.distributions import Distribution, even, offsets
-from benchmarks.timing import Inputs
-from benchmarks.toolkits import OURS, PEERS, Toolkit
+from benchmarks import peers
+from benchmarks.cases.case import Case, Function, K, M, label, on, short
+from benchmarks.data import distributions
+from benchmarks.data.distributions import Distribution, even, offsets
+from benchmarks.measure.timing import Inputs
+from benchmarks.peers import toolkits
+from benchmarks.peers.toolkits import OURS, PEERS, Toolkit
 
 Features = Callable[..., Tensor]
 UNEVEN = {

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.utils.cpp_extension import CUDA_HOME
 
-SOURCE = Path(__file__).with_name("peers.cu")
+SOURCE = Path(__file__).with_name("kernels.cu")
 
 
 @functools.cache
 def _kernels() -> ctypes.CDLL:
     architecture = "sm_{}{}".format(*torch.cuda.get_device_capability())
-    library = SOURCE.parents[1] / "build" / f"peers_{architecture}.so"
+    library = SOURCE.parents[2] / "build" / f"peers_{architecture}.so"
     if not library.exists() or library.stat().st_mtime < SOURCE.stat().st_mtime:
         library.parent.mkdir(exist_ok=True)
         flags = ["-O3", "-std=c++20", f"-arch={architecture}", "-shared", "-Xcompiler=-fPIC"]
@@ -27,7 +27,7 @@ def _kernels() -> ctypes.CDLL:
 
 
 def kernel(name: str) -> Callable[[Tensor], Tensor]:
-    """A function of `peers.cu`. Its items are the rows of its argument."""
+    """A function of `kernels.cu`. Its items are the rows of its argument."""
 
     def run(x: Tensor) -> Tensor:
         scratch = torch.empty(2**18 + len(x) // 32, device=x.device)

@@ -14,18 +14,16 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cloud_cases, training_cases
-from benchmarks.cases import (
-    Case,
-    K,
-    M,
+from benchmarks.cases import clouds, training
+from benchmarks.cases.case import Case, K, M
+from benchmarks.cases.reductions import (
     dim_case,
     mean_case,
     scatter_case,
     segment_case,
     weighted_mean_case,
 )
-from benchmarks.measure import Record, as_list, bytes_moved
+from benchmarks.measure.forward import Record, as_list, bytes_moved
 
 METRIC = "smsp__inst_executed_pipe_fp64.sum"
 # An RTX 4090, in each microsecond.
@@ -54,9 +52,9 @@ def cases() -> Iterator[Case]:
         (scatter_case(10 * M, 10 * K), 0.3),
         (weighted_mean_case(10 * M, 3), 0.6),
         (weighted_mean_case(32, 1024, 256), 0.6),
-        (training_cases.neighbour_case(2 * M, (100 * K, 128), 100 * K), 0.6),
-        (cloud_cases.covariance_case(10 * M), 3),
-        (next(cloud_cases.neighbourhood_cases(M, 16)), None),
+        (training.neighbour_case(2 * M, (100 * K, 128), 100 * K), 0.6),
+        (clouds.covariance_case(10 * M), 3),
+        (next(clouds.neighbourhood_cases(M, 16)), None),
     ]:
         name = f"float64 model: {case.name.removeprefix('train ')}"
         yield replace(case, name=name, targets=[(target, "limit")] if target else [])
@@ -78,7 +76,7 @@ def profile() -> subprocess.CompletedProcess[str]:
     # Counts depend on neither, and the card may be shared.
     options += " --clock-control none --cache-control none"
     command = ["ncu", *options.split(), "--metrics", METRIC, sys.executable, "-m", __name__]
-    return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
 
 
 def instructions() -> dict[str, int]:

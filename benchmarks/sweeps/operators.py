@@ -9,10 +9,11 @@ import torch
 
 import torch_reduce as tr
 from benchmarks import peers
-from benchmarks.cases import Function, ragged
-from benchmarks.dim_sweep import Point
-from benchmarks.measure_training import forward_and_backward
-from benchmarks.toolkits import OURS, PEERS
+from benchmarks.cases.case import Function
+from benchmarks.cases.reductions import ragged
+from benchmarks.measure.training import forward_and_backward
+from benchmarks.peers.toolkits import OURS, PEERS
+from benchmarks.sweeps import Point
 
 
 def cloud_points(most: int) -> Iterator[Point]:

@@ -6,20 +6,10 @@ from dataclasses import replace
 import torch
 
 from benchmarks import peers
-from benchmarks.cases import (
-    Case,
-    K,
-    M,
-    cpu_segment_case,
-    label,
-    normal,
-    on,
-    ops,
-    short,
-    weighted_mean_case,
-)
-from benchmarks.features import FEATURES
-from benchmarks.timing import Inputs
+from benchmarks.cases.case import Case, K, M, label, on, ops, short
+from benchmarks.cases.reductions import cpu_segment_case, normal, weighted_mean_case
+from benchmarks.data.features import FEATURES
+from benchmarks.measure.timing import Inputs
 
 
 def finite_rows_case(elements: int, columns: int) -> Case:

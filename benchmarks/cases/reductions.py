@@ -1,49 +1,18 @@
-"""What is timed, beside what, and the target for each."""
+"""Sums, means and bounds, of whole tensors and of groups."""
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 import torch_reduce
-from benchmarks import distributions, peers
-from benchmarks.features import FEATURES
-from benchmarks.timing import Inputs
-
-ops = torch.ops.reduce
-Function = Callable[..., Any]
-K, M = 1000, 1_000_000
-
-
-@dataclass
-class Case:
-    """A target is (factor, what it multiplies): "limit", a peer, "best peer" or another case.
-
-    Peers whose names end in "(wall)" wait for the device, so they and we are timed by the clock.
-    """
-
-    name: str
-    make: Callable[[], Inputs]
-    ours: Function
-    peers: dict[str, Function]
-    targets: list[tuple[float, str]] = field(default_factory=list)
-    threads: int | None = None
-    waits: bool = False
-    read_inputs: int | None = None  # how many of the inputs we read, if not all
-    is_warm: bool = False  # its inputs stay in the GPU's cache
-    fast_enough: float = 0  # a time that meets the targets whatever the ratio
-
-    def peers_without(self, skipped: list[str]) -> dict[str, Function]:
-        return {name: f for name, f in self.peers.items() if not {name, "all"} & set(skipped)}
-
-
-def on(threads: int, case: Case) -> Case:
-    case.name += f", {threads} thread" + "s" * (threads > 1)
-    case.threads = threads
-    return case
+from benchmarks import peers
+from benchmarks.cases.case import Case, Function, K, M, label, on, ops, short
+from benchmarks.data import distributions
+from benchmarks.data.features import FEATURES
+from benchmarks.measure.timing import Inputs
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Callable[[], Inputs]:
@@ -73,14 +42,6 @@ def ragged(rows: int, columns: int, groups: int, first: int = 0) -> Inputs:
 
 def torch_mean(x: Tensor) -> Tensor:
     return x.mean(-2)
-
-
-def short(count: int) -> str:
-    return next(f"{count // u}{s}" for u, s in [(M, "M"), (K, "k"), (1, "")] if count % u == 0)
-
-
-def label(*shape: int) -> str:
-    return "x".join(map(short, shape))
 
 
 def mean_case(shape: tuple[int, ...], *targets: tuple[float, str], cuda: bool = True) -> Case:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
-from benchmarks.cases import Case, Function
-from benchmarks.measure import Record, read_limit
-from benchmarks.timing import Inputs, cold_copies, peak_memory, size_in_bytes, wall_times
+from benchmarks.cases.case import Case, Function
+from benchmarks.measure.forward import Record, read_limit
+from benchmarks.measure.timing import Inputs, cold_copies, peak_memory, size_in_bytes, wall_times
 from torch_reduce import compat
 
 # The checks look for a wrong formula or a wrong row. The tests look at the bits.

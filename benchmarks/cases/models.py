@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
-from benchmarks.cases import Case, Function, K
-from benchmarks.distributions import even, offsets
-from benchmarks.timing import Inputs
-from benchmarks.toolkits import OUR_TORCH_SCATTER, OURS, PEERS, Toolkit
+from benchmarks.cases.case import Case, Function, K
+from benchmarks.data.distributions import even, offsets
+from benchmarks.measure.timing import Inputs
+from benchmarks.peers.toolkits import OUR_TORCH_SCATTER, OURS, PEERS, Toolkit
 
 CLASSES = 16
 

@@ -8,9 +8,10 @@ import torch
 import torch_geometric.nn
 from torch import Tensor, nn
 
-from benchmarks import models, peers
-from benchmarks.cases import Case
-from benchmarks.toolkits import Toolkit, weighted
+from benchmarks import peers
+from benchmarks.cases import models
+from benchmarks.cases.case import Case
+from benchmarks.peers.toolkits import Toolkit, weighted
 
 
 class FilterConv(torch_geometric.nn.MessagePassing):

@@ -7,8 +7,9 @@ from torch import Tensor
 
 import torch_reduce as tr
 from benchmarks import peers
-from benchmarks.cases import Case, Function, K, M, label, normal, on, short
-from benchmarks.timing import Inputs
+from benchmarks.cases.case import Case, Function, K, M, label, on, short
+from benchmarks.cases.reductions import normal
+from benchmarks.measure.timing import Inputs
 
 
 def normalize_case(shape: tuple[int, ...], factor: float, peer: str) -> Case:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from benchmarks import peers
-from benchmarks.cases import Case, Function
-from benchmarks.timing import Inputs, cold_copies, device_time, size_in_bytes, wall_time
+from benchmarks.cases.case import Case, Function
+from benchmarks.measure.timing import Inputs, cold_copies, device_time, size_in_bytes, wall_time
 
 Record = dict[str, Any]
 WARM_CALLS = 500

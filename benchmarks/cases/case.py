@@ -1,0 +1,50 @@
+"""What describes a case, and the words in its name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+import torch_reduce  # noqa: F401
+from benchmarks.measure.timing import Inputs
+
+ops = torch.ops.reduce
+Function = Callable[..., Any]
+K, M = 1000, 1_000_000
+
+
+@dataclass
+class Case:
+    """A target is (factor, what it multiplies): "limit", a peer, "best peer" or another case.
+
+    Peers whose names end in "(wall)" wait for the device, so they and we are timed by the clock.
+    """
+
+    name: str
+    make: Callable[[], Inputs]
+    ours: Function
+    peers: dict[str, Function]
+    targets: list[tuple[float, str]] = field(default_factory=list)
+    threads: int | None = None
+    waits: bool = False
+    read_inputs: int | None = None  # how many of the inputs we read, if not all
+    is_warm: bool = False  # its inputs stay in the GPU's cache
+    fast_enough: float = 0  # a time that meets the targets whatever the ratio
+
+    def peers_without(self, skipped: list[str]) -> dict[str, Function]:
+        return {name: f for name, f in self.peers.items() if not {name, "all"} & set(skipped)}
+
+
+def on(threads: int, case: Case) -> Case:
+    case.name += f", {threads} thread" + "s" * (threads > 1)
+    case.threads = threads
+    return case
+
+
+def short(count: int) -> str:
+    return next(f"{count // u}{s}" for u, s in [(M, "M"), (K, "k"), (1, "")] if count % u == 0)
+
+
+def label(*shape: int) -> str:
+    return "x".join(map(short, shape))

@@ -1,0 +1,1 @@
+"""The values and the groupings that cases and sweeps run on."""

@@ -1,0 +1,98 @@
+"""Prices each CUDA route: times calls that take it, and the same calls with other routes forced.
+
+A route earns its code only where the next best one is clearly slower.
+"""
+
+import argparse
+import functools
+
+import torch
+from jobs import ROUTES, routes
+
+import torch_reduce as tr
+from benchmarks.cases.case import K, M, label
+from benchmarks.measure.timing import cold_copies, device_time, wall_time
+
+# A forced route that is this much slower in one call is not timed further.
+HOPELESS = 20
+
+
+def dense(function, *shape, dtype=torch.float32, **options):
+    name = (
+        f"{function.__name__} {label(*shape)} {str(dtype).removeprefix('torch.')} {options or ''}"
+    )
+    return name, lambda: [torch.randn(shape, dtype=dtype)], functools.partial(function, **options)
+
+
+def segments(rows, columns, groups, reduce, is_gathered=False):
+    def make():
+        ptr = torch.searchsorted(
+            torch.randint(groups, (rows,)).sort().values, torch.arange(groups + 1)
+        )
+        return [torch.randn(rows, columns), ptr, torch.randperm(rows)]
+
+    name = f"segment {reduce} {label(rows, columns)} to {label(groups)}" + " by order" * is_gathered
+    return (
+        name,
+        make,
+        lambda x, ptr, order: tr.segment(x, ptr, reduce, order if is_gathered else None),
+    )
+
+
+def scattered(rows, columns, groups, reduce):
+    def make():
+        index = torch.randperm(rows) if rows == groups else torch.randint(groups, (rows,))
+        return [torch.randn(rows, columns), index]
+
+    name = f"scatter {reduce} {label(rows, columns)} to {label(groups)}"
+    return name, make, lambda x, index: tr.scatter(x, index, groups, reduce)
+
+
+CALLS = [
+    *(dense(tr.mean, rows, 3) for rows in (1024, 4096, 16384, 120 * K, M, 10 * M)),
+    *(dense(tr.sum, 2**power) for power in (14, 20, 24)),
+    *(dense(tr.mean, *shape, 3) for shape in [(32, 1024), (64, 16384), (500 * K, 32)]),
+    *(dense(tr.mean, *shape) for shape in [(32, 1024, 256), (32, 197, 768), (64 * K, 8, 64)]),
+    *(dense(tr.sum, 8192, 4096, dim=dim) for dim in (0, 1)),
+    dense(tr.sum, 1024, 50257, dtype=torch.bfloat16, dim=1),
+    *(dense(tr.covariance, *shape, 3) for shape in [(32, 1024), (M, 16)]),
+    *(dense(tr.normalize, *shape, 3) for shape in [(32, 1024), (500 * K, 32)]),
+    *(segments(10 * M, 3, groups, "mean") for groups in (16, 10 * K, M)),
+    *(segments(M, 128, 250 * K, reduce, g) for reduce in ("mean", "max") for g in (False, True)),
+    *(scattered(10 * M, 3, groups, "mean") for groups in (16, 10 * K, M)),
+    scattered(16 * M, 1, 2 * M, "max"),
+    *(scattered(rows, 128, rows, "sum") for rows in (100 * K, M)),
+]
+
+
+def times_by_routes(function, copies):
+    """Keyed by the routes that a call takes. The plan's own choice comes first."""
+    times = {}
+    for forced in [None, *ROUTES]:
+        with routes(forced) as taken:
+            function(*copies[0])
+        key = " + ".join(sorted(taken))
+        if key not in times:
+            with routes(forced):
+                rough = wall_time(function, copies, seconds=0) if times else 0
+                is_hopeless = rough > HOPELESS * min(times.values(), default=0)
+                times[key] = rough if is_hopeless else device_time(function, copies)
+    return times
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a part of the calls' names")
+    only = parser.parse_args().only
+    for name, make, function in CALLS:
+        if only in name:
+            with torch.device("cuda"):
+                copies = cold_copies(make(), most=512)
+            (chosen, time), *others = times_by_routes(function, copies).items()
+            ranked = sorted(others, key=lambda other: other[1])
+            prices = ", ".join(f"{key} {other / time:.2f}×" for key, other in ranked)
+            print(f"{name.strip()}: {chosen} {time:.1f} µs; {prices}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
