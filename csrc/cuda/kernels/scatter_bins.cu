@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kScatterThreads, kScatterBlocksPerSm)
        ++step, row += down * Reader::kRows, bundle.advance()) {
     int64_t entry[Reader::kRows];
     bundle.fetch(job.list, entry);
-    const auto loaded = reader.read(bundle);
+    const auto loaded = reader.read(bundle, bundle.where([&](int i) { return entry[i] < 0; }));
 #pragma unroll
     for (int i = 0; i < Reader::kRows; ++i) {
       if (checked_group(job, entry[i], bundle.has(i)) < 0) continue;

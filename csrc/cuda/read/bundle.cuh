@@ -52,20 +52,22 @@ class Bundle {
     }
   }
 
-  // The same through the operand's gather, if it has one.
+  // The same through the operand's gather, if it has one. Where bit i of `left_out` is set, row i
+  // belongs to no group, so its entry in the gather may be any number.
   template <class T, class Load>
-  __device__ __forceinline__ void gather(const Operand& operand, const T* start,
-                                         const Load& load) const {
+  __device__ __forceinline__ void gather(const Operand& operand, const T* start, const Load& load,
+                                         unsigned left_out = 0) const {
     if (!operand.gather) return visit(start, operand.row_stride, load);
     int64_t row[kRows];
     fetch(operand.gather.list, row);
+    const auto is_read = [&](int i) { return has(i) && (left_out >> i & 1) == 0; };
     bool valid = true;
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) valid &= !has(i) || operand.gather.holds(row[i]);
+    for (int i = 0; i < kRows; ++i) valid &= !is_read(i) || operand.gather.holds(row[i]);
     if (!valid) return fail_on_order();
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      if (has(i)) load(i, start + row[i] * operand.row_stride);
+      if (is_read(i)) load(i, start + row[i] * operand.row_stride);
     }
   }
 

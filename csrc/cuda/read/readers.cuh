@@ -67,24 +67,27 @@ class ValueReader {
                unit.number * kSlots * job.values.column_stride),
         mask_(start_in<Bool>(job.mask, unit.group)) {}
 
-  __device__ __forceinline__ auto read(const Bundle<kRows>& bundle) const {
+  // `left_out` is as in Bundle::gather().
+  __device__ __forceinline__ auto read(const Bundle<kRows>& bundle, unsigned left_out = 0) const {
     Pack<T, kSlots> raw[kRows] = {};
     // Asked for first, so that it travels beside the values and not after them.
     if (kSlots > 1 && job_.mask)
       bundle.visit(mask_, job_.mask.row_stride, [](int, const Bool* keep) { prefetch(keep); });
     const bool is_triple = kSlots == 3 && job_.columns == 3 && job_.values.column_stride == 1;
     if (kSlots == 1 || is_triple || (kSlots == 4 && unit_.aligned_quads)) {
-      bundle.gather(job_.values, start_, [&](int i, const T* row) {
+      const auto load = [&](int i, const T* row) {
         raw[i] = *reinterpret_cast<const Pack<T, kSlots>*>(row);
-      });
+      };
+      bundle.gather(job_.values, start_, load, left_out);
     } else {
       const int64_t width = job_.columns - unit_.number * kSlots;
-      bundle.gather(job_.values, start_, [&](int i, const T* row) {
+      const auto load = [&](int i, const T* row) {
 #pragma unroll
         for (int slot = 0; slot < kSlots; ++slot) {
           if (slot < width) raw[i].element[slot] = row[slot * job_.values.column_stride];
         }
-      });
+      };
+      bundle.gather(job_.values, start_, load, left_out);
     }
     auto loaded = as_loaded<kRows>(raw, 0);
     loaded.kept_rows = bundle.kept(job_, mask_, [&] { return finite_rows(bundle, loaded); });
