@@ -208,18 +208,18 @@ def align_and_report(
 ) -> Motion:
     if min(map(len, clouds)) < FEWEST_PAIRS:
         raise ValueError(f"a scan has only {min(map(len, clouds))} finite points")
-    centre, cov = tr.covariance(clouds[1])
+    center, cov = tr.covariance(clouds[1])
     voxel = voxel or math.sqrt(cov.trace()) / 30 or 1.0
     reach = reach or 6 * voxel
     # Seen from a UTM zone's origin, the slightest turn is a shift of kilometres.
-    source, target = (surface_of(cloud - centre, voxel) for cloud in clouds)
+    source, target = (surface_of(cloud - center, voxel) for cloud in clouds)
     print(f"{len(source.points)} and {len(target.points)} points in voxels of {voxel:.3g}")
     local = align(source, target, voxel, reach)
     for when, motion in [("before", STILL), ("after", local)]:
         pairs = pairs_of(source, target, motion, reach)
         print(f"residual {when}: {pairs.residual(motion):.4g} over {len(pairs.points)} pairs")
     plot(source, target, local, pairs.anchors, voxel, picture)
-    return Motion(local.rotation, centre + local.of(-centre))
+    return Motion(local.rotation, center + local.of(-center))
 
 
 def main() -> None:

@@ -78,8 +78,8 @@ class Potential(nn.Module):
         self.head = nn.Linear(WIDTH, 1)
 
     def forward(self, batch: Batch) -> Tensor:
-        centres = torch.linspace(0, 3, GAUSSIANS, device=batch.positions.device)
-        basis = (-4 * (batch.distances()[:, None] - centres).square()).exp()
+        centers = torch.linspace(0, 3, GAUSSIANS, device=batch.positions.device)
+        basis = (-4 * (batch.distances()[:, None] - centers).square()).exp()
         x = tr.gather(self.embedding, batch.elements)
         for interaction in self.interactions:
             x = interaction(x, basis, batch)

@@ -20,7 +20,7 @@ QUICK = [
     *(f"tests/core/test_{name}.py" for name in ("rounding", "float_mode", "vector_loops")),
     "tests/core/test_narrow_sums.py",
     *(f"tests/operators/test_{name}.py" for name in ("sum_and_mean", "dims", "groups", "messages")),
-    *(f"tests/operators/test_{name}.py" for name in ("centring", "covariance", "voxels")),
+    *(f"tests/operators/test_{name}.py" for name in ("centering", "covariance", "voxels")),
     "tests/operators/test_weights.py",
     *(f"tests/core/test_{name}.py" for name in ("cpu", "differential", "routes", "jobs")),
 ]
@@ -54,15 +54,19 @@ MUTATIONS = {
     "a run rounds down twice": ("cpu/simd/short_groups.h", "Direction::kUp", "Direction::kDown"),
     "tables round down twice": ("cpu/group_tables.cpp", "(highs ? *highs : lows)", "lows"),
     "tables merge exactly": ("cpu/group_tables.cpp", "exact && are_exact_", "are_exact_"),
-    "small squares underflow": ("job/centring.h", "size < 0x1p-900", "size < 0"),
-    "radii round to nearest": ("job/centring.h", "< own ? 1 : 0", "< own ? 0 : 0"),
+    "small squares underflow": ("job/centering.h", "size < 0x1p-900", "size < 0"),
+    "radii round to nearest": ("job/centering.h", "< own ? 1 : 0", "< own ? 0 : 0"),
     "means lose their low part": ("job/split_mean.h", "value - high - low;", "value - high;"),
     "tiny weights round first": ("job/weights.h", "return exponent_ < 0 &&", "return false &&"),
-    "the highest weight cancels": ("maps/weight_terms.h", "own = weight ==", "own = weight >"),
+    "the highest weight cancels": (
+        "elementwise/weight_terms.h",
+        "own = weight ==",
+        "own = weight >",
+    ),
     "integer cells round": ("job/voxel_grid.h", ") >= kIntegerLimit &&", ") < 0 &&"),
 }
 CUDA_MUTATIONS = {
-    "accumulate/bracket.cuh": {
+    "accumulate/interval.cuh": {
         "products round to nearest": ("low = __fma_rd(a, b, low);", "low = __fma_ru(a, b, low);"),
         "float32 products lose nothing": ("{__fmaf_rd(a, b, c),", "{__fmaf_ru(a, b, c),"),
         "overflows count as infinities": ("return __fadd_rz(a, b);", "return a + b;"),
@@ -94,10 +98,10 @@ CUDA_MUTATIONS = {
     },
     "accumulate/team.cuh": {"a warp's exact sum never carries": ("Ops::carry(bin(0));", "")},
     "kernels/covariance_teams.cu": {
-        "inexact sums give centres": ("is_settled &= !(sum.low < sum.high);", ""),
+        "inexact sums give centers": ("is_decided &= !(sum.low < sum.high);", ""),
         "open products count as settled": ("open |= rounded.decided ? 0U : 1U << k;", ""),
     },
-    "kernels/centring.cu": {
+    "kernels/centering.cu": {
         "inexact sums give means": ("return !(sum.low < sum.high);", "return true;"),
         "open centroids count as settled": ("return mean.decided;", "return true;"),
     },
@@ -107,7 +111,7 @@ CUDA_MUTATIONS = {
         "strips forget their width": ("sum.errors.merge({add_down(ends.x, -ends.y), 0});", ""),
     },
     "kernels/axes.cu": {"open axes count as settled": ("open != 0)) redo", "false)) redo")},
-    "kernels/scatter_ends.cu": {
+    "kernels/scatter_extremes.cu": {
         "a NaN has any rank": ("if (value != value) return UINT32_MAX;", "")
     },
     "kernels/merge.cu": {"low limbs count as unused": ("atomicMin(&used", "atomicMax(&used")},

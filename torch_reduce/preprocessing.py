@@ -51,7 +51,7 @@ def normalize(
     mask: Tensor | None = None,
     skip_nonfinite: bool = False,
 ) -> Normalized:
-    """Centres each cloud and scales it into the unit sphere. Arguments are as in `center`.
+    """Centers each cloud and scales it into the unit sphere. Arguments are as in `center`.
 
     `radius` is the largest distance of a kept point, rounded up. A cloud with radius 0, such
     as an empty one, is not scaled. A radius too large for the type is infinite, but the points

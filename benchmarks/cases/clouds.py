@@ -1,4 +1,4 @@
-"""The steps of preprocessing: centring, neighbourhoods and voxels."""
+"""The steps of preprocessing: centering, neighbourhoods and voxels."""
 
 from collections.abc import Iterator
 

@@ -141,8 +141,8 @@ class SchNet(Model):
         positions, elements, source, target, molecule, true_energies, true_forces = inputs
         kit, positions = self.kit, positions.detach().requires_grad_()
         vectors = kit.gather(positions, source) - kit.gather(positions, target)
-        centres = torch.linspace(0, 5, self.GAUSSIANS, device=positions.device)
-        basis = (-10 * (vectors.norm(dim=1, keepdim=True) - centres).square()).exp()
+        centers = torch.linspace(0, 5, self.GAUSSIANS, device=positions.device)
+        basis = (-10 * (vectors.norm(dim=1, keepdim=True) - centers).square()).exp()
         x = kit.gather(self.embedding, elements)
         for filter_, send, update in zip(self.filter, self.send, self.update, strict=True):
             x = x + update(kit.weighted_sum(send(x), source, target, len(x), filter_(basis)))

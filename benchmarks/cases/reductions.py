@@ -157,7 +157,7 @@ def cuda_cases() -> Iterator[Case]:
     yield mean_case((100 * M, 3), (1.04, "limit"))
     yield Case("mean 100Mx3, UTM", lambda: utm(100 * M), ops.mean, eager, [(1.04, "limit")])
     yield Case(
-        "mean 100Mx3, centred",
+        "mean 100Mx3, centered",
         lambda: [torch_reduce.center(torch.randn(100 * M, 3) + 1)],
         ops.mean,
         eager,

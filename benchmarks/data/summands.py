@@ -29,13 +29,13 @@ def scan(sums: int, length: int) -> Tensor:
     return (normal(sums, length) * normal(sums, length).exp() * 5000 + 20_000).round() / 1000
 
 
-def centred_scan(sums: int, length: int) -> Tensor:
+def centered_scan(sums: int, length: int) -> Tensor:
     coordinates = scan(sums, length)
     return coordinates - coordinates.mean(1, keepdim=True)
 
 
 def scan_in_unit_sphere(sums: int, length: int) -> Tensor:
-    coordinates = centred_scan(sums, length)
+    coordinates = centered_scan(sums, length)
     return coordinates / coordinates.abs().max()
 
 
@@ -67,7 +67,7 @@ def batch_norm_gradient(sums: int, length: int) -> Tensor:
 
 ORDINARY: dict[str, Summands] = {
     "scan": scan,
-    "centred scan": centred_scan,
+    "centered scan": centered_scan,
     "scan in the unit sphere": scan_in_unit_sphere,
     "GELU": lambda *shape: torch.nn.functional.gelu(normal(*shape)),
     "softmax": lambda *shape: FEATURES["softmax"](_logits(*shape)).flatten(1),

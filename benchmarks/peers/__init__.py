@@ -100,24 +100,24 @@ def weighted_mean(x: Tensor, weights: Tensor) -> Tensor:
 
 
 def covariance(x: Tensor) -> Tensor:
-    centred = x - x.mean(-2, keepdim=True)
-    return centred.mT @ centred / (x.size(-2) - 1)
+    centered = x - x.mean(-2, keepdim=True)
+    return centered.mT @ centered / (x.size(-2) - 1)
 
 
 def weighted_covariance(x: Tensor, weights: Tensor) -> Tensor:
-    centred = x - weighted_mean(x, weights).unsqueeze(-2)
-    return (weights.unsqueeze(-1) * centred).mT @ centred / (weights.sum(-1) - 1)[..., None, None]
+    centered = x - weighted_mean(x, weights).unsqueeze(-2)
+    return (weights.unsqueeze(-1) * centered).mT @ centered / (weights.sum(-1) - 1)[..., None, None]
 
 
 def covariance_by_sums(x: Tensor) -> Tensor:
     """torch.compile fuses this form, where it hands a matrix product to cuBLAS."""
-    centred = x - x.mean(-2, keepdim=True)
-    return (centred.unsqueeze(-1) * centred.unsqueeze(-2)).sum(-3) / (x.size(-2) - 1)
+    centered = x - x.mean(-2, keepdim=True)
+    return (centered.unsqueeze(-1) * centered.unsqueeze(-2)).sum(-3) / (x.size(-2) - 1)
 
 
 def normalize(x: Tensor) -> Tensor:
-    centred = x - x.mean(-2, keepdim=True)
-    return centred / centred.norm(dim=-1, keepdim=True).amax(-2, keepdim=True)
+    centered = x - x.mean(-2, keepdim=True)
+    return centered / centered.norm(dim=-1, keepdim=True).amax(-2, keepdim=True)
 
 
 def embedding_bag(x: Tensor, ptr: Tensor, source: Tensor, weights: Tensor | None) -> Tensor:

@@ -23,7 +23,7 @@ VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 DATA: dict[str, Callable[[Tensor], Tensor]] = {
     **FEATURES,
-    "centred": lambda x: (x.double() - x.double().mean(0)).float(),
+    "centered": lambda x: (x.double() - x.double().mean(0)).float(),
     "cross-entropy gradient": lambda x: (
         (3 * x).softmax(-1) - torch.eye(3)[torch.randint(3, (len(x),))]
     ),

@@ -59,7 +59,7 @@ class CovarianceCall {
 
   Tensors jvp(const Tensor& x_tangent, Tensor weights_tangent, ScalarType type) const {
     const std::optional<Reliability> reliability = find_reliability();
-    const Tensor offsets = offsets_of(sum_, x_, centre_for(reliability));
+    const Tensor offsets = offsets_of(sum_, x_, center_for(reliability));
     Tensor mean;
     Tensor matrix;
     if (x_tangent.defined()) {
@@ -89,40 +89,40 @@ class CovarianceCall {
     return Reliability(sum_, x_.dim(), total_, correction_);
   }
 
-  Tensor centre_for(const std::optional<Reliability>& reliability) const {
-    return reliability ? reliability->centre(x_) : mean_of(x_);
+  Tensor center_for(const std::optional<Reliability>& reliability) const {
+    return reliability ? reliability->center(x_) : mean_of(x_);
   }
 
   // `of_mean` may be undefined.
   Tensors matrix_backward(const Tensor& of_mean, const Tensor& of_matrix, OptionalType x_type,
                           OptionalType weights_type) const {
     const std::optional<Reliability> reliability = find_reliability();
-    const Tensor centre = centre_for(reliability);
+    const Tensor center = center_for(reliability);
     const Tensor shift = of_mean.defined() ? over_total(of_mean) : Tensor();
     const Tensor matrix = over_divisor(of_matrix, reliability, at::kDouble);
     Tensors results(2);
     if (x_type) {
       Tensor mended = shift;
       if (reliability) {
-        const Tensor error = reliability->centre_error(x_, centre).unsqueeze(-2).expand_as(matrix);
+        const Tensor error = reliability->center_error(x_, center).unsqueeze(-2).expand_as(matrix);
         const Tensor moved =
-            summed_products(plus_transpose(matrix), error, centre.sym_sizes().vec(), at::kDouble);
+            summed_products(plus_transpose(matrix), error, center.sym_sizes().vec(), at::kDouble);
         mended = plus(shift, moved.neg());
       }
-      results[0] = transformed(sum_, x_, centre, matrix, mended, *x_type);
+      results[0] = transformed(sum_, x_, center, matrix, mended, *x_type);
     }
     if (!weights_type) return results;
     Shape shape = matrix.sym_sizes().vec();
     shape.resize(shape.size() - 2);
     const Tensor of_divisor = summed_products(matrix, covariance(), shape, at::kDouble).neg();
     if (!reliability) {
-      results[1] = quadratic_of(sum_, x_, centre, matrix, shift, of_divisor, *weights_type);
+      results[1] = quadratic_of(sum_, x_, center, matrix, shift, of_divisor, *weights_type);
       return results;
     }
     const Tensor slopes = reliability->slopes();
     const Tensor by_divisor = sum_.of_members().weighted_by(slopes).spread(
         of_divisor.unsqueeze(-1), slopes.sym_sizes(), at::kDouble);
-    const Tensor by_terms = quadratic_of(sum_, x_, centre, matrix, shift, {}, at::kDouble);
+    const Tensor by_terms = quadratic_of(sum_, x_, center, matrix, shift, {}, at::kDouble);
     results[1] = rounded(by_terms.add(by_divisor.squeeze(-1)), *weights_type);
     return results;
   }
@@ -144,7 +144,7 @@ class CovarianceCall {
       return std::get<1>(kCovariance->call(x_, std::nullopt, lists.list, false, correction_,
                                            at::kDouble, sum_.weights, 0));
     }
-    const bool has_index = lists.is(Form::kIndex);
+    const bool has_index = lists.is(GroupLayout::kIndex);
     return std::get<1>(kGroupCovariance->call(x_, has_index ? lists.list : std::nullopt,
                                               lists.num_groups,
                                               has_index ? std::nullopt : lists.list, lists.order,

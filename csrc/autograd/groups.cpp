@@ -86,7 +86,7 @@ Tensor reduce_groups(const Tensor& x, const ops::Lists& lists, std::string_view 
                      const at::Scalar& fill, OptionalType dtype, const OptionalTensor& weights,
                      const Run& run) {
   if (!needs_derivative(x) && !needs_derivative(weights)) return run();
-  if (is_end(reduce) && !is_given(weights))
+  if (is_extreme(reduce) && !is_given(weights))
     return std::get<0>(find_with_ties(x, lists, reduce, fill, dtype, /*first=*/false));
   const bool is_mean = reduce == "mean";
   if (is_mean && needs_derivative(weights))

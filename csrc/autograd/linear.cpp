@@ -56,14 +56,14 @@ struct DotsRule {
   static constexpr const char* kName = "ReduceDotsBackward";
   Input shares;
   Input x;
-  Input centre;
+  Input center;
   Linear linear;
   Tensor share_values;
   Tensor x_values;
-  OptionalTensor centre_values;
+  OptionalTensor center_values;
 
   auto fields() {
-    return std::tie(shares, x, centre, linear, share_values, x_values, centre_values);
+    return std::tie(shares, x, center, linear, share_values, x_values, center_values);
   }
 
   Tensors backward(const Tensors& gradients) const {
@@ -71,25 +71,25 @@ struct DotsRule {
     Tensors results(3);
     if (shares.is_wanted) results[0] = weighted.collect(x_values, shares.type);
     if (x.is_wanted) results[1] = weighted.spread(share_values, x.shape, x.type);
-    if (!centre_values) return results;
+    if (!center_values) return results;
     const Tensor negated_total = weighted.total_of(gradients[0], x_values.dim()).neg();
     if (shares.is_wanted)
-      results[0] = rounded(results[0].add(times(*centre_values, negated_total)), shares.type);
-    if (centre.is_wanted) results[2] = times(share_values, negated_total);
+      results[0] = rounded(results[0].add(times(*center_values, negated_total)), shares.type);
+    if (center.is_wanted) results[2] = times(share_values, negated_total);
     return results;
   }
 
   Tensors jvp(const Tensors& outputs) const {
     const c10::SymIntArrayRef shape = outputs[0].sym_sizes();
     const auto from_shares = [&](ScalarType type) {
-      return linear.dots(shares.tangent, x_values, shape, type, centre_values);
+      return linear.dots(shares.tangent, x_values, shape, type, center_values);
     };
     const auto from_rows = [&](ScalarType type) {
       const Tensor rows =
           x.tangent.defined() ? x.tangent : x_values.new_zeros({}).expand_as(x_values);
-      return linear.dots(share_values, rows, shape, type, centre.tangent);
+      return linear.dots(share_values, rows, shape, type, center.tangent);
     };
-    return {add_parts(shares.tangent.defined(), x.tangent.defined() || centre.tangent.defined(),
+    return {add_parts(shares.tangent.defined(), x.tangent.defined() || center.tangent.defined(),
                       outputs[0].scalar_type(), from_shares, from_rows)};
   }
 };
@@ -152,11 +152,11 @@ Tensor quotient(c10::DispatchKeySet keys, const Tensor& x, const OptionalTensor&
 // NOLINTEND(performance-unnecessary-value-param)
 
 Tensor dots(c10::DispatchKeySet keys, const Tensor& shares, const Tensor& x, int64_t form,
-            const OptionalTensor& list, const OptionalTensor& order, const OptionalTensor& centre,
+            const OptionalTensor& list, const OptionalTensor& order, const OptionalTensor& center,
             c10::SymIntArrayRef shape, ScalarType dtype) {
-  Tensor result = kDots.below_autograd(keys, shares, x, form, list, order, centre, shape, dtype);
+  Tensor result = kDots.below_autograd(keys, shares, x, form, list, order, center, shape, dtype);
   const Linear linear{{form, list, order, shares.sym_size(0)}};
-  attach(DotsRule{shares, x, centre, linear, shares, x, centre}, {result});
+  attach(DotsRule{shares, x, center, linear, shares, x, center}, {result});
   return result;
 }
 

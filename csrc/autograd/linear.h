@@ -36,7 +36,7 @@ struct Linear {
                     mean);
   }
 
-  bool is_clouds() const { return lists.is(Form::kPadded); }
+  bool is_clouds() const { return lists.is(GroupLayout::kPadded); }
 
   c10::SymInt rows_in(c10::SymIntArrayRef shape) const {
     return shape[is_clouds() ? shape.size() - 2 : 0];
@@ -61,8 +61,8 @@ struct Linear {
   }
 
   Tensor dots(const Tensor& shares, const Tensor& x, c10::SymIntArrayRef shape, ScalarType type,
-              const OptionalTensor& centre = {}) const {
-    return kDots->call(shares, x, lists.form, lists.list, lists.order, centre, shape, type);
+              const OptionalTensor& center = {}) const {
+    return kDots->call(shares, x, lists.form, lists.list, lists.order, center, shape, type);
   }
 
   // Each group's total weight, shaped to broadcast against `rank`-dimensional rows.

@@ -1,4 +1,4 @@
-// Rows about their groups' centres, in float64, for the derivatives of covariances.
+// Rows about their groups' centers, in float64, for the derivatives of covariances.
 #pragma once
 
 #include <ATen/ops/stack.h>
@@ -22,10 +22,10 @@ inline Tensor as_members(const Linear& sum, const Tensor& x) {
   return sum.lists.order ? kGather->call(x, sum.lists.order_of_kept(), 0) : x;
 }
 
-inline Tensor offsets_of(const Linear& sum, const Tensor& x, const Tensor& centre) {
-  if (sum.is_clouds()) return x.sub(centre.unsqueeze(-2));
+inline Tensor offsets_of(const Linear& sum, const Tensor& x, const Tensor& center) {
+  if (sum.is_clouds()) return x.sub(center.unsqueeze(-2));
   const Tensor members = as_members(sum, x);
-  return members.sub(sum.of_members().spread(centre, members.sym_sizes(), at::kDouble));
+  return members.sub(sum.of_members().spread(center, members.sym_sizes(), at::kDouble));
 }
 
 // The exact aᵀb over each group's members.
@@ -37,16 +37,16 @@ inline Tensor cross_products(const Linear& sum, const Tensor& a, const Tensor& b
                       : at::stack(rows, -2);
 }
 
-inline Tensor transformed(const Linear& sum, const Tensor& x, const Tensor& centre,
+inline Tensor transformed(const Linear& sum, const Tensor& x, const Tensor& center,
                           const Tensor& matrix, const OptionalTensor& shift, ScalarType type) {
-  return kTransform->call(x, sum.lists.form, sum.lists.list, sum.lists.order, sum.weights, centre,
+  return kTransform->call(x, sum.lists.form, sum.lists.list, sum.lists.order, sum.weights, center,
                           matrix, shift, type);
 }
 
-inline Tensor quadratic_of(const Linear& sum, const Tensor& x, const Tensor& centre,
+inline Tensor quadratic_of(const Linear& sum, const Tensor& x, const Tensor& center,
                            const Tensor& matrix, const OptionalTensor& shift,
                            const OptionalTensor& constant, ScalarType type) {
-  return kQuadratic->call(x, sum.lists.form, sum.lists.list, sum.lists.order, centre, matrix, shift,
+  return kQuadratic->call(x, sum.lists.form, sum.lists.list, sum.lists.order, center, matrix, shift,
                           constant, type);
 }
 

@@ -39,14 +39,14 @@ class Reliability {
   }
 
   // The mean of `x` in float64. As in the forward pass, a dominant point's product is exact.
-  Tensor centre(const Tensor& x) const { return weighted_mean_of(sum_.weighted_by(ratios_), x); }
+  Tensor center(const Tensor& x) const { return weighted_mean_of(sum_.weighted_by(ratios_), x); }
 
-  // The true mean of `x` less that `centre`. A dominant point may lie nearer to the mean than a
+  // The true mean of `x` less that `center`. A dominant point may lie nearer to the mean than a
   // last place, yet the tiny divisor gives it a gradient like any other's.
-  Tensor centre_error(const Tensor& x, const Tensor& centre) const {
+  Tensor center_error(const Tensor& x, const Tensor& center) const {
     const auto moment_of = [&](const Tensor& is_part, const Tensor& total) {
       const Linear part = sum_.weighted_by(at::where(is_part, ratios_.detach(), 0));
-      return times(weighted_mean_of(part, x.detach()).sub(centre.detach()), total.detach());
+      return times(weighted_mean_of(part, x.detach()).sub(center.detach()), total.detach());
     };
     const Tensor moment =
         moment_of(is_dominant_, dominant_).add(moment_of(is_dominant_.logical_not(), others_));

@@ -46,14 +46,14 @@ class WeightUnits {
 
 class WeightedMean {
  public:
-  // `x` and `centre`, the mean in float64, are defined if the weights need a derivative.
-  WeightedMean(Linear linear, c10::SymIntArrayRef shape, Tensor x, Tensor centre)
+  // `x` and `center`, the mean in float64, are defined if the weights need a derivative.
+  WeightedMean(Linear linear, c10::SymIntArrayRef shape, Tensor x, Tensor center)
       : linear_(with_aliased_weights(std::move(linear))),
         shape_(shape),
         rank_(static_cast<int64_t>(shape.size())),
         units_(linear_, rank_),
         x_(std::move(x)),
-        centre_(std::move(centre)),
+        center_(std::move(center)),
         total_(linear_.total_of(*linear_.weights, rank_)) {}
 
   // A result that is not wanted has no type.
@@ -63,7 +63,7 @@ class WeightedMean {
     if (x_type) results[0] = linear_.spread(shares, shape_, *x_type);
     if (weights_type) {
       results[1] = linear_.dots(units_.of_groups(shares), x_, linear_.weights->sym_sizes(),
-                                *weights_type, centre_);
+                                *weights_type, center_);
     }
     return results;
   }
@@ -73,10 +73,10 @@ class WeightedMean {
     Tensor moved = x_tangent.defined() ? linear_.collect(x_tangent, at::kDouble) : Tensor();
     if (weights_tangent.defined()) {
       weights_tangent = units_.of_members(weights_tangent);
-      const Tensor centre = at::where(total_.ne(0), centre_, 0);
+      const Tensor center = at::where(total_.ne(0), center_, 0);
       moved = plus(moved, linear_.weighted_by(weights_tangent)
                               .collect(x_, at::kDouble)
-                              .sub(times(centre, linear_.total_of(weights_tangent, rank_))));
+                              .sub(times(center, linear_.total_of(weights_tangent, rank_))));
     }
     Tensors results;
     for (const Tensor& output : outputs)
@@ -96,7 +96,7 @@ class WeightedMean {
   int64_t rank_;
   WeightUnits units_;
   Tensor x_;
-  Tensor centre_;
+  Tensor center_;
   Tensor total_;
 };
 

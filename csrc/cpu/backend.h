@@ -12,13 +12,13 @@ class CpuBackend final : public Backend {
   CpuBackend(int64_t threads, Threads::Launch launch, const Loops& loops)
       : threads_{threads, launch, FloatMode::current()}, loops_(loops) {}
 
-  void centre(const Job& job, const Centring& centring) override;
+  void center(const Job& job, const Centering& centering) override;
   void finish(const Job& job) override;
-  void map(const Members& members, const RowMap& map) override;
+  void elementwise(const Members& members, const ElementwiseOp& op) override;
   void dots(const Members& members, const Dots& dots) override;
   void group(const Groups& index, int64_t* order, int64_t* offsets) override;
   void count(const Groups& index, int64_t* sizes) override;
-  Survey survey(const VoxelGrid& grid) override;
+  BoundingBox bounding_box(const VoxelGrid& grid) override;
   void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
                 const VoxelAllocator& allocate) override;
   void for_each(int64_t items, const TableStep& step) override;
@@ -27,7 +27,7 @@ class CpuBackend final : public Backend {
   void run(const Job& job) override;
   void run_covariance(const Job& means, const Outputs& matrices) override;
   void mark_ties(const Job& job) override;
-  void find_winners(const Job& job);
+  void find_arg_extremes(const Job& job);
   void find_modes(const Job& job);
 
   Threads threads_;

@@ -37,12 +37,12 @@ std::vector<Place> counting_sort(const Threads& threads, int64_t items, int64_t 
     threads.split(items, parts, [&](int64_t part, int64_t begin, int64_t end) {
       Place* own = next.data() + part * pitch;
       for (int64_t first = begin; first < end; first += kSortBundle) {
-        const int64_t count = smaller<int64_t>(kSortBundle, end - first);
+        const int64_t count = min<int64_t>(kSortBundle, end - first);
         Place taken[kSortBundle];
         for (int64_t i = 0; i < count; ++i) {
           const int64_t bucket = bucket_of(first + i);
           taken[i] = bucket < 0 ? -1 : own[bucket]++;
-          prepare(larger<Place>(taken[i], 0));
+          prepare(max<Place>(taken[i], 0));
         }
         for (int64_t i = 0; i < count; ++i) {
           if (taken[i] >= 0) visit(first + i, taken[i]);

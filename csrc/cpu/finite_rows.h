@@ -8,7 +8,7 @@ namespace reduce::cpu {
 
 // Each tile's reader would look at the whole row, which takes time in the square of its width.
 inline bool checks_rows_for_each_tile(const Job& job) {
-  return job.skip_nonfinite && job.outputs() > kTileColumns && is_float(job.values.kind);
+  return job.skip_nonfinite && job.outputs() > kTileColumns && is_float(job.values.dtype);
 }
 
 // Calls `use` with the same job, but for a mask that says which rows are kept. The mask holds only
@@ -21,7 +21,7 @@ void with_finite_rows_marked(const Threads& threads, const Job& job, const Use& 
   const int64_t places = starts.back();
   const auto marks = scratch_array<uint8_t>(places);
   const auto kept =
-      with_float_type(job.values.kind, []<class T>(T /*zero*/) { return &kept_rows<T>; });
+      with_float_type(job.values.dtype, []<class T>(T /*zero*/) { return &kept_rows<T>; });
   const auto mark = [&](int64_t /*part*/, int64_t place, int64_t end) {
     while (place < end) {
       const int64_t group = std::ranges::upper_bound(starts, place) - starts.begin() - 1;
@@ -38,7 +38,7 @@ void with_finite_rows_marked(const Threads& threads, const Job& job, const Use& 
   Job marked = job;
   marked.skip_nonfinite = false;
   marked.mask = {
-      .data = marks.get(), .kind = Kind::kBool, .row_stride = 1, .group_offsets = starts.data()};
+      .data = marks.get(), .dtype = DType::kBool, .row_stride = 1, .group_offsets = starts.data()};
   use(marked);
 }
 

@@ -13,7 +13,7 @@ bool find_offsets(const Threads& threads, const Job& job, const Index* index,
   std::atomic<bool> sorted{true};
   const int64_t parts = threads.useful_for(job.rows);
   threads.split(job.rows, parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
-    if (!std::is_sorted(index + larger<int64_t>(begin - 1, 0), index + end)) sorted = false;
+    if (!std::is_sorted(index + max<int64_t>(begin - 1, 0), index + end)) sorted = false;
   });
   if (!sorted) return false;
 
@@ -36,7 +36,7 @@ bool try_with_sorted_index(const Threads& threads, const Job& job, const Use& us
           [&](const auto* index) { return find_offsets(threads, job, index, offsets); }))
     return false;
   Job segments = job;
-  segments.form = Form::kSegments;
+  segments.layout = GroupLayout::kSegments;
   segments.list = IndexArray::of(offsets.data());
   use(segments);
   return true;
@@ -45,7 +45,7 @@ bool try_with_sorted_index(const Threads& threads, const Job& job, const Use& us
 template <class Use>
 void with_rows_sorted(const Threads& threads, const Job& job, const Use& use) {
   job.list.visit([&](const auto* groups) {
-    with_row_number_type(larger(job.rows, job.source_rows()), [&]<class Row>(Row /*zero*/) {
+    with_row_number_type(max(job.rows, job.source_rows()), [&]<class Row>(Row /*zero*/) {
       const Gather gather = job.values.gather;
       const auto rows = scratch_array<Row>(gather ? 2 * job.rows : job.rows);
       Row* order = rows.get();

@@ -59,7 +59,7 @@ class GroupTables {
   }
 
   void add(RowRange rows, double* table) const {
-    with_float_type(job_.values.kind, [&]<class T>(T /*zero*/) {
+    with_float_type(job_.values.dtype, [&]<class T>(T /*zero*/) {
       job_.list.visit([&](const auto* index) {
         with_columns([=, values = job_.values](auto columns) {
           for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -86,30 +86,30 @@ class GroupTables {
 
 bool try_group_tables(const Threads& threads, const Loops& loops, const Job& job) {
   if (job.combine != Combine::kExactSum || job.columns > kMaxTableColumns ||
-      job.groups > kMaxTableCells / (job.columns + 1) || job.rows > kMaxBracketRows ||
-      !takes_brackets(job))
+      job.groups > kMaxTableCells / (job.columns + 1) || job.rows > kMaxIntervalRows ||
+      !takes_intervals(job))
     return false;
   const GroupTables lows(threads, job, Direction::kDown);
   std::optional<GroupTables> highs;
   if (!lows.are_exact()) highs.emplace(threads, job, Direction::kUp);
 
   const auto columns = static_cast<int>(job.columns);
-  std::atomic<bool> settled{true};
+  std::atomic<bool> decided{true};
   const auto store = [&](int64_t /*part*/, int64_t first, int64_t end) {
     RunTotals<double> totals;
-    for (; first < end && settled; first = totals.end) {
-      const GroupRun run{first, smaller(end, first + kMaxLanes / columns), job.rows, 0, columns};
+    for (; first < end && decided; first = totals.end) {
+      const GroupRun run{first, min(end, first + kMaxLanes / columns), job.rows, 0, columns};
       if (lows.merge(run, Direction::kDown, totals)) {
         loops.store_whole_sums(job, run, totals);
         continue;
       }
       totals.keep_lows();
       (highs ? *highs : lows).merge(run, Direction::kUp, totals);
-      if (loops.store_brackets(job, run, totals).any()) settled = false;
+      if (loops.store_intervals(job, run, totals).any()) decided = false;
     }
   };
   threads.split(job.groups, threads.useful_for(job.groups, columns), store);
-  return settled;
+  return decided;
 }
 
 }  // namespace reduce::cpu

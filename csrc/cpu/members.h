@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "cpu/threads.h"
+#include "elementwise/members.h"
 #include "job/job.h"
-#include "maps/members.h"
 
 namespace reduce::cpu {
 
@@ -23,7 +23,7 @@ template <class T>
 REDUCE_INLINE void prefetch_gathered_row(const Job& job, const T* values, int64_t row) {
   if (!job.values.gather) return;
   const T* later = values + job.values.gather[row] * job.values.row_stride;
-  for (int64_t c = 0; c < smaller<int64_t>(job.columns, 128); c += 64 / sizeof(T))
+  for (int64_t c = 0; c < min<int64_t>(job.columns, 128); c += 64 / sizeof(T))
     __builtin_prefetch(later + c * job.values.column_stride);
 }
 
@@ -32,7 +32,7 @@ class MemberCursor {
  public:
   MemberCursor(const Members& members, int64_t first)
       : members_(members), number_(first), range_end_(first) {
-    if (members.form == Form::kPadded) range_ = first / members.rows - 1;
+    if (members.layout == GroupLayout::kPadded) range_ = first / members.rows - 1;
     if (members.is_ragged()) range_ = group_at(members, first) - 1;
   }
 
@@ -40,14 +40,14 @@ class MemberCursor {
   bool take(Member* __restrict listed, int count) {
     const int64_t end = number_ + count;
     bool keeps_all = true;
-    if (members_.form == Form::kIndex) {
+    if (members_.layout == GroupLayout::kIndex) {
       for (; number_ < end; ++number_, ++listed) {
         *listed = members_.at(number_, members_.list[number_]);
         keeps_all &= listed->is_kept();
       }
       return keeps_all;
     }
-    const bool is_padded = members_.form == Form::kPadded;
+    const bool is_padded = members_.layout == GroupLayout::kPadded;
     const bool drops_rows = is_padded && (members_.list || members_.mask);
     for (int64_t number = std::exchange(number_, end); number < end;) {
       while (number >= range_end_) {
@@ -57,7 +57,7 @@ class MemberCursor {
                                                : members_.list[range_ + 1];
       }
       const int64_t group = range_ == members_.groups ? -1 : range_;
-      const int64_t stop = smaller(end, range_end_);
+      const int64_t stop = min(end, range_end_);
       keeps_all &= !drops_rows && group >= 0;
       if (drops_rows || members_.gather) {
         for (; number < stop; ++number)
@@ -86,7 +86,7 @@ REDUCE_INLINE void for_each_member(const Members& members, RowRange numbers, con
   MemberCursor cursor(members, numbers.begin);
   Member listed[kListed];
   for (int64_t number = numbers.begin; number < numbers.end; number += kListed) {
-    const auto count = static_cast<int>(smaller<int64_t>(kListed, numbers.end - number));
+    const auto count = static_cast<int>(min<int64_t>(kListed, numbers.end - number));
     cursor.take(listed, count);
     for (int i = 0; i < count; ++i) visit(listed[i]);
   }

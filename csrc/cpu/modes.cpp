@@ -56,14 +56,13 @@ void store_modes(const Job& job, RowRange groups) {
     finder.keys.resize(rows.size());
     for (int64_t column = 0; column < job.columns; ++column) {
       for (int64_t row = rows.begin; row < rows.end; ++row) {
-        if (column == 0)
-          prefetch_gathered_row(job, values, smaller(row + 4 * kLaterRows, last_row));
+        if (column == 0) prefetch_gathered_row(job, values, min(row + 4 * kLaterRows, last_row));
         const T value = values[job.values.gather[row] * job.values.row_stride +
                                column * job.values.column_stride];
         finder.keys[row - rows.begin] = integer_term(job, static_cast<int64_t>(value));
       }
       store_or_fill(job, job.result, {group, column, rows.size()},
-                    rows.size() > 0 ? integer_end(job, finder.mode()) : 0);
+                    rows.size() > 0 ? integer_extreme(job, finder.mode()) : 0);
     }
   }
 }
@@ -74,10 +73,10 @@ void CpuBackend::find_modes(const Job& job) {
   const int64_t parts = threads_.useful_for(job.rows, job.columns);
   const auto first_group = [&](int64_t part) -> int64_t {
     if (part == parts) return job.groups;
-    return part == 0 ? 0 : larger<int64_t>(group_at(job, job.rows / parts * part), 0);
+    return part == 0 ? 0 : max<int64_t>(group_at(job, job.rows / parts * part), 0);
   };
   threads_.run(parts, [&](int64_t part) {
-    with_integer_type(job.values.kind, [&]<class T>(T /*zero*/) {
+    with_integer_type(job.values.dtype, [&]<class T>(T /*zero*/) {
       store_modes<T>(job, {first_group(part), first_group(part + 1)});
     });
   });

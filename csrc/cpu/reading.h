@@ -6,8 +6,8 @@
 
 #include "cpu/fixed_count.h"
 #include "cpu/summing.h"
-#include "job/plain_view.h"
 #include "job/results.h"
+#include "job/strided_view.h"
 
 namespace reduce::cpu {
 
@@ -72,7 +72,7 @@ REDUCE_INLINE int64_t for_each_kept_row(const Job& job, const Piece& piece, cons
   int64_t kept = 0;
   // A word of bits spares a branch for each row, which could not be predicted.
   for (int64_t first = piece.rows.begin; first < piece.rows.end; first += 64) {
-    const auto count = static_cast<int>(smaller<int64_t>(64, piece.rows.end - first));
+    const auto count = static_cast<int>(min<int64_t>(64, piece.rows.end - first));
     for (uint64_t bits = kept_rows<T>(job, piece.group, first, count); bits != 0;
          bits &= bits - 1) {
       const int64_t row = first + std::countr_zero(bits);
@@ -103,7 +103,7 @@ int64_t write_values(const Job& job, const Piece& piece, T* __restrict buffer) {
       const int64_t row_stride = job.values.row_stride;
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         // Past the end of this group, these are the next one's rows.
-        __builtin_prefetch(values + list[smaller(row + kPrefetchRows, last)] * row_stride);
+        __builtin_prefetch(values + list[min(row + kPrefetchRows, last)] * row_stride);
         copy(row - rows.begin, values + list[row] * row_stride);
       }
     });
@@ -131,7 +131,7 @@ int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffe
     const auto weighed = [&](int64_t place, int64_t row, const T* own) REDUCE_INLINE_LAMBDA {
       // Operand::at() would find the group again for each row, which slows N×3 data by a fifth.
       const int64_t offset = first_weight + weights.gather[row] * weights.row_stride;
-      const double weight = load_double(weights.data, weights.kind, offset);
+      const double weight = load_double(weights.data, weights.dtype, offset);
       const double scaled = scale.scaled(weight);
       double* terms = buffer + place * width;
       for (int c = 0; c < outputs; ++c) terms[c] = scaled * term(own, c);
@@ -167,7 +167,7 @@ int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffe
 // longest.
 inline bool weighs_whole_points(const Job& job) {
   return job.term == TermKind::kValue && job.columns == 3 && job.divides_by_weight() &&
-         job.values.kind == Kind::kFloat32 && job.weights.kind == Kind::kFloat32 &&
+         job.values.dtype == DType::kFloat32 && job.weights.dtype == DType::kFloat32 &&
          !job.weights.has_heads() && !job.drops_rows() && !job.values.gather;
 }
 
@@ -209,7 +209,7 @@ int64_t add_buffered(const Loops& loops, const Job& job, const Piece& piece, Tot
   const int64_t capacity = kBufferTerms / width;
   int64_t kept = 0;
   for (Piece part = piece; part.rows.begin < piece.rows.end; part.rows.begin = part.rows.end) {
-    part.rows.end = part.rows.begin + smaller(capacity, piece.rows.end - part.rows.begin);
+    part.rows.end = part.rows.begin + min(capacity, piece.rows.end - part.rows.begin);
     const int64_t rows = write(job, part, buffer);
     add_matrix(loops, Matrix<Term>{buffer, rows, width, width, 1}, totals);
     kept += rows;
@@ -219,7 +219,7 @@ int64_t add_buffered(const Loops& loops, const Job& job, const Piece& piece, Tot
 
 template <class T, class Total>
 int64_t add_float_values(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
-  if (!is_plain(job)) return add_buffered<T>(loops, job, piece, totals, write_values<T>);
+  if (!is_strided(job)) return add_buffered<T>(loops, job, piece, totals, write_values<T>);
   const Operand& values = job.values;
   const T* data = values_of<T>(job, piece.group) + piece.rows.begin * values.row_stride +
                   piece.first_output * values.column_stride;
@@ -232,38 +232,38 @@ int64_t add_float_values(const Loops& loops, const Job& job, const Piece& piece,
 
 // Whether the rows that the job keeps are wide enough to be read where they lie, through a list.
 inline bool lists_kept_rows(const Job& job, const Piece& piece) {
-  if (job.weights) return sums_listed_products(job);
+  if (job.weights) return sums_gathered_products(job);
   return job.drops_rows() && piece.outputs >= kVectorLanes && has_adjacent_terms(job);
 }
 
 // For a group too long for a run, one that drops rows, or one that its run left open.
 template <class T>
-int64_t add_listed_blocks(const Loops& loops, const Job& job, const Piece& piece,
-                          Estimate* totals) {
+int64_t add_gathered_blocks(const Loops& loops, const Job& job, const Piece& piece,
+                            Estimate* totals) {
   // Fewer rows for products, as each widens their bound.
   const int64_t step = job.weights ? kBlockRows / 4 : kBlockRows;
   int64_t sources[kBlockRows];
   int64_t numbers[kBlockRows];
-  Job listed = job;
+  Job gathered = job;
   Lanes<double> lanes;
   int64_t kept = 0;
   for (Piece part = piece; part.rows.begin < piece.rows.end; part.rows.begin = part.rows.end) {
-    part.rows.end = part.rows.begin + smaller(step, piece.rows.end - part.rows.begin);
+    part.rows.end = part.rows.begin + min(step, piece.rows.end - part.rows.begin);
     RowRange rows = part.rows;
     if (job.drops_rows()) {
-      listed.rows =
+      gathered.rows =
           for_each_kept_row<T>(job, part, [&](int64_t place, int64_t row, const T* /*own*/) {
             sources[place] = job.values.gather[row];
             numbers[place] = job.unsorted(row);
           });
-      listed.values.gather.list = IndexArray::of(sources);
-      listed.weights.gather.list = IndexArray::of(numbers);
-      rows = {0, listed.rows};
+      gathered.values.gather.list = IndexArray::of(sources);
+      gathered.weights.gather.list = IndexArray::of(numbers);
+      rows = {0, gathered.rows};
     }
     kept += rows.size();
     const bool exact = is_exact(&lanes, [&] {
       const RowRange columns{piece.first_output, piece.first_output + piece.outputs};
-      loops.of<T>().add_listed(listed, piece.group, rows, columns, lanes, 0);
+      loops.of<T>().add_gathered(gathered, piece.group, rows, columns, lanes, 0);
     });
     if (!exact && !job.weights) {
       add_buffered<T>(loops, job, part, totals, write_values<T>);
@@ -289,14 +289,14 @@ int64_t add_outer_blocks(const Loops& loops, const Job& job, const Piece& piece,
   Lanes<double> lanes;
   int64_t kept = 0;
   for (int64_t first = piece.rows.begin; first < piece.rows.end; first += kBlockRows) {
-    const RowRange rows{first, first + smaller(kBlockRows, piece.rows.end - first)};
+    const RowRange rows{first, first + min(kBlockRows, piece.rows.end - first)};
     const Block<T> block =
         reads_in_place
             ? Block<T>{values_of<T>(job, piece.group) + first * values.row_stride, rows.size(),
                        columns, values.row_stride}
             : Block<T>{buffer, write_values(job, {piece.group, rows, 0, columns}, buffer), columns,
                        columns};
-    loops.of<T>().add_outer(block, job.centre + piece.group * columns, lanes);
+    loops.of<T>().add_outer(block, job.center + piece.group * columns, lanes);
     Estimate* total = totals;
     for (int i = 0; i < columns; ++i) {
       for (int lane = i * columns; lane <= i * columns + i; ++lane)
@@ -315,7 +315,7 @@ int64_t add_integers(const Loops& loops, const Job& job, const Piece& piece, Tot
       !job.drops_rows()) {
     const T* first =
         values_of<T>(job, piece.group) + piece.first_output * stride + piece.rows.begin;
-    totals->add(loops.add_integers(first, job.values.kind, piece.rows.size()));
+    totals->add(loops.add_integers(first, job.values.dtype, piece.rows.size()));
     return piece.rows.size();
   }
   const uint64_t flipped_bits = integer_term(job, 0);
@@ -329,12 +329,12 @@ int64_t add_integers(const Loops& loops, const Job& job, const Piece& piece, Tot
 template <class Total>
 int64_t add_piece(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
   if (piece.rows.size() == 0) return 0;
-  return with_element_type(job.values.kind, [&]<class T>(T /*zero*/) -> int64_t {
+  return with_element_type(job.values.dtype, [&]<class T>(T /*zero*/) -> int64_t {
     if constexpr (kIsSum<Total>) {
       if (piece.outputs == 3 && weighs_whole_points(job))
         return add_buffered<double>(loops, job, piece, totals, write_points);
       if constexpr (!kIsInteger<T> && sizeof(T) < 8 && std::is_same_v<Total, Estimate>) {
-        if (lists_kept_rows(job, piece)) return add_listed_blocks<T>(loops, job, piece, totals);
+        if (lists_kept_rows(job, piece)) return add_gathered_blocks<T>(loops, job, piece, totals);
         if (piece.sums_whole_matrix) return add_outer_blocks<T>(loops, job, piece, totals);
       }
       if constexpr (!kIsInteger<T>) {

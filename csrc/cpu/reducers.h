@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "cpu/nested_rows.h"
+#include "cpu/nd_rows.h"
 #include "cpu/threads.h"
 
 namespace reduce::cpu {
@@ -39,21 +39,21 @@ union Totals {
 
 inline void sum_exactly(const Threads& threads, const Loops& loops, const Job& job,
                         const Piece& piece) {
-  std::vector<ExactSum> sums(totals_of(job, piece));
+  std::vector<Superaccumulator> sums(totals_of(job, piece));
   const int64_t count = add_shared(threads, loops, job, piece, sums.data());
   for (int c = 0; c < piece.outputs; ++c) {
     int64_t work[kExactWorkWords];
-    std::copy_n(sums[c].view().word, kExactWords, work);
+    std::copy_n(sums[c].view().word, kSuperaccumulatorWords, work);
     if (job.divides_by_weight())
-      std::copy_n(sums.back().view().word, kExactWords, work + kExactWords);
+      std::copy_n(sums.back().view().word, kSuperaccumulatorWords, work + kSuperaccumulatorWords);
     store_exact(job, {piece.group, piece.first_output + c, count}, work, layout_for<double>());
   }
 }
 
-// Calls `leave_open(output)`, in rising order, for those that their estimates do not settle.
-template <class LeaveOpen>
+// Calls `leave_undecided(output)`, in rising order, for those that their estimates do not settle.
+template <class LeaveUndecided>
 void store_estimates(const Threads& threads, const Loops& loops, const Job& job, const Piece& piece,
-                     const LeaveOpen& leave_open) {
+                     const LeaveUndecided& leave_undecided) {
   Totals<Estimate> totals(totals_of(job, piece));
   Estimate* sums = totals.data;
   const int64_t count = add_shared(threads, loops, job, piece, sums);
@@ -61,19 +61,19 @@ void store_estimates(const Threads& threads, const Loops& loops, const Job& job,
     const Target target{piece.group, piece.first_output + c, count};
     if (!(job.divides_by_weight() ? try_store(job, target, sums[c], sums[piece.outputs])
                                   : try_store(job, target, sums[c])))
-      leave_open(target.output);
+      leave_undecided(target.output);
   }
 }
 
 // Open outputs, and any between them, are read again into exact sums.
 inline void sum_by_estimates(const Threads& threads, const Loops& loops, const Job& job,
                              const Piece& piece) {
-  Piece open{piece.group, piece.rows, 0, 0};
+  Piece undecided{piece.group, piece.rows, 0, 0};
   store_estimates(threads, loops, job, piece, [&](int64_t output) {
-    if (open.outputs == 0) open.first_output = output;
-    open.outputs = static_cast<int>(output + 1 - open.first_output);
+    if (undecided.outputs == 0) undecided.first_output = output;
+    undecided.outputs = static_cast<int>(output + 1 - undecided.first_output);
   });
-  if (open.outputs > 0) sum_exactly(threads, loops, job, open);
+  if (undecided.outputs > 0) sum_exactly(threads, loops, job, undecided);
 }
 
 // For a job that sums_outer_products(). The few entries that a long cloud leaves open lie anywhere,

@@ -16,7 +16,7 @@ constexpr int64_t kTasksPerThread = 4;
 constexpr int64_t kRowsPerResult = 16;
 // A run reads consecutive rows with full vectors, so it takes longer groups of them.
 constexpr int64_t kShortConsecutiveRows = 8192;
-static_assert(kShortConsecutiveRows <= kMaxBracketRows);
+static_assert(kShortConsecutiveRows <= kMaxIntervalRows);
 // With fewer terms than this, a group alone does not repay setting up a covariance's matrix.
 constexpr int64_t kMinMatrixTerms = 256;
 
@@ -24,7 +24,7 @@ constexpr int64_t kMinMatrixTerms = 256;
 int64_t cost_before(const Job& job, int64_t group) {
   const int64_t rows = job.is_ragged() ? job.list[group] - job.list[0] : group * job.rows;
   // An expanded view can have 2^63 - 1 rows, and `lengths` can make it quick to reduce.
-  return smaller(rows, INT64_MAX / 4) + group * kRowsPerResult;
+  return min(rows, INT64_MAX / 4) + group * kRowsPerResult;
 }
 
 int64_t first_group_past(const Job& job, int64_t cost) {
@@ -44,23 +44,23 @@ int64_t first_group_past(const Job& job, int64_t cost) {
 // they fill the vectors better.
 int64_t short_rows(const Job& job) {
   const bool has_product_loops =
-      sums_listed_products(job) || (sums_outer_products(job) && job.values.column_stride == 1);
+      sums_gathered_products(job) || (sums_outer_products(job) && job.values.column_stride == 1);
   if (has_product_loops && !job.drops_rows()) return kBlockRows;
   if (!takes_every_value(job) || job.states != nullptr) return -1;
   return job.has_consecutive_rows() ? kShortConsecutiveRows : kBlockRows;
 }
 
 void reduce_group(const Job& job, const Threads& threads, const Loops& loops, int64_t group,
-                  int64_t first, int64_t outputs, bool run_left_it_open = false) {
+                  int64_t first, int64_t outputs, bool run_left_it_undecided = false) {
   const RowRange rows = job.rows_of(group);
   // A run has summed the matrix already.
-  const bool tries_matrix =
-      sums_outer_products(job) && !run_left_it_open && rows.size() >= kMinMatrixTerms / outputs;
+  const bool tries_matrix = sums_outer_products(job) && !run_left_it_undecided &&
+                            rows.size() >= kMinMatrixTerms / outputs;
   const Reducer reduce = tries_matrix ? sum_by_matrix : reducer_for(job);
   for (int64_t done = 0, tile = 0; done < outputs; done += tile) {
-    tile = smaller<int64_t>(kTileColumns, outputs - done);
+    tile = min<int64_t>(kTileColumns, outputs - done);
     if (job.divides_by_weight() && job.weights.has_heads())
-      tile = smaller(tile, job.weights.span - (first + done) % job.weights.span);
+      tile = min(tile, job.weights.span - (first + done) % job.weights.span);
     reduce(threads, loops, job, {group, rows, first + done, static_cast<int>(tile)});
   }
 }
@@ -68,7 +68,7 @@ void reduce_group(const Job& job, const Threads& threads, const Loops& loops, in
 RunOutcome try_run(const Job& job, const Loops& loops, GroupRun run, int64_t most_short) {
   run.most_rows = most_short;
   if (run.columns < job.columns) run.end = run.first + 1;
-  return with_float_type(job.values.kind,
+  return with_float_type(job.values.dtype,
                          [&]<class T>(T /*zero*/) { return loops.of<T>().try_reduce(job, run); });
 }
 
@@ -76,7 +76,7 @@ RunOutcome try_run(const Job& job, const Loops& loops, GroupRun run, int64_t mos
 // `defer`.
 template <class Defer>
 void reduce_groups(const Job& job, const Loops& loops, GroupRun rest, const Defer& defer) {
-  const int64_t most_short = smaller(short_rows(job), rest.most_rows);
+  const int64_t most_short = min(short_rows(job), rest.most_rows);
   while (rest.first < rest.end) {
     const int64_t rows = job.rows_of(rest.first).size();
     if (rows > rest.most_rows) {
@@ -88,11 +88,11 @@ void reduce_groups(const Job& job, const Loops& loops, GroupRun rest, const Defe
       continue;
     }
     const RunOutcome run = try_run(job, loops, rest, most_short);
-    const int64_t end = run.open.any() ? run.end : rest.first;
+    const int64_t end = run.undecided.any() ? run.end : rest.first;
     for (int64_t group = rest.first; group < end; ++group) {
-      if (run.open[group - rest.first])
+      if (run.undecided[group - rest.first])
         reduce_group(job, Threads{}, loops, group, rest.first_column, rest.columns,
-                     /*run_left_it_open=*/true);
+                     /*run_left_it_undecided=*/true);
     }
     rest.first = run.end;
   }
@@ -109,7 +109,7 @@ void reduce_long_group(const Job& job, const Threads& threads, const Loops& loop
   }
   threads.run(tiles, [&](int64_t tile) {
     const int64_t first = tile * kTileColumns;
-    const auto columns = static_cast<int>(smaller<int64_t>(kTileColumns, outputs - first));
+    const auto columns = static_cast<int>(min<int64_t>(kTileColumns, outputs - first));
     reduce_groups(job, loops, {group, group + 1, job.rows, first, columns}, [](int64_t) {});
   });
 }
@@ -131,7 +131,7 @@ void schedule(const Job& job, const Threads& pool, const Loops& loops) {
     const int64_t first = first_group_past(job, number * share);
     const int64_t end = first_group_past(job, (number + 1) * share);
     for (int64_t output = 0; output < outputs; output += kMaxLanes) {
-      const auto columns = static_cast<int>(smaller<int64_t>(kMaxLanes, outputs - output));
+      const auto columns = static_cast<int>(min<int64_t>(kMaxLanes, outputs - output));
       const GroupRun run{first, end, 2 * share - kRowsPerResult, output, columns};
       reduce_groups(job, loops, run, [&](int64_t group) {
         const std::lock_guard<std::mutex> lock(listing);
@@ -150,10 +150,10 @@ void CpuBackend::run(const Job& job) {
     if (ranges.combine == Combine::kMode) return find_modes(ranges);
     schedule(ranges, threads_, loops_);
     if (ranges.ties) mark_ties(ranges);
-    if (ranges.winners) find_winners(ranges);
+    if (ranges.arg_extremes) find_arg_extremes(ranges);
   };
   if (checks_rows_for_each_tile(job)) return with_finite_rows_marked(threads_, job, reduce);
-  if (job.form != Form::kIndex) return reduce(job);
+  if (job.layout != GroupLayout::kIndex) return reduce(job);
   if (try_with_sorted_index(threads_, job, reduce)) return;
   if (!try_group_tables(threads_, loops_, job)) with_rows_sorted(threads_, job, reduce);
 }
@@ -164,7 +164,7 @@ void CpuBackend::run_covariance(const Job& means, const Outputs& matrices) {
     run(ranges);
     run(ranges.about_means(matrices));
   };
-  if (means.form != Form::kIndex) return reduce(means);
+  if (means.layout != GroupLayout::kIndex) return reduce(means);
   with_segments(threads_, means, reduce);
 }
 

@@ -1,5 +1,5 @@
 // Adds the columns of a strided matrix to one total each, through the fastest loop that fits.
-// A total is an Estimate, an ExactSum or an Extremes.
+// A total is an Estimate, an Superaccumulator or an Extremes.
 #pragma once
 
 #include <numeric>
@@ -28,15 +28,15 @@ struct Matrix {
   int64_t column_stride;
 
   Matrix rows_from(int64_t first, int64_t most) const {
-    return {data + first * row_stride, smaller(most, rows - first), columns, row_stride,
-            column_stride};
+    return {data + first * row_stride, min(most, rows - first), columns, row_stride, column_stride};
   }
 
   Matrix column(int c) const { return {data + c * column_stride, rows, 1, row_stride, 1}; }
 };
 
 template <class Total>
-inline constexpr bool kIsSum = std::is_same_v<Total, Estimate> || std::is_same_v<Total, ExactSum>;
+inline constexpr bool kIsSum =
+    std::is_same_v<Total, Estimate> || std::is_same_v<Total, Superaccumulator>;
 
 template <class Total, class T>
 __attribute__((noinline)) void add_one_by_one(const Matrix<T>& matrix, Total* totals) {
@@ -86,8 +86,8 @@ bool add_block(const TypedLoops<T>& loops, const Block<T>& block, int columns, T
       if constexpr (std::is_same_v<Total, Estimate>) {
         total.merge(sum);
       } else if (sum.error == 0) {
-        total.add(sum.head);
-        total.add(sum.tail);
+        total.add(sum.leading);
+        total.add(sum.trailing);
       } else {
         add_one_by_one(Matrix<T>{block.data + lane, block.rows, 1, block.stride, 1}, &total);
       }
@@ -101,7 +101,7 @@ template <class Total, class T>
 void add_blocks(const Loops& loops, const Block<T>& all, int columns, Total* totals) {
   int64_t rounded_in_a_row = 0;
   for (int64_t first = 0; first < all.rows; first += kBlockRows) {
-    const Block<T> block{all.data + first * all.stride, smaller(kBlockRows, all.rows - first),
+    const Block<T> block{all.data + first * all.stride, min(kBlockRows, all.rows - first),
                          all.width, all.stride};
     const bool roughly = rounded_in_a_row >= kBlocksBeforeRough;
     const bool exact = add_block(loops.of<T>(), block, columns, totals, roughly);

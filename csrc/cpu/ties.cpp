@@ -26,7 +26,7 @@ REDUCE_INLINE void mark_row(const T* values, int64_t stride, const T* ends, int6
   for (; stride == 1 && first + kTiesPerByte <= columns; first += kTiesPerByte)
     mark(first, kTiesPerByte, 1);
   for (; first < columns; first += kTiesPerByte)
-    mark(first, smaller<int64_t>(kTiesPerByte, columns - first), stride);
+    mark(first, min<int64_t>(kTiesPerByte, columns - first), stride);
 }
 
 // Other threads may count in the first and last groups of these members too, so a thread keeps
@@ -45,12 +45,12 @@ void mark_members(const Job job, const Members members, RowRange numbers, std::m
   for_each_member(members, numbers, [&](const Member& member) REDUCE_INLINE_LAMBDA {
     if (!member.is_kept()) return;
     const int64_t group = member.group;
-    prefetch_gathered_row(job, values, smaller(member.row + kLaterRows, last_row));
+    prefetch_gathered_row(job, values, min(member.row + kLaterRows, last_row));
     Count* own = group == shared[0]   ? apart.data()
                  : group == shared[1] ? apart.data() + columns
                                       : counts + group * columns;
     mark_row(values + job.values.offset_of(group, member.source), job.values.column_stride,
-             static_cast<const T*>(job.only_end()) + group * columns, columns,
+             static_cast<const T*>(job.only_extreme()) + group * columns, columns,
              job.ties.bits + job.unsorted(member.number) * tie_bytes(columns), own);
   });
   const std::lock_guard<std::mutex> lock(adding);
@@ -65,7 +65,7 @@ void mark_members(const Job job, const Members members, RowRange numbers, std::m
 
 void CpuBackend::mark_ties(const Job& job) {
   if (!job.has_results()) return;
-  const int64_t bytes = job.groups * job.columns * size_of(job.ties.count_kind);
+  const int64_t bytes = job.groups * job.columns * size_of(job.ties.count_dtype);
   threads_.split(bytes, threads_.useful_for(job.groups, job.columns),
                  [&](int64_t /*part*/, int64_t begin, int64_t end) {
                    std::memset(static_cast<char*>(job.ties.counts) + begin, 0, end - begin);
@@ -73,8 +73,8 @@ void CpuBackend::mark_ties(const Job& job) {
   const Members members{job, job.values.gather, job.columns};
   std::mutex adding;
   split_members(threads_, members, [&](RowRange numbers) {
-    with_float_type(job.values.kind, [&]<class T>(T /*zero*/) {
-      const bool is_int32 = job.ties.count_kind == Kind::kInt32;
+    with_float_type(job.values.dtype, [&]<class T>(T /*zero*/) {
+      const bool is_int32 = job.ties.count_dtype == DType::kInt32;
       (is_int32 ? mark_members<T, int32_t> : mark_members<T, int64_t>)(job, members, numbers,
                                                                        adding);
     });

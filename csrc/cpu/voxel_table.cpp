@@ -15,7 +15,7 @@ constexpr int64_t kItemElements = 8;
 template <class Visit>
 void for_each_bundle(int64_t begin, int64_t end, const Visit& visit) {
   for (int64_t first = begin; first < end; first += kBundle)
-    visit(first, static_cast<int>(smaller<int64_t>(kBundle, end - first)));
+    visit(first, static_cast<int>(min<int64_t>(kBundle, end - first)));
 }
 
 void run_step(const Threads& threads, int64_t items, const FindCells& step) {
@@ -27,9 +27,9 @@ void run_step(const Threads& threads, int64_t items, const FindCells& step) {
       __builtin_prefetch(table.entry(hash[i], 0));
     }
     for (int i = 0; i < count; ++i) {
-      const int64_t row = larger(table.candidate(*table.entry(hash[i], 0), hash[i]),
-                                 table.candidate(*table.entry(hash[i], 1), hash[i]));
-      __builtin_prefetch(table.cells + larger<int64_t>(row, 0) * table.dimensions);
+      const int64_t row = max(table.candidate(*table.entry(hash[i], 0), hash[i]),
+                              table.candidate(*table.entry(hash[i], 1), hash[i]));
+      __builtin_prefetch(table.cells + max<int64_t>(row, 0) * table.dimensions);
     }
     for (int i = 0; i < count; ++i) step.find(first + i, hash[i]);
   };
@@ -75,7 +75,7 @@ void run_step(const Threads& threads, int64_t items, const MarkWords& step) {
   std::mutex merging;
   threads.split(items, threads_for(threads, items, step),
                 [&](int64_t /*part*/, int64_t begin, int64_t end) {
-                  std::vector<uint8_t> marks(step.columns() * kExactWords);
+                  std::vector<uint8_t> marks(step.columns() * kSuperaccumulatorWords);
                   mark_items({step.chunk, marks.data()}, begin, end);
                   const std::lock_guard<std::mutex> lock(merging);
                   for (size_t word = 0; word < marks.size(); ++word)
@@ -96,7 +96,7 @@ __attribute__((flatten)) void add_items(const AddChunk step, int64_t items, int6
       found += static_cast<int>((step.chunk.voxels[item] >> 5 & (parts - 1)) == part);
     }
     for (int i = 0; i < found; ++i) {
-      prefetch_row(step.table, step.chunk.voxels[taken[smaller(i + kAhead, found - 1)]]);
+      prefetch_row(step.table, step.chunk.voxels[taken[min(i + kAhead, found - 1)]]);
       step(taken[i], begin, end);
     }
   }
@@ -120,7 +120,7 @@ void run_step(const Threads& threads, int64_t items, const Step& shared) {
   const auto run_items = [&](int64_t /*part*/, int64_t begin, int64_t end) {
     const Step step = shared;
     for (int64_t item = begin; item < end; ++item) {
-      prefetch_row(step.table, step.rows[smaller(item + kAhead, end - 1)]);
+      prefetch_row(step.table, step.rows[min(item + kAhead, end - 1)]);
       if constexpr (std::is_same_v<Step, RoundMeans>) {
         int64_t work[kExactWorkWords];
         step(item, 0, step.columns(), work);

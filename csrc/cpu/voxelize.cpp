@@ -77,21 +77,21 @@ void write_voxels(const Threads& threads, const VoxelGrid& grid, const SortedRow
 
 }  // namespace
 
-Survey CpuBackend::survey(const VoxelGrid& grid) {
-  Survey survey;
+BoundingBox CpuBackend::bounding_box(const VoxelGrid& grid) {
+  BoundingBox box;
   std::mutex merging;
   const int64_t parts = threads_.useful_for(grid.rows);
   threads_.split(grid.rows, parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
-    Survey own;
+    BoundingBox own;
     with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
       for (int64_t row = begin; row < end; ++row) own.add(fixed, fixed.point(row));
     });
     const std::lock_guard<std::mutex> lock(merging);
-    survey.merge(own);
+    box.merge(own);
   });
   const DefaultFloatMode mode;
-  survey.read_origin(grid);
-  return survey;
+  box.read_origin(grid);
+  return box;
 }
 
 void CpuBackend::voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,

@@ -3,13 +3,13 @@
 
 namespace reduce::cuda {
 
-Plan CudaBackend::planned(const Job& job, Sequel sequel) const {
-  Plan plan = plan_for(job, context_.device(), forced_route, sequel);
+Plan CudaBackend::planned(const Job& job, Epilogue epilogue) const {
+  Plan plan = plan_for(job, context_.device(), forced_route, epilogue);
   // Only the calls that would launch a cluster pay for asking what their stream can run.
   if (plan.route == Route::kClusters) {
     DeviceInfo share = context_.device();
     share.multiprocessors_for_clusters = multiprocessors_for_clusters(context_);
-    plan = plan_for(job, share, forced_route, sequel);
+    plan = plan_for(job, share, forced_route, epilogue);
   }
   const unsigned routes =
       1U << static_cast<int>(plan.route) | 1U << static_cast<int>(plan.long_route);
@@ -22,8 +22,8 @@ void CudaBackend::run(const Job& job) { run(job, planned(job)); }
 void CudaBackend::run(const Job& job, Plan plan) {
   int64_t marked_rows = -1;
   const auto launch_short = [&] {
-    if (plan.route != Route::kEndTeams) return follow(plan.route, job);
-    marked_rows = reduce_by_end_teams(context_, job);
+    if (plan.route != Route::kExtremeTeams) return follow(plan.route, job);
+    marked_rows = reduce_by_extreme_teams(context_, job);
   };
   if (plan.long_route == Route::kNone) {
     launch_short();
@@ -33,13 +33,13 @@ void CudaBackend::run(const Job& job, Plan plan) {
   // A sort has handed these on to its segments.
   if (plan.route == Route::kSort) return;
   if (job.ties) mark_other_ties(context_, job, marked_rows);
-  if (job.winners) find_other_winners(context_, job, marked_rows);
+  if (job.arg_extremes) find_other_arg_extremes(context_, job, marked_rows);
 }
 
 void CudaBackend::run_covariance(const Job& means, const Outputs& matrices) {
   // Covariance teams divide by a SmallCount.
   const bool is_usual = magnitude_of(matrices.correction) < SmallCount::kLimit / 2;
-  const Plan plan = planned(means, is_usual ? Sequel::kCovariance : Sequel::kNone);
+  const Plan plan = planned(means, is_usual ? Epilogue::kCovariance : Epilogue::kNone);
   if (plan.route == Route::kSort) return run_covariance(sorted_by_group(context_, means), matrices);
   if (plan.route == Route::kMarkRows)
     return run_covariance(with_rows_marked(context_, means), matrices);
@@ -51,17 +51,17 @@ void CudaBackend::run_covariance(const Job& means, const Outputs& matrices) {
   const auto launch_short = [&] { reduce_by_covariance_teams(context_, means, products); };
   if (plan.long_route == Route::kNone) return launch_short();
   reduce_by_blocks(context_, means, plan.long_route, std::ref(launch_short));
-  // Its scratch makes the first launch serial, which it must be to read the centres.
+  // Its scratch makes the first launch serial, which it must be to read the centers.
   reduce_by_blocks(context_, products, Route::kBlocks, [] {});
 }
 
-void CudaBackend::centre(const Job& job, const Centring& centring) {
+void CudaBackend::center(const Job& job, const Centering& centering) {
   const Job means =
       with_split_means(job, [&](int64_t count) { return context_.scratch<double>(count); });
-  const Plan plan = planned(means, Sequel::kCentring);
-  if (plan.route == Route::kCentringTeams) return centre_by_teams(context_, means, centring);
+  const Plan plan = planned(means, Epilogue::kCentering);
+  if (plan.route == Route::kCenteringTeams) return center_by_teams(context_, means, centering);
   run(means, plan);
-  centre_by_stretches(context_, means, centring);
+  center_by_stretches(context_, means, centering);
 }
 
 void CudaBackend::mark_ties(const Job& job) { mark_other_ties(context_, job, -1); }
@@ -72,8 +72,8 @@ void CudaBackend::follow(Route route, const Job& job) {
       return check_lists(context_, job);
     case Route::kScatterBins:
       return scatter_to_bins(context_, job);
-    case Route::kScatterEnds:
-      return scatter_ends(context_, job);
+    case Route::kScatterExtremes:
+      return scatter_extremes(context_, job);
     case Route::kModes:
       return find_modes(context_, job);
     case Route::kMarkRows:
@@ -100,11 +100,11 @@ void CudaBackend::follow(Route route, const Job& job) {
       return run(sorted_by_group(context_, job));
     case Route::kTeams:
       return reduce_by_teams(context_, job);
-    case Route::kPlainTeams:
+    case Route::kStridedTeams:
     case Route::kQuadTeams:
-      return reduce_by_plain_teams(context_, job, route == Route::kQuadTeams);
-    case Route::kListedTeams:
-      return reduce_by_listed_teams(context_, job);
+      return reduce_by_strided_teams(context_, job, route == Route::kQuadTeams);
+    case Route::kGatheredTeams:
+      return reduce_by_gathered_teams(context_, job);
     case Route::kClusters:
       return reduce_by_clusters(context_, job);
     case Route::kStrips:

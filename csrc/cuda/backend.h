@@ -44,7 +44,7 @@ class Context {
   // Not cleared.
   template <class T>
   T* scratch(int64_t count) {
-    const size_t bytes = larger<int64_t>(count, 1) * sizeof(T);
+    const size_t bytes = max<int64_t>(count, 1) * sizeof(T);
     owns_its_memory_ = false;
     Owner memory(allocator_.allocate(bytes, stream_), allocator_.release);
     return static_cast<T*>(scratch_.emplace_back(std::move(memory)).get());
@@ -71,7 +71,7 @@ class Context {
 // What one launch leaves of a small cloud. The arrays hold only if it found any voxels.
 struct SmallSort {
   struct Outcome {
-    Survey survey;
+    BoundingBox box;
     int64_t voxels;
   };
 
@@ -86,13 +86,13 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(Context context) : context_(std::move(context)) {}
 
-  void centre(const Job& job, const Centring& centring) override;
+  void center(const Job& job, const Centering& centering) override;
   void finish(const Job& job) override;
-  void map(const Members& members, const RowMap& map) override;
+  void elementwise(const Members& members, const ElementwiseOp& op) override;
   void dots(const Members& members, const Dots& dots) override;
   void group(const Groups& index, int64_t* order, int64_t* offsets) override;
   void count(const Groups& index, int64_t* sizes) override;
-  Survey survey(const VoxelGrid& grid) override;
+  BoundingBox bounding_box(const VoxelGrid& grid) override;
   void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
                 const VoxelAllocator& allocate) override;
   void for_each(int64_t items, const TableStep& step) override;
@@ -101,7 +101,7 @@ class CudaBackend final : public Backend {
   void run(const Job& job) override;
   void run_covariance(const Job& means, const Outputs& matrices) override;
   void mark_ties(const Job& job) override;
-  Plan planned(const Job& job, Sequel sequel = Sequel::kNone) const;
+  Plan planned(const Job& job, Epilogue epilogue = Epilogue::kNone) const;
   void run(const Job& job, Plan plan);
   void follow(Route route, const Job& job);
 
@@ -121,22 +121,22 @@ Job sorted_by_group(Context& context, const Job& job, int* is_crowded = nullptr)
 // Does all the work unless they are crowded.
 OnlyIf copy_lone_rows(Context& context, const Job& segments, const int* is_crowded);
 void scatter_to_bins(Context& context, const Job& job);
-void scatter_ends(Context& context, const Job& job);
+void scatter_extremes(Context& context, const Job& job);
 void find_modes(Context& context, const Job& job);
 // `ranges` has each column's minimum, then each one's maximum.
 OnlyIf scatter_digits(Context& context, const Job& job, const float* ranges);
 
 // Of a ragged job, these leave out the long groups.
 void reduce_by_teams(Context& context, const Job& job);
-void reduce_by_plain_teams(Context& context, const Job& job, bool by_quads);
-void reduce_by_listed_teams(Context& context, const Job& job);
+void reduce_by_strided_teams(Context& context, const Job& job, bool by_quads);
+void reduce_by_gathered_teams(Context& context, const Job& job);
 void reduce_by_covariance_teams(Context& context, const Job& means, const Job& products);
 // Also finds the ties or winners of groups with up to the rows that it returns, and clears the
 // others' counts or winners.
-int64_t reduce_by_end_teams(Context& context, const Job& job);
+int64_t reduce_by_extreme_teams(Context& context, const Job& job);
 // These take the groups with over `marked_rows` rows. If that is -1, they clear them first.
 void mark_other_ties(Context& context, const Job& job, int64_t marked_rows);
-void find_other_winners(Context& context, const Job& job, int64_t marked_rows);
+void find_other_arg_extremes(Context& context, const Job& job, int64_t marked_rows);
 
 // Two maps have kernels of their own. Each is false, and does nothing, unless rows are whole packs.
 bool try_copy_lines(Context& context, const Members& members, OfGroups rows, void* result,
@@ -145,8 +145,8 @@ bool try_spread_lines(Context& context, const Members& members, const Spread& sp
                       const Destination& result);
 
 // The first also finds the means, which the second needs.
-void centre_by_teams(Context& context, const Job& means, const Centring& centring);
-void centre_by_stretches(Context& context, const Job& means, const Centring& centring);
+void center_by_teams(Context& context, const Job& means, const Centering& centering);
+void center_by_stretches(Context& context, const Job& means, const Centering& centering);
 
 SmallSort sort_small_cloud(Context& context, const VoxelGrid& grid);
 

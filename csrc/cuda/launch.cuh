@@ -47,7 +47,7 @@ inline LaunchShape one_thread_each(int64_t items) {
 // For a kernel that loops over the items.
 inline LaunchShape one_wave(const Context& context, int64_t items) {
   const int64_t resident = context.device().threads_per_sm * context.multiprocessors();
-  return one_thread_each(smaller(items, resident));
+  return one_thread_each(min(items, resident));
 }
 
 // A launch as the runtime takes it.

@@ -13,7 +13,7 @@ struct Planner {
     return can && (forced == Route::kNone ? pays : forced == route);
   }
 
-  bool has_one_end() const { return (job.minimum != nullptr) != (job.maximum != nullptr); }
+  bool has_one_extreme() const { return (job.minimum != nullptr) != (job.maximum != nullptr); }
 
   bool fits_bins() const {
     // A row's units fit a block, and a block's rows an int.
@@ -26,9 +26,9 @@ struct Planner {
 
   bool fits_lone_rows() const {
     Job segments = job;
-    segments.form = Form::kSegments;
+    segments.layout = GroupLayout::kSegments;
     return job.combine == Combine::kExactSum && (!job.weights || job.weights_are_ties) &&
-           Planner{segments, device, forced}.fits_listed(4);
+           Planner{segments, device, forced}.fits_gathered(4);
   }
 
   Route for_index() const {
@@ -36,12 +36,13 @@ struct Planner {
     if (takes(Route::kScatterBins, job.are_float_values() && fits_bins()))
       return Route::kScatterBins;
     const bool is_few_narrow =
-        is_plain(job) && job.has_narrow_terms() && job.columns < kMaxDigitFields;
-    if (takes(Route::kScatterEnds, is_few_narrow && has_one_end())) return Route::kScatterEnds;
+        is_strided(job) && job.has_narrow_terms() && job.columns < kMaxDigitFields;
+    if (takes(Route::kScatterExtremes, is_few_narrow && has_one_extreme()))
+      return Route::kScatterExtremes;
     const bool may_be_lone = job.rows <= job.groups && job.rows >= kMinLoneElements / job.columns;
     if (takes(Route::kLoneRows, true, may_be_lone) && fits_lone_rows()) return Route::kLoneRows;
     const bool has_digits = is_few_narrow && job.result != nullptr && job.rows > 0;
-    const bool pays = job.rows >= larger(kMinDigitRows, kMinDigitGroupRows * job.groups);
+    const bool pays = job.rows >= max(kMinDigitRows, kMinDigitGroupRows * job.groups);
     return takes(Route::kScatterDigits, has_digits, pays) ? Route::kScatterDigits : Route::kSort;
   }
 
@@ -60,7 +61,7 @@ struct Planner {
         job.groups >= 2 * device.multiprocessors && job.rows <= kLoneShortRows / job.columns;
     const bool can = job.rows <= kLoneShortRows;
     const bool pays = job.states == nullptr && (is_lone() || many_small || job.rows <= kShortRows);
-    return takes(Route::kTeams, can, pays) || takes(Route::kPlainTeams, can, pays) ||
+    return takes(Route::kTeams, can, pays) || takes(Route::kStridedTeams, can, pays) ||
            takes(Route::kQuadTeams, can, pays);
   }
 
@@ -68,51 +69,52 @@ struct Planner {
     const auto results =
         reinterpret_cast<uintptr_t>(job.result) | reinterpret_cast<uintptr_t>(job.minimum) |
         reinterpret_cast<uintptr_t>(job.maximum) | reinterpret_cast<uintptr_t>(job.ties.counts) |
-        reinterpret_cast<uintptr_t>(job.winners.sources);
+        reinterpret_cast<uintptr_t>(job.arg_extremes.sources);
     return results % 16 == 0;
   }
 
   // Listed rows in aligned packs, whose rows, strides and threads fit 32 bits.
-  bool fits_listed(int pack) const {
-    return has_listed_rows(job) && job.result_kind < Kind::kFloat64 &&
+  bool fits_gathered(int pack) const {
+    return has_gathered_rows(job) && job.result_dtype < DType::kFloat64 &&
            has_aligned_packs(job.values, job.columns, pack) && has_aligned_results() &&
            job.source_rows() > 0 && job.source_rows() <= kIntLimit &&
-           larger(job.values.row_stride, job.weights.row_stride) <= kIntLimit / 4 &&
+           max(job.values.row_stride, job.weights.row_stride) <= kIntLimit / 4 &&
            job.rows <= kIntLimit && job.groups + job.rows / kRowsPerLane <= kIntLimit / job.columns;
   }
 
   // None, ties, one for each quad, or quads like the values'.
-  bool has_listed_weights() const {
+  bool has_gathered_weights() const {
     const Factor& weights = job.weights;
     if (!weights || job.weights_are_ties) return true;
     if (!weights.has_heads() || weights.span % 4 == 0)
-      return weights.kind == Kind::kFloat32 || weights.kind == job.values.kind;
+      return weights.dtype == DType::kFloat32 || weights.dtype == job.values.dtype;
     return job.weighs_each_element() && has_aligned_packs(weights, job.columns, 4);
   }
 
   Route for_teams() const {
-    const bool is_plain_view = plain_view(job).has_value();
-    const bool has_usual_end = has_one_end() && job.result_kind == job.values.kind &&
-                               job.ties.count_kind == Kind::kInt32 && job.winners.shift == 0;
-    if (takes(Route::kEndTeams, has_usual_end && fits_listed(kTiesPerByte),
-              !is_plain_view || job.ties || job.winners))
-      return Route::kEndTeams;
-    const bool has_listed_sums = job.combine == Combine::kExactSum && has_listed_weights();
-    if (takes(Route::kListedTeams, has_listed_sums && fits_listed(4), !is_plain_view))
-      return Route::kListedTeams;
-    if (!is_plain_view) return Route::kTeams;
+    const bool is_strided_view = strided_view(job).has_value();
+    const bool has_usual_extreme = has_one_extreme() && job.result_dtype == job.values.dtype &&
+                                   job.ties.count_dtype == DType::kInt32 &&
+                                   job.arg_extremes.shift == 0;
+    if (takes(Route::kExtremeTeams, has_usual_extreme && fits_gathered(kTiesPerByte),
+              !is_strided_view || job.ties || job.arg_extremes))
+      return Route::kExtremeTeams;
+    const bool has_gathered_sums = job.combine == Combine::kExactSum && has_gathered_weights();
+    if (takes(Route::kGatheredTeams, has_gathered_sums && fits_gathered(4), !is_strided_view))
+      return Route::kGatheredTeams;
+    if (!is_strided_view) return Route::kTeams;
     const bool has_quads =
         job.has_narrow_terms() && has_aligned_quads(job) && has_aligned_results();
     // Four columns to a thread need fewer instructions, but take longer when the device is idle.
     const bool pays = job.row_lists() * job.rows * job.columns >= kMinQuadElements;
     if (takes(Route::kQuadTeams, has_quads, pays)) return Route::kQuadTeams;
-    return takes(Route::kPlainTeams, true) ? Route::kPlainTeams : Route::kTeams;
+    return takes(Route::kStridedTeams, true) ? Route::kStridedTeams : Route::kTeams;
   }
 
   // Float points whose rows, strides and threads fit 32 bits.
   bool has_point_rows() const {
     return job.are_float_values() && job.columns <= kPointColumns &&
-           larger(larger(job.rows, job.source_rows()), job.values.row_stride) <= kIntLimit &&
+           max(max(job.rows, job.source_rows()), job.values.row_stride) <= kIntLimit &&
            job.groups + job.row_lists() * job.rows <= kIntLimit;
   }
 
@@ -122,21 +124,21 @@ struct Planner {
                  job.is_ragged() || job.rows <= kShortRows || job.groups >= device.multiprocessors);
   }
 
-  bool takes_centring_teams() const {
-    const bool can = job.rows <= kLoneShortRows && job.columns <= kMaxCentredColumns;
+  bool takes_centering_teams() const {
+    const bool can = job.rows <= kLoneShortRows && job.columns <= kMaxCenteredColumns;
     // Otherwise the general teams would find precise means, and they are slower at any size: 290 µs
-    // against 191 to centre 500k×32×3 (H200). Centring teams read wider rows several times.
+    // against 191 to center 500k×32×3 (H200). Centering teams read wider rows several times.
     const bool has_precise_points = job.precise_result != nullptr && job.columns <= kPointColumns;
-    const int64_t most = has_precise_points ? INT64_MAX : kMaxCentredElements / job.groups;
-    return can && takes(Route::kCentringTeams, true,
-                        job.rows * job.columns <= smaller(kMaxCentredCloud, most));
+    const int64_t most = has_precise_points ? INT64_MAX : kMaxCenteredElements / job.groups;
+    return can && takes(Route::kCenteringTeams, true,
+                        job.rows * job.columns <= min(kMaxCenteredCloud, most));
   }
 
   bool fits_strips() const {
     const int64_t items = job.groups * job.columns;
     const int64_t stride = job.values.row_stride;
-    const int64_t most = items == 1 && stride == 1 ? kMaxStripElements
-                                                   : kMaxStripTraffic / larger<int64_t>(stride, 2);
+    const int64_t most =
+        items == 1 && stride == 1 ? kMaxStripElements : kMaxStripTraffic / max<int64_t>(stride, 2);
     return job.combine == Combine::kExactSum && job.has_narrow_terms() && view_for_strips(job) &&
            job.rows > 0 && items <= kStripItemsPerSm * device.multiprocessors &&
            items * job.rows <= most;
@@ -151,23 +153,23 @@ struct Planner {
 
   bool axes_pay() const {
     const int64_t outputs = job.groups * job.columns;
-    const bool is_plain_view = plain_view(job).has_value();
-    // A small job is bound by latency, which is least with plain teams and strips.
+    const bool is_strided_view = strided_view(job).has_value();
+    // A small job is bound by latency, which is least with strided teams and strips.
     const bool is_small = job.rows < ceil_div(kMinAxesElements, outputs);
-    const bool has_teams = is_plain_view && (is_short() || fits_strips());
+    const bool has_teams = is_strided_view && (is_short() || fits_strips());
     if (is_small ? has_teams : outputs < kMinAxesOutputs) return false;
     if (!job.are_float_values()) return true;
-    const Nesting nesting = nesting_of(job);
-    const AxesLoad load = axes_load_for(job, nesting);
+    const NdLayout nd_layout = nd_layout_of(job);
+    const AxesLoad load = axes_load_for(job, nd_layout);
     if (load == AxesLoad::kAny) return false;
     if (is_small) return true;
-    const bool is_along = runs_along_rows(nesting);
+    const bool is_along = runs_along_rows(nd_layout);
     if (job.rows > (is_along ? kMaxAxesRowsAlong : kMaxAxesRowsAcross)) return false;
-    if (!is_plain_view) return true;
-    // What plain teams do badly: long rows, and halves or pairs, which they load one by one.
+    if (!is_strided_view) return true;
+    // What strided teams do badly: long rows, and halves or pairs, which they load one by one.
     if (is_along)
       return !has_teams || job.rows > kLoneShortRows ||
-             (load == AxesLoad::kRows && size_of(job.values.kind) == 2);
+             (load == AxesLoad::kRows && size_of(job.values.dtype) == 2);
     return job.rows < kMinAxesRows ? load == AxesLoad::kPairs : job.columns >= kMinAxesColumns;
   }
 
@@ -181,27 +183,29 @@ struct Planner {
     const bool adjacent = job.values.column_stride == 1 || job.columns == 1;
     const bool small_gaps = period >= job.columns && period <= 2 * job.columns + 2;
     const bool packed =
-        is_plain(job) && (period == 1 || (adjacent && small_gaps && period <= kTileSums));
+        is_strided(job) && (period == 1 || (adjacent && small_gaps && period <= kTileSums));
     return takes(Route::kPackedBlocks, packed) ? Route::kPackedBlocks : Route::kBlocks;
   }
 };
 
 }  // namespace
 
-Plan plan_for(const Job& job, const DeviceInfo& device, Route forced, Sequel sequel) {
+Plan plan_for(const Job& job, const DeviceInfo& device, Route forced, Epilogue epilogue) {
   const Planner planner{job, device, forced};
   if (job.combine == Combine::kMode && job.has_results()) return {Route::kModes};
-  const bool is_covariance = sequel == Sequel::kCovariance;
-  if (job.form == Form::kIndex) return {is_covariance ? Route::kSort : planner.for_index()};
+  const bool is_covariance = epilogue == Epilogue::kCovariance;
+  if (job.layout == GroupLayout::kIndex)
+    return {is_covariance ? Route::kSort : planner.for_index()};
   if (!job.has_results()) return {job.list ? Route::kCheckLists : Route::kNone};
   if (planner.marks_rows() || (is_covariance && job.skip_nonfinite)) return {Route::kMarkRows};
   const bool may_have_long = job.is_ragged() && job.rows >> long_rows_log2(job) != 0;
   const Route long_route = may_have_long ? planner.for_blocks() : Route::kNone;
   if (is_covariance && planner.takes_covariance_teams())
     return {Route::kCovarianceTeams, long_route};
-  if (sequel == Sequel::kCentring && planner.takes_centring_teams()) return {Route::kCentringTeams};
+  if (epilogue == Epilogue::kCentering && planner.takes_centering_teams())
+    return {Route::kCenteringTeams};
   if (job.is_ragged()) return {planner.for_teams(), long_route};
-  if (job.nesting != nullptr || planner.takes_axes()) return {Route::kAxes};
+  if (job.nd_layout != nullptr || planner.takes_axes()) return {Route::kAxes};
   if (planner.takes_clusters()) return {Route::kClusters};
   if (planner.is_short()) return {planner.for_teams()};
   const bool strips_pay = job.precise_result == nullptr || job.rows <= kMaxPreciseStripRows;

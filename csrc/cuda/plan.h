@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cuda/axes_plan.h"
-#include "job/plain_view.h"
+#include "job/strided_view.h"
 #include "job/voxel_grid.h"
 
 namespace reduce::cuda {
@@ -30,7 +30,7 @@ enum class Route : uint8_t {
   kNone,
   kCheckLists,
   kScatterBins,
-  kScatterEnds,
+  kScatterExtremes,
   kModes,
   // These four make another job of this one, which gets a plan of its own.
   kMarkRows,
@@ -38,12 +38,12 @@ enum class Route : uint8_t {
   kScatterDigits,
   kLoneRows,
   kTeams,
-  kPlainTeams,
+  kStridedTeams,
   kQuadTeams,
-  kListedTeams,
-  kEndTeams,
+  kGatheredTeams,
+  kExtremeTeams,
   kCovarianceTeams,
-  kCentringTeams,
+  kCenteringTeams,
   kClusters,
   kStrips,
   kAxes,
@@ -57,16 +57,16 @@ struct Plan {
 };
 
 // What follows a job for means. Some routes do both.
-enum class Sequel : uint8_t { kNone, kCovariance, kCentring };
+enum class Epilogue : uint8_t { kNone, kCovariance, kCentering };
 
 // A `forced` route is taken wherever it gives the right result, however slowly. Elsewhere the job
 // then takes the general ones: kSort, kTeams and kBlocks, or kAxes if it is nested.
 Plan plan_for(const Job& job, const DeviceInfo& device, Route forced = Route::kNone,
-              Sequel sequel = Sequel::kNone);
+              Epilogue epilogue = Epilogue::kNone);
 
 // For narrow terms. In float64 a term takes three instructions, and in float32
-// nine. Only an exact sum settles a float64 result, and a float64 bracket stays exact for longer.
-inline bool brackets_in_float64(const Job& job, const DeviceInfo& device) {
+// nine. Only an exact sum settles a float64 result, and a float64 interval stays exact for longer.
+inline bool intervals_in_float64(const Job& job, const DeviceInfo& device) {
   return device.has_fast_float64 || job.wants_float64();
 }
 
@@ -90,10 +90,10 @@ inline bool looks_up_voxels(const VoxelGrid& grid, int64_t voxels, const DeviceI
 
 // What the plan and the launches must agree on.
 
-// A plain view has no precise results. Strips store those through the job, and so view the rest.
-inline std::optional<PlainView> view_for_strips(Job job) {
+// A strided view has no precise results. Strips store those through the job, and so view the rest.
+inline std::optional<StridedView> view_for_strips(Job job) {
   job.precise_result = nullptr;
-  return plain_view(job);
+  return strided_view(job);
 }
 
 // A warp that helps a team reads one column at a time, which is too slow for wide rows.
@@ -102,17 +102,17 @@ inline bool may_help_teams(const Job& job) { return job.sums() < kWarp; }
 // Ragged groups of 2^this rows are long. That is well over the average, so that groups of even
 // length stay with the teams.
 inline int long_rows_log2(const Job& job) {
-  const int64_t typical = smaller(ceil_div(job.rows, job.groups), kShortRows);
+  const int64_t typical = min(ceil_div(job.rows, job.groups), kShortRows);
   const bool starts_early = job.combine == Combine::kExtremes && !may_help_teams(job);
-  const int64_t least = starts_early
-                            ? std::clamp(job.rows / kMaxLongGroups, kMinLongEndRows, kMinLongRows)
-                            : kMinLongRows;
+  const int64_t least =
+      starts_early ? std::clamp(job.rows / kMaxLongGroups, kMinLongExtremeRows, kMinLongRows)
+                   : kMinLongRows;
   return bit_width(std::clamp(3 * typical, least, 2 * kShortRows) - 1);
 }
 
 // Whether every row is whole, aligned packs of `count`, a power of two.
 inline bool has_aligned_packs(const Operand& array, int64_t columns, int count) {
-  const size_t alignment = smaller(count * size_of(array.kind), 16);
+  const size_t alignment = min(count * size_of(array.dtype), 16);
   return array.column_stride == 1 && array.group_offsets == nullptr &&
          (columns | array.row_stride | array.group_stride) % count == 0 &&
          reinterpret_cast<uintptr_t>(array.data) % alignment == 0;
@@ -125,7 +125,7 @@ inline bool has_aligned_quads(const Terms& terms) {
 // The shared memory of one copy of one bin.
 constexpr size_t bin_bytes(Combine combine, bool narrow) {
   if (combine != Combine::kExactSum) return narrow ? 8 : 16;
-  const ExactLayout layout = narrow ? layout_for<float>() : layout_for<double>();
+  const LimbLayout layout = narrow ? layout_for<float>() : layout_for<double>();
   return sizeof(int) * (layout.words() + layout.limbs);
 }
 

@@ -83,33 +83,33 @@ inline constexpr int64_t kMinLongRows = 1024;
 // A team takes longer over the ends and ties of that many wide rows than the card does over half a
 // million. So blocks, whose records of ends are small, take such groups earlier, as long as no more
 // than kMaxLongGroups can be long.
-inline constexpr int64_t kMinLongEndRows = 256;
+inline constexpr int64_t kMinLongExtremeRows = 256;
 inline constexpr int64_t kMaxLongGroups = 2048;
 
-// Listed teams take tiny groups in turns, up to this many rows, while this many blocks are left.
+// Gathered teams take tiny groups in turns, up to this many rows, while this many blocks are left.
 inline constexpr int kRowsInTurns = 8;
 inline constexpr int64_t kMinTurnBlocksPerSm = 64;
 
-// Covariance teams take this many columns, and centring teams this many at a time.
+// Covariance teams take this many columns, and centering teams this many at a time.
 inline constexpr int kPointColumns = 3;
 // Covariance teams need this many registers for a bundle of points and all their totals.
 inline constexpr int kPointTeamRegisters = 96;
 inline constexpr int kPointTeamLanes = 256;
-// Centring teams save launches. Past these sizes, separate kernels for the mean and the points are
+// Centering teams save launches. Past these sizes, separate kernels for the mean and the points are
 // faster (H100). The last limit does not hold for narrow points of up to three columns.
-inline constexpr int64_t kMaxCentredColumns = 16;
-inline constexpr int64_t kMaxCentredCloud = 3 * kLoneShortRows;
-inline constexpr int64_t kMaxCentredElements = 1 << 21;
+inline constexpr int64_t kMaxCenteredColumns = 16;
+inline constexpr int64_t kMaxCenteredCloud = 3 * kLoneShortRows;
+inline constexpr int64_t kMaxCenteredElements = 1 << 21;
 // Loads in flight for each thread that measures rows, and for each that moves values or packs.
-inline constexpr int kCentredRows = 4;
-inline constexpr int kCentredElements = 6;
-inline constexpr int kCentredPacks = 3;
+inline constexpr int kCenteredRows = 4;
+inline constexpr int kCenteredElements = 6;
+inline constexpr int kCenteredPacks = 3;
 // The blocks that must fit a multiprocessor. Without these, the rare loops for a radius that
 // overflows would take the registers of a further block.
 inline constexpr int kMeasuringBlocksPerSm = 5;
 inline constexpr int kMovingBlocksPerSm = 3;
 // A block's share of a long cloud: two rounds of those loads of points, or of packs.
-inline constexpr int64_t kStretchElements = 2 * kCentredRows * 3 * kSimpleThreads;
+inline constexpr int64_t kStretchElements = 2 * kCenteredRows * 3 * kSimpleThreads;
 
 // Medium groups, by strips.
 
@@ -119,7 +119,7 @@ inline constexpr int64_t kMaxStripTraffic = 1 << 24;
 // A lone column of adjacent rows wastes no line, and is quicker by strips up to here.
 inline constexpr int64_t kMaxStripElements = 1 << 25;
 // A precise result is read again if a tiny value makes a strip's sum round. Among a million normal
-// values that happens so often that blocks are faster: 25 µs against 35 to centre 1M×3 (H200).
+// values that happens so often that blocks are faster: 25 µs against 35 to center 1M×3 (H200).
 inline constexpr int64_t kMaxPreciseStripRows = 1 << 18;
 // Columns this long are bound by memory, and get as many of the largest blocks as run at once.
 inline constexpr int64_t kMinLongStripRows = 1 << 23;
@@ -173,7 +173,7 @@ inline constexpr int kMaxAxesThreads = 512;
 inline constexpr int kMaxAxesSteps = 32;
 // A second kernel takes as long as this many steps.
 inline constexpr int kMaxLoneSteps = 4;
-// Warps that wait in case outputs must be read again. Each merges its output's brackets itself, so
+// Warps that wait in case outputs must be read again. Each merges its output's intervals itself, so
 // there are only many if that is little beside the job.
 inline constexpr int kMinAxesHelpers = 512;
 inline constexpr int kMaxAxesHelpers = 4096;
@@ -223,14 +223,14 @@ inline constexpr int64_t kModeElements = 1 << 22;
 
 // Maps.
 
-inline constexpr int kMapThreads = 256;
+inline constexpr int kElementwiseThreads = 256;
 // Threads across a row. With more, some widths would leave over a fifth of a block idle.
-inline constexpr int64_t kMapUnits = 64;
+inline constexpr int64_t kElementwiseUnits = 64;
 // A thread's rows, if that still fills the device. They outweigh the block's search for their
 // groups.
-inline constexpr int64_t kMapSteps = 16;
+inline constexpr int64_t kElementwiseSteps = 16;
 // The most rows of a block, whose groups it keeps in shared memory.
-inline constexpr int64_t kMapRows = 1024;
+inline constexpr int64_t kElementwiseRows = 1024;
 // Rows of groups that an index reads this often are worth keeping in this share of the L2 cache, in
 // tiles of no fewer packs than fill a cache line.
 inline constexpr int64_t kMinRereads = 4;
@@ -245,7 +245,7 @@ inline constexpr int kSharedTieCounts = 4 * kScatterThreads;
 inline constexpr int kVoxelSortThreads = 512;
 inline constexpr int kVoxelSortRows = 4 * kVoxelSortThreads;
 // Leaves a thread room for four points and its survey.
-inline constexpr int kSurveyBlocksPerSm = 3;
+inline constexpr int kBoundingBoxBlocksPerSm = 3;
 // Rows look up their voxels while the keys and their directory take about half of the L2 cache.
 inline constexpr int64_t kCacheBytesPerVoxel = 24;
 // Scattered writes are several times faster while their target fits this share of the L2 cache,

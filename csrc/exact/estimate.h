@@ -26,30 +26,30 @@ REDUCE_INLINE PairOf<Real> two_sum(const Real& a, const Real& b) {
 // The true sum lies within 2 * error of head + tail. The 2 covers the rounding of `error` itself.
 // A head that is not finite may come from overflow, unless `error` is 0.
 struct Estimate {
-  double head = 0;
-  double tail = 0;
+  double leading = 0;
+  double trailing = 0;
   double error = 0;
 
   REDUCE_INLINE void add(double term) {
-    const Pair first = two_sum(head, term);
-    head = first.high;
+    const Pair first = two_sum(leading, term);
+    leading = first.high;
     if (first.low == 0) return;
-    const Pair second = two_sum(tail, first.low);
-    tail = second.high;
+    const Pair second = two_sum(trailing, first.low);
+    trailing = second.high;
     error += fabs(second.low);
   }
 
   REDUCE_INLINE void merge(const Estimate& other) {
-    add(other.head);
-    if (is_finite(other.head)) add(other.tail);
+    add(other.leading);
+    if (is_finite(other.leading)) add(other.trailing);
     error += other.error;
   }
 
-  REDUCE_INLINE bool is_one_double() const { return tail == 0 && error == 0; }
+  REDUCE_INLINE bool is_one_double() const { return trailing == 0 && error == 0; }
 };
 
 // Limbs that float64 cannot hold give an estimate that decides nothing.
-REDUCE_INLINE Estimate estimate_of(ExactView sum) {
+REDUCE_INLINE Estimate estimate_of(SuperaccumulatorView sum) {
   Estimate estimate;
   for (int k = 0; k < sum.layout.limbs; ++k) {
     const int64_t limb = sum.word[k];
@@ -67,13 +67,13 @@ struct Rounded {
 };
 
 // a + b, rounded once. Narrow types go through round-to-odd, which hides no tie.
-REDUCE_INLINE uint64_t round_sum(double a, double b, Kind kind) {
+REDUCE_INLINE uint64_t round_sum(double a, double b, DType dtype) {
   const Pair sum = two_sum(a, b);
   auto bits = std::bit_cast<int64_t>(sum.high);
-  if (kind != Kind::kFloat64 && sum.low != 0 && (bits & 1) == 0) {
+  if (dtype != DType::kFloat64 && sum.low != 0 && (bits & 1) == 0) {
     bits += (sum.low < 0) == (sum.high < 0) ? 1 : -1;
   }
-  return round_to(std::bit_cast<double>(bits), kind);
+  return round_to(std::bit_cast<double>(bits), dtype);
 }
 
 // Far enough inside float64's range that remainders 2^-106 as large do not underflow.
@@ -81,10 +81,10 @@ REDUCE_INLINE bool is_moderate(double value) {
   return fabs(value) >= 0x1p-850 && fabs(value) <= 0x1p990;
 }
 
-// Brackets the quotient to about 100 bits, and decides if both ends round alike.
-REDUCE_OUTLINE Rounded try_round_quotient(Estimate dividend, Estimate divisor, Kind kind) {
-  const Pair above = two_sum(dividend.head, dividend.tail);
-  const Pair below = two_sum(divisor.head, divisor.tail);
+// Intervals the quotient to about 100 bits, and decides if both ends round alike.
+REDUCE_OUTLINE Rounded try_round_quotient(Estimate dividend, Estimate divisor, DType dtype) {
+  const Pair above = two_sum(dividend.leading, dividend.trailing);
+  const Pair below = two_sum(divisor.leading, divisor.trailing);
   const double divisor_doubt = divisor.error == 0 ? 0 : divisor.error / fabs(below.high);
   if (!is_moderate(below.high) || !(divisor_doubt < 0x1p-10)) return {0, false};
   if (above.high == 0) return {0, dividend.error == 0};
@@ -103,8 +103,8 @@ REDUCE_OUTLINE Rounded try_round_quotient(Estimate dividend, Estimate divisor, K
                      remainder.low == 0 && fma(correction, below.high, -rest) == 0 &&
                      (rest == 0 || is_moderate(rest));
   const double margin = exact ? 0 : fabs(quotient) * (4 * doubt + 0x1p-98);
-  const uint64_t bits = round_sum(quotient, correction - margin, kind);
-  return {bits, bits == round_sum(quotient, correction + margin, kind)};
+  const uint64_t bits = round_sum(quotient, correction - margin, dtype);
+  return {bits, bits == round_sum(quotient, correction + margin, dtype)};
 }
 
 // Rounds sum / count to a narrow type by way of float64. Rounding twice errs only if the float64
@@ -131,12 +131,12 @@ class SmallCount {
     return fabs(rest) > 0 ? fma(rest, reciprocal_, rough) : rough;
   }
 
-  REDUCE_INLINE uint64_t round_mean(double sum, Kind kind) const {
+  REDUCE_INLINE uint64_t round_mean(double sum, DType dtype) const {
     const double unsigned_zero = sum + 0.0;
 #ifdef __CUDA_ARCH__
-    if (kind != Kind::kFloat64) return round_to(divide_closely(unsigned_zero), kind);
+    if (dtype != DType::kFloat64) return round_to(divide_closely(unsigned_zero), dtype);
 #endif
-    return round_to(unsigned_zero / count_, kind);
+    return round_to(unsigned_zero / count_, dtype);
   }
 
  private:
@@ -145,12 +145,12 @@ class SmallCount {
 };
 
 // `count` is positive.
-REDUCE_INLINE Rounded try_round_mean(const Estimate& sum, int64_t count, Kind kind) {
+REDUCE_INLINE Rounded try_round_mean(const Estimate& sum, int64_t count, DType dtype) {
   if (sum.is_one_double() && count < SmallCount::kLimit) {
-    return {SmallCount(static_cast<int>(count)).round_mean(sum.head, kind), true};
+    return {SmallCount(static_cast<int>(count)).round_mean(sum.leading, dtype), true};
   }
   if (count >> 53 != 0) return {0, false};
-  return try_round_quotient(sum, {static_cast<double>(count), 0, 0}, kind);
+  return try_round_quotient(sum, {static_cast<double>(count), 0, 0}, dtype);
 }
 
 }  // namespace reduce

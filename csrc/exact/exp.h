@@ -21,11 +21,11 @@ inline constexpr double kInverseFactorial<0> = 1;
 template <class Real>
 REDUCE_INLINE Real exp_of_nonpositive(Real x) {
   using Bits = BitsOf<Real>;
-  constexpr Format kFormat = format_of(kKindOf<Real>);
+  constexpr Format kFormat = format_of(kDTypeOf<Real>);
   constexpr bool kIsNarrow = sizeof(Real) == 4;
   constexpr int kDegree = kIsNarrow ? 7 : 13;
-  constexpr Real kLn2Head = kIsNarrow ? 0x1.62e4p-1 : 0x1.62e42feep-1;
-  constexpr auto kLn2Tail =
+  constexpr Real kLn2Leading = kIsNarrow ? 0x1.62e4p-1 : 0x1.62e42feep-1;
+  constexpr auto kLn2Trailing =
       static_cast<Real>(kIsNarrow ? 1.4286068203094172e-6 : 1.9082149292705877e-10);
   // From here down the result is 0.
   constexpr Real kLeast = kIsNarrow ? -105 : -746;
@@ -35,7 +35,7 @@ REDUCE_INLINE Real exp_of_nonpositive(Real x) {
   const Real bounded = x < kLeast ? kLeast : x;
   const Real shifted = bounded * static_cast<Real>(1.4426950408889634) + kShifter;
   const Real k = shifted - kShifter;
-  const Real r = (bounded - k * kLn2Head) - k * kLn2Tail;
+  const Real r = (bounded - k * kLn2Leading) - k * kLn2Trailing;
 
   const Real series = [r]<int... kStep>(std::integer_sequence<int, kStep...>) REDUCE_INLINE_LAMBDA {
     Real sum = 0;

@@ -34,8 +34,8 @@ struct Extremes {
   REDUCE_INLINE void add(Key key) { merge({static_cast<Key>(~key), key}); }
 
   REDUCE_INLINE void merge(const Extremes& other) {
-    inverted_lowest = larger(inverted_lowest, other.inverted_lowest);
-    highest = larger(highest, other.highest);
+    inverted_lowest = max(inverted_lowest, other.inverted_lowest);
+    highest = max(highest, other.highest);
   }
 
   REDUCE_INLINE Key lowest() const { return ~inverted_lowest; }

@@ -12,7 +12,7 @@
 
 namespace reduce {
 
-enum class Kind : uint8_t {
+enum class DType : uint8_t {
   kFloat16,
   kBFloat16,
   kFloat32,
@@ -46,14 +46,14 @@ struct Bool {
 template <class T>
 inline constexpr bool kIsInteger = std::is_integral_v<T> || std::is_same_v<T, Bool>;
 
-REDUCE_INLINE constexpr bool is_float(Kind kind) { return kind <= Kind::kFloat64; }
+REDUCE_INLINE constexpr bool is_float(DType dtype) { return dtype <= DType::kFloat64; }
 
-REDUCE_INLINE constexpr int size_of(Kind kind) {
-  if (kind == Kind::kFloat32) return 4;
-  if (kind == Kind::kFloat64) return 8;
-  if (is_float(kind)) return 2;
-  if (kind == Kind::kBool) return 1;
-  return 1 << ((static_cast<int>(kind) - static_cast<int>(Kind::kUInt8)) / 2);
+REDUCE_INLINE constexpr int size_of(DType dtype) {
+  if (dtype == DType::kFloat32) return 4;
+  if (dtype == DType::kFloat64) return 8;
+  if (is_float(dtype)) return 2;
+  if (dtype == DType::kBool) return 1;
+  return 1 << ((static_cast<int>(dtype) - static_cast<int>(DType::kUInt8)) / 2);
 }
 
 // An IEEE 754 binary format.
@@ -76,18 +76,18 @@ struct Format {
   }
 };
 
-REDUCE_INLINE constexpr Format format_of(Kind kind) {
-  if (kind == Kind::kFloat16) return {10, 5};
-  if (kind == Kind::kBFloat16) return {7, 8};
-  if (kind == Kind::kFloat32) return {23, 8};
+REDUCE_INLINE constexpr Format format_of(DType dtype) {
+  if (dtype == DType::kFloat16) return {10, 5};
+  if (dtype == DType::kBFloat16) return {7, 8};
+  if (dtype == DType::kFloat32) return {23, 8};
   return {52, 11};
 }
 
 template <class T>
-inline constexpr Kind kKindOf = std::is_same_v<T, Float16>    ? Kind::kFloat16
-                                : std::is_same_v<T, BFloat16> ? Kind::kBFloat16
-                                : std::is_same_v<T, float>    ? Kind::kFloat32
-                                                              : Kind::kFloat64;
+inline constexpr DType kDTypeOf = std::is_same_v<T, Float16>    ? DType::kFloat16
+                                  : std::is_same_v<T, BFloat16> ? DType::kBFloat16
+                                  : std::is_same_v<T, float>    ? DType::kFloat32
+                                                                : DType::kFloat64;
 
 // The unsigned integer with the size of a 4- or 8-byte type.
 template <class T>
@@ -151,54 +151,54 @@ struct Scaled {
 template <class Real>
 REDUCE_INLINE auto decompose(Real value) {
   using Integer = std::make_signed_t<BitsOf<Real>>;
-  constexpr Format kFormat = format_of(kKindOf<Real>);
+  constexpr Format kFormat = format_of(kDTypeOf<Real>);
   constexpr Integer kLeadingOne = Integer{1} << kFormat.fraction_bits;
   const auto bits = std::bit_cast<Integer>(value);
   const int field = static_cast<int>(bits >> kFormat.fraction_bits) & kFormat.special_exponent();
   const Integer magnitude = (bits & (kLeadingOne - 1)) | (field == 0 ? 0 : kLeadingOne);
   return Scaled<Integer>{bits < 0 ? -magnitude : magnitude,
-                         larger(field, 1) - 1 + kFormat.lowest_bit()};
+                         max(field, 1) - 1 + kFormat.lowest_bit()};
 }
 
 // Calls `function` with a zero of the float type that `kind` names.
 REDUCE_CALLS_EITHER_SIDE
 template <class Function>
-REDUCE_INLINE auto with_float_type(Kind kind, Function&& function) {
-  if (kind == Kind::kFloat32) return function(float{});
-  if (kind == Kind::kFloat64) return function(double{});
-  if (kind == Kind::kFloat16) return function(Float16{});
+REDUCE_INLINE auto with_float_type(DType dtype, Function&& function) {
+  if (dtype == DType::kFloat32) return function(float{});
+  if (dtype == DType::kFloat64) return function(double{});
+  if (dtype == DType::kFloat16) return function(Float16{});
   return function(BFloat16{});
 }
 
 // The same for a narrow one.
 REDUCE_CALLS_EITHER_SIDE
 template <class Function>
-REDUCE_INLINE auto with_narrow_type(Kind kind, Function&& function) {
-  if (kind == Kind::kFloat32) return function(float{});
-  if (kind == Kind::kFloat16) return function(Float16{});
+REDUCE_INLINE auto with_narrow_type(DType dtype, Function&& function) {
+  if (dtype == DType::kFloat32) return function(float{});
+  if (dtype == DType::kFloat16) return function(Float16{});
   return function(BFloat16{});
 }
 
 // The same for an integer kind.
 REDUCE_CALLS_EITHER_SIDE
 template <class Function>
-REDUCE_INLINE auto with_integer_type(Kind kind, Function&& function) {
-  if (kind == Kind::kBool) return function(Bool{});
-  if (kind == Kind::kUInt8) return function(uint8_t{});
-  if (kind == Kind::kInt8) return function(int8_t{});
-  if (kind == Kind::kUInt16) return function(uint16_t{});
-  if (kind == Kind::kInt16) return function(int16_t{});
-  if (kind == Kind::kUInt32) return function(uint32_t{});
-  if (kind == Kind::kInt32) return function(int32_t{});
-  if (kind == Kind::kUInt64) return function(uint64_t{});
+REDUCE_INLINE auto with_integer_type(DType dtype, Function&& function) {
+  if (dtype == DType::kBool) return function(Bool{});
+  if (dtype == DType::kUInt8) return function(uint8_t{});
+  if (dtype == DType::kInt8) return function(int8_t{});
+  if (dtype == DType::kUInt16) return function(uint16_t{});
+  if (dtype == DType::kInt16) return function(int16_t{});
+  if (dtype == DType::kUInt32) return function(uint32_t{});
+  if (dtype == DType::kInt32) return function(int32_t{});
+  if (dtype == DType::kUInt64) return function(uint64_t{});
   return function(int64_t{});
 }
 
 // The same with the unsigned integer of any kind's size.
 REDUCE_CALLS_EITHER_SIDE
 template <class Function>
-REDUCE_INLINE auto with_word_type(Kind kind, Function&& function) {
-  const int size = size_of(kind);
+REDUCE_INLINE auto with_word_type(DType dtype, Function&& function) {
+  const int size = size_of(dtype);
   if (size == 4) return function(uint32_t{});
   if (size == 8) return function(uint64_t{});
   if (size == 2) return function(uint16_t{});
@@ -206,8 +206,8 @@ REDUCE_INLINE auto with_word_type(Kind kind, Function&& function) {
 }
 
 template <class Function>
-auto with_element_type(Kind kind, Function&& function) {
-  return is_float(kind) ? with_float_type(kind, function) : with_integer_type(kind, function);
+auto with_element_type(DType dtype, Function&& function) {
+  return is_float(dtype) ? with_float_type(dtype, function) : with_integer_type(dtype, function);
 }
 
 }  // namespace reduce

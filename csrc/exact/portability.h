@@ -44,12 +44,12 @@ REDUCE_INLINE int bit_width(uint64_t value) {
 }
 
 template <class T>
-REDUCE_INLINE constexpr T smaller(T a, T b) {
+REDUCE_INLINE constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-REDUCE_INLINE constexpr T larger(T a, T b) {
+REDUCE_INLINE constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 

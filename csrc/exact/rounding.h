@@ -1,7 +1,7 @@
 // Rounding to nearest, ties to even. Results are bit patterns.
 #pragma once
 
-#include "exact/exact_sum.h"
+#include "exact/superaccumulator.h"
 
 namespace reduce {
 
@@ -12,7 +12,7 @@ REDUCE_INLINE uint64_t round_magnitude(uint64_t magnitude, int exponent, bool st
   if (magnitude == 0) return 0;
   const int top = exponent + bit_width(magnitude) - 1;
   if (top > format.bias()) return format.infinity();
-  const int unit = larger(top - format.fraction_bits, format.lowest_bit());
+  const int unit = max(top - format.fraction_bits, format.lowest_bit());
   const int dropped = unit - exponent;
   if (dropped > 64) return 0;
   uint64_t kept = 0;
@@ -35,10 +35,10 @@ REDUCE_INLINE uint64_t magnitude_of(int64_t value) {
 // For a 16-bit format, with no branch. Adding a power of two whose last bit is the result's
 // makes the hardware round there.
 REDUCE_INLINE uint64_t round_by_adding(double value, Format format) {
-  constexpr Format kDouble = format_of(Kind::kFloat64);
-  const double size = smaller(fabs(value), power_of_two(format.bias() + 1));
+  constexpr Format kDouble = format_of(DType::kFloat64);
+  const double size = min(fabs(value), power_of_two(format.bias() + 1));
   const double least_normal = power_of_two(1 - format.bias());
-  const uint64_t binade = std::bit_cast<uint64_t>(larger(size, least_normal)) & kDouble.infinity();
+  const uint64_t binade = std::bit_cast<uint64_t>(max(size, least_normal)) & kDouble.infinity();
   const int dropped = kDouble.fraction_bits - format.fraction_bits;
   const uint64_t shifter = binade + (static_cast<uint64_t>(dropped) << kDouble.fraction_bits);
   const uint64_t kept = std::bit_cast<uint64_t>(size + std::bit_cast<double>(shifter)) - shifter;
@@ -47,29 +47,29 @@ REDUCE_INLINE uint64_t round_by_adding(double value, Format format) {
 }
 
 // By the hardware, in the default mode. Every NaN becomes the one with sign and payload clear.
-REDUCE_INLINE uint64_t round_to(double value, Kind kind) {
-  if (is_nan(value)) return format_of(kind).nan();
-  if (kind == Kind::kFloat32) return std::bit_cast<uint32_t>(static_cast<float>(value));
-  if (kind == Kind::kFloat64) return std::bit_cast<uint64_t>(value);
+REDUCE_INLINE uint64_t round_to(double value, DType dtype) {
+  if (is_nan(value)) return format_of(dtype).nan();
+  if (dtype == DType::kFloat32) return std::bit_cast<uint32_t>(static_cast<float>(value));
+  if (dtype == DType::kFloat64) return std::bit_cast<uint64_t>(value);
 #ifdef __CUDA_ARCH__
-  if (kind == Kind::kFloat16) return __half_as_ushort(__double2half(value));
+  if (dtype == DType::kFloat16) return __half_as_ushort(__double2half(value));
 #endif
 #if __CUDA_ARCH__ >= 900
   return __bfloat16_as_ushort(__double2bfloat16(value));
 #else
-  return round_by_adding(value, format_of(kind));
+  return round_by_adding(value, format_of(dtype));
 #endif
 }
 
 // The same, which spares a GPU the way through float64.
-REDUCE_INLINE uint64_t round_to(float value, Kind kind) {
-  if (value != value) return format_of(kind).nan();
-  if (kind == Kind::kFloat32) return std::bit_cast<uint32_t>(value);
+REDUCE_INLINE uint64_t round_to(float value, DType dtype) {
+  if (value != value) return format_of(dtype).nan();
+  if (dtype == DType::kFloat32) return std::bit_cast<uint32_t>(value);
 #ifdef __CUDA_ARCH__
-  if (kind == Kind::kFloat16) return __half_as_ushort(__float2half_rn(value));
-  if (kind == Kind::kBFloat16) return __bfloat16_as_ushort(__float2bfloat16_rn(value));
+  if (dtype == DType::kFloat16) return __half_as_ushort(__float2half_rn(value));
+  if (dtype == DType::kBFloat16) return __bfloat16_as_ushort(__float2bfloat16_rn(value));
 #endif
-  return round_to(static_cast<double>(value), kind);
+  return round_to(static_cast<double>(value), dtype);
 }
 
 // The sign and size of a number whose limbs were replaced by its left-aligned magnitude.
@@ -81,7 +81,7 @@ struct Aligned {
 };
 
 // Puts the leading one on bit 30 of the top limb, which leaves long division one bit to grow.
-REDUCE_OUTLINE Aligned align_left(ExactView number) {
+REDUCE_OUTLINE Aligned align_left(SuperaccumulatorView number) {
   int64_t* limb = number.word;
   const int last = number.layout.limbs - 1;
   number.carry(0);
@@ -121,13 +121,13 @@ struct Quotient {
 
 // Long division of two finite numbers in one layout, to enough bits for `format` or a coarser one.
 // The divisor is aligned already, and not zero. The dividend is overwritten.
-REDUCE_OUTLINE Quotient divide(ExactView dividend, ExactView divisor, Aligned below,
-                               Format format) {
+REDUCE_OUTLINE Quotient divide(SuperaccumulatorView dividend, SuperaccumulatorView divisor,
+                               Aligned below, Format format) {
   const Aligned above = align_left(dividend);
   if (above.zero) return {};
 
   int64_t* rest = dividend.word;
-  const int first = smaller(above.lowest_limb, below.lowest_limb);
+  const int first = min(above.lowest_limb, below.lowest_limb);
   const int last = dividend.layout.limbs - 1;
   // The first bit may be zero; then come the leading one, the fraction and the half bit.
   const int steps = format.fraction_bits + 3;

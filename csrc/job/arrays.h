@@ -10,27 +10,27 @@ REDUCE_INLINE T load_as(const void* data, int64_t offset) {
   return static_cast<const T*>(data)[offset];
 }
 
-REDUCE_INLINE double integer_to_double(int64_t value, Kind kind) {
-  return kind == Kind::kUInt64 ? static_cast<double>(static_cast<uint64_t>(value))
-                               : static_cast<double>(value);
+REDUCE_INLINE double integer_to_double(int64_t value, DType dtype) {
+  return dtype == DType::kUInt64 ? static_cast<double>(static_cast<uint64_t>(value))
+                                 : static_cast<double>(value);
 }
 
-REDUCE_INLINE double load_float(const void* data, Kind kind, int64_t offset) {
-  return with_float_type(kind, [=]<class T>(T) { return as_double(load_as<T>(data, offset)); });
+REDUCE_INLINE double load_float(const void* data, DType dtype, int64_t offset) {
+  return with_float_type(dtype, [=]<class T>(T) { return as_double(load_as<T>(data, offset)); });
 }
 
-REDUCE_OUTLINE double load_integer(const void* data, Kind kind, int64_t offset) {
-  return with_integer_type(kind, [=]<class T>(T) { return as_double(load_as<T>(data, offset)); });
+REDUCE_OUTLINE double load_integer(const void* data, DType dtype, int64_t offset) {
+  return with_integer_type(dtype, [=]<class T>(T) { return as_double(load_as<T>(data, offset)); });
 }
 
-REDUCE_INLINE double load_double(const void* data, Kind kind, int64_t offset) {
-  return is_float(kind) ? load_float(data, kind, offset) : load_integer(data, kind, offset);
+REDUCE_INLINE double load_double(const void* data, DType dtype, int64_t offset) {
+  return is_float(dtype) ? load_float(data, dtype, offset) : load_integer(data, dtype, offset);
 }
 
 // [groups, rows], or the first two dimensions of [groups, rows, columns].
 struct RowArray {
   const void* data = nullptr;
-  Kind kind = Kind::kFloat32;
+  DType dtype = DType::kFloat32;
   int64_t row_stride = 0;
   int64_t group_stride = 0;
   // In place of group_stride, for batch dimensions that no single stride describes.
@@ -94,7 +94,7 @@ struct Operand : RowArray {
   REDUCE_INLINE bool has_source(int64_t row) const { return !gather || gather.holds(gather[row]); }
 
   REDUCE_INLINE double at(int64_t group, int64_t row, int64_t column) const {
-    return load_double(data, kind, offset_of(group, gather[row]) + column * column_stride);
+    return load_double(data, dtype, offset_of(group, gather[row]) + column * column_stride);
   }
 };
 
@@ -110,8 +110,8 @@ struct Factor : Operand {
   }
 };
 
-REDUCE_INLINE void store_as(Kind kind, void* data, int64_t position, uint64_t bits) {
-  with_word_type(kind, [=]<class Word>(Word /*zero*/) REDUCE_INLINE_LAMBDA {
+REDUCE_INLINE void store_as(DType dtype, void* data, int64_t position, uint64_t bits) {
+  with_word_type(dtype, [=]<class Word>(Word /*zero*/) REDUCE_INLINE_LAMBDA {
     static_cast<Word*>(data)[position] = static_cast<Word>(bits);
   });
 }

@@ -6,11 +6,11 @@
 #include <string>
 #include <vector>
 
-#include "job/centring.h"
+#include "elementwise/dots.h"
+#include "elementwise/operation.h"
+#include "job/centering.h"
 #include "job/voxel_grid.h"
 #include "job/voxel_table.h"
-#include "maps/dots.h"
-#include "maps/row_map.h"
 
 namespace reduce {
 
@@ -52,11 +52,11 @@ class Backend {
     run_covariance(accepted(means), matrices);
   }
 
-  virtual void centre(const Job& job, const Centring& centring) = 0;
+  virtual void center(const Job& job, const Centering& centering) = 0;
 
   virtual void finish(const Job& job) = 0;
 
-  virtual void map(const Members& members, const RowMap& map) = 0;
+  virtual void elementwise(const Members& members, const ElementwiseOp& op) = 0;
   virtual void dots(const Members& members, const Dots& dots) = 0;
 
   // These two take an index. `order` gets all rows, by group and then by number, with those of no
@@ -64,7 +64,7 @@ class Backend {
   virtual void group(const Groups& index, int64_t* order, int64_t* offsets) = 0;
   virtual void count(const Groups& index, int64_t* sizes) = 0;
 
-  virtual Survey survey(const VoxelGrid& grid) = 0;
+  virtual BoundingBox bounding_box(const VoxelGrid& grid) = 0;
   // `words` runs from the highest to the lowest, and `kept` is positive.
   virtual void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
                         const VoxelAllocator& allocate) = 0;

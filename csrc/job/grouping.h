@@ -13,7 +13,7 @@ struct RowRange {
 };
 
 // What a job's `list` holds.
-enum class Form : uint8_t {
+enum class GroupLayout : uint8_t {
   kPadded,    // lengths, if anything: each group has `rows` of its own, and takes the first ones
   kSegments,  // groups + 1 offsets into `rows` shared rows
   kIndex,     // the group of each of `rows` shared rows; a negative entry leaves its row out
@@ -23,13 +23,13 @@ struct Groups {
   int64_t groups = 0;
   int64_t rows = 0;
   IndexArray list;
-  Form form = Form::kPadded;
+  GroupLayout layout = GroupLayout::kPadded;
   bool is_strict = false;  // whether negative entries of an index are errors
 
-  REDUCE_INLINE bool is_ragged() const { return form == Form::kSegments; }
+  REDUCE_INLINE bool is_ragged() const { return layout == GroupLayout::kSegments; }
 
   // How many lists of `rows` rows there are.
-  REDUCE_INLINE int64_t row_lists() const { return form == Form::kPadded ? groups : 1; }
+  REDUCE_INLINE int64_t row_lists() const { return layout == GroupLayout::kPadded ? groups : 1; }
 
   // As given, so a caller checks it before reading rows. An index has no ranges until it is sorted.
   REDUCE_INLINE RowRange rows_of(int64_t group) const {

@@ -1,10 +1,10 @@
 // One reduction, described the same way for both devices.
 #pragma once
 
+#include "job/arg_extremes.h"
 #include "job/grouping.h"
 #include "job/outputs.h"
 #include "job/terms.h"
-#include "job/winners.h"
 
 namespace reduce {
 
@@ -12,7 +12,7 @@ namespace reduce {
 struct Job : Grouping, Terms, Outputs {
   // One of these may be wanted with the minimum or the maximum.
   Ties ties;
-  Winners winners;
+  ArgExtremes arg_extremes;
 
   REDUCE_INLINE bool has_results() const { return groups > 0 && columns > 0; }
 
@@ -21,8 +21,8 @@ struct Job : Grouping, Terms, Outputs {
 
   // Bare values of every row, added to simple outputs.
   bool sums_whole_groups() const {
-    return form == Form::kPadded && !list && !drops_rows() && are_bare_values() && are_simple() &&
-           (combine == Combine::kExactSum || combine == Combine::kIntegerSum);
+    return layout == GroupLayout::kPadded && !list && !drops_rows() && are_bare_values() &&
+           are_simple() && (combine == Combine::kExactSum || combine == Combine::kIntegerSum);
   }
 
   // The segments of an index, once `places` of its rows are sorted by group. `order` has their
@@ -30,7 +30,8 @@ struct Job : Grouping, Terms, Outputs {
   template <class Row>
   Job sorted(const Row* offsets, int64_t places, const Row* order, const Row* sources) const {
     Job segments = *this;
-    static_cast<Groups&>(segments) = {groups, places, IndexArray::of(offsets), Form::kSegments};
+    static_cast<Groups&>(segments) = {groups, places, IndexArray::of(offsets),
+                                      GroupLayout::kSegments};
     segments.values.gather = {IndexArray::of(sources), source_rows()};
     segments.weights.gather = {IndexArray::of(order), rows};
     return segments;
@@ -40,7 +41,7 @@ struct Job : Grouping, Terms, Outputs {
   Job about_means(const Outputs& matrices) const {
     Job products = *this;
     products.term = TermKind::kOuter;
-    products.centre = precise_result;
+    products.center = precise_result;
     static_cast<Outputs&>(products) = matrices;
     return products;
   }
@@ -49,36 +50,38 @@ struct Job : Grouping, Terms, Outputs {
   REDUCE_INLINE int64_t unsorted(int64_t row) const { return weights.gather[row]; }
 
   // The one that `ties` or `winners` are found with, as [groups, columns].
-  REDUCE_INLINE void* only_end() const { return minimum != nullptr ? minimum : maximum; }
+  REDUCE_INLINE void* only_extreme() const { return minimum != nullptr ? minimum : maximum; }
 
   int64_t source_rows() const { return values.gather ? values.gather.source_rows : rows; }
 };
 
 // Null for a job that both devices can do.
 inline const char* why_refused(const Job& job) {
-  if (job.form == Form::kIndex && job.drops_rows())
+  if (job.layout == GroupLayout::kIndex && job.drops_rows())
     return "an index leaves rows out by its negative entries alone";
-  if (job.form == Form::kPadded && job.values.gather) return "padded groups have no gather";
+  if (job.layout == GroupLayout::kPadded && job.values.gather)
+    return "padded groups have no gather";
   for (const RowArray& array : {RowArray(job.values), job.mask, RowArray(job.weights)}) {
-    if (job.form != Form::kPadded && (array.group_stride != 0 || array.group_offsets != nullptr))
+    if (job.layout != GroupLayout::kPadded &&
+        (array.group_stride != 0 || array.group_offsets != nullptr))
       return "only padded groups have rows of their own";
   }
-  if (job.nesting != nullptr && (!job.sums_whole_groups() || job.rows == 0))
+  if (job.nd_layout != nullptr && (!job.sums_whole_groups() || job.rows == 0))
     return "nested axes go only with sums of whole groups, which have rows";
-  if (job.mask && job.mask.kind != Kind::kBool) return "the mask is not bool";
+  if (job.mask && job.mask.dtype != DType::kBool) return "the mask is not bool";
   if (job.weights.gather) return "only the values have a gather";
   if (job.weights.has_heads() && job.term != TermKind::kValue) return "only values have heads";
   if (job.weights_are_ties && job.divides_by_weight()) return "ties have no total weight";
   if (job.ties &&
-      (!job.are_float_values() || job.result_kind != job.values.kind || job.skip_nonfinite ||
+      (!job.are_float_values() || job.result_dtype != job.values.dtype || job.skip_nonfinite ||
        (job.mask && job.is_ragged()) || (job.minimum != nullptr) == (job.maximum != nullptr)))
     return "ties need one end of float values in their own type, and rows that Members can keep";
-  if (job.winners &&
-      (job.ties || job.form == Form::kPadded || job.drops_rows() ||
-       job.result_kind != job.values.kind || (job.minimum != nullptr) == (job.maximum != nullptr)))
+  if (job.arg_extremes && (job.ties || job.layout == GroupLayout::kPadded || job.drops_rows() ||
+                           job.result_dtype != job.values.dtype ||
+                           (job.minimum != nullptr) == (job.maximum != nullptr)))
     return "winners need one end in the values' type, of every row of segments or an index";
   if (job.combine == Combine::kMode &&
-      (job.form == Form::kPadded || job.drops_rows() || is_float(job.values.kind)))
+      (job.layout == GroupLayout::kPadded || job.drops_rows() || is_float(job.values.dtype)))
     return "modes need integers, and every row of segments or an index";
   if (job.divides_by_weight() && !job.weights) return "there are no weights to divide by";
   const bool is_reliability = job.divide_by == DivideBy::kReliability;
@@ -93,24 +96,24 @@ inline const char* why_refused(const Job& job) {
   if (job.combine != Combine::kExactSum &&
       (!job.are_bare_values() || !job.are_simple() || job.divide_by != DivideBy::kOne))
     return "only exact sums take formulas, weights, divisors and further results";
-  const bool keeps_integers = !is_float(job.values.kind) && job.combine != Combine::kExactSum;
-  if (job.combine == Combine::kIntegerSum ? !keeps_integers || job.result_kind != Kind::kInt64
-      : !is_float(job.result_kind)        ? !keeps_integers || job.result_kind != job.values.kind
+  const bool keeps_integers = !is_float(job.values.dtype) && job.combine != Combine::kExactSum;
+  if (job.combine == Combine::kIntegerSum ? !keeps_integers || job.result_dtype != DType::kInt64
+      : !is_float(job.result_dtype)       ? !keeps_integers || job.result_dtype != job.values.dtype
                                           : false)
     return "the results cannot have that type";
   if (job.states != nullptr && (job.divide_by != DivideBy::kOne || job.precise_result != nullptr))
     return "states are neither divided nor rounded";
   if (!job.has_results()) return nullptr;
-  const bool needs_list = job.is_ragged() || (job.form == Form::kIndex && job.rows > 0);
+  const bool needs_list = job.is_ragged() || (job.layout == GroupLayout::kIndex && job.rows > 0);
   if ((needs_list && !job.list) || (job.source_rows() > 0 && !job.values))
     return "the list or the values are missing";
   const bool fits_formula = with_formula(job.term, [&](auto formula) {
-    return job.columns <= formula.kMaxColumns && formula.kNeedsCentre == (job.centre != nullptr);
+    return job.columns <= formula.kMaxColumns && formula.kNeedsCenter == (job.center != nullptr);
   });
   if (!fits_formula) return "the centre or the number of columns does not fit the formula";
-  const bool has_ends = job.minimum != nullptr || job.maximum != nullptr;
-  const int kinds_of_result = (job.result != nullptr) + (job.states != nullptr) + has_ends;
-  if (kinds_of_result != 1 || has_ends != (job.combine == Combine::kExtremes))
+  const bool has_extremes = job.minimum != nullptr || job.maximum != nullptr;
+  const int kinds_of_result = (job.result != nullptr) + (job.states != nullptr) + has_extremes;
+  if (kinds_of_result != 1 || has_extremes != (job.combine == Combine::kExtremes))
     return "the results do not fit the way to combine";
   return nullptr;
 }

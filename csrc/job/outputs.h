@@ -21,7 +21,7 @@ enum class DivideBy : uint8_t { kOne, kCount, kWeight, kPositiveWeight, kReliabi
 struct Outputs {
   Combine combine = Combine::kExactSum;
   DivideBy divide_by = DivideBy::kOne;
-  Kind result_kind = Kind::kFloat32;
+  DType result_dtype = DType::kFloat32;
   bool splits_precise_result = false;  // stores each as a SplitMean<float>
   int64_t correction = 0;              // taken off the count or the weight
   uint64_t fill = 0;                   // the bits for a group with no row
@@ -52,7 +52,7 @@ struct Outputs {
   }
 
   REDUCE_INLINE bool wants_float64() const {
-    return result_kind == Kind::kFloat64 || precise_result != nullptr;
+    return result_dtype == DType::kFloat64 || precise_result != nullptr;
   }
 
   // For `count` kept rows, unless their weight divides. Not positive where the result is `fill`.
@@ -69,7 +69,7 @@ struct Outputs {
 
   // For simple outputs, whose rounded bits then go through or_fill().
   REDUCE_INLINE SmallCount small_divisor_for(int count) const {
-    return SmallCount(larger(divisor_for(count), 1));
+    return SmallCount(max(divisor_for(count), 1));
   }
 };
 

@@ -7,7 +7,7 @@
 namespace reduce {
 
 // A state is an exact sum of float64 terms with balanced limbs, then the count.
-inline constexpr int kStateWords = kExactWords + 1;
+inline constexpr int kStateWords = kSuperaccumulatorWords + 1;
 static_assert(kStateWords == 72, "stored Accumulator states have this layout");
 
 // One output of one group, and the number of rows that went into it.
@@ -25,21 +25,21 @@ REDUCE_INLINE void place(const Terms& terms, Target target, const Visit& visit) 
   });
 }
 
-REDUCE_OUTLINE void store_bits(const Job& job, void* results, Kind kind, Target target,
+REDUCE_OUTLINE void store_bits(const Job& job, void* results, DType dtype, Target target,
                                uint64_t bits) {
-  place(job, target, [&](int64_t position) { store_as(kind, results, position, bits); });
+  place(job, target, [&](int64_t position) { store_as(dtype, results, position, bits); });
 }
 
 // Stores `round(kind, fill)` in each rounded result, and says whether all were decided.
 template <class Round>
 REDUCE_INLINE bool try_store_rounded(const Job& job, Target target, const Round& round) {
   if (job.result == nullptr) return false;
-  const Rounded rounded = round(job.result_kind, job.fill);
+  const Rounded rounded = round(job.result_dtype, job.fill);
   if (!rounded.decided) return false;
-  store_bits(job, job.result, job.result_kind, target, rounded.bits);
+  store_bits(job, job.result, job.result_dtype, target, rounded.bits);
   if (job.precise_result == nullptr) return true;
-  const Rounded precise = round(Kind::kFloat64, format_of(Kind::kFloat64).nan());
-  store_bits(job, job.precise_result, Kind::kFloat64, target,
+  const Rounded precise = round(DType::kFloat64, format_of(DType::kFloat64).nan());
+  store_bits(job, job.precise_result, DType::kFloat64, target,
              job.precise_bits(std::bit_cast<double>(precise.bits)));
   return precise.decided;
 }
@@ -57,40 +57,41 @@ REDUCE_INLINE Scaled<int64_t> negated_correction(const Job& job, Target target) 
 // Stores the results if the estimate settles them, and says whether it did. It settles no state.
 REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum) {
   const int64_t divisor = job.divisor_for(target.count);
-  return try_store_rounded(job, target, [&](Kind kind, uint64_t fill) REDUCE_INLINE_LAMBDA {
+  return try_store_rounded(job, target, [&](DType dtype, uint64_t fill) REDUCE_INLINE_LAMBDA {
     if (job.divide_by == DivideBy::kReliability) {
       const double weight = reliability_divisor(job, target);
-      return weight <= 0 ? Rounded{fill, true} : try_round_quotient(sum, {weight}, kind);
+      return weight <= 0 ? Rounded{fill, true} : try_round_quotient(sum, {weight}, dtype);
     }
     if (divisor <= 0) return Rounded{fill, true};
-    if (is_finite(sum.head)) return try_round_mean(sum, divisor, kind);
-    return Rounded{round_to(sum.head, kind), job.has_narrow_terms() || sum.error == 0};
+    if (is_finite(sum.leading)) return try_round_mean(sum, divisor, dtype);
+    return Rounded{round_to(sum.leading, dtype), job.has_narrow_terms() || sum.error == 0};
   });
 }
 
 // The same where the weight divides. Of the cases that give `fill`, it settles only the usual one.
 REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum, Estimate weight) {
-  const bool weightless = weight.head == 0 && weight.is_one_double();
-  if (!weightless && !(fabs(weight.head + weight.tail) > 4 * weight.error)) return false;
+  const bool weightless = weight.leading == 0 && weight.is_one_double();
+  if (!weightless && !(fabs(weight.leading + weight.trailing) > 4 * weight.error)) return false;
   if (job.correction != 0) {
     const auto [integer, exponent] = negated_correction(job, target);
     weight.add(static_cast<double>(integer) * power_of_two(exponent));
   }
-  return try_store_rounded(job, target, [&](Kind kind, uint64_t fill) REDUCE_INLINE_LAMBDA {
+  return try_store_rounded(job, target, [&](DType dtype, uint64_t fill) REDUCE_INLINE_LAMBDA {
     if (weightless) return Rounded{fill, true};
-    if (job.divide_by != DivideBy::kWeight && weight.head + weight.tail < 0) return Rounded{};
-    return try_round_quotient(sum, weight, kind);
+    if (job.divide_by != DivideBy::kWeight && weight.leading + weight.trailing < 0)
+      return Rounded{};
+    return try_round_quotient(sum, weight, dtype);
   });
 }
 
 // Equal sums give equal words: a sum that is not finite keeps only its one flag.
-REDUCE_OUTLINE void store_state(const Job& job, Target target, ExactView sum) {
+REDUCE_OUTLINE void store_state(const Job& job, Target target, SuperaccumulatorView sum) {
   const double special = sum.special();
   sum.balance();
   place(job, target, [&](int64_t position) {
-    const ExactView state{job.states + position * kStateWords, layout_for<double>()};
+    const SuperaccumulatorView state{job.states + position * kStateWords, layout_for<double>()};
     state.clear();
-    state.word[kExactWords] = target.count;
+    state.word[kSuperaccumulatorWords] = target.count;
     if (special != 0) state.word[state.layout.special_word(special)] = 1;
     int64_t* limb = state.word + (sum.layout.lowest_bit - state.layout.lowest_bit) / kLimbBits;
     for (int k = 0; special == 0 && k < sum.layout.limbs; ++k) limb[k] = sum.word[k];
@@ -99,12 +100,12 @@ REDUCE_OUTLINE void store_state(const Job& job, Target target, ExactView sum) {
 
 // The room that store_exact() needs: the sum, then the divisor.
 inline constexpr int kExactWorkSums = 2;
-inline constexpr int kExactWorkWords = kExactWorkSums * kExactWords;
+inline constexpr int kExactWorkWords = kExactWorkSums * kSuperaccumulatorWords;
 
 // `work` starts with the output's sums in `layout`, and is overwritten.
-REDUCE_OUTLINE void store_exact(const Job& job, Target target, int64_t* work, ExactLayout layout) {
-  const ExactView sum{work, layout};
-  const ExactView divisor{work + layout.words(), layout};
+REDUCE_OUTLINE void store_exact(const Job& job, Target target, int64_t* work, LimbLayout layout) {
+  const SuperaccumulatorView sum{work, layout};
+  const SuperaccumulatorView divisor{work + layout.words(), layout};
   if (job.states != nullptr) return store_state(job, target, sum);
   const bool by_weight = job.divides_by_weight();
   const bool is_reliability = job.divide_by == DivideBy::kReliability;
@@ -123,63 +124,64 @@ REDUCE_OUTLINE void store_exact(const Job& job, Target target, int64_t* work, Ex
   const Aligned below = align_left(divisor);
   const bool fills =
       weightless || below.zero || (below.negative && job.divide_by != DivideBy::kWeight);
-  const Kind finest = job.precise_result != nullptr ? Kind::kFloat64 : job.result_kind;
+  const DType finest = job.precise_result != nullptr ? DType::kFloat64 : job.result_dtype;
   const Quotient quotient =
       fills || special != 0 ? Quotient{} : divide(sum, divisor, below, format_of(finest));
-  try_store_rounded(job, target, [&](Kind kind, uint64_t fill) {
+  try_store_rounded(job, target, [&](DType dtype, uint64_t fill) {
     if (fills && !bad_weight) return Rounded{fill, true};
-    if (special == 0) return Rounded{quotient.rounded(format_of(kind)), true};
-    return Rounded{round_to(below.negative ? -special : special, kind), true};
+    if (special == 0) return Rounded{quotient.rounded(format_of(dtype)), true};
+    return Rounded{round_to(below.negative ? -special : special, dtype), true};
   });
 }
 
 // The `finish` operator: job.values holds one state for each of job.columns outputs.
 REDUCE_INLINE void store_from_state(const Job& job, int64_t output, int64_t* work) {
   const int64_t* state = static_cast<const int64_t*>(job.values.data) + output * kStateWords;
-  for (int k = 0; k < kExactWords; ++k) work[k] = state[k];
-  store_exact(job, {0, output, state[kExactWords]}, work, layout_for<double>());
+  for (int k = 0; k < kSuperaccumulatorWords; ++k) work[k] = state[k];
+  store_exact(job, {0, output, state[kSuperaccumulatorWords]}, work, layout_for<double>());
 }
 
-struct Ends {
+struct LowAndHigh {
   uint64_t lowest;
   uint64_t highest;
 };
 
 template <class Key>
-REDUCE_INLINE Ends float_ends(Extremes<Key> extremes, Kind kind) {
+REDUCE_INLINE LowAndHigh float_extremes(Extremes<Key> extremes, DType dtype) {
   using Real = std::conditional_t<sizeof(Key) == 4, float, double>;
   const Real lowest = value_of_key<Real>(extremes.lowest());
   const Real highest = value_of_key<Real>(extremes.highest);
-  if (!(lowest <= highest)) return {format_of(kind).nan(), format_of(kind).nan()};
-  if (kind == kKindOf<Real>) return {std::bit_cast<Key>(lowest), std::bit_cast<Key>(highest)};
-  return {round_to(lowest, kind), round_to(highest, kind)};
+  if (!(lowest <= highest)) return {format_of(dtype).nan(), format_of(dtype).nan()};
+  if (dtype == kDTypeOf<Real>) return {std::bit_cast<Key>(lowest), std::bit_cast<Key>(highest)};
+  return {round_to(lowest, dtype), round_to(highest, dtype)};
 }
 
 // The key whose extremes or mode are found, or the term that an integer sum adds.
 REDUCE_INLINE uint64_t integer_term(const Job& job, int64_t value) {
-  const bool is_key = job.combine != Combine::kIntegerSum && job.values.kind != Kind::kUInt64;
+  const bool is_key = job.combine != Combine::kIntegerSum && job.values.dtype != DType::kUInt64;
   return is_key ? key_of(value) : static_cast<uint64_t>(value);
 }
 
-REDUCE_INLINE uint64_t integer_end(const Job& job, uint64_t key) {
+REDUCE_INLINE uint64_t integer_extreme(const Job& job, uint64_t key) {
   const uint64_t bits = key ^ integer_term(job, 0);
-  if (!is_float(job.result_kind)) return bits;
-  return round_to(integer_to_double(static_cast<int64_t>(bits), job.values.kind), job.result_kind);
+  if (!is_float(job.result_dtype)) return bits;
+  return round_to(integer_to_double(static_cast<int64_t>(bits), job.values.dtype),
+                  job.result_dtype);
 }
 
 REDUCE_INLINE void store_or_fill(const Job& job, void* results, Target target, uint64_t bits) {
   if (results == nullptr) return;
-  store_as(job.result_kind, results, target.group * job.columns + target.output,
+  store_as(job.result_dtype, results, target.group * job.columns + target.output,
            job.or_fill(target.count, bits));
 }
 
 // For the totals that are exact as they stand, which are those of bare values.
 template <class Key>
 REDUCE_INLINE void store_total(const Job& job, Target target, Extremes<Key> extremes) {
-  const Ends ends =
-      sizeof(Key) == 4 || is_float(job.values.kind)
-          ? float_ends(extremes, job.result_kind)
-          : Ends{integer_end(job, extremes.lowest()), integer_end(job, extremes.highest)};
+  const LowAndHigh ends = sizeof(Key) == 4 || is_float(job.values.dtype)
+                              ? float_extremes(extremes, job.result_dtype)
+                              : LowAndHigh{integer_extreme(job, extremes.lowest()),
+                                           integer_extreme(job, extremes.highest)};
   store_or_fill(job, job.minimum, target, ends.lowest);
   store_or_fill(job, job.maximum, target, ends.highest);
 }

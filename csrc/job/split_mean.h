@@ -1,4 +1,4 @@
-// A mean in the form in which centring subtracts it.
+// A mean in the form in which centering subtracts it.
 #pragma once
 
 #include "exact/formats.h"

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "job/arrays.h"
-#include "job/nesting.h"
+#include "job/nd_layout.h"
 #include "job/ties.h"
 #include "job/weights.h"
 
@@ -20,17 +20,19 @@ struct Terms {
   bool weights_are_ties = false;
   // [groups, columns], for a formula that subtracts one. For narrow values with no weights, a
   // finite entry is a multiple of 2^-264 under 2^128, as their means are.
-  const double* centre = nullptr;
+  const double* center = nullptr;
   Factor weights;  // for each row, or each of its heads
   // In place of the values' row and group strides. It lies in the host's memory.
-  const Nesting* nesting = nullptr;
+  const NdLayout* nd_layout = nullptr;
   WeightSummary weight_summary;
 
   // For each group.
   REDUCE_INLINE int64_t outputs() const;
 
   REDUCE_INLINE bool are_bare_values() const { return term == TermKind::kValue && !weights; }
-  REDUCE_INLINE bool are_float_values() const { return are_bare_values() && is_float(values.kind); }
+  REDUCE_INLINE bool are_float_values() const {
+    return are_bare_values() && is_float(values.dtype);
+  }
 
   REDUCE_INLINE bool weighs_each_element() const {
     return weights.has_heads() && weights.span == 1;
@@ -38,7 +40,7 @@ struct Terms {
 
   // Whether every term is a float32, so that float64 sums of them cannot overflow.
   REDUCE_INLINE bool has_narrow_terms() const {
-    return are_bare_values() && values.kind < Kind::kFloat64;
+    return are_bare_values() && values.dtype < DType::kFloat64;
   }
 
   // Whether a column's values follow one another in memory.
@@ -52,7 +54,7 @@ struct Terms {
 
 struct ValueTerm {
   static constexpr int kInputs = 1;
-  static constexpr bool kNeedsCentre = false;
+  static constexpr bool kNeedsCenter = false;
   static constexpr int64_t kMaxColumns = INT64_MAX;
   int64_t column[kInputs];
 
@@ -70,13 +72,13 @@ struct ValueTerm {
   }
 };
 
-// An entry of the symmetric (x - centre)(x - centre)^T. Outputs are (0,0), (1,0), (1,1), (2,0), ...
+// An entry of the symmetric (x - center)(x - center)^T. Outputs are (0,0), (1,0), (1,1), (2,0), ...
 struct OuterTerm {
   static constexpr int kInputs = 2;
-  static constexpr bool kNeedsCentre = true;
+  static constexpr bool kNeedsCenter = true;
   static constexpr int64_t kMaxColumns = 16;
   int column[kInputs];
-  double centre[kInputs];
+  double center[kInputs];
 
   static REDUCE_INLINE constexpr int64_t outputs(int64_t columns) {
     return columns * (columns + 1) / 2;
@@ -85,13 +87,13 @@ struct OuterTerm {
   template <class Number>
   static REDUCE_INLINE OuterTerm of(const Terms& terms, int64_t group, Number output) {
     const auto [first, second] = pair_of(output);
-    const double* centre = terms.centre + group * terms.columns;
-    return {{first, second}, {centre[first], centre[second]}};
+    const double* center = terms.center + group * terms.columns;
+    return {{first, second}, {center[first], center[second]}};
   }
 
   // Three float64 operations. The build forbids fusing them.
   REDUCE_INLINE double operator()(const double (&input)[kInputs]) const {
-    return (input[0] - centre[0]) * (input[1] - centre[1]);
+    return (input[0] - center[0]) * (input[1] - center[1]);
   }
 
   template <class Visit>
@@ -119,8 +121,8 @@ struct OuterTerm {
 // Calls `function` with a blank formula of that kind.
 REDUCE_CALLS_EITHER_SIDE
 template <class Function>
-REDUCE_INLINE auto with_formula(TermKind kind, const Function& function) {
-  if (kind == TermKind::kOuter) return function(OuterTerm{});
+REDUCE_INLINE auto with_formula(TermKind dtype, const Function& function) {
+  if (dtype == TermKind::kOuter) return function(OuterTerm{});
   return function(ValueTerm{});
 }
 

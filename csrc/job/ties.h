@@ -20,7 +20,7 @@ struct Ties {
   // tie_bytes() for each row of the job, lowest bit first. Rows that are not kept get none.
   uint8_t* bits = nullptr;
   void* counts = nullptr;  // [groups, columns]
-  Kind count_kind = Kind::kInt32;
+  DType count_dtype = DType::kInt32;
 
   REDUCE_INLINE explicit operator bool() const { return counts != nullptr; }
 };

@@ -66,7 +66,7 @@ struct VoxelGrid {
 
   REDUCE_INLINE bool fits_cell(double position, double axis_origin, int axis) const {
     return fabs(rounded_cell(position, axis_origin, axis)) < kCellLimit &&
-           (is_float(points.kind) || fabs(position) <= kIntegerLimit);
+           (is_float(points.dtype) || fabs(position) <= kIntegerLimit);
   }
 
   // For a position that fits. It rises with `position`, so the extreme positions
@@ -76,7 +76,7 @@ struct VoxelGrid {
   // least 1 / size from any whole number but itself, which is over 2^-53 of it, so it rounds to
   // none.
   REDUCE_INLINE int64_t cell_of(double position, double axis_origin, int axis) const {
-    if (!is_float(points.kind) && fabs(position - axis_origin) >= kIntegerLimit &&
+    if (!is_float(points.dtype) && fabs(position - axis_origin) >= kIntegerLimit &&
         is_small_integer(axis_origin) && is_small_integer(size_at(axis))) {
       return floor_div(static_cast<int64_t>(position) - static_cast<int64_t>(axis_origin),
                        static_cast<int64_t>(size_at(axis)));
@@ -101,8 +101,8 @@ struct VoxelGrid {
 
   // 2^53 + 1 would round to the limit, and pass for it. So it is rounded away from zero.
   static REDUCE_INLINE double load_position(const RowArray& array, int64_t offset) {
-    const double position = load_double(array.data, array.kind, offset);
-    if (array.kind < Kind::kUInt64 || fabs(position) != kIntegerLimit) return position;
+    const double position = load_double(array.data, array.dtype, offset);
+    if (array.dtype < DType::kUInt64 || fabs(position) != kIntegerLimit) return position;
     return (load_as<int64_t>(array.data, offset) & 1) == 0 ? position : position * (1 + 0x1p-52);
   }
 };
@@ -112,19 +112,19 @@ struct VoxelGrid {
 REDUCE_CALLS_EITHER_SIDE
 template <class Loop>
 REDUCE_FLATTEN void with_fixed_shape(const VoxelGrid& grid, const Loop& loop) {
-  const auto run_as = [&](Kind kind) REDUCE_INLINE_LAMBDA {
+  const auto run_as = [&](DType dtype) REDUCE_INLINE_LAMBDA {
     VoxelGrid fixed = grid;
-    fixed.points.kind = kind;
+    fixed.points.dtype = dtype;
     fixed.dimensions = 3;
     loop(fixed);
   };
-  if (grid.dimensions == 3 && grid.points.kind == Kind::kFloat32) return run_as(Kind::kFloat32);
-  if (grid.dimensions == 3 && grid.points.kind == Kind::kFloat64) return run_as(Kind::kFloat64);
+  if (grid.dimensions == 3 && grid.points.dtype == DType::kFloat32) return run_as(DType::kFloat32);
+  if (grid.dimensions == 3 && grid.points.dtype == DType::kFloat64) return run_as(DType::kFloat64);
   loop(VoxelGrid(grid));
 }
 
 // What the first pass over the points finds. Zeros are the empty state.
-struct Survey {
+struct BoundingBox {
   Extremes<uint64_t> axis[kMaxDimensions];
   Extremes<uint64_t> batch;
   uint64_t kept = 0;
@@ -143,7 +143,7 @@ struct Survey {
     for (int d = 0; d < grid.dimensions; ++d) origin[d] = grid.origin_at(d);
   }
 
-  REDUCE_INLINE void merge(const Survey& other) {
+  REDUCE_INLINE void merge(const BoundingBox& other) {
     kept += other.kept;
     batch.merge(other.batch);
     for (int d = 0; d < kMaxDimensions; ++d) axis[d].merge(other.axis[d]);
@@ -164,7 +164,7 @@ struct Survey {
     return fits;
   }
 
-  REDUCE_INLINE int64_t end_cell(const VoxelGrid& grid, int column, bool is_highest) const {
+  REDUCE_INLINE int64_t extreme_cell(const VoxelGrid& grid, int column, bool is_highest) const {
     const int d = column - grid.first_axis_column();
     if (d < 0) return static_cast<int64_t>(is_highest ? batch.highest : batch.lowest());
     return grid.cell_of(end_of(d, is_highest), origin[d], d);
@@ -183,19 +183,19 @@ struct KeyWord {
   double origin[kMaxDimensions] = {};  // as the survey read it
 
   // Becomes the word that starts at this column, for a survey that is in range.
-  REDUCE_INLINE void start_at(const VoxelGrid& grid, const Survey& survey, int column) {
-    *this = {column, column, 0, static_cast<int64_t>(survey.kept) < grid.rows};
-    for (int d = 0; d < kMaxDimensions; ++d) origin[d] = survey.origin[d];
+  REDUCE_INLINE void start_at(const VoxelGrid& grid, const BoundingBox& box, int column) {
+    *this = {column, column, 0, static_cast<int64_t>(box.kept) < grid.rows};
+    for (int d = 0; d < kMaxDimensions; ++d) origin[d] = box.origin[d];
     for (; column < grid.columns(); end_column = ++column) {
-      lowest[column] = survey.end_cell(grid, column, false);
-      const int64_t span = survey.end_cell(grid, column, true) - lowest[column];
+      lowest[column] = box.extreme_cell(grid, column, false);
+      const int64_t span = box.extreme_cell(grid, column, true) - lowest[column];
       bits[column] = span == 0 ? 0 : bit_width(span);
       if (cell_bits + bits[column] > 63) break;
       cell_bits += bits[column];
     }
   }
 
-  REDUCE_INLINE int key_bits() const { return larger(1, cell_bits + (drops_rows ? 1 : 0)); }
+  REDUCE_INLINE int key_bits() const { return max(1, cell_bits + (drops_rows ? 1 : 0)); }
 
   REDUCE_INLINE uint64_t key(const VoxelGrid& grid, const VoxelPoint& point) const {
     if (drops_rows && !point.is_kept()) return uint64_t{1} << cell_bits;

@@ -1,6 +1,6 @@
 // The exact sums of a VoxelAccumulator. Each voxel has a row of int64: its count, then those words
 // of its columns' exact sums that any value has touched so far. Word k of column c has the number
-// c * kExactWords + k.
+// c * kSuperaccumulatorWords + k.
 //
 // Each step is called with an item and a range of its `columns()`, so that threads can share one
 // wide item. The range that starts at column 0 takes the count.
@@ -74,18 +74,18 @@ struct ChunkRows {
       const Operand& array = arrays[k];
       const int64_t first = k == 0 ? 0 : widths[0];
       const auto visit_columns = [&](const auto& load) REDUCE_INLINE_LAMBDA {
-        for (int64_t c = larger(begin, first); c < smaller(end, first + widths[k]); ++c) {
+        for (int64_t c = max(begin, first); c < min(end, first + widths[k]); ++c) {
           const int64_t offset = row * array.row_stride + (c - first) * array.column_stride;
-          split(load(offset), c * kExactWords, visit);
+          split(load(offset), c * kSuperaccumulatorWords, visit);
         }
       };
       // The two common types are chosen once for the row, and not for each value.
-      if (array.kind == Kind::kFloat32) {
+      if (array.dtype == DType::kFloat32) {
         visit_columns([&](int64_t offset) { return load_as<float>(array.data, offset); });
-      } else if (array.kind == Kind::kFloat64) {
+      } else if (array.dtype == DType::kFloat64) {
         visit_columns([&](int64_t offset) { return load_as<double>(array.data, offset); });
       } else {
-        visit_columns([&](int64_t offset) { return load_double(array.data, array.kind, offset); });
+        visit_columns([&](int64_t offset) { return load_double(array.data, array.dtype, offset); });
       }
     }
   }
@@ -93,7 +93,7 @@ struct ChunkRows {
   REDUCE_CALLS_EITHER_SIDE
   template <class Real, class Visit>
   static REDUCE_INLINE void split(Real value, int64_t first_word, const Visit& visit) {
-    constexpr ExactLayout kLayout = layout_for<double>();
+    constexpr LimbLayout kLayout = layout_for<double>();
     // The 24 bits of a float32 reach into no third limb.
     constexpr int kLimbs = sizeof(Real) == 4 ? 2 : 3;
     if (!is_finite(value)) return visit(first_word + kLayout.special_word(value), 1);
@@ -206,10 +206,10 @@ struct CarryWords : ListedVoxels {
     for (int64_t c = begin; c < end; ++c) {
       int64_t carry = 0;
       for (int64_t i = list.starts[c]; i < list.starts[c + 1]; ++i) {
-        const int64_t k = list.numbers[i] - c * kExactWords;
+        const int64_t k = list.numbers[i] - c * kSuperaccumulatorWords;
         int64_t pair[2] = {wrapping_add(table.read(rows[item], list.numbers[i]), carry), 0};
-        if (k < kLimbs - 1) ExactView{pair, {0, 2}}.balance();
-        carried[i] = static_cast<int32_t>(k < kLimbs ? pair[0] : smaller<int64_t>(pair[0], 1));
+        if (k < kLimbs - 1) SuperaccumulatorView{pair, {0, 2}}.balance();
+        carried[i] = static_cast<int32_t>(k < kLimbs ? pair[0] : min<int64_t>(pair[0], 1));
         carry = pair[1];
       }
     }
@@ -226,7 +226,7 @@ struct RoundMeans : ListedVoxels {
 
   // `work` has room for kExactWorkWords.
   REDUCE_INLINE void operator()(int64_t item, int64_t begin, int64_t end, int64_t* work) const {
-    constexpr ExactLayout kLayout = layout_for<double>();
+    constexpr LimbLayout kLayout = layout_for<double>();
     const int64_t row = rows[item];
     if (!table.has_row(row)) return;
     for (int64_t output = begin; output < end; ++output) {
@@ -235,7 +235,7 @@ struct RoundMeans : ListedVoxels {
       // The few words in use nearly always decide the mean, so the whole sum is seldom built.
       Estimate sum;
       for (int64_t i = list.starts[c]; i < list.starts[c + 1]; ++i) {
-        const auto k = static_cast<int>(list.numbers[i] - c * kExactWords);
+        const auto k = static_cast<int>(list.numbers[i] - c * kSuperaccumulatorWords);
         int64_t word = table.read(row, list.numbers[i]);
         if (word == 0) continue;
         const bool is_limb = k < kLayout.limbs;
@@ -243,9 +243,9 @@ struct RoundMeans : ListedVoxels {
                           : Estimate{0, 0, HUGE_VAL});
       }
       if (try_store(job, target, sum)) continue;
-      ExactView{work, kLayout}.clear();
+      SuperaccumulatorView{work, kLayout}.clear();
       for (int64_t i = list.starts[c]; i < list.starts[c + 1]; ++i)
-        work[list.numbers[i] - c * kExactWords] = table.read(row, list.numbers[i]);
+        work[list.numbers[i] - c * kSuperaccumulatorWords] = table.read(row, list.numbers[i]);
       store_exact(job, target, work, kLayout);
     }
   }

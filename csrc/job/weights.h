@@ -24,7 +24,7 @@ class WeightScale {
   // The power may not be a normal number, so it has two factors. The one nearer to 1 comes first:
   // if that multiplication rounds, the weight is so small that the next one gives zero anyway.
   REDUCE_INLINE double scaled(double weight) const {
-    const int most = larger(-1022, smaller(exponent_, 1023));
+    const int most = max(-1022, min(exponent_, 1023));
     return weight * power_of_two(exponent_ - most) * power_of_two(most);
   }
 
@@ -47,7 +47,7 @@ class WeightScale {
     const double left = frexp(weight, &of_weight);
     if (!is_finite(term)) return left * term;
     const double right = frexp(term, &of_term);
-    const int total = larger(exponent + of_weight + of_term, -2000);
+    const int total = max(exponent + of_weight + of_term, -2000);
     return left * power_of_two(total / 2) * (right * power_of_two(total - total / 2));
   }
 
@@ -73,7 +73,7 @@ struct WeightSummary {
   REDUCE_INLINE explicit operator bool() const { return lowest != nullptr; }
 
   REDUCE_INLINE double largest(int64_t group, int64_t head = 0) const {
-    return larger(fabs(lowest[group * heads + head]), fabs(highest[group * heads + head]));
+    return max(fabs(lowest[group * heads + head]), fabs(highest[group * heads + head]));
   }
 
   // It brings the largest weight into (1/2, 1], and then lifts all of them by lift().

@@ -30,13 +30,13 @@ inline Tensor new_result(const Tensor& like, c10::SymIntArrayRef shape, ScalarTy
 
 // `reduce` is a checked name, and `result` takes what it names.
 inline Outputs outputs_for(std::string_view reduce, const Tensor& result, uint64_t fill) {
-  Outputs outputs{.result_kind = *kind_of(result.scalar_type()), .fill = fill};
+  Outputs outputs{.result_dtype = *dtype_of(result.scalar_type()), .fill = fill};
   if (reduce == "min" || reduce == "max") {
     outputs.combine = Combine::kExtremes;
     (reduce == "min" ? outputs.minimum : outputs.maximum) = result.mutable_data_ptr();
     return outputs;
   }
-  if (!is_float(outputs.result_kind)) outputs.combine = Combine::kIntegerSum;
+  if (!is_float(outputs.result_dtype)) outputs.combine = Combine::kIntegerSum;
   if (reduce == "mode") outputs.combine = Combine::kMode;
   if (reduce == "mean") outputs.divide_by = DivideBy::kCount;
   outputs.result = result.mutable_data_ptr();
@@ -65,7 +65,7 @@ class Call {
   }
 
   RowArray row_array(const Tensor& tensor, int64_t batch_dims) {
-    RowArray array{tensor.const_data_ptr(), *kind_of(tensor.scalar_type()),
+    RowArray array{tensor.const_data_ptr(), *dtype_of(tensor.scalar_type()),
                    tensor.stride(batch_dims)};
     int64_t groups = 1;
     for (int64_t d = batch_dims - 1; d >= 0; --d) {
@@ -94,7 +94,8 @@ class Call {
 
   // Sets a byte for each row of padded groups to whether the job keeps it.
   void mark_kept_rows(uint8_t* marks) const {
-    map({job, {}, 1, 1}, MarkKept{{{job.values}}, job.skip_nonfinite ? job.columns : 0, marks});
+    elementwise({job, {}, 1, 1},
+                MarkKept{{{job.values}}, job.skip_nonfinite ? job.columns : 0, marks});
   }
 
   // Turns skip_nonfinite into a mask, for steps that do not read the values.
@@ -102,7 +103,7 @@ class Call {
     if (!job.skip_nonfinite) return;
     auto* marks = scratch<uint8_t>(job.groups * job.rows);
     mark_kept_rows(marks);
-    job.mask = {marks, Kind::kBool, 1, job.rows};
+    job.mask = {marks, DType::kBool, 1, job.rows};
     job.skip_nonfinite = false;
   }
 
@@ -115,8 +116,8 @@ class Call {
     run_on(device_, [&](Backend& backend) { backend.reduce(other); });
   }
 
-  void map(const Members& members, const RowMap& map) const {
-    run_on(device_, [&](Backend& backend) { backend.map(members, map); });
+  void elementwise(const Members& members, const ElementwiseOp& op) const {
+    run_on(device_, [&](Backend& backend) { backend.elementwise(members, op); });
   }
 
  private:

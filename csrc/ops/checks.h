@@ -27,18 +27,18 @@ inline std::ostream& operator<<(std::ostream& stream, TypeName name) {
 }
 
 // Empty for a type that no kernel reads.
-inline std::optional<Kind> kind_of(ScalarType type) {
+inline std::optional<DType> dtype_of(ScalarType type) {
   // In the order of Kind.
   constexpr std::array kTypes{at::kHalf, at::kBFloat16, at::kFloat,  at::kDouble, at::kBool,
                               at::kByte, at::kChar,     at::kUInt16, at::kShort,  at::kUInt32,
                               at::kInt,  at::kUInt64,   at::kLong};
   const size_t number = std::find(kTypes.begin(), kTypes.end(), type) - kTypes.begin();
-  return number < kTypes.size() ? std::optional(static_cast<Kind>(number)) : std::nullopt;
+  return number < kTypes.size() ? std::optional(static_cast<DType>(number)) : std::nullopt;
 }
 
 inline bool is_float_type(ScalarType type) {
-  const std::optional<Kind> kind = kind_of(type);
-  return kind && is_float(*kind);
+  const std::optional<DType> dtype = dtype_of(type);
+  return dtype && is_float(*dtype);
 }
 
 // `list` is contiguous, and int32 or int64.
@@ -76,7 +76,7 @@ class Checks {
   }
 
   void real(const char* name, const Tensor& tensor) const {
-    require(kind_of(tensor.scalar_type()).has_value(), name, " must be ", kFloatTypes,
+    require(dtype_of(tensor.scalar_type()).has_value(), name, " must be ", kFloatTypes,
             ", an integer type or bool, but is ", TypeName{tensor.scalar_type()});
     same_device(name, tensor);
   }
@@ -134,7 +134,7 @@ class Checks {
   // Checks `reduce`, the input's type and `dtype`. `advice` ends the message for a bad `dtype`.
   ScalarType result_type(std::string_view reduce, OptionalType dtype,
                          const char* advice = "") const {
-    require(reduce == "sum" || reduce == "mean" || is_end(reduce) || reduce == "mode",
+    require(reduce == "sum" || reduce == "mean" || is_extreme(reduce) || reduce == "mode",
             R"(reduce must be "sum" or "add", "mean", "min" or "amin", "max" or "amax", )",
             R"(or "mode", but is ")", reduce, "\"");
     const ScalarType input = input_.scalar_type();
@@ -155,8 +155,8 @@ class Checks {
 
   // The bits of `fill` in the result type. If there is none, it is NaN, or 0 for integers.
   uint64_t fill_bits(const OptionalScalar& fill, ScalarType type) const {
-    const Kind kind = *kind_of(type);
-    if (!fill) return is_float(kind) ? format_of(kind).nan() : 0;
+    const DType dtype = *dtype_of(type);
+    if (!fill) return is_float(dtype) ? format_of(dtype).nan() : 0;
     require(!fill->isComplex(), "fill must be a real number, but is ", *fill);
     if (fill->isSymbolic()) return 0;  // Only tracing passes one, and it runs no kernel.
     const cpu::DefaultFloatMode mode;
@@ -164,9 +164,9 @@ class Checks {
     bool negative = fill->toDouble() < 0;
     uint64_t magnitude = 0;
     if (is_whole) magnitude = negative ? magnitude_of(fill->toLong()) : fill->toUInt64();
-    if (is_float(kind)) {
-      const Format format = format_of(kind);
-      if (!is_whole) return round_to(fill->toDouble(), kind);
+    if (is_float(dtype)) {
+      const Format format = format_of(dtype);
+      if (!is_whole) return round_to(fill->toDouble(), dtype);
       return format.sign(negative) | round_magnitude(magnitude, 0, false, format);
     }
     bool fits = true;
@@ -178,7 +178,7 @@ class Checks {
     }
     const bool is_signed = type != at::kBool && c10::isSignedType(type);
     const uint64_t most =
-        type == at::kBool ? 1 : UINT64_MAX >> (64 - 8 * size_of(kind) + (is_signed ? 1 : 0));
+        type == at::kBool ? 1 : UINT64_MAX >> (64 - 8 * size_of(dtype) + (is_signed ? 1 : 0));
     fits = fits && (negative ? is_signed && magnitude <= most + 1 : magnitude <= most);
     require(fits, "fill must fit the result type, ", TypeName{type}, ", but is ", *fill);
     return negative ? 0 - magnitude : magnitude;
@@ -197,7 +197,7 @@ class Checks {
   // A contiguous `index` as a grouping, with its entries checked in the same way.
   Groups index_groups(const Tensor& index, int64_t groups, bool is_strict,
                       const char* limit) const {
-    const Groups checked{groups, index.numel(), index_array(index), Form::kIndex, is_strict};
+    const Groups checked{groups, index.numel(), index_array(index), GroupLayout::kIndex, is_strict};
     if (!is_strict) {
       entries("index", index, INT64_MIN, groups - 1, limit);
     } else if (const std::optional<int64_t> i = first_outside(index, 0, groups - 1)) {

@@ -114,7 +114,7 @@ Tensor finish(const Tensor& state, std::string_view reduce, ScalarType dtype) {
   const Tensor states = state.contiguous();
   const uint64_t fill = reduce == "sum" ? 0 : checks.fill_bits(std::nullopt, dtype);
   const Job job{{{.groups = 1}},
-                {{{states.const_data_ptr(), Kind::kInt64}}, result.numel()},
+                {{{states.const_data_ptr(), DType::kInt64}}, result.numel()},
                 outputs_for(reduce, result, fill)};
   run_on(state.device(), [&](Backend& backend) { backend.finish(job); });
   return result;

@@ -34,7 +34,7 @@ class Clouds : public Call {
     }
     if (is_given(mask)) job.mask = for_each_row(*mask);
     if (is_given(weights)) job.weights = {{for_each_row(*weights)}};
-    job.skip_nonfinite = skip_nonfinite && is_float(job.values.kind);
+    job.skip_nonfinite = skip_nonfinite && is_float(job.values.dtype);
   }
 
   c10::SymIntArrayRef batch_shape() const { return points_.sym_sizes().slice(0, row_dim_); }

@@ -1,5 +1,5 @@
 // The covariances of clouds and of groups, and the maps behind their gradients.
-#include "job/plain_view.h"
+#include "job/strided_view.h"
 #include "ops/clouds.h"
 #include "ops/grouped.h"
 #include "ops/library.h"
@@ -18,18 +18,19 @@ void divide_by_reliability(Call& call, Outputs matrices) {
     return run_on(call.device(), [&](Backend& backend) { backend.covariance(job, matrices); });
   }
   // A rounded product can put the mean a last place from a point that has nearly all the weight,
-  // and the tiny divisor would magnify that offset. So the centre is the mean under weights that
+  // and the tiny divisor would magnify that offset. So the center is the mean under weights that
   // are divided by the largest, whose product is then exact.
-  Job centres = job;
+  Job centers = job;
   auto* ratios = call.scratch<double>(job.row_lists() * job.rows);
-  centres.weights = {{{ratios, Kind::kFloat64, 1, job.form == Form::kPadded ? job.rows : 0}}};
-  centres.weight_summary = {};
-  centres.result_kind = Kind::kFloat64;
-  centres.fill = format_of(Kind::kFloat64).nan();
-  centres.result = std::exchange(centres.precise_result, nullptr);
+  centers.weights = {
+      {{ratios, DType::kFloat64, 1, job.layout == GroupLayout::kPadded ? job.rows : 0}}};
+  centers.weight_summary = {};
+  centers.result_dtype = DType::kFloat64;
+  centers.fill = format_of(DType::kFloat64).nan();
+  centers.result = std::exchange(centers.precise_result, nullptr);
   find_weight_sums(call, ratios);
   call.reduce_other(job);
-  call.reduce_other(centres);
+  call.reduce_other(centers);
   job.weight_summary.lifts = matrices.correction == 1;
   call.reduce_other(job.about_means(matrices));
 }
@@ -54,15 +55,15 @@ TensorPair find_covariance(const Checks& checks, Call& call, Sizes shape, int64_
   Tensor matrices = new_result(x, shape, type);
   if (x.is_meta()) return {means, matrices};
 
-  const Tensor centres = new_result(x, means.sym_sizes(), at::kDouble);
+  const Tensor centers = new_result(x, means.sym_sizes(), at::kDouble);
   Job& job = call.job;
   static_cast<Outputs&>(job) = outputs_for("mean", means, fill_bits);
-  job.precise_result = centres.mutable_data_ptr<double>();
+  job.precise_result = centers.mutable_data_ptr<double>();
   divide_by_weights(call, job);
   Outputs outputs = outputs_for("mean", matrices, fill_bits);
   outputs.correction = correction;
   // Integer weights count repeats. Float weights say only how much each point is to be trusted.
-  if (job.weights && is_float(job.weights.kind) && correction != 0 && job.has_results()) {
+  if (job.weights && is_float(job.weights.dtype) && correction != 0 && job.has_results()) {
     divide_by_reliability(call, outputs);
     return {means, matrices};
   }
@@ -74,20 +75,20 @@ TensorPair find_covariance(const Checks& checks, Call& call, Sizes shape, int64_
 // The arguments that both maps take, checked.
 class MomentsCall : public Grouped {
  public:
-  MomentsCall(const Checks& checks, const Lists& lists, const Tensor& centre, const Tensor& matrix,
+  MomentsCall(const Checks& checks, const Lists& lists, const Tensor& center, const Tensor& matrix,
               const OptionalTensor& shift, ScalarType dtype)
       : Grouped(checks, lists, checks.input().sym_sizes()) {
     const Tensor& x = checks.input();
     checks.floats("x", x);
     checks.result_type("mean", dtype);
-    checks.require(lists.is(Form::kPadded) || x.dim() == 2, "x must have shape [N, C]");
+    checks.require(lists.is(GroupLayout::kPadded) || x.dim() == 2, "x must have shape [N, C]");
     Sizes shape = groups_shape();
-    checks.typed("centre", centre, at::kDouble, shape);
+    checks.typed("centre", center, at::kDouble, shape);
     if (is_given(shift)) checks.typed("shift", *shift, at::kDouble, shape);
     shape.push_back(x.sym_size(-1));
     checks.typed("matrix", matrix, at::kDouble, shape);
     if (x.is_meta()) return;
-    moments = {of_rows(heads(), x, /*is_gathered=*/true), x.size(-1), doubles(centre),
+    moments = {of_rows(heads(), x, /*is_gathered=*/true), x.size(-1), doubles(center),
                doubles(matrix), doubles(shift)};
   }
 
@@ -103,8 +104,8 @@ class MomentsCall : public Grouped {
 };
 
 Lists lists_for(int64_t form, const OptionalTensor& list, const OptionalTensor& order,
-                const Tensor& centre) {
-  return {form, list, order, centre.dim() > 0 ? centre.sym_size(0) : 0};
+                const Tensor& center) {
+  return {form, list, order, center.dim() > 0 ? center.sym_size(0) : 0};
 }
 
 // The sort that sums members by their source takes more memory than this many of their columns.
@@ -148,11 +149,11 @@ TensorPair group_covariance(const Tensor& x, const OptionalTensor& index, Option
 }
 
 Tensor transform(const Tensor& x, int64_t form, const OptionalTensor& list,
-                 const OptionalTensor& order, const OptionalTensor& weights, const Tensor& centre,
+                 const OptionalTensor& order, const OptionalTensor& weights, const Tensor& center,
                  const Tensor& matrix, const OptionalTensor& shift, ScalarType dtype) {
   const Checks checks("_transform", "x", x);
-  const Lists lists = lists_for(form, list, order, centre);
-  MomentsCall call(checks, lists, centre, matrix, shift, dtype);
+  const Lists lists = lists_for(form, list, order, center);
+  MomentsCall call(checks, lists, center, matrix, shift, dtype);
   if (is_given(weights)) {
     checks.real("weights", *weights);
     checks.shape("weights", *weights, call.rows_shape());
@@ -165,7 +166,8 @@ Tensor transform(const Tensor& x, int64_t form, const OptionalTensor& list,
   const auto store = [&](const Tensor& rows) {
     Members members = call.single_column();
     members.columns = members.span = rows.size(-1);
-    call.map(members, Store<Transform, double>{formula, destination(rows, members.columns)});
+    call.elementwise(members,
+                     Store<Transform, double>{formula, destination(rows, members.columns)});
   };
   if (!is_given(order)) {
     store(result);
@@ -174,7 +176,7 @@ Tensor transform(const Tensor& x, int64_t form, const OptionalTensor& list,
   // A source row may be read by many members, so it gets the exact sum of their rows.
   const Lists by_source = by_index(lists.order_of_kept(), x.size(0), std::nullopt);
   for (; formula.first_column < formula.columns; formula.first_column += kPieceColumns) {
-    const int64_t width = smaller(kPieceColumns, formula.columns - formula.first_column);
+    const int64_t width = min(kPieceColumns, formula.columns - formula.first_column);
     const Tensor rows = new_result(x, {order->size(0), width}, working_type(dtype));
     store(rows);
     const Tensor sums =
@@ -186,16 +188,17 @@ Tensor transform(const Tensor& x, int64_t form, const OptionalTensor& list,
 }
 
 Tensor quadratic(const Tensor& x, int64_t form, const OptionalTensor& list,
-                 const OptionalTensor& order, const Tensor& centre, const Tensor& matrix,
+                 const OptionalTensor& order, const Tensor& center, const Tensor& matrix,
                  const OptionalTensor& shift, const OptionalTensor& constant, ScalarType dtype) {
   const Checks checks("_quadratic", "x", x);
-  MomentsCall call(checks, lists_for(form, list, order, centre), centre, matrix, shift, dtype);
+  MomentsCall call(checks, lists_for(form, list, order, center), center, matrix, shift, dtype);
   if (is_given(constant))
-    checks.typed("constant", *constant, at::kDouble, centre.sym_sizes().slice(0, centre.dim() - 1));
+    checks.typed("constant", *constant, at::kDouble, center.sym_sizes().slice(0, center.dim() - 1));
   Tensor result = new_result(x, call.rows_shape(), dtype);
   if (x.is_meta()) return result;
-  call.map(call.single_column(), Store<Quadratic, double>{{call.moments, call.doubles(constant)},
-                                                          destination(result, 1)});
+  call.elementwise(
+      call.single_column(),
+      Store<Quadratic, double>{{call.moments, call.doubles(constant)}, destination(result, 1)});
   return result;
 }
 

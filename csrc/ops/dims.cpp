@@ -10,26 +10,26 @@ namespace {
 // Consecutive rows that take a good part of a cache line.
 constexpr int64_t kLineRows = 16;
 
-void run_nested(const Tensor& x, const Nesting& nesting, const Outputs& outputs) {
-  const Axis rows = nesting.rows.axis[0];
-  const Axis first = nesting.outputs.axis[0];
+void run_nd(const Tensor& x, const NdLayout& nd_layout, const Outputs& outputs) {
+  const Axis rows = nd_layout.rows.axis[0];
+  const Axis first = nd_layout.outputs.axis[0];
   // An output whose rows lie together gains nothing from being read beside the next, and is a group
   // of its own. But a job that is not nested has only one stride for its groups.
   const bool reads_alone =
       rows.size > 1 && rows.stride < first.stride &&
-      (nesting.rows.count > 1 ? rows.size >= kLineRows : nesting.outputs.count == 1);
+      (nd_layout.rows.count > 1 ? rows.size >= kLineRows : nd_layout.outputs.count == 1);
   const Axis columns = reads_alone || first.size == 1 ? Axis{1, 1} : first;
   Call call(x.device());
   Job& job = call.job;
   job.columns = columns.size;
-  job.groups = nesting.outputs.size() / columns.size;
-  job.rows = nesting.rows.size();
-  job.values = {{x.const_data_ptr(), *kind_of(x.scalar_type())}, columns.stride};
-  if (nesting.rows.count > 1 || nesting.outputs.count > 2) {
-    job.nesting = &nesting;
+  job.groups = nd_layout.outputs.size() / columns.size;
+  job.rows = nd_layout.rows.size();
+  job.values = {{x.const_data_ptr(), *dtype_of(x.scalar_type())}, columns.stride};
+  if (nd_layout.rows.count > 1 || nd_layout.outputs.count > 2) {
+    job.nd_layout = &nd_layout;
   } else {
     job.values.row_stride = rows.size > 1 ? rows.stride : columns.size * columns.stride;
-    job.values.group_stride = nesting.outputs.axis[reads_alone ? 0 : 1].stride;
+    job.values.group_stride = nd_layout.outputs.axis[reads_alone ? 0 : 1].stride;
   }
   call.reduce(outputs);
 }
@@ -38,31 +38,31 @@ void run_nested(const Tensor& x, const Nesting& nesting, const Outputs& outputs)
 void fill_result(const Tensor& x, const Dims& dims, const Tensor& result, std::string_view reduce,
                  uint64_t fill) {
   if (x.numel() == 0 || (result.numel() == 1 && x.is_non_overlapping_and_dense())) {
-    const Nesting flat{{.axis = {{result.numel(), 0}}}, {.axis = {{x.numel(), 1}}}};
-    if (result.numel() > 0) run_nested(x, flat, outputs_for(reduce, result, fill));
+    const NdLayout flat{{.axis = {{result.numel(), 0}}}, {.axis = {{x.numel(), 1}}}};
+    if (result.numel() > 0) run_nd(x, flat, outputs_for(reduce, result, fill));
     return;
   }
   c10::DimVector order = dims_by_stride(x, 0);
   const auto reduced = std::stable_partition(
       order.begin(), order.end(), [&](int64_t d) { return x.size(d) > 1 && !dims.has(d); });
-  Nesting nesting;
+  NdLayout nd_layout;
   bool fits = true;
   for (auto d = order.end(); d-- != order.begin();)
-    fits &= (d < reduced ? nesting.outputs : nesting.rows).append({x.size(*d), x.stride(*d)});
+    fits &= (d < reduced ? nd_layout.outputs : nd_layout.rows).append({x.size(*d), x.stride(*d)});
   Tensor copy;
   if (!fits) {
     copy = x.permute(order).contiguous();
     const int64_t rows = x.numel() / result.numel();
-    nesting = {{.axis = {{result.numel(), rows}}}, {.axis = {{rows, 1}}}};
+    nd_layout = {{.axis = {{result.numel(), rows}}}, {.axis = {{rows, 1}}}};
   }
   const Tensor& values = fits ? x : copy;
   if (std::is_sorted(order.begin(), reduced))
-    return run_nested(values, nesting, outputs_for(reduce, result, fill));
+    return run_nd(values, nd_layout, outputs_for(reduce, result, fill));
 
   // Outputs go in the order of memory, so that neighbours read the same lines.
   const Tensor permuted = result.view_symint(dims.result_shape(x.sym_sizes(), true)).permute(order);
   const Tensor outputs = new_result(x, permuted.sym_sizes(), result.scalar_type());
-  run_nested(values, nesting, outputs_for(reduce, outputs, fill));
+  run_nd(values, nd_layout, outputs_for(reduce, outputs, fill));
   permuted.copy_(outputs);
 }
 

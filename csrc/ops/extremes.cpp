@@ -7,12 +7,12 @@ namespace {
 
 Ties ties_in(const Tensor& bits, const Tensor& counts) {
   return {bits.mutable_data_ptr<uint8_t>(), counts.mutable_data_ptr(),
-          *kind_of(counts.scalar_type())};
+          *dtype_of(counts.scalar_type())};
 }
 
 // The values, the ties if they are wanted, and the winning rows.
-TensorTriple with_winners(const Tensor& x, const Lists& lists, std::string_view reduce,
-                          const at::Scalar& fill, bool wants_ties) {
+TensorTriple with_arg_extremes(const Tensor& x, const Lists& lists, std::string_view reduce,
+                               const at::Scalar& fill, bool wants_ties) {
   const Checks checks(reduce == "min" ? "group_min" : "group_max", "x", x);
   const ScalarType type = checks.result_type(reduce, std::nullopt);
   const uint64_t fill_bits = checks.fill_bits(fill, type);
@@ -24,11 +24,12 @@ TensorTriple with_winners(const Tensor& x, const Lists& lists, std::string_view 
 
   const int shift = is_given(lists.order) ? bit_width(lists.order->size(0) | 1) : 0;
   checks.require(shift + bit_width(x.size(0) | 1) < 63, "x and order are too long together");
-  const Winners winners{static_cast<uint64_t*>(indices.mutable_data_ptr()),
-                        wants_ties ? ties.zero_().mutable_data_ptr<uint8_t>() : nullptr, shift,
-                        lists.is_strict ? static_cast<uint64_t>(x.size(0)) : Winners::kNone};
-  grouped.reduce_rows(x,
-                      {.reduce = reduce, .result = values, .fill = fill_bits, .winners = winners});
+  const ArgExtremes arg_extremes{
+      static_cast<uint64_t*>(indices.mutable_data_ptr()),
+      wants_ties ? ties.zero_().mutable_data_ptr<uint8_t>() : nullptr, shift,
+      lists.is_strict ? static_cast<uint64_t>(x.size(0)) : ArgExtremes::kNone};
+  grouped.reduce_rows(
+      x, {.reduce = reduce, .result = values, .fill = fill_bits, .arg_extremes = arg_extremes});
   return {values, ties, indices};
 }
 
@@ -57,17 +58,18 @@ TensorTriple with_ties(const Tensor& x, const Lists& lists, std::string_view red
 
 TensorPair pick(const Tensor& x, const Lists& lists, std::string_view reduce,
                 const at::Scalar& fill) {
-  const auto [values, ties, indices] = with_winners(x, lists, reduce, fill, /*wants_ties=*/false);
+  const auto [values, ties, indices] =
+      with_arg_extremes(x, lists, reduce, fill, /*wants_ties=*/false);
   return {values, indices};
 }
 
 TensorTriple for_derivatives(const Tensor& x, const Lists& lists, std::string_view reduce,
                              const at::Scalar& fill, OptionalType dtype, bool first) {
   Checks("_extremes", "x", x)
-      .require(
-          is_end(reduce) && (first ? !dtype && !lists.is(Form::kPadded) : x.is_floating_point()),
-          "these arguments have no ties");
-  return first ? with_winners(x, lists, reduce, fill, /*wants_ties=*/true)
+      .require(is_extreme(reduce) &&
+                   (first ? !dtype && !lists.is(GroupLayout::kPadded) : x.is_floating_point()),
+               "these arguments have no ties");
+  return first ? with_arg_extremes(x, lists, reduce, fill, /*wants_ties=*/true)
                : with_ties(x, lists, reduce, fill, dtype);
 }
 
@@ -92,7 +94,7 @@ TensorPair strict_group_extreme(const Tensor& x, const OptionalTensor& index,
                                 OptionalSize num_groups, const OptionalTensor& ptr,
                                 std::string_view reduce) {
   const char* name = "_strict_group_extreme";
-  Checks(name, "x", x).require(is_end(reduce), R"(reduce must be "min" or "max")");
+  Checks(name, "x", x).require(is_extreme(reduce), R"(reduce must be "min" or "max")");
   return pick(x, strictly(by_index_or_ptr(name, x, index, num_groups, ptr, std::nullopt)), reduce,
               0);
 }
@@ -125,7 +127,7 @@ TensorPair find_ties(const Tensor& points, const OptionalTensor& mask, const Ten
   Job& job = grouped.job;
   grouped.read_rows(points);
   job.combine = Combine::kExtremes;
-  job.result_kind = job.values.kind;
+  job.result_dtype = job.values.dtype;
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): it is only read.
   job.maximum = const_cast<void*>(grouped.keep(end.contiguous()).const_data_ptr());
   job.ties = ties_in(bits, counts);

@@ -18,7 +18,7 @@ struct Reduction {
   Tensor chosen;  // ties, in place of weights
   Tensor precise;
   Ties ties;
-  Winners winners;
+  ArgExtremes arg_extremes;
 };
 
 class Grouped : public Call {
@@ -27,7 +27,7 @@ class Grouped : public Call {
   Grouped(const Checks& checks, const Lists& lists, c10::SymIntArrayRef shape)
       : Call(checks.input().device()),
         checks_(checks),
-        is_clouds_(lists.is(Form::kPadded)),
+        is_clouds_(lists.is(GroupLayout::kPadded)),
         has_order_(is_given(lists.order)),
         leading_(is_clouds_ ? static_cast<int64_t>(shape.size()) - 1 : 1),
         members_shape_(shape.begin(), shape.end()) {
@@ -43,7 +43,7 @@ class Grouped : public Call {
   // Of the source rows that `shares`, which goes by group, is spread to.
   static Sizes rows_shape(const Lists& lists, const Tensor& shares, const c10::SymInt& rows) {
     Sizes shape(shares.sym_sizes().begin(), shares.sym_sizes().end());
-    if (lists.is(Form::kPadded)) {
+    if (lists.is(GroupLayout::kPadded)) {
       shape.insert(shape.end() - 1, rows);
     } else {
       shape[0] = rows;
@@ -120,7 +120,7 @@ class Grouped : public Call {
   void reduce_rows(const Tensor& x, const Reduction& wanted) {
     const Heads heads = heads_of(wanted.weights);
     job.ties = wanted.ties;
-    job.winners = wanted.winners;
+    job.arg_extremes = wanted.arg_extremes;
     job.weights = {};
     job.weight_summary = {};
     if (wanted.weights.defined()) job.weights = heads.read_weights(*this, wanted.weights);
@@ -137,8 +137,8 @@ class Grouped : public Call {
       reduce(outputs);
     };
     // Pieces of a row go only where nothing else is laid out by its columns.
-    if (!is_clouds_ && heads.count() == 1 && !job.weights_are_ties && !job.ties && !job.winners &&
-        !wanted.precise.defined()) {
+    if (!is_clouds_ && heads.count() == 1 && !job.weights_are_ties && !job.ties &&
+        !job.arg_extremes && !wanted.precise.defined()) {
       return for_each_matrix(x, wanted.result, [&](const Tensor& rows, const Tensor& groups) {
         reduce_matrix(rows, groups, {});
       });
@@ -169,7 +169,7 @@ class Grouped : public Call {
     if (is_clouds_) {
       if (is_given(lists.list)) checks_.typed("mask", *lists.list, at::kBool, rows);
       groups_shape_.erase(groups_shape_.end() - 2);
-    } else if (lists.is(Form::kSegments)) {
+    } else if (lists.is(GroupLayout::kSegments)) {
       checks_.index_list("ptr", *lists.list);
       checks_.require(holds(lists.list->sym_size(0).sym_ge(1)),
                       "ptr must have G + 1 entries, but has none");
@@ -184,7 +184,7 @@ class Grouped : public Call {
 
   void read_lists(const Lists& lists, int64_t source_rows) {
     const at::IntArrayRef groups = c10::asIntArrayRefUnchecked(groups_shape_);
-    job.form = static_cast<Form>(lists.form);
+    job.layout = static_cast<GroupLayout>(lists.form);
     job.groups = is_clouds_ ? c10::multiply_integers(groups.slice(0, leading_ - 1)) : groups[0];
     job.rows = members_shape_[leading_ - 1].expect_int();
     if (is_clouds_) {
@@ -194,11 +194,11 @@ class Grouped : public Call {
     const Tensor list = keep(lists.list->contiguous());
     if (has_order_) {
       const Tensor& order = keep(lists.order->contiguous());
-      const IndexArray index = job.form == Form::kIndex ? index_array(list) : IndexArray{};
+      const IndexArray index = job.layout == GroupLayout::kIndex ? index_array(list) : IndexArray{};
       checks_.entries("order", order, 0, source_rows - 1, "the last row of x", index);
       gather_ = {index_array(order), source_rows, job.is_ragged() && job.rows > 0};
     }
-    if (job.form == Form::kIndex) {
+    if (job.layout == GroupLayout::kIndex) {
       static_cast<Groups&>(job) = checks_.group_entries(list, job.groups, lists.is_strict);
       return;
     }
@@ -228,12 +228,12 @@ inline Members each_row(int64_t rows, const Heads& heads) {
 }
 
 inline Destination destination(const Tensor& result, int64_t columns) {
-  return {result.mutable_data_ptr(), *kind_of(result.scalar_type()), columns};
+  return {result.mutable_data_ptr(), *dtype_of(result.scalar_type()), columns};
 }
 
 // The map that stores `formula`, worked out in `work`.
 template <class Formula>
-RowMap storing(const Formula& formula, ScalarType work, const Destination& result) {
+ElementwiseOp storing(const Formula& formula, ScalarType work, const Destination& result) {
   if (work == at::kDouble) return Store<Formula, double>{formula, result};
   return Store<Formula, float>{formula, result};
 }

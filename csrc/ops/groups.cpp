@@ -50,8 +50,9 @@ Tensor gather_rows(const Tensor& x, const Tensor& index, const at::Scalar& fill,
   call.read_values(matrix);
   const int64_t columns = call.job.columns;
   const Members members{{rows}, {}, columns, columns, true};
-  with_word_type(call.job.values.kind, [&]<class Word>(Word /*zero*/) {
-    call.map(members, CopyRows<Word>{{{call.job.values}}, destination(result, columns), fill_bits});
+  with_word_type(call.job.values.dtype, [&]<class Word>(Word /*zero*/) {
+    call.elementwise(members,
+                     CopyRows<Word>{{{call.job.values}}, destination(result, columns), fill_bits});
   });
   return result;
 }

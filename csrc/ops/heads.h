@@ -48,7 +48,7 @@ class Heads {
   }
 
   Factor read_weights(Call& call, const Tensor& weights) const {
-    return {{read(call, weights)}, larger<int64_t>(span_, 1)};
+    return {{read(call, weights)}, max<int64_t>(span_, 1)};
   }
 
   // Contiguous `result`, or a stand-in for it with its columns in the order of flattened().

@@ -4,20 +4,20 @@
 
 namespace reduce::ops {
 
-Tensor squared_distances(const Tensor& x, const Tensor& index, const Tensor& centre) {
+Tensor squared_distances(const Tensor& x, const Tensor& index, const Tensor& center) {
   const Checks checks("_squared_distances", "x", x);
   checks.real("x", x);
-  checks.require(x.dim() == 2 && centre.dim() == 2, "x and centre must be matrices");
-  Grouped grouped(checks, by_index(index, centre.sym_size(0), std::nullopt), x.sym_sizes());
-  checks.typed("centre", centre, at::kDouble, grouped.groups_shape());
+  checks.require(x.dim() == 2 && center.dim() == 2, "x and centre must be matrices");
+  Grouped grouped(checks, by_index(index, center.sym_size(0), std::nullopt), x.sym_sizes());
+  checks.typed("centre", center, at::kDouble, grouped.groups_shape());
   Tensor result = new_result(x, index.sym_sizes(), at::kDouble);
   if (x.is_meta()) return result;
 
   grouped.read_rows(x);
   const SquaredDistance formula{grouped.job.values, x.size(1),
-                                grouped.keep(centre.contiguous()).const_data_ptr<double>()};
-  grouped.map(grouped.single_column(),
-              Store<SquaredDistance, double>{formula, destination(result, 1)});
+                                grouped.keep(center.contiguous()).const_data_ptr<double>()};
+  grouped.elementwise(grouped.single_column(),
+                      Store<SquaredDistance, double>{formula, destination(result, 1)});
   return result;
 }
 
@@ -33,10 +33,10 @@ Tensor break_ties(const Tensor& x, const Tensor& index, const Tensor& distances,
   if (x.is_meta()) return result;
 
   grouped.read_rows(x);
-  grouped.map(grouped.single_column(),
-              BreakTies{grouped.job.values, x.size(0), x.size(1),
-                        grouped.keep(distances.contiguous()).const_data_ptr<double>(),
-                        result.copy_(nearest).mutable_data_ptr<int64_t>()});
+  grouped.elementwise(grouped.single_column(),
+                      BreakTies{grouped.job.values, x.size(0), x.size(1),
+                                grouped.keep(distances.contiguous()).const_data_ptr<double>(),
+                                result.copy_(nearest).mutable_data_ptr<int64_t>()});
   return result;
 }
 

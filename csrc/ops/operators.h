@@ -39,7 +39,7 @@ inline std::string_view usual_name(std::string_view reduce) {
   return reduce == "amin" || reduce == "amax" ? reduce.substr(1) : reduce;
 }
 
-inline bool is_end(std::string_view reduce) { return reduce == "min" || reduce == "max"; }
+inline bool is_extreme(std::string_view reduce) { return reduce == "min" || reduce == "max"; }
 
 namespace ops {
 

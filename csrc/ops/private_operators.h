@@ -26,28 +26,28 @@ struct Lists {
   c10::SymInt num_groups = 0;
   bool is_strict = false;  // as the strict operators below take them
 
-  bool is(Form other) const { return form == static_cast<int64_t>(other); }
-  const char* public_name() const { return is(Form::kIndex) ? "scatter" : "segment"; }
+  bool is(GroupLayout other) const { return form == static_cast<int64_t>(other); }
+  const char* public_name() const { return is(GroupLayout::kIndex) ? "scatter" : "segment"; }
 
   // The same grouping, with as many groups as `groups` has rows.
   Lists sized_like(const Tensor& groups) const { return {form, list, order, groups.sym_size(0)}; }
 
   // `order` with -1 for each member that an index leaves out, as such a member may name any row.
   Tensor order_of_kept() const {
-    return is(Form::kIndex) ? order->masked_fill(list->lt(0), -1) : *order;
+    return is(GroupLayout::kIndex) ? order->masked_fill(list->lt(0), -1) : *order;
   }
 };
 
 inline Lists by_mask(const OptionalTensor& mask) {
-  return {static_cast<int64_t>(Form::kPadded), mask};
+  return {static_cast<int64_t>(GroupLayout::kPadded), mask};
 }
 
 inline Lists by_ptr(const Tensor& ptr, const OptionalTensor& order) {
-  return {static_cast<int64_t>(Form::kSegments), ptr, order};
+  return {static_cast<int64_t>(GroupLayout::kSegments), ptr, order};
 }
 
 inline Lists by_index(const Tensor& index, const c10::SymInt& groups, const OptionalTensor& order) {
-  return {static_cast<int64_t>(Form::kIndex), index, order, groups};
+  return {static_cast<int64_t>(GroupLayout::kIndex), index, order, groups};
 }
 
 inline Lists strictly(Lists lists) {
@@ -77,10 +77,10 @@ Tensor spread(const Tensor& shares, int64_t form, const OptionalTensor& list,
 Tensor spread_both(const Tensor& lowest, const Tensor& highest, const OptionalTensor& mask,
                    const Tensor& lowest_ties, const Tensor& highest_ties, ScalarType dtype);
 
-// To weights of that `shape`: shares * (x - centre), added over the dimensions that the weights
-// lack. `shares` and `centre` go by group, and `x` by source row.
+// To weights of that `shape`: shares * (x - center), added over the dimensions that the weights
+// lack. `shares` and `center` go by group, and `x` by source row.
 Tensor dots(const Tensor& shares, const Tensor& x, int64_t form, const OptionalTensor& list,
-            const OptionalTensor& order, const OptionalTensor& centre, c10::SymIntArrayRef shape,
+            const OptionalTensor& order, const OptionalTensor& center, c10::SymIntArrayRef shape,
             ScalarType dtype);
 
 // x / divisors, or else x / count, and 0 where that is 0 or the count negative. `divisors` has the
@@ -111,16 +111,16 @@ TensorPair precise_group_mean(const Tensor& x, int64_t form, const OptionalTenso
                               const Tensor& weights, const at::Scalar& fill, OptionalType dtype);
 
 // Of [N, C] rows or clouds. Each source row gets the sum over its members of
-// weight * ((x - centre) @ (matrix + matrixᵀ) + shift). `weights` has one entry for each member.
+// weight * ((x - center) @ (matrix + matrixᵀ) + shift). `weights` has one entry for each member.
 // The other three go by group and are float64, with a C×C matrix for each.
 Tensor transform(const Tensor& x, int64_t form, const OptionalTensor& list,
-                 const OptionalTensor& order, const OptionalTensor& weights, const Tensor& centre,
+                 const OptionalTensor& order, const OptionalTensor& weights, const Tensor& center,
                  const Tensor& matrix, const OptionalTensor& shift, ScalarType dtype);
 
-// For each member, with d = x - centre: d · (matrix @ d + shift) + constant. Arguments are as in
+// For each member, with d = x - center: d · (matrix @ d + shift) + constant. Arguments are as in
 // transform(), and `constant` has one entry for each group.
 Tensor quadratic(const Tensor& x, int64_t form, const OptionalTensor& list,
-                 const OptionalTensor& order, const Tensor& centre, const Tensor& matrix,
+                 const OptionalTensor& order, const Tensor& center, const Tensor& matrix,
                  const OptionalTensor& shift, const OptionalTensor& constant, ScalarType dtype);
 
 // normalize(), and which points are kept and lie at the radius, as a bool [..., N].
@@ -131,10 +131,10 @@ FourTensors marked_normalize(const Tensor& points, const OptionalTensor& lengths
 FourTensors wide_normalize(const Tensor& points, const OptionalTensor& lengths,
                            const OptionalTensor& mask, bool skip_nonfinite);
 
-// For clouds: (points - centre) / radius + pulls * scaled + shift, and 0 where the mask is false. A
+// For clouds: (points - center) / radius + pulls * scaled + shift, and 0 where the mask is false. A
 // radius of 0 counts as 1. `scaled` has the points' type, and so has `radius` [...], unless it is
 // float32. `pulls` [..., N] and the two [..., C] are float32 or float64, and no narrower than that.
-Tensor rescale(const Tensor& points, const OptionalTensor& mask, const Tensor& centre,
+Tensor rescale(const Tensor& points, const OptionalTensor& mask, const Tensor& center,
                const Tensor& radius, const Tensor& pulls, const Tensor& scaled,
                const OptionalTensor& shift);
 
@@ -142,8 +142,8 @@ Tensor rescale(const Tensor& points, const OptionalTensor& mask, const Tensor& c
 FiveTensors counted_voxelize(const Tensor& points, at::ArrayRef<double> size,
                              const OptionalTensor& batch, const OptionalTensor& origin);
 
-// The squared distance in float64 of each row of [N, C] from its group's `centre`, or 0.
-Tensor squared_distances(const Tensor& x, const Tensor& index, const Tensor& centre);
+// The squared distance in float64 of each row of [N, C] from its group's `center`, or 0.
+Tensor squared_distances(const Tensor& x, const Tensor& index, const Tensor& center);
 
 // `nearest` has a row of each group at its least distance. This gives the lexicographically
 // smallest of the rows at that distance, and the lowest of equal ones.

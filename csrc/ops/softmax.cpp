@@ -19,7 +19,7 @@ Tensor find_softmax(const Tensor& x, const Lists& lists) {
   const Heads heads = grouped.heads();
   // Both reductions can share one sort, which for a small input has too many launches.
   std::optional<Grouped> sorted;
-  if (lists.is(Form::kIndex) && x.size(0) >= kMinSharedSortRows) {
+  if (lists.is(GroupLayout::kIndex) && x.size(0) >= kMinSharedSortRows) {
     const auto [order, offsets] = group(*lists.list, lists.num_groups);
     sorted.emplace(checks, by_ptr(offsets, order), x.sym_sizes());
   }
@@ -29,7 +29,8 @@ Tensor find_softmax(const Tensor& x, const Lists& lists) {
     (sorted ? *sorted : grouped).reduce_rows(from, {reduce, reduced});
     const SoftmaxStep formula{which, grouped.of_rows(heads, from),
                               grouped.of_groups(heads, reduced)};
-    grouped.map(grouped.members(heads), storing(formula, work, destination(to, heads.columns())));
+    grouped.elementwise(grouped.members(heads),
+                        storing(formula, work, destination(to, heads.columns())));
   };
   const Tensor exponentials = work == x.scalar_type() ? result : new_result(x, x.sym_sizes(), work);
   step(SoftmaxStep::Step::kExponential, "max", x, exponentials);
@@ -65,7 +66,8 @@ Tensor softmax_slope(const Tensor& x, const Tensor& softmax, int64_t form,
   const Heads heads = grouped.heads();
   const SoftmaxStep formula{SoftmaxStep::Step::kSlope, grouped.of_rows(heads, x),
                             grouped.of_groups(heads, sums), grouped.of_rows(heads, softmax)};
-  grouped.map(grouped.members(heads), storing(formula, work, destination(result, heads.columns())));
+  grouped.elementwise(grouped.members(heads),
+                      storing(formula, work, destination(result, heads.columns())));
   return result;
 }
 

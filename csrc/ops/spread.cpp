@@ -17,14 +17,15 @@ void divide_by_sizes(Grouped& grouped, const Tensor& like, Spread& spread) {
     spread.offsets = job.list;
     return;
   }
-  if (job.form == Form::kPadded && !job.mask) {
+  if (job.layout == GroupLayout::kPadded && !job.mask) {
     spread.divisor = job.rows;
     return;
   }
   const Tensor& sizes = grouped.keep(new_result(like, {job.groups}, at::kLong));
-  spread.divisors = {{{{sizes.const_data_ptr(), Kind::kInt64, 1}}}};
+  spread.divisors = {{{{sizes.const_data_ptr(), DType::kInt64, 1}}}};
   run_on(like.device(), [&](Backend& backend) {
-    if (job.form == Form::kIndex) return backend.count(job, sizes.mutable_data_ptr<int64_t>());
+    if (job.layout == GroupLayout::kIndex)
+      return backend.count(job, sizes.mutable_data_ptr<int64_t>());
     backend.reduce({{{job.groups, job.rows}}, {{job.mask, 1}, 1}, outputs_for("sum", sizes, 0)});
   });
 }
@@ -38,11 +39,11 @@ void collect_by_source(const Checks& checks, Grouped& grouped, const Tensor& sha
                        const Reduction& wanted) {
   const Members members = grouped.single_column();
   const int64_t sources = wanted.result.size(0);
-  const bool is_short = larger(sources, members.groups) < INT32_MAX;
+  const bool is_short = max(sources, members.groups) < INT32_MAX;
   const Tensor index = new_result(shares, {members.rows}, is_short ? at::kInt : at::kLong);
   const Tensor order = new_result(shares, {members.rows}, index.scalar_type());
-  grouped.map(members, Transpose{*kind_of(index.scalar_type()), index.mutable_data_ptr(),
-                                 order.mutable_data_ptr()});
+  grouped.elementwise(members, Transpose{*dtype_of(index.scalar_type()), index.mutable_data_ptr(),
+                                         order.mutable_data_ptr()});
   if (members.groups == 0) {
     wanted.result.zero_();
     return;
@@ -89,8 +90,8 @@ Tensor spread(const Tensor& shares, int64_t form, const OptionalTensor& list,
     if (mean || is_given(counts)) {
       formula.shares = grouped.of_groups(heads, shares);
       divided = new_result(shares, shares.sym_sizes(), work);
-      grouped.map(each_row(shares.size(0), heads),
-                  storing(formula, work, destination(divided, heads.columns())));
+      grouped.elementwise(each_row(shares.size(0), heads),
+                          storing(formula, work, destination(divided, heads.columns())));
     }
     collect_by_source(
         checks, grouped, divided,
@@ -103,7 +104,8 @@ Tensor spread(const Tensor& shares, int64_t form, const OptionalTensor& list,
   if (factors.defined()) formula.weights = {heads.read_weights(grouped, factors)};
   if (is_given(ties)) formula.ties = bits_of(grouped, *ties);
   const Tensor rows = heads.stand_in(result);
-  grouped.map(grouped.members(heads), storing(formula, work, destination(rows, heads.columns())));
+  grouped.elementwise(grouped.members(heads),
+                      storing(formula, work, destination(rows, heads.columns())));
   heads.copy_back(result, rows);
   return result;
 }
@@ -137,12 +139,12 @@ Tensor quotient(const Tensor& x, const OptionalTensor& divisors, c10::SymInt cou
                     below.defined() ? as_rows(below).sizes().vec() : std::vector<int64_t>{}, 1);
   Call call(x.device());
   Spread formula{.shares = {heads.read(call, rows)},
-                 .divisor = larger<int64_t>(count.expect_int(), 0)};
+                 .divisor = max<int64_t>(count.expect_int(), 0)};
   if (below.defined()) formula.divisors = {heads.read_weights(call, as_rows(below))};
   const Tensor whole = as_rows(result);
   const Tensor written = heads.stand_in(whole);
-  call.map(each_row(rows.size(0), heads),
-           storing(formula, work, destination(written, heads.columns())));
+  call.elementwise(each_row(rows.size(0), heads),
+                   storing(formula, work, destination(written, heads.columns())));
   heads.copy_back(whole, written);
   return result;
 }
@@ -166,13 +168,14 @@ Tensor spread_both(const Tensor& lowest, const Tensor& highest, const OptionalTe
   const Heads heads = grouped.heads();
   const SpreadBoth formula{{grouped.of_groups(heads, lowest), grouped.of_groups(heads, highest)},
                            {bits_of(grouped, lowest_ties), bits_of(grouped, highest_ties)}};
-  grouped.map(grouped.members(heads), storing(formula, working_type(lowest.scalar_type(), dtype),
-                                              destination(result, heads.columns())));
+  grouped.elementwise(grouped.members(heads),
+                      storing(formula, working_type(lowest.scalar_type(), dtype),
+                              destination(result, heads.columns())));
   return result;
 }
 
 Tensor dots(const Tensor& shares, const Tensor& x, int64_t form, const OptionalTensor& list,
-            const OptionalTensor& order, const OptionalTensor& centre, c10::SymIntArrayRef shape,
+            const OptionalTensor& order, const OptionalTensor& center, c10::SymIntArrayRef shape,
             ScalarType dtype) {
   const Checks checks("_dots", "shares", shares);
   checks.floats("shares", shares);
@@ -181,7 +184,7 @@ Tensor dots(const Tensor& shares, const Tensor& x, int64_t form, const OptionalT
   checks.real("x", x);
   Grouped grouped(checks, {form, list, order, shares.sym_size(0)}, x.sym_sizes());
   checks.shape("shares", shares, grouped.groups_shape(), "x");
-  if (is_given(centre)) checks.typed("centre", *centre, at::kDouble, shares.sym_sizes());
+  if (is_given(center)) checks.typed("centre", *center, at::kDouble, shares.sym_sizes());
   grouped.check_weights_shape(shape);
   Tensor result = new_result(x, shape, dtype);
   if (x.is_meta()) return result;
@@ -189,13 +192,13 @@ Tensor dots(const Tensor& shares, const Tensor& x, int64_t form, const OptionalT
 
   const Heads heads = grouped.heads_of(result);
   const ScalarType work = working_type(shares.scalar_type(), x.scalar_type(), dtype,
-                                       is_given(centre) ? at::kDouble : at::kFloat);
+                                       is_given(center) ? at::kDouble : at::kFloat);
   Products products{grouped.of_groups(heads, shares), grouped.of_rows(heads, as_floats(x), true)};
-  if (is_given(centre)) products.centres = grouped.of_groups(heads, *centre);
+  if (is_given(center)) products.centers = grouped.of_groups(heads, *center);
   const Members members = grouped.members(heads);
   const Destination sums = destination(result, heads.count());
   if (heads.span() == 1) {
-    grouped.map(members, storing(products, work, sums));
+    grouped.elementwise(members, storing(products, work, sums));
   } else {
     run_on(x.device(), [&](Backend& backend) {
       backend.dots(members, {products, sums, heads.span(), work == at::kDouble});

@@ -63,13 +63,15 @@ ListedVoxels listed_voxels_of(const Checks& checks, Call& call, const Tensor& pl
   return {sum_table_of(checks, call, places, blocks), words_of(checks, "rows", rows, 1)};
 }
 
-// Whether each word has a place: bool [columns, kExactWords].
-Tensor placed_words(const Tensor& places) { return places.ne(0).view({-1, kExactWords}); }
+// Whether each word has a place: bool [columns, kSuperaccumulatorWords].
+Tensor placed_words(const Tensor& places) {
+  return places.ne(0).view({-1, kSuperaccumulatorWords});
+}
 
 Tensor numbers_of(const Tensor& chosen) { return chosen.flatten().nonzero().flatten(); }
 
 WordList word_list_of(Call& call, const Tensor& numbers, int64_t columns) {
-  const Tensor first_words = at::arange(columns + 1, numbers.options()).mul(kExactWords);
+  const Tensor first_words = at::arange(columns + 1, numbers.options()).mul(kSuperaccumulatorWords);
   const Tensor& starts = call.keep(at::searchsorted(numbers, first_words));
   return {numbers.const_data_ptr<int64_t>(), starts.const_data_ptr<int64_t>(), columns};
 }
@@ -138,7 +140,8 @@ Tensor joined_blocks(at::TensorList blocks, at::IntArrayRef shape) {
 
 Tensor mark_words(const Tensor& points, const Tensor& features, const Tensor& voxels) {
   const ChunkRows chunk = chunk_of(Checks("_mark_words", "points", points), features, voxels);
-  Tensor marks = at::zeros({chunk.columns() * kExactWords}, points.options().dtype(at::kBool));
+  Tensor marks =
+      at::zeros({chunk.columns() * kSuperaccumulatorWords}, points.options().dtype(at::kBool));
   run_step(points, points.size(0),
            MarkWords{chunk, static_cast<uint8_t*>(marks.mutable_data_ptr())});
   return marks;
@@ -151,7 +154,7 @@ void add_chunk(const Tensor& points, const Tensor& features, const Tensor& voxel
   Call call(points.device());
   const AddChunk step{chunk_of(checks, features, voxels),
                       sum_table_of(checks, call, places, blocks)};
-  checks.shape("places", places, {step.columns() * kExactWords});
+  checks.shape("places", places, {step.columns() * kSuperaccumulatorWords});
   apply_addition(checks, entry_of(checks, slots, held, first), points.size(0), step, applied);
 }
 

@@ -6,28 +6,29 @@
 namespace reduce::ops {
 namespace {
 
-void check_range(const Checks& checks, const VoxelGrid& grid, const Survey& survey) {
+void check_range(const Checks& checks, const VoxelGrid& grid, const BoundingBox& box) {
   for (int axis = 0; axis < grid.dimensions; ++axis) {
-    for (const double position : {survey.end_of(axis, false), survey.end_of(axis, true)}) {
-      if (grid.fits_cell(position, survey.origin[axis], axis)) continue;
-      checks.require(is_float(grid.points.kind) || std::fabs(position) <= kIntegerLimit,
+    for (const double position : {box.end_of(axis, false), box.end_of(axis, true)}) {
+      if (grid.fits_cell(position, box.origin[axis], axis)) continue;
+      checks.require(is_float(grid.points.dtype) || std::fabs(position) <= kIntegerLimit,
                      "integer points must not pass 2^53 in size, but points has ", position,
                      " on axis ", axis, "; subtract an offset first");
       checks.require(false, "cell numbers must stay under 2^62 in size, but points has ", position,
                      " on axis ", axis, ", which at size ", grid.size[axis], " is cell ",
-                     grid.rounded_cell(position, survey.origin[axis], axis),
+                     grid.rounded_cell(position, box.origin[axis], axis),
                      "; use a larger size or a nearer origin");
     }
   }
 }
 
-std::vector<KeyWord> key_words(const Checks& checks, const VoxelGrid& grid, const Survey& survey) {
+std::vector<KeyWord> key_words(const Checks& checks, const VoxelGrid& grid,
+                               const BoundingBox& box) {
   // The devices find each point's cell in this mode, and those must lie in the range.
   const cpu::DefaultFloatMode mode;
-  check_range(checks, grid, survey);
+  check_range(checks, grid, box);
   std::vector<KeyWord> words;
   for (int column = 0; column < grid.columns(); column = words.back().end_column)
-    words.emplace_back().start_at(grid, survey, column);
+    words.emplace_back().start_at(grid, box, column);
   return words;
 }
 
@@ -52,13 +53,13 @@ FiveTensors find_voxels(const Tensor& points, at::ArrayRef<double> size,
   Tensor offsets;
   Tensor counts;
   run_on(points.device(), [&](Backend& backend) {
-    const Survey survey = backend.survey(grid);
-    for (const double entry : survey.origin) {
+    const BoundingBox box = backend.bounding_box(grid);
+    for (const double entry : box.origin) {
       checks.require(is_finite(entry), "origin must be finite, but has ", entry);
-      checks.require(is_float(grid.origin.kind) || std::fabs(entry) <= kIntegerLimit,
+      checks.require(is_float(grid.origin.dtype) || std::fabs(entry) <= kIntegerLimit,
                      "an integer origin must not pass 2^53 in size, but has ", entry);
     }
-    const auto kept = static_cast<int64_t>(survey.kept);
+    const auto kept = static_cast<int64_t>(box.kept);
     order = at::empty({kept}, options);
     const auto allocate = [&](int64_t voxels) {
       cells = at::empty({voxels, grid.columns()}, options);
@@ -68,7 +69,7 @@ FiveTensors find_voxels(const Tensor& points, at::ArrayRef<double> size,
                     order.mutable_data_ptr<int64_t>(), offsets.mutable_data_ptr<int64_t>(),
                     wants_counts ? counts.mutable_data_ptr<int64_t>() : nullptr};
     };
-    if (kept > 0) return backend.voxelize(grid, key_words(checks, grid, survey), kept, allocate);
+    if (kept > 0) return backend.voxelize(grid, key_words(checks, grid, box), kept, allocate);
     allocate(0);
     inverse.fill_(-1);
     offsets.zero_();

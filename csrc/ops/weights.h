@@ -7,8 +7,8 @@ namespace reduce::ops {
 
 // Whether the products of the job's weights and terms can leave float64's range.
 inline bool needs_scaled_weights(const Job& job) {
-  return job.weights && job.weights.kind != Kind::kBool &&
-         (job.values.kind == Kind::kFloat64 || job.weights.kind == Kind::kFloat64);
+  return job.weights && job.weights.dtype != DType::kBool &&
+         (job.values.dtype == DType::kFloat64 || job.weights.dtype == DType::kFloat64);
 }
 
 // Finds the lowest and highest of the weights that each group keeps. The call has read its values.
@@ -23,7 +23,7 @@ inline void find_weight_ranges(Call& call) {
   call.reduce_other({job,
                      {{weights, heads > 1 ? weights.column_stride : 1}, heads},
                      {.combine = Combine::kExtremes,
-                      .result_kind = Kind::kFloat64,
+                      .result_dtype = DType::kFloat64,
                       .minimum = lowest,
                       .maximum = highest}});
   job.weight_summary = {lowest, highest, heads};
@@ -37,12 +37,12 @@ inline void find_weight_sums(Call& call, double* ratios) {
   // The terms are freed before the covariance takes its own scratch.
   Call pass(call.device());
   auto* terms = pass.scratch<WeightSums>(job.row_lists() * job.rows);
-  pass.map({job, {}, 1, 1}, WeightTerms{{job.weights}, job.weight_summary, terms, ratios});
-  const int64_t group_stride = job.form == Form::kPadded ? job.rows * kTerms : 0;
+  pass.elementwise({job, {}, 1, 1}, WeightTerms{{job.weights}, job.weight_summary, terms, ratios});
+  const int64_t group_stride = job.layout == GroupLayout::kPadded ? job.rows * kTerms : 0;
   // Rows that the mask drops have terms of zero, so the sum needs only the groups.
   pass.reduce_other({{static_cast<const Groups&>(job)},
-                     {{{terms, Kind::kFloat64, kTerms, group_stride}, 1}, kTerms},
-                     {.result_kind = Kind::kFloat64, .result = sums}});
+                     {{{terms, DType::kFloat64, kTerms, group_stride}, 1}, kTerms},
+                     {.result_dtype = DType::kFloat64, .result = sums}});
   job.weight_summary.sums = sums;
 }
 

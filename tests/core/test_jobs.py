@@ -28,21 +28,21 @@ TYPES = [*oracle.FLOATS, torch.float32, torch.int16, torch.int64, torch.bool]
 
 
 def make_job(rng, grouping, terms, outputs, sizes, columns, dtype):
-    (form, filters), (term, gathers, weighs), (combine, divide_by, correction, results) = (
+    (layout, filters), (term, gathers, weighs), (combine, divide_by, correction, results) = (
         grouping,
         terms,
         outputs,
     )
-    padded = form in ("whole", "lengths")
+    padded = layout in ("whole", "lengths")
     rows = max(sizes) if padded else sum(sizes) + 2
     row_shape = (len(sizes), rows) if padded else (rows,)
     kind = rng.choice(["special" if "finite" in filters else "normal", "cancelling", "special"])
     options = {"skip_nonfinite": "finite" in filters, "groups": len(sizes), "results": results}
-    if form == "lengths":
+    if layout == "lengths":
         options["list"] = torch.tensor(sizes)
-    if form == "segments":
+    if layout == "segments":
         options["list"] = torch.tensor([1, *sizes]).cumsum(0).int()
-    if form == "index":
+    if layout == "index":
         index = np.repeat(np.arange(-1, len(sizes)), [2, *sizes])
         options["list"] = torch.from_numpy(rng.permutation(index) if rng.random() < 0.8 else index)
     if "mask" in filters:
@@ -51,7 +51,7 @@ def make_job(rng, grouping, terms, outputs, sizes, columns, dtype):
     if gathers:
         options["gather"] = torch.from_numpy(rng.integers(0, rows + 5, rows))
     if term == "outer":
-        options["centre"] = torch.from_numpy(rng.normal(size=(len(sizes), columns)))
+        options["center"] = torch.from_numpy(rng.normal(size=(len(sizes), columns)))
     if weighs:
         weight_kind = rng.choice(["whole", "whole", "normal", "cancelling", "special"])
         weight_type = TYPES[rng.integers(len(TYPES))]
@@ -62,15 +62,15 @@ def make_job(rng, grouping, terms, outputs, sizes, columns, dtype):
         options["dtype"] = oracle.FLOATS[rng.integers(4)]
     values = hostile.values(rng, kind, source_shape, dtype)
     ways = {"combine": combine, "divide_by": divide_by, "correction": correction, "term": term}
-    return jobs.Job(values, "padded" if padded else form, **ways, **options)
+    return jobs.Job(values, "padded" if padded else layout, **ways, **options)
 
 
 def is_refused(job):
     """The table of refusals in docs/architecture.md."""
     bare = job.term == "value" and job.weights is None
     return (
-        (job.form == "index" and (job.mask is not None or job.skip_nonfinite))
-        or (job.form == "padded" and job.gather is not None)
+        (job.layout == "index" and (job.mask is not None or job.skip_nonfinite))
+        or (job.layout == "padded" and job.gather is not None)
         or ("weight" in job.divide_by and job.weights is None)
         or (job.divide_by == "one" and job.correction != 0)
         or (job.combine != "exact sum" and not (bare and job.divide_by == "one"))
@@ -84,13 +84,13 @@ def kept_rows(job, group):
     """Their values as a tensor, and their weights as an array."""
 
     def own(tensor):
-        return oracle.on_host(tensor[group] if job.form == "padded" else tensor)
+        return oracle.on_host(tensor[group] if job.layout == "padded" else tensor)
 
     values = own(job.values) if job.gather is None else own(job.values)[job.gather]
     numbers = torch.arange(len(values))
-    if job.form == "padded":
+    if job.layout == "padded":
         kept = numbers < (len(values) if job.list is None else job.list[group])
-    elif job.form == "segments":
+    elif job.layout == "segments":
         kept = (job.list[group] <= numbers) & (numbers < job.list[group + 1])
     else:
         kept = job.list == group
@@ -137,7 +137,7 @@ def expected_results(job):
         with np.errstate(all="ignore"):
             terms = oracle.as_array(rows).T
             if job.term == "outer":
-                offsets = terms - job.centre[group].numpy()[:, None]
+                offsets = terms - job.center[group].numpy()[:, None]
                 terms = [a * b for a in offsets for b in offsets]
             totals = [oracle.exact_sum(weights * column) for column in terms]
         for total, name in itertools.product(totals, found):
@@ -180,7 +180,7 @@ def test_the_whole_product(grouping, sizes, columns, device):
 @pytest.mark.parametrize(("term", "expected"), [("value", 7.0), ("outer", 49.0)])
 @pytest.mark.parametrize("gathers", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_weights_that_cancel_past_any_bracket(term, expected, gathers, dtype, device):
+def test_weights_that_cancel_past_any_interval(term, expected, gathers, dtype, device):
     values = torch.tensor([5, 5, math.nan, 7, 5, 5], dtype=dtype)[:, None]
     weights = torch.tensor([2.0**100, 1, math.nan, 2.0**-100, -(2.0**100), -1], dtype=dtype)
     job = jobs.Job(values, "segments", 1, torch.tensor([0, 6]), ~weights.isnan(), term=term)
@@ -188,13 +188,13 @@ def test_weights_that_cancel_past_any_bracket(term, expected, gathers, dtype, de
     if gathers:
         job.values, job.gather = values.flip(0), torch.arange(6).flip(0)
     if term == "outer":
-        job.centre = torch.zeros(1, 1, dtype=torch.float64)
+        job.center = torch.zeros(1, 1, dtype=torch.float64)
     assert_same_bits(job.run(device)[0].squeeze(), torch.tensor(expected, dtype=dtype))
 
 
 @pytest.mark.parametrize("columns", [1, 2])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
-def test_finite_rows_that_cancel_past_any_bracket(columns, dtype, device):
+def test_finite_rows_that_cancel_past_any_interval(columns, dtype, device):
     column = torch.tensor([2.0**100, 1, math.nan, 5 * 2.0**-100, -(2.0**100), -1], dtype=dtype)
     job = jobs.Job(column[None, :, None].repeat(1, 1, columns), skip_nonfinite=True)
     job.divide_by = "count"
@@ -205,11 +205,11 @@ def describe(job):
     return {k: v.dtype if torch.is_tensor(v) else v for k, v in vars(job).items() if v is not None}
 
 
-@pytest.mark.parametrize("form", ["segments", "index"])
-def test_long_groups_on_several_threads(form, device, threads):
+@pytest.mark.parametrize("layout", ["segments", "index"])
+def test_long_groups_on_several_threads(layout, device, threads):
     threads(3)
     rng = np.random.default_rng(0)
-    grouping = form, ("mask", "finite") if form == "segments" else ()
+    grouping = layout, ("mask", "finite") if layout == "segments" else ()
     for outputs in [
         ("exact sum", "positive weight", 1, ("result", "precise_result")),
         ("exact sum", "one", 0, ("states",)),
@@ -223,12 +223,12 @@ def test_long_groups_on_several_threads(form, device, threads):
     "change",
     [
         {"term": "outer"},
-        {"centre": torch.zeros(1, 3).double()},
-        {"term": "outer", "values": torch.ones(1, 2, 17), "centre": torch.zeros(1, 17).double()},
+        {"center": torch.zeros(1, 3).double()},
+        {"term": "outer", "values": torch.ones(1, 2, 17), "center": torch.zeros(1, 17).double()},
         {"dtype": torch.int64},
         {"results": ()},
-        {"form": "segments", "values": torch.ones(2, 3)},
-        {"form": "index", "values": torch.ones(2, 2, 3), "list": torch.tensor([0, 1])},
+        {"layout": "segments", "values": torch.ones(2, 3)},
+        {"layout": "index", "values": torch.ones(2, 2, 3), "list": torch.tensor([0, 1])},
         {"mask": torch.ones(1, 2)},
         {"divide_by": "count", "correction": -(2**63)},
         {"results": ("result", "states")},

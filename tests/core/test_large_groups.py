@@ -15,7 +15,7 @@ def whole(*shape, device):
 
 
 def test_tiny_groups_in_turns(cuda):
-    """Some of them cancel past their bracket, in every turn."""
+    """Some of them cancel past their interval, in every turn."""
     x, groups = whole(1000, 64, device=cuda), 700_001
     x[:2] = x.new_tensor([[2.0**100], [-(2.0**100)]])
     sizes = torch.randint(3, (groups,), device=cuda)

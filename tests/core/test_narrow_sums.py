@@ -17,7 +17,7 @@ from oracle import FORMATS, assert_same_bits
 import torch_reduce as tr
 
 NARROW = [torch.float16, torch.bfloat16, torch.float32]
-BRACKETING = ["teams", "plain teams", "quad teams", "clusters", "strips", "axes"]
+BRACKETING = ["teams", "strided teams", "quad teams", "clusters", "strips", "axes"]
 
 
 def forced(routes, device):
@@ -83,7 +83,7 @@ def test_weighted_means_and_sums_on_and_beside_ties(dtype, weight_bits, device):
             columns.append(first + pieces_of(tie * divisor - so_far, dtype, 6))
         x, ptr = torch.tensor(columns).T.to(dtype).contiguous(), torch.tensor([0, 12])
         expected = oracle.segment(x, ptr, reduce, weights=weights)
-        for route in forced(["teams", "listed teams"], device):
+        for route in forced(["teams", "gathered teams"], device):
             actual = tr.segment(x.to(device), ptr.to(device), reduce, weights=weights.to(device))
             assert_same_bits(actual, expected, (reduce, route))
 
@@ -99,7 +99,7 @@ def test_an_overflow_on_the_way_is_no_infinity(dtype, device):
     ]
     x = torch.tensor(columns, dtype=dtype).T.contiguous()
     weights, ptr = torch.full((5,), 2.0**100), torch.tensor([0, 5])
-    for route in forced([*BRACKETING, "listed teams", "blocks"], device):
+    for route in forced([*BRACKETING, "gathered teams", "blocks"], device):
         assert_same_bits(tr.mean(x.to(device)), oracle.mean(x), route)
         assert_same_bits(tr.sum(x.to(device), dim=0), oracle.total(x, dim=0), route)
         actual = tr.mean(x.to(device), weights=weights.to(device))

@@ -43,12 +43,12 @@ def indexed(rows, columns, groups, **options):
 
 
 WEIGHTED = {"weights": cloud(1, 10**6), "divide_by": "weight"}
-CENTRING = {"sequel": "centring", "divide_by": "count", "results": ("result", "precise_result")}
+CENTRING = {"epilogue": "centering", "divide_by": "count", "results": ("result", "precise_result")}
 MAXIMUM = {"combine": "extremes", "results": ("maximum",)}
 # A job's routes on every card, or on each in turn.
 PLANS = {
-    "small cloud": (Job(cloud(1, 1024, 3)), "plain teams"),
-    "lone cloud": (Job(cloud(1, 16_384, 3)), ["clusters", *["plain teams"] * 2, "strips"]),
+    "small cloud": (Job(cloud(1, 1024, 3)), "strided teams"),
+    "lone cloud": (Job(cloud(1, 16_384, 3)), ["clusters", *["strided teams"] * 2, "strips"]),
     "medium cloud": (Job(cloud(1, 16_385, 3)), "strips"),
     "many medium clouds": (Job(cloud(32, 16_384, 3)), ["strips"] * 2 + ["packed blocks"] * 2),
     "medium float64": (Job(cloud(1, 10**6, 3, dtype=torch.float64)), "packed blocks"),
@@ -57,15 +57,15 @@ PLANS = {
     "long cloud": (Job(cloud(1, 2**24 // 3, 3)), "packed blocks"),
     "flat": (Job(cloud(1, 2**25, 1)), "strips"),
     "longer and flat": (Job(cloud(1, 2**25 + 1, 1)), "packed blocks"),
-    "small features": (Job(cloud(1, 1000, 1000)), "plain teams"),
+    "small features": (Job(cloud(1, 1000, 1000)), "strided teams"),
     "features": (Job(cloud(1, 4096, 768)), "axes"),
     "many rows of features": (Job(cloud(1, 2**15 + 1, 768)), "blocks"),
     "few rows of features": (Job(cloud(1, 16, 10**6)), "quad teams"),
-    "last dimension": (Job(cloud(8192, 768, 1)), "plain teams"),
+    "last dimension": (Job(cloud(8192, 768, 1)), "strided teams"),
     "last dimension, half": (Job(cloud(8192, 768, 1, dtype=torch.float16)), "axes"),
     "last dimension, float64": (
         Job(cloud(128, 16_384, 1, dtype=torch.float64)),
-        ["axes"] * 2 + ["plain teams"] * 2,
+        ["axes"] * 2 + ["strided teams"] * 2,
     ),
     "long last dimension": (Job(cloud(1024, 50_257, 1)), "axes"),
     "features, float64 result": (Job(cloud(1, 8192, 768), dtype=torch.float64), "blocks"),
@@ -79,14 +79,14 @@ PLANS = {
     "small float64": (Job(cloud(1, 10**5, 3, dtype=torch.float64)), "axes"),
     "triangles in a plane": (Job(cloud(10**6, 3, 2)), "axes"),
     "no columns": (Job(cloud(2, 5, 0), list=cloud(2).int()), "check lists"),
-    "few ragged rows": (ragged(1000, 3, 10), "plain teams"),
-    "ragged points": (ragged(10**6, 3, 1000), "plain teams, packed blocks"),
+    "few ragged rows": (ragged(1000, 3, 10), "strided teams"),
+    "ragged points": (ragged(10**6, 3, 1000), "strided teams, packed blocks"),
     "ragged features": (ragged(10**5, 128, 1000), "quad teams, blocks"),
     "ragged gather": (ragged(9, 3, 10, gather=cloud(10**5).int()), "teams, blocks"),
-    "messages": (ragged(9, 12, 10, gather=cloud(10**5).int()), "listed teams, blocks"),
-    "weighted features": (ragged(999, 4, 10, weights=cloud(999)), "listed teams"),
+    "messages": (ragged(9, 12, 10, gather=cloud(10**5).int()), "gathered teams, blocks"),
+    "weighted features": (ragged(999, 4, 10, weights=cloud(999)), "gathered teams"),
     "float64 weights": (ragged(999, 4, 10, weights=cloud(999).double()), "teams"),
-    "gathered maxima": (ragged(9, 8, 10, gather=cloud(999).int(), **MAXIMUM), "end teams"),
+    "gathered maxima": (ragged(9, 8, 10, gather=cloud(999).int(), **MAXIMUM), "extreme teams"),
     "few groups": (indexed(10**6, 3, 16), "scatter bins"),
     "some groups": (
         indexed(10**6, 3, 60),
@@ -95,22 +95,22 @@ PLANS = {
     "many groups": (indexed(10**6, 3, 10**4), "scatter digits"),
     "groups of one row": (indexed(10**6, 3, 10**6), "sort"),
     "features of one row": (indexed(10**6, 16, 10**6), "lone rows"),
-    "many maxima": (indexed(10**6, 7, 10**4, **MAXIMUM), "scatter ends"),
+    "many maxima": (indexed(10**6, 7, 10**4, **MAXIMUM), "scatter extremes"),
     "maxima of features": (indexed(10**6, 8, 10**4, **MAXIMUM), "sort"),
     "weighted groups": (indexed(10**6, 3, 16, weights=cloud(10**6)), "sort"),
     "labels": (indexed(10**6, 1, 16, combine="mode"), "modes"),
-    "neighbourhoods": (Job(cloud(10**6, 16, 3), sequel="covariance"), "covariance teams"),
-    "wide neighbourhoods": (Job(cloud(10**3, 16, 4), sequel="covariance"), "plain teams"),
+    "neighbourhoods": (Job(cloud(10**6, 16, 3), epilogue="covariance"), "covariance teams"),
+    "wide neighbourhoods": (Job(cloud(10**3, 16, 4), epilogue="covariance"), "strided teams"),
     "ragged moments": (
-        ragged(10**6, 3, 10**5, sequel="covariance"),
+        ragged(10**6, 3, 10**5, epilogue="covariance"),
         "covariance teams, packed blocks",
     ),
-    "moments of an index": (indexed(10**6, 3, 16, sequel="covariance"), "sort"),
-    "clouds to centre": (Job(cloud(32, 16_384, 3), sequel="centring"), "centring teams"),
-    "many points to centre": (Job(cloud(10**6, 32, 3), **CENTRING), "centring teams"),
-    "a scan to centre": (Job(cloud(1, 10**5, 3), **CENTRING), "strips"),
-    "a survey to centre": (Job(cloud(1, 10**6, 3), **CENTRING), "packed blocks"),
-    "a long cloud to centre": (Job(cloud(1, 16_385, 3), sequel="centring"), "strips"),
+    "moments of an index": (indexed(10**6, 3, 16, epilogue="covariance"), "sort"),
+    "clouds to center": (Job(cloud(32, 16_384, 3), epilogue="centering"), "centering teams"),
+    "many points to center": (Job(cloud(10**6, 32, 3), **CENTRING), "centering teams"),
+    "a scan to center": (Job(cloud(1, 10**5, 3), **CENTRING), "strips"),
+    "a survey to center": (Job(cloud(1, 10**6, 3), **CENTRING), "packed blocks"),
+    "a long cloud to center": (Job(cloud(1, 16_385, 3), epilogue="centering"), "strips"),
 }
 
 
@@ -130,7 +130,7 @@ def test_every_route_is_chosen_somewhere_and_is_forced_only_where_it_can_be(card
     assert missing == (set() if card == "H100" else {"clusters"})
     for route in [
         "teams",
-        "plain teams",
+        "strided teams",
         "quad teams",
         "strips",
         "axes",
@@ -150,7 +150,7 @@ def test_random_cases_on_a_forced_route(route, speed, cuda):
         for name in ("sum", "mean", "dims", "bounds", "segment", "scatter"):
             for seed in range(40):
                 random_cases.check(name, seed, 5000, [cuda])
-        for name, seeds in [("messages", 20), ("covariance", 8), ("centring", 8), ("modes", 2)]:
+        for name, seeds in [("messages", 20), ("covariance", 8), ("centering", 8), ("modes", 2)]:
             for seed in range(seeds):
                 random_cases.check(name, seed, 5000, [cuda])
     assert route in taken
@@ -213,7 +213,7 @@ def test_both_sides_of_each_switch_between_routes(device):
             met |= sides[0] | sides[1]
     # The oracle is too slow for lone rows, which test_large_groups.py has. The others serve one
     # operator each, whose tests have both sides.
-    elsewhere = {"lone rows", "modes", "covariance teams", "centring teams"}
+    elsewhere = {"lone rows", "modes", "covariance teams", "centering teams"}
     assert met == (jobs.routes_of_this_card() - elsewhere if device == "cuda" else set())
 
 

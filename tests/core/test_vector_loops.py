@@ -91,7 +91,7 @@ def test_short_groups_whose_additions_round(reduce, dtype, kind, shape):
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("hair", [2.0**-100, 0, -(2.0**-100)])
 @pytest.mark.parametrize("hidden", [0, 2.0**40])
-def test_a_bracket_with_one_end_on_a_tie(sign, hair, hidden):
+def test_an_interval_with_one_end_on_a_tie(sign, hair, hidden):
     terms = [[hidden, odd, 2.0**-24, hair, -hidden] for odd in (1, 1 + 2.0**-23)]
     x = sign * torch.tensor([*terms, [1, 2.0**-90, 0, 0, 0]])[..., None]
     assert_short_groups_match(x, "sum")

@@ -111,8 +111,8 @@ def test_align_two_parts_of_a_real_scan(name, shift, tolerance, data, tmp_path):
     chosen = np.random.default_rng(0).random(len(cloud)) < 0.5
     source, target = cloud[chosen, :3].astype(np.float64), cloud[~chosen]
     source, target = source[~(source[:, 0] > east)], target[~(target[:, 0] < west)]
-    centre = np.nanmean(source, 0)
-    moved = (source - centre) @ turn(4, -1, 2).T + centre + shift * np.array([1, -0.6, 0.3])
+    center = np.nanmean(source, 0)
+    moved = (source - center) @ turn(4, -1, 2).T + center + shift * np.array([1, -0.6, 0.3])
 
     output = align(tmp_path / "plot.png", *saved(tmp_path, moved, target))
     matrix = np.array(output.split("source to target:")[1].split(), float).reshape(4, 4)

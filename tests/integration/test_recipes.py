@@ -76,7 +76,11 @@ def keys_of(cells, fastest_first, batch=0):
 
 def test_every_recipe_against_their_formula(clouds, device):
     pos, x, batch, step, w = clouds.pos, clouds.x, clouds.batch, clouds.step, clouds.w
-    centred, ends, cov = pos - pos.mean(0), torch.stack(pos.aminmax(dim=0)), pos.T.cov(correction=0)
+    centered, ends, cov = (
+        pos - pos.mean(0),
+        torch.stack(pos.aminmax(dim=0)),
+        pos.T.cov(correction=0),
+    )
     unpadded = [cloud[:length] for cloud, length in zip(clouds.padded, clouds.lengths, strict=True)]
     pyg = keys_of((pos - ends[0]) / step, [0, 1, 2], batch)
     pointcept = keys_of((pos - by_key(pos, batch, torch.amin)[batch]) / step, [0, 1, 2], batch)
@@ -88,11 +92,11 @@ def test_every_recipe_against_their_formula(clouds, device):
     messages = x[clouds.source] * clouds.a[:, None]
     expected = {
         "x[source]": torch.zeros_like(x).index_add(0, clouds.target, messages),
-        "Center()": centred,
+        "Center()": centered,
         "avg_pool_x": by_key(x, pyg, torch.mean),
         "GridPool": pooled,
         "unpooling": pooled[pointcept.unique(return_inverse=True)[1]],
-        "NormalizeCoord": centred / centred.norm(dim=1).max(),
+        "NormalizeCoord": centered / centered.norm(dim=1).max(),
         "DynamicMeanVFE": by_key(torch.cat([pos, x], 1)[inside], pcdet, torch.mean),
         "points_padded": torch.stack([cloud.mean(0) for cloud in unpadded]),
         "wmean": (clouds.padded * w[..., None]).sum(1, keepdim=True) / w.sum(1)[:, None, None],
@@ -104,7 +108,7 @@ def test_every_recipe_against_their_formula(clouds, device):
         "compute3DCentroid": pos.mean(0),
         "getMinMax3D": ends,
         "computeCovarianceMatrixNormalized": cov,
-        "demeanPointCloud": centred,
+        "demeanPointCloud": centered,
         "VoxelGrid": by_key(pos, keys_of(pos * (1 / step), [0, 1, 2]), torch.mean),
     }
     assert len(RECIPES) == len(expected)

@@ -90,12 +90,12 @@ struct Sample {
     Job job;
     job.groups = groups;
     job.rows = rows;
-    job.values = {{values.data(), kKindOf<T>, stride}, 1};
+    job.values = {{values.data(), kDTypeOf<T>, stride}, 1};
     job.columns = columns;
-    job.form = Form::kSegments;
+    job.layout = GroupLayout::kSegments;
     job.list = {offsets.data()};
     static_cast<Outputs&>(job) = outputs;
-    job.result_kind = kKindOf<T>;
+    job.result_dtype = kDTypeOf<T>;
     return job;
   }
 
@@ -122,12 +122,12 @@ void check_means(Backend& backend, const Sample<T>& sample) {
 
   const float weight = 0.5;
   Job weighted = job;
-  weighted.weights = {{&weight, Kind::kFloat32}};
+  weighted.weights = {{&weight, DType::kFloat32}};
   weighted.divide_by = DivideBy::kWeight;
   backend.reduce(weighted);
   sample.require_means(means, "weighted mean");
 
-  job.form = Form::kIndex;
+  job.layout = GroupLayout::kIndex;
   job.list = {sample.index.data()};
   backend.reduce(job);
   sample.require_means(means, "scatter mean");
@@ -135,7 +135,7 @@ void check_means(Backend& backend, const Sample<T>& sample) {
   Job reversed = job;
   const std::vector<int64_t> falling(sample.index.rbegin(), sample.index.rend());
   reversed.values = {
-      {&sample.values[(sample.rows - 1) * sample.stride], kKindOf<T>, -sample.stride}, 1};
+      {&sample.values[(sample.rows - 1) * sample.stride], kDTypeOf<T>, -sample.stride}, 1};
   reversed.list = {falling.data()};
   backend.reduce(reversed);
   sample.require_means(means, "unsorted scatter mean");
@@ -143,7 +143,7 @@ void check_means(Backend& backend, const Sample<T>& sample) {
   Job gathered = weighted;
   std::vector<int64_t> backwards(sample.rows);
   std::iota(backwards.rbegin(), backwards.rend(), 0);
-  gathered.form = Form::kIndex;
+  gathered.layout = GroupLayout::kIndex;
   gathered.list = {falling.data()};
   gathered.values.gather = {{backwards.data()}, sample.rows};
   backend.reduce(gathered);
@@ -151,7 +151,7 @@ void check_means(Backend& backend, const Sample<T>& sample) {
 
   std::vector<int64_t> states(means.size() * kStateWords);
   backend.reduce(sample.job({.states = states.data()}));
-  job.values = {{states.data(), Kind::kInt64}};
+  job.values = {{states.data(), DType::kInt64}};
   job.columns = static_cast<int64_t>(means.size());
   backend.finish(job);
   sample.require_means(means, "mean of a state");
@@ -160,7 +160,7 @@ void check_means(Backend& backend, const Sample<T>& sample) {
 // The first rows of the values, as layers that skip a row between them. Nested or gathered, they
 // have the same sums.
 template <class T>
-void check_nesting(Backend& backend, const Sample<T>& sample) {
+void check_nd_layout(Backend& backend, const Sample<T>& sample) {
   const int64_t inner = 1 + below(sample.rows);
   const int64_t layers = (sample.rows + 1) / (inner + 1);
   std::vector<int64_t> order(inner * layers);
@@ -168,17 +168,17 @@ void check_nesting(Backend& backend, const Sample<T>& sample) {
   const std::vector<int64_t> ends{0, inner * layers};
   std::vector<T> expected(sample.columns);
   Job gathered = sample.job({.result = expected.data()});
-  static_cast<Groups&>(gathered) = {1, ends[1], {ends.data()}, Form::kSegments};
+  static_cast<Groups&>(gathered) = {1, ends[1], {ends.data()}, GroupLayout::kSegments};
   gathered.values.gather = {{order.data()}, sample.rows};
   backend.reduce(gathered);
 
-  const Nesting nesting{{1, {{sample.columns, 1}}},
-                        {2, {{inner, sample.stride}, {layers, (inner + 1) * sample.stride}}}};
+  const NdLayout nd_layout{{1, {{sample.columns, 1}}},
+                           {2, {{inner, sample.stride}, {layers, (inner + 1) * sample.stride}}}};
   std::vector<T> sums(sample.columns);
-  Job nested = sample.job({.result = sums.data()});
-  static_cast<Groups&>(nested) = {.groups = 1, .rows = ends[1]};
-  nested.nesting = &nesting;
-  backend.reduce(nested);
+  Job nd = sample.job({.result = sums.data()});
+  static_cast<Groups&>(nd) = {.groups = 1, .rows = ends[1]};
+  nd.nd_layout = &nd_layout;
+  backend.reduce(nd);
   require(sums == expected, "sum over two axes");
 }
 
@@ -203,7 +203,7 @@ void check_weighted_sums(Backend& backend, const Sample<float>& sample) {
   std::vector<float> sums(sample.sums.size());
   for (const int64_t span : {int64_t{1}, int64_t{3}, sample.columns}) {
     Job job = sample.job({.result = sums.data()});
-    job.weights = {{{weights.data(), Kind::kFloat32, sample.columns}, 1}, span};
+    job.weights = {{{weights.data(), DType::kFloat32, sample.columns}, 1}, span};
     backend.reduce(job);
     for (size_t k = 0; k < sums.size(); ++k)
       require(std::exchange(sums[k], NAN) == expected_mean<float>(sample.sums[k], 2, sample.scale),
@@ -213,21 +213,21 @@ void check_weighted_sums(Backend& backend, const Sample<float>& sample) {
 
 // float64 copies of the values take other loops, and have the same covariances.
 void check_covariances(Backend& backend, const Sample<float>& sample) {
-  const int64_t columns = smaller(sample.columns, OuterTerm::kMaxColumns);
-  const auto covariances = [&](const auto& values, Kind kind) {
+  const int64_t columns = min(sample.columns, OuterTerm::kMaxColumns);
+  const auto covariances = [&](const auto& values, DType dtype) {
     std::vector<float> means(sample.groups * columns);
-    std::vector<double> centres(means.size());
+    std::vector<double> centers(means.size());
     std::vector<uint32_t> matrices(means.size() * columns);
     Job job = sample.job(
-        {.divide_by = DivideBy::kCount, .result = means.data(), .precise_result = centres.data()});
-    job.values = {{values.data() + sample.columns - columns, kind, sample.stride}, 1};
+        {.divide_by = DivideBy::kCount, .result = means.data(), .precise_result = centers.data()});
+    job.values = {{values.data() + sample.columns - columns, dtype, sample.stride}, 1};
     job.columns = columns;
     backend.covariance(job,
                        {.divide_by = DivideBy::kCount, .correction = 1, .result = matrices.data()});
     return matrices;
   };
   const std::vector<double> copies(sample.values.begin(), sample.values.end());
-  require(covariances(sample.values, Kind::kFloat32) == covariances(copies, Kind::kFloat64),
+  require(covariances(sample.values, DType::kFloat32) == covariances(copies, DType::kFloat64),
           "covariance");
 }
 
@@ -243,16 +243,16 @@ void check_derivatives(Backend& backend, const Sample<T>& sample) {
   backend.reduce(job);
 
   const std::vector<T> ones(maxima.size(), 1);
-  const OfGroups shares{{{{ones.data(), kKindOf<T>, columns}, 1}}};
+  const OfGroups shares{{{{ones.data(), kDTypeOf<T>, columns}, 1}}};
   const Spread spread{.shares = shares,
-                      .divisors = {{{{counts.data(), Kind::kInt32, columns}, 1}}},
+                      .divisors = {{{{counts.data(), DType::kInt32, columns}, 1}}},
                       .ties = {ties.data(), tie_bytes(columns)}};
   const Members members{job, {}, columns, columns};
   std::vector<T> gradient(sample.rows * columns);
-  backend.map(members, Store<Spread, T>{spread, {gradient.data(), kKindOf<T>, columns}});
+  backend.elementwise(members, Store<Spread, T>{spread, {gradient.data(), kDTypeOf<T>, columns}});
   std::vector<T> totals(sample.rows);
-  backend.dots(members, {{shares, {{{{ones.data(), kKindOf<T>}, 1}}}},
-                         {totals.data(), kKindOf<T>, 1},
+  backend.dots(members, {{shares, {{{{ones.data(), kDTypeOf<T>}, 1}}}},
+                         {totals.data(), kDTypeOf<T>, 1},
                          columns,
                          sizeof(T) == 8});
 
@@ -272,21 +272,21 @@ void check_derivatives(Backend& backend, const Sample<T>& sample) {
 // Each finite value of a 16-bit type is the mean and the minimum of three of itself.
 template <class T>
 void check_halves(Backend& backend) {
-  constexpr Format kFormat = format_of(kKindOf<T>);
+  constexpr Format kFormat = format_of(kDTypeOf<T>);
   std::vector<uint16_t> every(kFormat.infinity());
   std::iota(every.begin(), every.end(), 0);
   Job job;
   job.groups = 1;
   job.rows = 3;
   job.columns = static_cast<int64_t>(every.size());
-  job.values = {{every.data(), kKindOf<T>}, 1};
+  job.values = {{every.data(), kDTypeOf<T>}, 1};
   std::vector<uint16_t> results(every.size());
   for (const Outputs& outputs :
        {Outputs{.divide_by = DivideBy::kCount, .result = results.data()},
         Outputs{.combine = Combine::kExtremes, .minimum = results.data()}}) {
     std::fill(results.begin(), results.end(), 1);
     static_cast<Outputs&>(job) = outputs;
-    job.result_kind = kKindOf<T>;
+    job.result_dtype = kDTypeOf<T>;
     backend.reduce(job);
     require(results == every, "16-bit value");
   }
@@ -297,11 +297,11 @@ void check_voxels(Backend& backend) {
   for (float& point : points) point = below(9) == 0 ? NAN : static_cast<float>(below(1 << 14)) / 4;
   points[0] = 0;
   VoxelGrid grid;
-  grid.points = {points.data(), Kind::kFloat32, 1};
+  grid.points = {points.data(), DType::kFloat32, 1};
   grid.rows = static_cast<int64_t>(points.size());
   grid.dimensions = 1;
   grid.size[0] = 1;
-  const auto kept = static_cast<int64_t>(backend.survey(grid).kept);
+  const auto kept = static_cast<int64_t>(backend.bounding_box(grid).kept);
   std::vector<int64_t> cells;
   std::vector<int64_t> offsets;
   std::vector<int64_t> inverse(points.size());
@@ -338,9 +338,9 @@ int main() try {
     check_means(backend, wide);
     check_minima(backend, narrow);
     check_minima(backend, wide);
-    check_nesting(backend, narrow);
+    check_nd_layout(backend, narrow);
     if (round % 5 != 0) continue;
-    check_nesting(backend, wide);
+    check_nd_layout(backend, wide);
     check_weighted_sums(backend, narrow);
     check_covariances(backend, narrow);
     check_derivatives(backend, narrow);

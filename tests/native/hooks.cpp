@@ -25,7 +25,7 @@ Call call_of(const Arrays& arrays, const Numbers& numbers) {
   Call call(values.device());
   call.read_values(values);
   Job& job = call.job;
-  job.form = static_cast<Form>(numbers.at("form"));
+  job.layout = static_cast<GroupLayout>(numbers.at("layout"));
   job.groups = numbers.at("groups");
   if (arrays.contains("list")) job.list = index_array(arrays.at("list"));
   if (arrays.contains("mask")) job.mask = call.row_array(arrays.at("mask"), values.dim() - 2);
@@ -36,20 +36,20 @@ Call call_of(const Arrays& arrays, const Numbers& numbers) {
     job.values.gather = {index_array(gather), std::exchange(job.rows, gather.size(0)), true};
   }
   job.term = static_cast<TermKind>(numbers.at("term"));
-  job.centre = static_cast<const double*>(data("centre"));
+  job.center = static_cast<const double*>(data("center"));
   if (arrays.contains("weights"))
     job.weights = {{call.row_array(arrays.at("weights"), values.dim() - 2)}};
 
   static_cast<Outputs&>(job) = {.combine = static_cast<Combine>(numbers.at("combine")),
                                 .divide_by = static_cast<DivideBy>(numbers.at("divide_by")),
-                                .result_kind = *kind_of(arrays.at("fill").scalar_type()),
+                                .result_dtype = *dtype_of(arrays.at("fill").scalar_type()),
                                 .correction = numbers.at("correction"),
                                 .result = data("result"),
                                 .minimum = data("minimum"),
                                 .maximum = data("maximum"),
                                 .precise_result = static_cast<double*>(data("precise_result")),
                                 .states = static_cast<int64_t*>(data("states"))};
-  std::memcpy(&job.fill, data("fill"), size_of(job.result_kind));
+  std::memcpy(&job.fill, data("fill"), size_of(job.result_dtype));
   return call;
 }
 
@@ -68,7 +68,7 @@ std::vector<int64_t> plan_job(const Arrays& arrays, const Numbers& numbers, cons
       .multiprocessors_for_clusters = device.at("multiprocessors_for_clusters")};
   const cuda::Plan plan =
       cuda::plan_for(call_of(arrays, numbers).job, info, static_cast<cuda::Route>(forced),
-                     static_cast<cuda::Sequel>(numbers.at("sequel")));
+                     static_cast<cuda::Epilogue>(numbers.at("epilogue")));
   return {static_cast<int64_t>(plan.route), static_cast<int64_t>(plan.long_route)};
 }
 

@@ -118,7 +118,7 @@ def test_gradients_through_neighbours_match_torchs(columns, results, device):
 
 
 def test_neighbourhoods_are_not_copied(cuda):
-    """Forward takes its results and their centres, and backward a few words for each neighbour."""
+    """Forward takes its results and their centers, and backward a few words for each neighbour."""
     with torch.device(cuda):
         x = torch.randn(20_000, 16, requires_grad=True)
         order, ptr = torch.randint(len(x), (2000 * 1024,)), torch.arange(2001) * 1024

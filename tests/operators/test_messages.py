@@ -207,7 +207,7 @@ def peak_bytes(function, device):
 @pytest.mark.parametrize("columns", [4, 72])
 @pytest.mark.parametrize("weights_shape", [(), (2,), None], ids=["row", "head", "element"])
 @pytest.mark.parametrize("zeros", [0, 600])
-def test_products_that_cancel_past_any_bracket(columns, weights_shape, zeros, one_group, device):
+def test_products_that_cancel_past_any_interval(columns, weights_shape, zeros, one_group, device):
     """Their float64 sum is 0 rounded to nearest, and other numbers rounded up and down."""
     x = torch.tensor([2.0**60, 3, 2.0**60], device=device)[:, None, None].repeat(1, 2, columns)
     order = torch.tensor([0, 1, 2, *[1] * zeros], device=device)

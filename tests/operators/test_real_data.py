@@ -53,9 +53,9 @@ def test_reference_bits(data, name, cloud):
         assert_same_bits(tr.segment(finite, ptr, "sum")[0], bits("column_sum_hex"))
 
 
-def test_a_centred_cloud_has_no_mean_left(cloud):
-    centred = tr.center(cloud[cloud.isfinite().all(1)])
-    assert centred.double().mean(0).abs().max() < 1e-4
+def test_a_centered_cloud_has_no_mean_left(cloud):
+    centered = tr.center(cloud[cloud.isfinite().all(1)])
+    assert centered.double().mean(0).abs().max() < 1e-4
 
 
 def test_shuffling_changes_no_nearest_point(cloud):

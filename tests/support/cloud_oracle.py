@@ -1,4 +1,4 @@
-"""The contract of covariances, centring and voxels, on top of the oracle's exact sums."""
+"""The contract of covariances, centering and voxels, on top of the oracle's exact sums."""
 
 import math
 from fractions import Fraction
@@ -42,7 +42,7 @@ def moments(rows, weights, is_reliability, has_exact_products, correction, fill,
     weights = np.ones(len(rows)) if weights is None else weights
     divisor, shift = divisor_of(weights, is_reliability, correction)
 
-    def centre(column):
+    def center(column):
         if has_exact_products or not is_reliability or not weights.any():
             return oracle.weighted_mean(column, weights, torch.float64, math.nan)
         return oracle.weighted_mean(column, weights / abs(weights).max(), torch.float64, math.nan)
@@ -56,7 +56,7 @@ def moments(rows, weights, is_reliability, has_exact_products, correction, fill,
         return above if isinstance(above, float) else round_to(above / divisor, dtype)
 
     with np.errstate(all="ignore"):
-        offsets = (rows - [centre(column) for column in rows.T]).T
+        offsets = (rows - [center(column) for column in rows.T]).T
         matrix = [entry(a * b) for a in offsets for b in offsets]
     return [oracle.weighted_mean(column, weights, dtype, fill) for column in rows.T], matrix
 
@@ -162,7 +162,7 @@ def scaled(offsets, values, parts):
     return as_tensor(sizes, offsets.dtype, offsets.shape).copysign(offsets), radius
 
 
-def centred(points, scales, lengths=None, mask=None, skip_nonfinite=False):
+def centered(points, scales, lengths=None, mask=None, skip_nonfinite=False):
     """In torch's own arithmetic, whose differences and quotients are correctly rounded."""
     _, kept = oracle.kept_points(points, lengths, mask, skip_nonfinite)
     cloud = points.detach().cpu().reshape(*kept.shape, 1 if points.dim() == 1 else points.size(-1))
@@ -190,11 +190,11 @@ def centred(points, scales, lengths=None, mask=None, skip_nonfinite=False):
 
 
 def center(points, **choice):
-    return centred(points, False, **choice)
+    return centered(points, False, **choice)
 
 
 def normalize(points, **choice):
-    return centred(points, True, **choice)
+    return centered(points, True, **choice)
 
 
 def cell_of(position, corner, size):

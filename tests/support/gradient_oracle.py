@@ -285,8 +285,8 @@ def covariance(g, points, correction=1, weights=None, **choice):
     )
     gradient, scale = np.zeros(values.shape), np.zeros(values.shape)
     for cloud, own in enumerate(members.split()):
-        centre = [oracle.combine(column, "mean", DOUBLE, 0) for column in values[own].T]
-        offsets, divisor = values[own] - centre, len(own) - correction
+        center = [oracle.combine(column, "mean", DOUBLE, 0) for column in values[own].T]
+        offsets, divisor = values[own] - center, len(own) - correction
         matrix = of_matrix[cloud] / divisor if divisor > 0 else np.zeros((columns, columns))
         gradient[own] = offsets @ (matrix + matrix.T) + of_mean[cloud] / len(own)
         scale[own] = abs(offsets) @ (abs(matrix) + abs(matrix.T)) + abs(of_mean[cloud]) / len(own)

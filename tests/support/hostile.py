@@ -54,7 +54,7 @@ def _rising(rng, shape, precision, top):
     return np.ldexp(_between(rng, shape, 0, 0), exponents[:: rng.choice([-1, 1])])
 
 
-def _centred(rng, shape, precision, top):
+def _centered(rng, shape, precision, top):
     values = rng.normal(size=shape)
     return values - values.sum(0) / max(shape[0], 1)
 
@@ -78,7 +78,7 @@ KINDS = {
     "special": _special,
     "outlier": _outlier,
     "rising": _rising,
-    "centred": _centred,
+    "centered": _centered,
     "saturating": _saturating,
 }
 

@@ -11,17 +11,17 @@ from torch_reduce._library import build_record
 
 HOOKS = torch.ops.reduce_tests
 # Each in the order of its enum.
-FORMS = ["padded", "segments", "index"]
+LAYOUTS = ["padded", "segments", "index"]
 TERMS = ["value", "outer"]
 COMBINES = ["exact sum", "extremes", "integer sum", "mode"]
-SEQUELS = [None, "covariance", "centring"]
+EPILOGUES = [None, "covariance", "centering"]
 DIVISORS = ["one", "count", "weight", "positive weight"]
 FLOAT64_SPEEDS = ["fast", "slow"]
 ROUTES = [
-    *("check lists", "scatter bins", "scatter ends", "modes"),
+    *("check lists", "scatter bins", "scatter extremes", "modes"),
     *("mark rows", "sort", "scatter digits", "lone rows"),
-    *("teams", "plain teams", "quad teams", "listed teams", "end teams"),
-    *("covariance teams", "centring teams"),
+    *("teams", "strided teams", "quad teams", "gathered teams", "extreme teams"),
+    *("covariance teams", "centering teams"),
     *("clusters", "strips", "axes", "blocks", "packed blocks"),
 ]
 
@@ -35,21 +35,21 @@ class Job:
     """`values` is [groups, N, C] for padded groups, and else [N, C]."""
 
     values: Tensor
-    form: str = "padded"
+    layout: str = "padded"
     groups: int | None = None
     list: Tensor | None = None
     mask: Tensor | None = None
     skip_nonfinite: bool = False
     gather: Tensor | None = None
     term: str = "value"
-    centre: Tensor | None = None
+    center: Tensor | None = None
     weights: Tensor | None = None
     combine: str = "exact sum"
     divide_by: str = "one"
     correction: int = 0
     results: tuple[str, ...] = ("result",)
     dtype: torch.dtype | None = None
-    sequel: str | None = None  # only for a plan
+    epilogue: str | None = None  # only for a plan
     fill: int = field(default=1, init=False)
 
     def __post_init__(self):
@@ -65,14 +65,14 @@ class Job:
             arrays[name] = torch.full(own_shape, 77, dtype=dtype, device=device)
         arrays["fill"] = torch.tensor(self.fill, dtype=self.dtype)
         return arrays, {
-            "form": FORMS.index(self.form),
+            "layout": LAYOUTS.index(self.layout),
             "groups": self.groups,
             "skip_nonfinite": int(self.skip_nonfinite),
             "term": TERMS.index(self.term),
             "combine": COMBINES.index(self.combine),
             "divide_by": DIVISORS.index(self.divide_by),
             "correction": self.correction,
-            "sequel": SEQUELS.index(self.sequel),
+            "epilogue": EPILOGUES.index(self.epilogue),
         }
 
     def run(self, device):

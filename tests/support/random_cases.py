@@ -125,7 +125,7 @@ def group_covariance_case(draw):
     return torch_reduce.group_covariance, cloud_oracle.group_covariance, case
 
 
-def centring_case(draw):
+def centering_case(draw):
     draw.elements //= 4  # The oracle takes each row by itself.
     name = draw.pick(["center", "normalize", "normalize"])
     return getattr(torch_reduce, name), getattr(cloud_oracle, name), draw.clouds(65)[0]
@@ -259,11 +259,11 @@ CASES = {
     "group_softmax": group_softmax_case,
     "dims": dims_case,
     "group_covariance": group_covariance_case,
-    "centring": centring_case,
+    "centering": centering_case,
     "modes": modes_case,
     "voxel_steps": voxel_steps_case,
 }
-NOT_ROUNDED = {"voxelize", "gather", "group", "group_softmax", "centring", "modes", "voxel_steps"}
+NOT_ROUNDED = {"voxelize", "gather", "group", "group_softmax", "centering", "modes", "voxel_steps"}
 BACKWARD = {
     torch_reduce.sum: gradient_oracle.total,
     torch_reduce.mean: gradient_oracle.mean,

@@ -104,14 +104,14 @@ def transform(
     entries: Value,
     order: Value,
     weights: Value,
-    centre: Value,
+    center: Value,
     matrix: Value,
     shift: Value,
     dtype: ir.DataType,
 ) -> Value:
-    rows = grouping_of(x, form, entries, order, op.Shape(centre, end=1))
+    rows = grouping_of(x, form, entries, order, op.Shape(center, end=1))
     symmetric = op.Add(matrix, transposed(matrix, len(matrix.shape)))
-    moved = _times_matrix(rows, op.Sub(rows.values, rows.spread(centre)), symmetric, shift)
+    moved = _times_matrix(rows, op.Sub(rows.values, rows.spread(center)), symmetric, shift)
     moved = rows.only(moved if weights is None else op.Mul(moved, rows.factors(weights)))
     return op.Cast(rows.by_source(moved), to=dtype)
 
@@ -121,15 +121,15 @@ def quadratic(
     form: int,
     entries: Value,
     order: Value,
-    centre: Value,
+    center: Value,
     matrix: Value,
     shift: Value,
     added: Value,
     dtype: ir.DataType,
 ) -> Value:
-    rows = grouping_of(x, form, entries, order, op.Shape(centre, end=1))
-    offsets = op.Sub(rows.values, rows.spread(centre))
+    rows = grouping_of(x, form, entries, order, op.Shape(center, end=1))
+    offsets = op.Sub(rows.values, rows.spread(center))
     total = op.ReduceSum(op.Mul(offsets, _times_matrix(rows, offsets, matrix, shift)), [-1])
     if added is not None:
-        total = op.Add(total, rows.spread(op.Expand(op.Unsqueeze(added, [-1]), op.Shape(centre))))
+        total = op.Add(total, rows.spread(op.Expand(op.Unsqueeze(added, [-1]), op.Shape(center))))
     return op.Cast(op.Gather(rows.only(total), constant(0, ir.DataType.INT64), axis=-1), to=dtype)

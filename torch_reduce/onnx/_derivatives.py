@@ -86,16 +86,16 @@ def dots(
     form: int,
     entries: Value,
     order: Value,
-    centre: Value,
+    center: Value,
     shape: list[Value],
     dtype: ir.DataType,
 ) -> Value:
     rows = grouping_of(x, form, entries, order, op.Shape(shares, end=1))
     values, factors = rows.values, rows.spread(_wide(shares))
-    if centre is not None:
-        # A group with no total weight has a zero share, and a NaN for its centre.
+    if center is not None:
+        # A group with no total weight has a zero share, and a NaN for its center.
         is_zero = op.Equal(factors, constant(0.0))
-        values = op.Where(is_zero, constant(0.0), op.Sub(values, rows.spread(centre)))
+        values = op.Where(is_zero, constant(0.0), op.Sub(values, rows.spread(center)))
     terms = rows.only(op.Mul(factors, values))
     if ones := [dim for dim, length in enumerate(shape) if isinstance(length, int) and length == 1]:
         terms = op.ReduceSum(terms, ones)
@@ -165,5 +165,5 @@ def precise_group_mean(
 
 def softmax_slope(x: Value, softmax: Value, form: int, entries: Value, num_groups: Value) -> Value:
     rows, shares = grouping_of(x, form, entries, None, num_groups), _wide(softmax)
-    centred = op.Sub(rows.values, rows.spread(rows.total(op.Mul(shares, rows.values))))
-    return op.Cast(rows.only(op.Mul(shares, centred)), to=softmax.dtype)
+    centered = op.Sub(rows.values, rows.spread(rows.total(op.Mul(shares, rows.values))))
+    return op.Cast(rows.only(op.Mul(shares, centered)), to=softmax.dtype)

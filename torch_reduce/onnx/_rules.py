@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from torch_reduce.onnx import _centring as centring
+from torch_reduce.onnx import _centering as centering
 from torch_reduce.onnx import _clouds as clouds
 from torch_reduce.onnx import _covariance as covariance
 from torch_reduce.onnx import _derivatives as derivatives
@@ -24,8 +24,8 @@ RULES: dict[str, Callable[..., Value]] = {
     "mean": clouds.mean,
     "bounds": clouds.bounds,
     "covariance": covariance.of_clouds,
-    "center": centring.center,
-    "normalize": centring.normalize,
+    "center": centering.center,
+    "normalize": centering.normalize,
     "gather": groups.gather,
     "group": groups.group,
     "segment": groups.segment,
@@ -49,9 +49,9 @@ RULES: dict[str, Callable[..., Value]] = {
     "_precise_group_mean": derivatives.precise_group_mean,
     "_transform": covariance.transform,
     "_quadratic": covariance.quadratic,
-    "_marked_normalize": centring.marked_normalize,
-    "_wide_normalize": centring.wide_normalize,
-    "_rescale": centring.rescale,
+    "_marked_normalize": centering.marked_normalize,
+    "_wide_normalize": centering.wide_normalize,
+    "_rescale": centering.rescale,
     "_softmax_slope": derivatives.softmax_slope,
     "_find_ties": derivatives.refuse_ties,
     "_spread_both": derivatives.refuse_ties,

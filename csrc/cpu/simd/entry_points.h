@@ -40,7 +40,7 @@ uint64_t add_consecutive(const T* data, int64_t count) {
   constexpr int64_t kBlock = kPrefetchBytes / 4 / sizeof(T);
   uint64_t sum = 0;
   for (int64_t first = 0; first < count; first += kBlock) {
-    const int64_t end = smaller(count, first + kBlock);
+    const int64_t end = min(count, first + kBlock);
     for (int64_t line = first; line < end; line += kLineBytes / sizeof(T))
       __builtin_prefetch(data + line + kPrefetchBytes / sizeof(T));
     Partial partial = 0;
@@ -50,8 +50,8 @@ uint64_t add_consecutive(const T* data, int64_t count) {
   return sum;
 }
 
-inline uint64_t add_integers(const void* data, Kind kind, int64_t count) {
-  return with_integer_type(kind, [&]<class T>(T /*zero*/) {
+inline uint64_t add_integers(const void* data, DType dtype, int64_t count) {
+  return with_integer_type(dtype, [&]<class T>(T /*zero*/) {
     return add_consecutive(static_cast<const T*>(data), count);
   });
 }
@@ -65,7 +65,7 @@ consteval TypedLoops<T> loops_of() {
   loops.try_reduce = try_reduce<T>;
   if constexpr (sizeof(T) < 8) {
     loops.add_roughly = reduce_block<RoughSums<T>>;
-    loops.add_listed = add_listed<T>;
+    loops.add_gathered = add_gathered<T>;
     loops.add_outer = add_outer<T>;
   }
   return loops;
@@ -78,7 +78,7 @@ consteval Loops all_loops(const char* name) {
           loops_of<double>(),
           add_integers,
           store_whole_sums,
-          store_brackets,
+          store_intervals,
           store_formula,
           add_dots,
           name};

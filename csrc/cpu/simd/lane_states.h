@@ -31,8 +31,8 @@ struct BareSums : LaneVector<T, double, sizeof(T) == 8 ? 2 : 1> {
   static REDUCE_INLINE BareSums of(Raw<T, kDoubles> terms) {
     const Doubles values = to_doubles<T>(terms);
     if constexpr (sizeof(T) == 8) {
-      const auto head = Doubles(Vector<int64_t, kDoubles>(values) & -(int64_t{1} << 27));
-      return {{{head, values - head}}};
+      const auto leading = Doubles(Vector<int64_t, kDoubles>(values) & -(int64_t{1} << 27));
+      return {{{leading, values - leading}}};
     } else {
       return {{{values}}};
     }
@@ -70,11 +70,11 @@ struct ExtremeKeys : LaneVector<T, BitsOf<T>, 2> {
 template <class T>
 struct Estimates : LaneVector<T, double, 3> {
   REDUCE_INLINE void add(Raw<T, kDoubles> terms) {
-    auto& [head, tail, error] = this->part;
-    const PairOf<Doubles> first = two_sum(head, to_doubles<T>(terms));
-    const PairOf<Doubles> second = two_sum(tail, first.low);
-    head = first.high;
-    tail = second.high;
+    auto& [leading, trailing, error] = this->part;
+    const PairOf<Doubles> first = two_sum(leading, to_doubles<T>(terms));
+    const PairOf<Doubles> second = two_sum(trailing, first.low);
+    leading = first.high;
+    trailing = second.high;
     error += sizes_of(second.low);
   }
 };

@@ -37,15 +37,15 @@ struct MemberBlock {
   template <class Array>
   __attribute__((noinline)) Values load(const Array& array) const {
     Values values;
-    if (array.kind == Kind::kFloat32) {
+    if (array.dtype == DType::kFloat32) {
       load_as<float>(array, values);
-    } else if (array.kind == Kind::kFloat16) {
+    } else if (array.dtype == DType::kFloat16) {
       load_as<Float16>(array, values);
-    } else if (array.kind == Kind::kBFloat16) {
+    } else if (array.dtype == DType::kBFloat16) {
       load_as<BFloat16>(array, values);
-    } else if (array.kind == Kind::kInt32) {
+    } else if (array.dtype == DType::kInt32) {
       load_as<int32_t>(array, values);
-    } else if (array.kind == Kind::kInt64) {
+    } else if (array.dtype == DType::kInt64) {
       load_as<int64_t>(array, values);
     } else {
       load_as<Work>(array, values);
@@ -138,10 +138,10 @@ struct MemberBlock {
 template <class Work>
 __attribute__((noinline)) void store_rounded(const Destination& result, int64_t position,
                                              const Work* values, int count) {
-  with_float_type(result.kind, [=]<class T>(T /*zero*/) {
+  with_float_type(result.dtype, [=]<class T>(T /*zero*/) {
     using Bits = StoredBitsOf<T>;
     Bits* __restrict stored = static_cast<Bits*>(result.data) + position;
-    for (int i = 0; i < count; ++i) stored[i] = static_cast<Bits>(round_to(values[i], kKindOf<T>));
+    for (int i = 0; i < count; ++i) stored[i] = static_cast<Bits>(round_to(values[i], kDTypeOf<T>));
   });
 }
 
@@ -157,36 +157,36 @@ REDUCE_INLINE void for_each_block(const Members& members, RowRange numbers, int6
   MemberCursor cursor(members, numbers.begin);
   Member listed[kBlockMembers];
   for (int64_t number = numbers.begin; number < numbers.end; number += down) {
-    const auto rows = static_cast<int>(smaller<int64_t>(down, numbers.end - number));
+    const auto rows = static_cast<int>(min<int64_t>(down, numbers.end - number));
     const bool keeps_all = cursor.take(listed, rows);
     for (int64_t start = 0; start < columns; start += stretch) {
-      const int64_t end = smaller(columns, start + stretch);
+      const int64_t end = min(columns, start + stretch);
       for (int64_t first = start; first < end; first += kBlockElements)
         visit(MemberBlock<Work>{listed, rows, first,
-                                static_cast<int>(smaller<int64_t>(kBlockElements, end - first)),
+                                static_cast<int>(min<int64_t>(kBlockElements, end - first)),
                                 keeps_all});
     }
   }
 }
 
 template <class Formula, class Work>
-__attribute__((flatten)) void store_blocks(const Members& members, const Store<Formula, Work>& map,
+__attribute__((flatten)) void store_blocks(const Members& members, const Store<Formula, Work>& op,
                                            RowRange numbers) {
   for_each_block<Work>(
       members, numbers, 1, [&](const MemberBlock<Work>& block) REDUCE_INLINE_LAMBDA {
-        auto values = map.formula(block);
+        auto values = op.formula(block);
         block.clear_dropped(values);
-        store_rounded(map.result, block.members[0].number * members.columns + block.first,
+        store_rounded(op.result, block.members[0].number * members.columns + block.first,
                       values.element, block.rows * block.width);
       });
 }
 
-inline void store_formula(const Members& members, const RowMap& map, RowRange numbers) {
+inline void store_formula(const Members& members, const ElementwiseOp& op, RowRange numbers) {
   std::visit(
-      [&]<class Map>(const Map& own) {
-        if constexpr (kTakesBlocks<Map>) store_blocks(members, own, numbers);
+      [&]<class Op>(const Op& own) {
+        if constexpr (kTakesBlocks<Op>) store_blocks(members, own, numbers);
       },
-      map);
+      op);
 }
 
 template <int kCount, class Work>
@@ -201,7 +201,7 @@ REDUCE_INLINE Work total_in_pairs(const Work* partial) {
   }
 }
 
-// In the order of maps/dots.h, with the first `kPartials` of its sums.
+// In the order of elementwise/dots.h, with the first `kPartials` of its sums.
 template <class Work, int kPartials>
 __attribute__((flatten)) void add_products(const Members& members, const Dots& dots,
                                            RowRange numbers) {
@@ -210,7 +210,7 @@ __attribute__((flatten)) void add_products(const Members& members, const Dots& d
 #pragma GCC unroll 1  // Left a loop, it is vectorised.
     for (int i = 0; i < count; ++i) partial[i] += terms[i];
   };
-  const auto span = static_cast<int>(smaller<int64_t>(dots.span, kBlockElements));
+  const auto span = static_cast<int>(min<int64_t>(dots.span, kBlockElements));
   for_each_block<Work>(
       members, numbers, dots.span, [&](const MemberBlock<Work>& block) REDUCE_INLINE_LAMBDA {
         auto terms = dots.products(block);
@@ -218,7 +218,7 @@ __attribute__((flatten)) void add_products(const Members& members, const Dots& d
         const bool ends_head = (block.first + block.width) % dots.span == 0;
         Work totals[kBlockElements];
         int found = 0;
-        for (int start = 0, count = smaller(span, block.width); start < block.rows * block.width;
+        for (int start = 0, count = min(span, block.width); start < block.rows * block.width;
              start += count) {
           int c = 0;
           for (; c + kPartials <= count; c += kPartials) add(terms.element + start + c, kPartials);

@@ -20,20 +20,20 @@ class OuterSums {
   // make `scale`, one applies it, and one adds the bound in the caller. A fifth such unit covers
   // every "about", as those are factors within 2^-40 of one.
   //
-  // The centre is a mean of narrow values, so a finite offset is a multiple of 2^-264 and under
+  // The center is a mean of narrow values, so a finite offset is a multiple of 2^-264 and under
   // 2^129, and nothing here underflows or overflows. An offset that is not finite spoils every sum
   // of its column, so a bound is NaN only beside a sum that is truly NaN, or an infinite diagonal.
   template <class T, class Rows>
-  REDUCE_INLINE void find(const Rows& rows, int count, const double* centre, double scale,
+  REDUCE_INLINE void find(const Rows& rows, int count, const double* center, double scale,
                           Lanes<double>& lanes, int first_lane) {
     int done = 0;
     do {
-      const int step = smaller(kStepRows, count - done);
-      subtract<T>(rows, done, step, centre);
+      const int step = min(kStepRows, count - done);
+      subtract<T>(rows, done, step, center);
       add_products(step, /*is_first=*/done == 0);
     } while ((done += kStepRows) < count);
 
-    const int additions = smaller(count, kStepRows) + count / kStepRows;
+    const int additions = min(count, kStepRows) + count / kStepRows;
     const double doubt = (additions + 5) * 0x1p-53 * scale;
     for (int c = 0; c < columns_; ++c) roots_[c] = sqrt(sums_[c][c]);
     for (int i = 0; i < columns_; ++i) {
@@ -52,10 +52,10 @@ class OuterSums {
   static constexpr int kTileHeight = 4;
 
   template <class T, class Rows>
-  REDUCE_INLINE void subtract(const Rows& rows, int first, int count, const double* centre) {
+  REDUCE_INLINE void subtract(const Rows& rows, int first, int count, const double* center) {
     for (int c = 0; c < columns_; c += kDoubles) {
-      const int width = smaller(kDoubles, columns_ - c);
-      const Doubles middle = load_first<kDoubles>(centre + c, width);
+      const int width = min(kDoubles, columns_ - c);
+      const Doubles middle = load_first<kDoubles>(center + c, width);
       for (int row = 0; row < count; ++row) {
         const T* values = rows.at(first + row);
         rows.prefetch(first + row, values, c);
@@ -91,9 +91,9 @@ class OuterSums {
 };
 
 template <class T>
-void add_outer(const Block<T>& block, const double* centre, Lanes<double>& lanes) {
+void add_outer(const Block<T>& block, const double* center, Lanes<double>& lanes) {
   OuterSums(block.width)
-      .find<T>(StridedRows<T>{block.data, block.stride}, static_cast<int>(block.rows), centre, 1,
+      .find<T>(StridedRows<T>{block.data, block.stride}, static_cast<int>(block.rows), center, 1,
                lanes, 0);
 }
 
@@ -110,11 +110,11 @@ RunOutcome try_sum_outer_products(const Job& job, GroupRun run) {
       [&](int64_t group, const T* values, RowRange rows, int lane) REDUCE_INLINE_LAMBDA {
         const double scale = 1 / static_cast<double>(job.divisor_for(rows.size()));
         const auto find = [&](const auto& found) REDUCE_INLINE_LAMBDA {
-          sums.find<T>(found, static_cast<int>(rows.size()), job.centre + group * columns, scale,
+          sums.find<T>(found, static_cast<int>(rows.size()), job.center + group * columns, scale,
                        totals.lanes, lane);
         };
         if (!job.values.gather) return find(StridedRows<T>{values + rows.begin * stride, stride});
-        find(ListedRows<T>{values, stride, job.values.gather, rows.begin, job.rows - 1});
+        find(GatheredRows<T>{values, stride, job.values.gather, rows.begin, job.rows - 1});
       });
 
   // Where the divisor is not positive, a count of zero asks for the fill.

@@ -18,8 +18,8 @@ struct StridedRows {
   const T* data;
   int64_t stride;
   // The two lines more avoid the cache set that rows a power of two apart already fill.
-  int64_t ahead = larger<int64_t>(kPrefetchBytes / sizeof(T), kRowsPerStep* stride) +
-                  2 * kLineBytes / sizeof(T);
+  int64_t ahead =
+      max<int64_t>(kPrefetchBytes / sizeof(T), kRowsPerStep* stride) + 2 * kLineBytes / sizeof(T);
 
   REDUCE_INLINE const T* at(int64_t row) const { return data + row * stride; }
 
@@ -36,13 +36,13 @@ struct VectorRows {
   REDUCE_INLINE const T* at(int64_t row) const { return data + row * kLanes; }
 
   REDUCE_INLINE void prefetch(int64_t row, const T* start, int64_t /*column*/) const {
-    constexpr int64_t kRowsPerLine = smaller<int64_t>(4, kLineBytes / sizeof(T) / kLanes);
+    constexpr int64_t kRowsPerLine = min<int64_t>(4, kLineBytes / sizeof(T) / kLanes);
     if ((row & (kRowsPerLine - 1)) == 0) __builtin_prefetch(start + kPrefetchBytes / sizeof(T));
   }
 };
 
 template <class T>
-struct ListedRows {
+struct GatheredRows {
   const T* data;
   int64_t stride;
   Gather order;
@@ -52,7 +52,7 @@ struct ListedRows {
   REDUCE_INLINE const T* at(int64_t row) const { return data + order[first + row] * stride; }
 
   REDUCE_INLINE void prefetch(int64_t row, const T* /*start*/, int64_t column) const {
-    __builtin_prefetch(at(smaller(row + kPrefetchRows, last - first)) + column);
+    __builtin_prefetch(at(min(row + kPrefetchRows, last - first)) + column);
   }
 };
 

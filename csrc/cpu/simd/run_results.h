@@ -21,28 +21,29 @@ REDUCE_INLINE void store_lanes(const Job& job, const GroupRun& run, const RunTot
 
 // For what has no vector loop.
 template <class Word, class TryStore>
-REDUCE_INLINE OpenGroups store_one_by_one(const GroupRun& run, const RunTotals<Word>& totals,
-                                          const TryStore& try_store_lane) {
-  OpenGroups open;
+REDUCE_INLINE UndecidedGroups store_one_by_one(const GroupRun& run, const RunTotals<Word>& totals,
+                                               const TryStore& try_store_lane) {
+  UndecidedGroups undecided;
   int lane = 0;
   for (int64_t group = run.first; group < totals.end; ++group) {
     for (int c = 0; c < run.columns; ++c, ++lane) {
       if (!try_store_lane({group, run.first_column + c, totals.counts[lane]}, lane))
-        open[group - run.first] = true;
+        undecided[group - run.first] = true;
     }
   }
-  return open;
+  return undecided;
 }
 
 // `ends_of(lane)` gives the bits of a result's two ends. It is settled if they are the same.
 template <class Result, class EndsOfLane>
-REDUCE_INLINE OpenGroups store_ends(const Job& job, const GroupRun& run,
-                                    const RunTotals<double>& totals, const EndsOfLane& ends_of) {
+REDUCE_INLINE UndecidedGroups store_ends(const Job& job, const GroupRun& run,
+                                         const RunTotals<double>& totals,
+                                         const EndsOfLane& ends_of) {
   using Bits = StoredBitsOf<Result>;
   alignas(64) LaneRow<Bits> differences;
   Bits any = 0;
   store_lanes<Result>(job, run, totals, job.result, [&](int lane) REDUCE_INLINE_LAMBDA {
-    const Ends ends = ends_of(lane);
+    const LowAndHigh ends = ends_of(lane);
     any |= differences[lane] = static_cast<Bits>(ends.lowest ^ ends.highest);
     return ends.lowest;
   });
@@ -56,7 +57,7 @@ REDUCE_INLINE OpenGroups store_ends(const Job& job, const GroupRun& run,
 // that a sum's has no division.
 template <class Store>
 REDUCE_INLINE auto with_simple_outputs(const Job& job, const Store& store) {
-  return with_float_type(job.result_kind, [&](auto zero) {
+  return with_float_type(job.result_dtype, [&](auto zero) {
     if (job.divide_by == DivideBy::kOne) return store(zero, Outputs{.divide_by = DivideBy::kOne});
     return store(zero, Outputs{.divide_by = DivideBy::kCount});
   });
@@ -67,7 +68,7 @@ inline void store_whole_sums(const Job& job, const GroupRun& run, const RunTotal
       job, [&]<class Result>(Result /*zero*/, const Outputs& simple) REDUCE_INLINE_LAMBDA {
         store_lanes<Result>(job, run, totals, job.result, [&](int lane) REDUCE_INLINE_LAMBDA {
           return simple.small_divisor_for(totals.counts[lane])
-              .round_mean(totals.lanes.part[0][lane], kKindOf<Result>);
+              .round_mean(totals.lanes.part[0][lane], kDTypeOf<Result>);
         });
       });
 }
@@ -86,8 +87,8 @@ REDUCE_INLINE double next_odd(double value, Direction direction) {
 // t has at most 25 bits and the count at most 27, so b is a float64 whose last bit is clear. Move
 // each end inwards to an odd float64. If b lies under the new low, then b <= low < sum; likewise
 // above. So if no b parts the new ends, the sum rounds as they do, even if `low` was on a tie.
-inline OpenGroups store_brackets(const Job& job, const GroupRun& run,
-                                 const RunTotals<double>& totals) {
+inline UndecidedGroups store_intervals(const Job& job, const GroupRun& run,
+                                       const RunTotals<double>& totals) {
   return with_simple_outputs(
       job, [&]<class Result>(Result /*zero*/, const Outputs& simple) REDUCE_INLINE_LAMBDA {
         return store_ends<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
@@ -95,23 +96,23 @@ inline OpenGroups store_brackets(const Job& job, const GroupRun& run,
           const double low = totals.lanes.part[1][lane];
           const SmallCount count = simple.small_divisor_for(totals.counts[lane]);
           const auto round = [&](double end, Direction inwards) REDUCE_INLINE_LAMBDA {
-            return count.round_mean(low < high ? next_odd(end, inwards) : end, kKindOf<Result>);
+            return count.round_mean(low < high ? next_odd(end, inwards) : end, kDTypeOf<Result>);
           };
-          return Ends{round(low, Direction::kUp), round(high, Direction::kDown)};
+          return LowAndHigh{round(low, Direction::kUp), round(high, Direction::kDown)};
         });
       });
 }
 
 // An infinite value has an infinite margin, which makes one end NaN.
 template <class Result>
-REDUCE_INLINE Ends ends_around(double value, double margin) {
-  return {round_to(value - margin, kKindOf<Result>), round_to(value + margin, kKindOf<Result>)};
+REDUCE_INLINE LowAndHigh ends_around(double value, double margin) {
+  return {round_to(value - margin, kDTypeOf<Result>), round_to(value + margin, kDTypeOf<Result>)};
 }
 
 // For lanes that hold a result, then a margin that covers its error and the rounding of its ends.
-inline OpenGroups store_bounded(const Job& job, const GroupRun& run,
-                                const RunTotals<double>& totals) {
-  return with_float_type(job.result_kind, [&]<class Result>(Result /*zero*/) {
+inline UndecidedGroups store_bounded(const Job& job, const GroupRun& run,
+                                     const RunTotals<double>& totals) {
+  return with_float_type(job.result_dtype, [&]<class Result>(Result /*zero*/) {
     return store_ends<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
       return ends_around<Result>(totals.lanes.part[0][lane], totals.lanes.part[1][lane]);
     });
@@ -121,7 +122,8 @@ inline OpenGroups store_bounded(const Job& job, const GroupRun& run,
 // Each of n additions errs by at most 2^-53 of the sum of sizes. The margin is four times that,
 // which also covers its own rounding and that of the two ends.
 template <class Result>
-OpenGroups store_rough_sums(const Job& job, const GroupRun& run, const RunTotals<double>& totals) {
+UndecidedGroups store_rough_sums(const Job& job, const GroupRun& run,
+                                 const RunTotals<double>& totals) {
   return store_ends<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
     const double margin = totals.lanes.part[kTermsPart + 1][lane] * totals.counts[lane] * 0x1p-51;
     return ends_around<Result>(totals.lanes.part[kTermsPart][lane], margin);
@@ -133,8 +135,8 @@ OpenGroups store_rough_sums(const Job& job, const GroupRun& run, const RunTotals
 // one. Making q and an end rounds three times, each by under e * |q| * V / W, as V >= W. A margin
 // of 8 * e * (S + |q| * V) / W covers it all. Any other weight leaves the group open.
 template <class Result>
-OpenGroups store_rough_quotients(const Job& job, const GroupRun& run,
-                                 const RunTotals<double>& totals) {
+UndecidedGroups store_rough_quotients(const Job& job, const GroupRun& run,
+                                      const RunTotals<double>& totals) {
   return store_ends<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
     const auto& part = totals.lanes.part;
     const double reciprocal = 1 / part[kWeightsPart][lane];
@@ -144,8 +146,8 @@ OpenGroups store_rough_quotients(const Job& job, const GroupRun& run,
     const double margin =
         doubt * (part[kTermsPart + 1][lane] + fabs(quotient) * weight_sizes) * reciprocal;
     const bool is_bounded = doubt * weight_sizes < part[kWeightsPart][lane];
-    return Ends{round_to(is_bounded ? quotient - margin : -HUGE_VAL, kKindOf<Result>),
-                round_to(is_bounded ? quotient + margin : HUGE_VAL, kKindOf<Result>)};
+    return LowAndHigh{round_to(is_bounded ? quotient - margin : -HUGE_VAL, kDTypeOf<Result>),
+                      round_to(is_bounded ? quotient + margin : HUGE_VAL, kDTypeOf<Result>)};
   });
 }
 

@@ -2,7 +2,7 @@
 // vector loop of rounding serve them all.
 #pragma once
 
-#include "cpu/simd/listed_rows.h"
+#include "cpu/simd/gathered_rows.h"
 #include "cpu/simd/run_results.h"
 
 namespace reduce::cpu::REDUCE_SET {
@@ -39,11 +39,11 @@ __attribute__((noinline)) void for_each_group(const Job& given, GroupRun run, in
 }
 
 template <class T>
-void read_listed(const Job& job, const GroupRun& run, RunTotals<double>& totals) {
+void read_gathered(const Job& job, const GroupRun& run, RunTotals<double>& totals) {
   const RowRange columns{run.first_column, run.first_column + run.columns};
   for_each_group<T>(job, run, run.columns, totals,
                     [&](int64_t group, const T* /*values*/, RowRange rows, int lane) {
-                      add_listed<T>(job, group, rows, columns, totals.lanes, lane);
+                      add_gathered<T>(job, group, rows, columns, totals.lanes, lane);
                     });
 }
 
@@ -62,16 +62,16 @@ void read_groups(const Job& job, const GroupRun& run, RunTotals<typename State::
   const int width = job.values.column_stride == 1 ? run.columns : 1;
   if (job.values.gather) {
     if constexpr (std::is_same_v<State, BareSums<T>> && sizeof(T) < 8) {
-      if (run.columns > State::kLanes && has_listed_rows(job))
-        return read_listed<T>(job, run, totals);
+      if (run.columns > State::kLanes && has_gathered_rows(job))
+        return read_gathered<T>(job, run, totals);
     }
     const Gather order = job.values.gather;
     const int64_t last = job.rows - 1;
     return for_each_group<T>(
         job, run, width, totals,
         [=](int64_t /*group*/, const T* values, RowRange rows, int lane) REDUCE_INLINE_LAMBDA {
-          const ListedRows<T> listed{values, stride, order, rows.begin, last};
-          reduce_rows<State>(*lanes, lane, width, listed, rows.size());
+          const GatheredRows<T> gathered{values, stride, order, rows.begin, last};
+          reduce_rows<State>(*lanes, lane, width, gathered, rows.size());
         });
   }
   for_each_group<T>(job, run, width, totals,
@@ -83,14 +83,14 @@ void read_groups(const Job& job, const GroupRun& run, RunTotals<typename State::
 }
 
 template <class T>
-__attribute__((flatten)) OpenGroups try_store_sums(const Job& job, const GroupRun& run,
-                                                   const RunTotals<double>& totals) {
+__attribute__((flatten)) UndecidedGroups try_store_sums(const Job& job, const GroupRun& run,
+                                                        const RunTotals<double>& totals) {
   return store_one_by_one(run, totals, [&](Target target, int lane) {
     return try_store(job, target, bare_sum<T>(totals.lanes, lane));
   });
 }
 
-// The first reading rounds down, so that it can serve as the low end of a bracket.
+// The first reading rounds down, so that it can serve as the low end of an interval.
 template <class T>
 RunOutcome try_sum_groups(const Job& job, const GroupRun& run) {
   RunTotals<double> totals;
@@ -98,10 +98,10 @@ RunOutcome try_sum_groups(const Job& job, const GroupRun& run) {
     return is_exact(direction, &totals, [&] { read_groups<BareSums<T>>(job, run, totals); });
   };
   if (!read(Direction::kDown)) {
-    if (!takes_brackets(job)) return {totals.end, ~OpenGroups{}};
+    if (!takes_intervals(job)) return {totals.end, ~UndecidedGroups{}};
     totals.keep_lows();
     read(Direction::kUp);
-    return {totals.end, store_brackets(job, run, totals)};
+    return {totals.end, store_intervals(job, run, totals)};
   }
   if (sizeof(T) == 8 || job.correction != 0)
     return {totals.end, try_store_sums<T>(job, run, totals)};
@@ -109,14 +109,14 @@ RunOutcome try_sum_groups(const Job& job, const GroupRun& run) {
   if (job.precise_result != nullptr) {
     Job precise = job;
     precise.result = job.precise_result;
-    precise.result_kind = Kind::kFloat64;
-    precise.fill = format_of(Kind::kFloat64).nan();
+    precise.result_dtype = DType::kFloat64;
+    precise.fill = format_of(DType::kFloat64).nan();
     store_whole_sums(precise, run, totals);
     double* stored = job.precise_result + run.first * job.columns + run.first_column;
     for (int lane = 0; job.splits_precise_result && lane < totals.used; ++lane) {
       double mean = 0;
       std::memcpy(&mean, stored + lane, sizeof(mean));
-      store_as(Kind::kFloat64, stored, lane, job.precise_bits(mean));
+      store_as(DType::kFloat64, stored, lane, job.precise_bits(mean));
     }
   }
   return {totals.end, {}};
@@ -126,8 +126,8 @@ RunOutcome try_sum_groups(const Job& job, const GroupRun& run) {
 template <class T>
 RunOutcome try_sum_products(const Job& job, const GroupRun& run) {
   RunTotals<double> totals;
-  const bool exact = is_exact(&totals, [&] { read_listed<T>(job, run, totals); });
-  return {totals.end, with_float_type(job.result_kind, [&]<class Result>(Result /*zero*/) {
+  const bool exact = is_exact(&totals, [&] { read_gathered<T>(job, run, totals); });
+  return {totals.end, with_float_type(job.result_dtype, [&]<class Result>(Result /*zero*/) {
             if (job.divides_by_weight()) return store_rough_quotients<Result>(job, run, totals);
             if (exact) std::fill_n(totals.lanes.part[kTermsPart + 1], totals.used, 0);
             return store_rough_sums<Result>(job, run, totals);
@@ -139,9 +139,9 @@ RunOutcome find_extremes_of_groups(const Job& job, const GroupRun& run) {
   RunTotals<BitsOf<T>> totals;
   read_groups<ExtremeKeys<T>>(job, run, totals);
   const auto ends = [&](int lane) REDUCE_INLINE_LAMBDA {
-    return float_ends(extremes_in(totals.lanes, lane), kKindOf<T>);
+    return float_extremes(extremes_in(totals.lanes, lane), kDTypeOf<T>);
   };
-  if (job.result_kind == kKindOf<T>) {
+  if (job.result_dtype == kDTypeOf<T>) {
     store_lanes<T>(job, run, totals, job.minimum,
                    [&](int lane) REDUCE_INLINE_LAMBDA { return ends(lane).lowest; });
     store_lanes<T>(job, run, totals, job.maximum,

@@ -8,11 +8,11 @@
 #include <string_view>
 
 #include "cpu/float_mode.h"
+#include "elementwise/dots.h"
+#include "elementwise/operation.h"
 #include "exact/estimate.h"
 #include "exact/extremes.h"
-#include "job/plain_view.h"
-#include "maps/dots.h"
-#include "maps/row_map.h"
+#include "job/strided_view.h"
 
 namespace reduce::cpu {
 
@@ -40,8 +40,8 @@ inline Estimate estimate_in(const Lanes<double>& lanes, int lane) {
 // What try_add() left. Cutting a float64 that is not finite loses which one it was.
 template <class T>
 REDUCE_INLINE Estimate bare_sum(const Lanes<double>& lanes, int lane) {
-  const double tail = sizeof(T) == 8 ? lanes.part[1][lane] : 0;
-  return {lanes.part[0][lane], tail, is_finite(tail) ? 0 : HUGE_VAL};
+  const double trailing = sizeof(T) == 8 ? lanes.part[1][lane] : 0;
+  return {lanes.part[0][lane], trailing, is_finite(trailing) ? 0 : HUGE_VAL};
 }
 
 // Parts that hold a rounded sum. The next part has the sum of the sizes of its terms.
@@ -70,10 +70,11 @@ struct Block {
 
 // Only such results can be settled by float64 sums that rounded.
 inline bool has_narrow_results(const Job& job) {
-  return job.result_kind < Kind::kFloat64 && job.precise_result == nullptr && job.states == nullptr;
+  return job.result_dtype < DType::kFloat64 && job.precise_result == nullptr &&
+         job.states == nullptr;
 }
 
-inline bool sums_listed_products(const Job& job) {
+inline bool sums_gathered_products(const Job& job) {
   const bool has_one_weight = job.divides_by_weight() && !job.weights.has_heads();
   return job.weights && has_adjacent_terms(job) && has_narrow_results(job) && job.correction == 0 &&
          (job.divide_by == DivideBy::kOne || has_one_weight);
@@ -81,18 +82,18 @@ inline bool sums_listed_products(const Job& job) {
 
 // Unweighted covariances of narrow values.
 inline bool sums_outer_products(const Job& job) {
-  return job.term == TermKind::kOuter && job.values.kind < Kind::kFloat64 && !job.weights &&
+  return job.term == TermKind::kOuter && job.values.dtype < DType::kFloat64 && !job.weights &&
          has_narrow_results(job);
 }
 
 // Whether store_brackets() can settle the job's sums.
-inline bool takes_brackets(const Job& job) {
+inline bool takes_intervals(const Job& job) {
   return job.has_narrow_terms() && job.are_simple() && has_narrow_results(job) &&
          has_directed_rounding();
 }
 
 // The most rows that store_brackets() can divide by.
-inline constexpr int64_t kMaxBracketRows = SmallCount::kLimit / 2;
+inline constexpr int64_t kMaxIntervalRows = SmallCount::kLimit / 2;
 
 // Some columns of the groups from `first` on. The run ends at `end`, when the lanes are full, or
 // before a group of over `most_rows`. Its results are adjacent: all columns, or one group.
@@ -117,11 +118,11 @@ struct RunTotals {
 };
 
 // Bit i says that the results of the run's group i are not settled.
-using OpenGroups = std::bitset<kMaxLanes>;
+using UndecidedGroups = std::bitset<kMaxLanes>;
 
 struct RunOutcome {
   int64_t end;
-  OpenGroups open;
+  UndecidedGroups undecided;
 };
 
 template <class T>
@@ -134,23 +135,23 @@ struct TypedLoops {
   void (*find_extremes)(const Block<T>&, Lanes<BitsOf<T>>&);
   // For a job that has_adjacent_terms(): the sums of some rows and columns of a group, from a lane
   // on. With weights they are rough sums.
-  void (*add_listed)(const Job&, int64_t group, RowRange rows, RowRange columns, Lanes<double>&,
-                     int lane);
+  void (*add_gathered)(const Job&, int64_t group, RowRange rows, RowRange columns, Lanes<double>&,
+                       int lane);
   // For a job that sums_outer_products(): a lane for each entry of the square matrix, with its sum
   // and then a bound on that sum's error.
-  void (*add_outer)(const Block<T>&, const double* centre, Lanes<double>&);
+  void (*add_outer)(const Block<T>&, const double* center, Lanes<double>&);
   // From rows to stored results.
   RunOutcome (*try_reduce)(const Job&, const GroupRun&);
 };
 
 struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, TypedLoops<double> {
   // Of consecutive integers. It wraps around.
-  uint64_t (*add_integers)(const void* data, Kind kind, int64_t count);
+  uint64_t (*add_integers)(const void* data, DType dtype, int64_t count);
   // These two store the results of a run's sums of narrow terms: exact ones, or after keep_lows().
   void (*store_whole_sums)(const Job&, const GroupRun&, const RunTotals<double>&);
-  OpenGroups (*store_brackets)(const Job&, const GroupRun&, const RunTotals<double>&);
+  UndecidedGroups (*store_intervals)(const Job&, const GroupRun&, const RunTotals<double>&);
   // For a map that kTakesBlocks. Both need members, and columns.
-  void (*store_formula)(const Members&, const RowMap&, RowRange numbers);
+  void (*store_formula)(const Members&, const ElementwiseOp&, RowRange numbers);
   void (*add_dots)(const Members&, const Dots&, RowRange numbers);
   const char* name;
 

@@ -48,7 +48,7 @@ class IntegerWindow {
  private:
   using Ops = BinOps<Combine::kExactSum, double>;
   using Sum = unsigned __int128;
-  static constexpr Format kFormat = format_of(Kind::kFloat64);
+  static constexpr Format kFormat = format_of(DType::kFloat64);
   static constexpr int kSpan = 63;
   // A term is under 2^(53 + kSpan), so a sum of this many bundles stays under 2^126.
   static constexpr int kBundleBudget = (1 << (126 - 53 - kSpan)) / kRows;
@@ -86,9 +86,9 @@ class IntegerWindow {
 #pragma unroll
     for (int k = 0; k < kRows * kSlots; ++k) {
       const int field = field_of(rows.at(k / kSlots, k % kSlots));
-      if (field != kFormat.special_exponent()) top = larger(top, field);
+      if (field != kFormat.special_exponent()) top = max(top, field);
     }
-    return larger(smaller(top + kProductHeadroom, kFormat.special_exponent() - 1) - kSpan, 0);
+    return max(min(top + kProductHeadroom, kFormat.special_exponent() - 1) - kSpan, 0);
   }
 
   // Returns a higher base if a finite term lay above the window.

@@ -1,5 +1,5 @@
-// From a bracket to its result. Rounding never changes the order of two numbers, so ends that round
-// alike settle it. If they round apart, the caller reads the rows again.
+// From an interval to its result. Rounding never changes the order of two numbers, so ends that
+// round alike settle it. If they round apart, the caller reads the rows again.
 #pragma once
 
 #include "cuda/accumulate/settle_in_float32.cuh"
@@ -8,25 +8,25 @@
 namespace reduce::cuda {
 
 template <class Real>
-__device__ __forceinline__ Estimate estimate_of(const HeadAndBracket<Real>& sum) {
+__device__ __forceinline__ Estimate estimate_of(const CompensatedSum<Real>& sum) {
   if (!is_finite(sum.inward)) return {sum.inward, 0, 0};
   const double width = double{sum.errors.high} - sum.errors.low;
-  return is_nan(width) ? Estimate{0, 0, HUGE_VAL} : Estimate{sum.head, sum.errors.high, width};
+  return is_nan(width) ? Estimate{0, 0, HUGE_VAL} : Estimate{sum.leading, sum.errors.high, width};
 }
 
 // Each try_round() gives the mean, or with no count the sum.
 
 // Narrow terms in float64.
 
-__device__ __forceinline__ Rounded try_round(const Bracket<double>& sum, SmallCount count,
-                                             Kind kind) {
-  const uint64_t bits = count.round_mean(sum.high, kind);
-  return {bits, sum.low == sum.high || bits == count.round_mean(sum.low, kind)};
+__device__ __forceinline__ Rounded try_round(const Interval<double>& sum, SmallCount count,
+                                             DType dtype) {
+  const uint64_t bits = count.round_mean(sum.high, dtype);
+  return {bits, sum.low == sum.high || bits == count.round_mean(sum.low, dtype)};
 }
 
-__device__ __forceinline__ Rounded try_round(const Bracket<double>& sum, Kind kind) {
-  const uint64_t bits = round_to(sum.high + 0.0, kind);
-  return {bits, sum.low == sum.high || bits == round_to(sum.low + 0.0, kind)};
+__device__ __forceinline__ Rounded try_round(const Interval<double>& sum, DType dtype) {
+  const uint64_t bits = round_to(sum.high + 0.0, dtype);
+  return {bits, sum.low == sum.high || bits == round_to(sum.low + 0.0, dtype)};
 }
 
 // float64 terms.
@@ -37,27 +37,27 @@ __device__ __forceinline__ Rounded try_round(const Bracket<double>& sum, Kind ki
 // That offset has at most 6 bits, so by SmallCount's proof the close quotient is below, on or
 // above it just as the true one is. A `low` further off rounds to another result, and decides
 // nothing. is_moderate() keeps these offsets from underflow.
-__device__ __forceinline__ Rounded try_round(const HeadAndBracket<double>& sum, SmallCount count,
-                                             Kind kind) {
-  if (!is_finite(sum.inward)) return {round_to(sum.inward, kind), true};
-  const Bracket<double>& errors = sum.errors;
-  const Pair near = two_sum(sum.head, errors.high);
+__device__ __forceinline__ Rounded try_round(const CompensatedSum<double>& sum, SmallCount count,
+                                             DType dtype) {
+  if (!is_finite(sum.inward)) return {round_to(sum.inward, dtype), true};
+  const Interval<double>& errors = sum.errors;
+  const Pair near = two_sum(sum.leading, errors.high);
   if (near.high == 0) return {0, errors.low == errors.high};
-  if (kind != Kind::kFloat64 || !is_moderate(near.high))
-    return try_round_mean(estimate_of(sum), count.value(), kind);
+  if (dtype != DType::kFloat64 || !is_moderate(near.high))
+    return try_round_mean(estimate_of(sum), count.value(), dtype);
   const auto [rough, remainder] = count.divide_roughly(near.high);
   const double high = add_up(remainder, near.low);
   const double low = add_down(add_down(remainder, near.low), add_down(errors.low, -errors.high));
   const double mean = rough + count.divide_closely(high);
-  return {round_to(mean, kind), low == high || mean == rough + count.divide_closely(low)};
+  return {round_to(mean, dtype), low == high || mean == rough + count.divide_closely(low)};
 }
 
 // An overflow decides nothing, as it may have happened on the way.
-__device__ __forceinline__ Rounded try_round(const HeadAndBracket<double>& sum, Kind kind) {
-  if (!is_finite(sum.inward)) return {round_to(sum.inward, kind), true};
-  const uint64_t bits = round_sum(sum.head, sum.errors.high, kind);
-  return {bits, is_finite(sum.head + sum.errors.high) &&
-                    bits == round_sum(sum.head, sum.errors.low, kind)};
+__device__ __forceinline__ Rounded try_round(const CompensatedSum<double>& sum, DType dtype) {
+  if (!is_finite(sum.inward)) return {round_to(sum.inward, dtype), true};
+  const uint64_t bits = round_sum(sum.leading, sum.errors.high, dtype);
+  return {bits, is_finite(sum.leading + sum.errors.high) &&
+                    bits == round_sum(sum.leading, sum.errors.low, dtype)};
 }
 
 // Narrow terms in float32, for narrow results. The usual case needs no float64.
@@ -69,29 +69,29 @@ __device__ __forceinline__ Total in_float64(const Total& total) {
 }
 
 // An overflow gives ends that settle nothing. Merged with an infinity, just one of them turns NaN.
-__device__ __forceinline__ Bracket<double> in_float64(const HeadAndBracket<float>& sum) {
+__device__ __forceinline__ Interval<double> in_float64(const CompensatedSum<float>& sum) {
   if (!is_finite(sum.inward)) return {sum.inward, sum.inward};
   if (!(sum.errors.low <= sum.errors.high)) return {-HUGE_VAL, HUGE_VAL};
-  const double head = sum.head;
-  return {add_down(head, double{sum.errors.low}), add_up(head, double{sum.errors.high})};
+  const double leading = sum.leading;
+  return {add_down(leading, double{sum.errors.low}), add_up(leading, double{sum.errors.high})};
 }
 
-inline __device__ __noinline__ Rounded try_round_in_float64(HeadAndBracket<float> sum, int count,
-                                                            Kind kind) {
-  return try_round(in_float64(sum), SmallCount(count), kind);
+inline __device__ __noinline__ Rounded try_round_in_float64(CompensatedSum<float> sum, int count,
+                                                            DType dtype) {
+  return try_round(in_float64(sum), SmallCount(count), dtype);
 }
 
-__device__ __forceinline__ Rounded try_round(const HeadAndBracket<float>& sum, Kind kind) {
-  const Rounded rounded = try_round_sum(sum.head, sum.errors, kind);
-  return __builtin_expect(rounded.decided, 1) ? rounded : try_round_in_float64(sum, 1, kind);
+__device__ __forceinline__ Rounded try_round(const CompensatedSum<float>& sum, DType dtype) {
+  const Rounded rounded = try_round_sum(sum.leading, sum.errors, dtype);
+  return __builtin_expect(rounded.decided, 1) ? rounded : try_round_in_float64(sum, 1, dtype);
 }
 
-__device__ __forceinline__ Rounded try_round(const HeadAndBracket<float>& sum, SmallCount count,
-                                             Kind kind) {
-  const Rounded rounded = kind == Kind::kFloat32 ? try_round_float_mean(sum, count.value())
-                                                 : try_round_half_mean(sum, count.value(), kind);
+__device__ __forceinline__ Rounded try_round(const CompensatedSum<float>& sum, SmallCount count,
+                                             DType dtype) {
+  const Rounded rounded = dtype == DType::kFloat32 ? try_round_float_mean(sum, count.value())
+                                                   : try_round_half_mean(sum, count.value(), dtype);
   return __builtin_expect(rounded.decided, 1) ? rounded
-                                              : try_round_in_float64(sum, count.value(), kind);
+                                              : try_round_in_float64(sum, count.value(), dtype);
 }
 
 // Each try_store() stores what it settles, and says whether that is all.
@@ -100,17 +100,18 @@ __device__ __forceinline__ Rounded try_round(const HeadAndBracket<float>& sum, S
 // the precise one. If those round to the same narrow number, that is the narrow mean, with no
 // second division. Zero has a NaN for its lower neighbour here, and so is left to the caller.
 __device__ __forceinline__ bool try_store_both_means(const Job& job, Target target, Estimate sum) {
-  const Bracket<double> errors{add_down(sum.tail, -2 * sum.error), add_up(sum.tail, 2 * sum.error)};
-  if (!is_moderate(sum.head) || !is_finite(errors.high - errors.low)) return false;
-  const Rounded mean = try_round(HeadAndBracket<double>{sum.head, errors, sum.head},
-                                 SmallCount(static_cast<int>(target.count)), Kind::kFloat64);
+  const Interval<double> errors{add_down(sum.trailing, -2 * sum.error),
+                                add_up(sum.trailing, 2 * sum.error)};
+  if (!is_moderate(sum.leading) || !is_finite(errors.high - errors.low)) return false;
+  const Rounded mean = try_round(CompensatedSum<double>{sum.leading, errors, sum.leading},
+                                 SmallCount(static_cast<int>(target.count)), DType::kFloat64);
   const auto rounded = [&](uint64_t bits) {
-    return round_to(std::bit_cast<double>(bits), job.result_kind);
+    return round_to(std::bit_cast<double>(bits), job.result_dtype);
   };
   if (!mean.decided || rounded(mean.bits - 1) != rounded(mean.bits + 1)) return false;
   const int64_t place = target.group * job.columns + target.output;
-  store_as(job.result_kind, job.result, place, rounded(mean.bits));
-  store_as(Kind::kFloat64, job.precise_result, place,
+  store_as(job.result_dtype, job.result, place, rounded(mean.bits));
+  store_as(DType::kFloat64, job.precise_result, place,
            job.precise_bits(std::bit_cast<double>(mean.bits)));
   return true;
 }
@@ -118,10 +119,10 @@ __device__ __forceinline__ bool try_store_both_means(const Job& job, Target targ
 // Not inlined, so that the quick path beside it keeps its registers.
 inline __device__ __noinline__ bool try_store_estimate(const Job& job, Target target,
                                                        Estimate sum) {
-  const bool is_precise_mean = job.precise_result != nullptr && job.result_kind != Kind::kFloat64 &&
-                               job.term == TermKind::kValue && job.divide_by == DivideBy::kCount &&
-                               job.correction == 0 && target.count > 0 &&
-                               target.count < SmallCount::kLimit;
+  const bool is_precise_mean =
+      job.precise_result != nullptr && job.result_dtype != DType::kFloat64 &&
+      job.term == TermKind::kValue && job.divide_by == DivideBy::kCount && job.correction == 0 &&
+      target.count > 0 && target.count < SmallCount::kLimit;
   return (is_precise_mean && try_store_both_means(job, target, sum)) || try_store(job, target, sum);
 }
 
@@ -129,13 +130,13 @@ inline __device__ __noinline__ bool try_store_estimate(const Job& job, Target ta
 template <class Sum>
 __device__ __forceinline__ bool try_store_simple(const Job& job, Target target, const Sum& sum) {
   const auto count = static_cast<int>(target.count);
-  const Rounded rounded = try_round(sum, job.small_divisor_for(count), job.result_kind);
+  const Rounded rounded = try_round(sum, job.small_divisor_for(count), job.result_dtype);
   store_or_fill(job, job.result, target, rounded.bits);
   return rounded.decided;
 }
 
 __device__ __forceinline__ bool try_store(const Job& job, Target target,
-                                          const Bracket<double>& sum) {
+                                          const Interval<double>& sum) {
   if (target.count < SmallCount::kLimit && job.are_simple())
     return try_store_simple(job, target, sum);
   return try_store_estimate(job, target, {sum.high, 0, sum.high - sum.low});
@@ -144,19 +145,19 @@ __device__ __forceinline__ bool try_store(const Job& job, Target target,
 // A float32 head serves only short groups with narrow results.
 template <class Real>
 __device__ __forceinline__ bool try_store(const Job& job, Target target,
-                                          const HeadAndBracket<Real>& sum) {
+                                          const CompensatedSum<Real>& sum) {
   if (sizeof(Real) == 4 && job.are_simple()) return try_store_simple(job, target, sum);
   return try_store_estimate(job, target, estimate_of(sum));
 }
 
 template <class Real>
 __device__ __forceinline__ bool try_store(const Job& job, Target target,
-                                          const HeadAndBracket<Real>& sum,
-                                          const HeadAndBracket<Real>& weight) {
+                                          const CompensatedSum<Real>& sum,
+                                          const CompensatedSum<Real>& weight) {
   if constexpr (sizeof(Real) == 4) {
-    const Rounded rounded = try_round_ratio(sum, weight, job.result_kind);
+    const Rounded rounded = try_round_ratio(sum, weight, job.result_dtype);
     if (rounded.decided && job.correction == 0) {
-      store_as(job.result_kind, job.result, target.group * job.columns + target.output,
+      store_as(job.result_dtype, job.result, target.group * job.columns + target.output,
                rounded.bits);
       return true;
     }

@@ -2,30 +2,32 @@
 // result open, and a NaN always does; settle.cuh then goes on in float64.
 #pragma once
 
-#include "cuda/accumulate/bracket.cuh"
+#include "cuda/accumulate/interval.cuh"
 
 namespace reduce::cuda {
 
 // Of ends that are float32 results, or that round to a half type as the true ones do. A sum that
 // starts at +0 and does not round down never gives -0, so `high` has the right sign of zero.
-__device__ __forceinline__ Rounded try_round_ends(float low, float high, Kind kind) {
-  if (kind == Kind::kFloat32) return {std::bit_cast<uint32_t>(high), low == high};
+__device__ __forceinline__ Rounded try_round_ends(float low, float high, DType dtype) {
+  if (dtype == DType::kFloat32) return {std::bit_cast<uint32_t>(high), low == high};
   const uint32_t both =
-      kind == Kind::kFloat16
+      dtype == DType::kFloat16
           ? std::bit_cast<uint32_t>(__half2_raw(__floats2half2_rn(low, high)))
           : std::bit_cast<uint32_t>(__nv_bfloat162_raw(__floats2bfloat162_rn(low, high)));
   return {both >> 16, low <= high && both >> 16 == (both & 0xffff)};
 }
 
 // Encloses head + errors. Adding 0 makes an end that cancels +0, where rounding down gave -0.
-__device__ __forceinline__ Bracket<float> ends_of(float head, Bracket<float> errors) {
-  return {add_down(head, errors.low) + 0.0F, add_up(head, errors.high)};
+__device__ __forceinline__ Interval<float> ends_of(float leading, Interval<float> errors) {
+  return {add_down(leading, errors.low) + 0.0F, add_up(leading, errors.high)};
 }
 
-__device__ __forceinline__ Rounded try_round_sum(float head, Bracket<float> errors, Kind kind) {
-  if (kind == Kind::kFloat32) return try_round_ends(head + errors.low, head + errors.high, kind);
-  const Bracket<float> ends = ends_of(head, errors);
-  return try_round_ends(ends.low, ends.high, kind);
+__device__ __forceinline__ Rounded try_round_sum(float leading, Interval<float> errors,
+                                                 DType dtype) {
+  if (dtype == DType::kFloat32)
+    return try_round_ends(leading + errors.low, leading + errors.high, dtype);
+  const Interval<float> ends = ends_of(leading, errors);
+  return try_round_ends(ends.low, ends.high, dtype);
 }
 
 // Divides a float32 d by a count n < 2^18, so closely that the quotient is below, on or above a
@@ -49,8 +51,8 @@ class FloatCount {
     return fmaf(fmaf(-rough, count_, sum), reciprocal_, rough);
   }
 
-  __device__ __forceinline__ Bracket<float> remainder(float sum, float quotient) const {
-    return bracket_of_fma(-quotient, count_, sum);
+  __device__ __forceinline__ Interval<float> remainder(float sum, float quotient) const {
+    return interval_of_fma(-quotient, count_, sum);
   }
 
  private:
@@ -63,53 +65,55 @@ inline constexpr float kLeastFloatMean = 0x1p-100F;
 
 // A tie of a half type has 12 bits at most, which leaves 12 for the count. If their product is past
 // the largest float32, the sum is a last place or more from it, as the proof needs.
-__device__ __forceinline__ Rounded try_round_half_mean(const HeadAndBracket<float>& sum, int count,
-                                                       Kind kind) {
+__device__ __forceinline__ Rounded try_round_half_mean(const CompensatedSum<float>& sum, int count,
+                                                       DType dtype) {
   const FloatCount divisor(count);
-  const Bracket<float> ends = ends_of(sum.head, sum.errors);
+  const Interval<float> ends = ends_of(sum.leading, sum.errors);
   const float high = divisor.divide_closely(ends.high);
-  const Rounded rounded = try_round_ends(divisor.divide_closely(ends.low), high, kind);
+  const Rounded rounded = try_round_ends(divisor.divide_closely(ends.low), high, dtype);
   // bfloat16 has ties that are not normal in float32.
-  const bool is_moderate =
-      kind == Kind::kFloat16 || fabsf(high) >= kLeastFloatMean || (ends.low == 0 && ends.high == 0);
+  const bool is_moderate = dtype == DType::kFloat16 || fabsf(high) >= kLeastFloatMean ||
+                           (ends.low == 0 && ends.high == 0);
   return {rounded.bits, rounded.decided && is_moderate && count < 1 << 12};
 }
 
-// The exact mean is rough + rest / count, for a rest in that bracket. A unit is the last place of
+// The exact mean is rough + rest / count, for a rest in that interval. A unit is the last place of
 // `rough`. Within 16 units, a tie lies a whole number of quarter units from `rough`: 6 bits, which
 // leaves 18 for the count. Both ends lie that near if they agree, since between them lies
 // (head + errors.high) / count, which is within 6 units.
-__device__ __forceinline__ Rounded try_round_float_mean(const HeadAndBracket<float>& sum,
+__device__ __forceinline__ Rounded try_round_float_mean(const CompensatedSum<float>& sum,
                                                         int count) {
   const FloatCount divisor(count);
-  const float rough = divisor.divide_roughly(sum.head + sum.errors.high);
-  Bracket<float> rest = divisor.remainder(sum.head, rough);
+  const float rough = divisor.divide_roughly(sum.leading + sum.errors.high);
+  Interval<float> rest = divisor.remainder(sum.leading, rough);
   rest.merge(sum.errors);
-  const Rounded rounded = try_round_ends(rough + divisor.divide_closely(rest.low),
-                                         rough + divisor.divide_closely(rest.high), Kind::kFloat32);
+  const Rounded rounded =
+      try_round_ends(rough + divisor.divide_closely(rest.low),
+                     rough + divisor.divide_closely(rest.high), DType::kFloat32);
   const bool is_moderate = fabsf(rough) >= kLeastFloatMean || (rest.low == 0 && rest.high == 0);
   return {rounded.bits, rounded.decided && is_moderate && count < 1 << 18};
 }
 
-// Encloses a * b for all that lie in their brackets, where those of b are positive.
-__device__ __forceinline__ Bracket<float> times_positive(Bracket<float> a, Bracket<float> b) {
+// Encloses a * b for all that lie in their intervals, where those of b are positive.
+__device__ __forceinline__ Interval<float> times_positive(Interval<float> a, Interval<float> b) {
   return {__fmul_rd(a.low, a.low < 0 ? b.high : b.low),
           __fmul_ru(a.high, a.high < 0 ? b.low : b.high)};
 }
 
 // For any `rough`, sum / weight = rough + (sum - rough * weight) / weight, and each step here
 // encloses its part of that. It leaves ties open, and weights that may not be positive.
-__device__ __forceinline__ Rounded try_round_ratio(const HeadAndBracket<float>& sum,
-                                                   const HeadAndBracket<float>& weight, Kind kind) {
-  const Bracket<float> total = ends_of(weight.head, weight.errors);
-  const Bracket<float> reciprocal{__frcp_rd(total.high), __frcp_ru(total.low)};
-  const float rough = (sum.head + sum.errors.high) * reciprocal.low;
-  Bracket<float> rest = bracket_of_fma(-rough, weight.head, sum.head);
+__device__ __forceinline__ Rounded try_round_ratio(const CompensatedSum<float>& sum,
+                                                   const CompensatedSum<float>& weight,
+                                                   DType dtype) {
+  const Interval<float> total = ends_of(weight.leading, weight.errors);
+  const Interval<float> reciprocal{__frcp_rd(total.high), __frcp_ru(total.low)};
+  const float rough = (sum.leading + sum.errors.high) * reciprocal.low;
+  Interval<float> rest = interval_of_fma(-rough, weight.leading, sum.leading);
   rest.merge(sum.errors);
-  const Bracket<float>& errors = weight.errors;
-  rest.merge(times_positive(rough < 0 ? errors : Bracket<float>{-errors.high, -errors.low},
+  const Interval<float>& errors = weight.errors;
+  rest.merge(times_positive(rough < 0 ? errors : Interval<float>{-errors.high, -errors.low},
                             {fabsf(rough), fabsf(rough)}));
-  const Rounded rounded = try_round_sum(rough, times_positive(rest, reciprocal), kind);
+  const Rounded rounded = try_round_sum(rough, times_positive(rest, reciprocal), dtype);
   return {rounded.bits, rounded.decided && total.low > 0};
 }
 

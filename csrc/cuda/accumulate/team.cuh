@@ -30,7 +30,7 @@ __device__ __forceinline__ bool any_in_warp_or_team(int lanes, bool holds) {
 // Leaves every lane with the team's totals.
 template <class... Total>
 __device__ __forceinline__ void merge_in_team(int lanes, Total&... totals) {
-  merge_in_warp(smaller(lanes, kWarp), totals...);
+  merge_in_warp(min(lanes, kWarp), totals...);
   if (lanes <= kWarp) return;
   const auto merge_warps = [&]<class Own>(Own& total) {
     __shared__ __align__(8) char storage[kMaxTeam / kWarp * sizeof(Own)];
@@ -63,7 +63,7 @@ class Team {
          bundle.has(0); bundle.advance()) {
       add(reader.read(bundle));
     }
-    merge_lanes(smaller(lanes, kWarp));
+    merge_lanes(min(lanes, kWarp));
     if (lanes > kWarp) merge_warps(lanes / kWarp);
   }
 
@@ -87,7 +87,7 @@ class Team {
   template <class Rows>
   __device__ __forceinline__ void add(const Rows& loaded) {
     constexpr bool kSkips =
-        kHow == Combine::kExactSum && Reader::kKeepsAll && !std::is_same_v<Sum, Bracket<double>>;
+        kHow == Combine::kExactSum && Reader::kKeepsAll && !std::is_same_v<Sum, Interval<double>>;
     if constexpr (!Reader::kKeepsAll) count_.add(__popc(loaded.kept_rows));
 #pragma unroll
     for (int i = 0; i < Reader::kRows; ++i) {
@@ -137,9 +137,9 @@ class Team {
 // Calls `function` with an empty Sum for the job on this card.
 template <class Term, Combine kHow = Combine::kExactSum, class Function>
 void with_sum_type(const Context& context, const Job& job, const Function& function) {
-  static_assert(sizeof(HeadAndBracket<float>) == sizeof(Bracket<double>), "they share layouts");
+  static_assert(sizeof(CompensatedSum<float>) == sizeof(Interval<double>), "they share layouts");
   if constexpr (kHow == Combine::kExactSum && sizeof(Term) == 4) {
-    if (!brackets_in_float64(job, context.device())) return function(HeadAndBracket<float>{});
+    if (!intervals_in_float64(job, context.device())) return function(CompensatedSum<float>{});
   }
   function(Float64Sum<Term>{});
 }
@@ -159,12 +159,12 @@ template <class T, int kSlots, class Total>
 __device__ __forceinline__ unsigned store_totals(const Outputs& outputs, int item, int count,
                                                  const Total (&totals)[kSlots]) {
   uint64_t bits[kSlots];
-  unsigned open = 0;
+  unsigned undecided = 0;
   if constexpr (std::is_same_v<Total, Extremes<BitsOf<T>>>) {
     uint64_t highest[kSlots];
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      const Ends ends = float_ends(totals[slot], kKindOf<T>);
+      const LowAndHigh ends = float_extremes(totals[slot], kDTypeOf<T>);
       bits[slot] = outputs.or_fill(count, ends.lowest);
       highest[slot] = outputs.or_fill(count, ends.highest);
     }
@@ -174,20 +174,20 @@ __device__ __forceinline__ unsigned store_totals(const Outputs& outputs, int ite
     const auto round = [&](const auto&... divisor) {
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
-        const Rounded rounded = try_round(totals[slot], divisor..., kKindOf<T>);
+        const Rounded rounded = try_round(totals[slot], divisor..., kDTypeOf<T>);
         bits[slot] = outputs.or_fill(count, rounded.bits);
-        open |= rounded.decided ? 0U : 1U << slot;
+        undecided |= rounded.decided ? 0U : 1U << slot;
       }
     };
     // Several sums, or one of float64, are worth a branch around their division.
-    if constexpr (kSlots > 1 || sizeof(Total) > sizeof(HeadAndBracket<float>)) {
+    if constexpr (kSlots > 1 || sizeof(Total) > sizeof(CompensatedSum<float>)) {
       outputs.divisor_for(count) <= 1 ? round() : round(outputs.small_divisor_for(count));
     } else {
       round(outputs.small_divisor_for(count));
     }
     store_unit<T>(outputs.result, item, bits);
   }
-  return open;
+  return undecided;
 }
 
 // The shared memory in which a warp sums one output exactly.
@@ -234,7 +234,7 @@ struct ExactRoom {
   }
 };
 
-// For an output that its bracket left open: the whole warp reads the group again.
+// For an output that its interval left open: the whole warp reads the group again.
 template <class Reader>
 __device__ __noinline__ void redo_exactly(const Job& job, Unit unit, RowRange rows) {
   using Term = typename Reader::Term;

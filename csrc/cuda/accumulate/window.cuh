@@ -54,7 +54,7 @@ class Window {
   using Ops = BinOps<Combine::kExactSum, Real>;
   using Bits = BitsOf<Real>;
   using Integer = std::make_signed_t<Bits>;
-  static constexpr Format kFormat = format_of(kKindOf<Real>);
+  static constexpr Format kFormat = format_of(kDTypeOf<Real>);
   static constexpr int kSliceBits = kFormat.fraction_bits;
   // A term adds at most 2^(kSliceBits - 1) to a slice, which so stays under half its range.
   static constexpr int kBundleBudget = (1 << (8 * sizeof(Bits) - 1 - kSliceBits)) / kRows;
@@ -62,7 +62,7 @@ class Window {
   static constexpr int kHighestTop = kFormat.special_exponent() - 2;
   static constexpr Real kTooLarge = static_cast<Real>(sizeof(Real) == 4 ? 0x1p125 : 0x1p1021);
   // The 1 is for a term at the edge of a packed run.
-  static_assert(kFitsCarryBudget<kLongThreads, larger(kRows, kSlices) * kSlots + 1>);
+  static_assert(kFitsCarryBudget<kLongThreads, max(kRows, kSlices) * kSlots + 1>);
 
   template <class Loaded, class Visit>
   static __device__ __forceinline__ void for_each_term(Loaded& loaded, const Visit& visit) {
@@ -85,7 +85,7 @@ class Window {
 
   // The lowest normal splitter has the last bit of a subnormal, and so takes all that is left.
   __device__ __forceinline__ int field_of_splitter(int slice) const {
-    return larger(top_ - slice * kSliceBits, 1);
+    return max(top_ - slice * kSliceBits, 1);
   }
 
   // Any higher top is right too. A warp waits for each of its threads that moves, which they often
@@ -100,7 +100,7 @@ class Window {
       if (spread >= kWideSpread) needed = highest + kWideSpread;
     }
 #endif
-    return smaller(needed + kWindowHeadroom, kHighestTop);
+    return min(needed + kWindowHeadroom, kHighestTop);
   }
 
   // At least every |term|, and unlike a maximum it keeps a NaN.
@@ -121,7 +121,7 @@ class Window {
       if (size < ceiling_ && bundles_left_ != 0) return true;
     }
     if (direct_bundles_ > 0 || !(size < kTooLarge)) {
-      direct_bundles_ = larger(direct_bundles_ - 1, 0);
+      direct_bundles_ = max(direct_bundles_ - 1, 0);
       ceiling_ = 0;
       return false;
     }

@@ -1,6 +1,6 @@
 // Sums of whole groups that lie along any axes. Threads lie along whichever axis is adjacent in
-// memory, and bracket their sums. Where that leaves the card idle, several blocks share each unit,
-// and a second kernel merges their brackets. Warps read again the outputs that are left open.
+// memory, and interval their sums. Where that leaves the card idle, several blocks share each unit,
+// and a second kernel merges their intervals. Warps read again the outputs that are left open.
 #include "cuda/accumulate/team.cuh"
 #include "cuda/read/axes.cuh"
 
@@ -29,7 +29,7 @@ inline constexpr bool kIsExact = std::is_integral_v<typename Reader::Term>;
 
 // Adds a warp's exact sum to those of the other helpers. True for the last, which gets the total.
 //
-// Every helper has merged the same brackets in the same order, so all find the same outputs open,
+// Every helper has merged the same intervals in the same order, so all find the same outputs open,
 // and all arrive here. Each may have stored a guess for this output. But the lane that stored it is
 // the one that counts here, after a fence, so the last helper's result comes after every guess.
 //
@@ -47,16 +47,16 @@ __device__ __forceinline__ bool is_last_helper(unsigned long long* words, int co
 // The warp sums exactly the outputs that its lanes left `open`: a bit for each from `first` on. It
 // is one of gridDim.y helpers. Not inlined, as it is rare.
 template <class Reader>
-__device__ __noinline__ void redo_open(const Job& job, const Spacing<Reader>& spacing,
-                                       typename Reader::Index first, unsigned open) {
+__device__ __noinline__ void redo_undecided(const Job& job, const Spacing<Reader>& spacing,
+                                            typename Reader::Index first, unsigned undecided) {
   using Term = typename Reader::Term;
   using Room = ExactRoom<Term>;
   constexpr unsigned kStep = kWarp * Reader::kLoads;
   Room& room = Room::of_warp();
-  for (unsigned waiting = __ballot_sync(kWholeWarp, open != 0); waiting != 0;) {
+  for (unsigned waiting = __ballot_sync(kWholeWarp, undecided != 0); waiting != 0;) {
     const int lane = pop_lane(waiting);
     const auto lanes_first = __shfl_sync(kWholeWarp, first, lane);
-    for (unsigned outputs = __shfl_sync(kWholeWarp, open, lane); outputs != 0;) {
+    for (unsigned outputs = __shfl_sync(kWholeWarp, undecided, lane); outputs != 0;) {
       const auto output = lanes_first + pop_lane(outputs);
       room.clear(1);
       int budget = Room::kBudget;
@@ -85,18 +85,19 @@ __device__ __forceinline__ void finish(const Job& job, const Spacing<Reader>& sp
   if constexpr (kIsExact<Reader>) {
     if (stores) store_total(job, target(), totals[0]);
   } else {
-    unsigned open = 0;
+    unsigned undecided = 0;
     if constexpr (std::is_same_v<Reader, AnyReader<double>>) {
-      if (stores && !try_store(job, target(), totals[0])) open = 1;
+      if (stores && !try_store(job, target(), totals[0])) undecided = 1;
     } else if (stores) {
       const auto store = [&]<class Result>(Result /*zero*/) {
         return store_totals<Result>(spacing.outputs, static_cast<int>(item),
                                     static_cast<int>(spacing.view.row_count), totals);
       };
       using T = typename Reader::Element;
-      open = spacing.outputs.result_kind == kKindOf<T> ? store(T{}) : store(float{});
+      undecided = spacing.outputs.result_dtype == kDTypeOf<T> ? store(T{}) : store(float{});
     }
-    if (__any_sync(kWholeWarp, open != 0)) redo_open(job, spacing, item * kSlots, open);
+    if (__any_sync(kWholeWarp, undecided != 0))
+      redo_undecided(job, spacing, item * kSlots, undecided);
   }
 }
 
@@ -107,7 +108,7 @@ __device__ __forceinline__ void merge_lanes(Sums& sums, int across, int span) {
     for (int distance = across; distance < end; distance *= 2)
       sums.merge(cub::ShuffleIndex<kWarp>(sums, lane_in_warp() ^ distance, kWholeWarp));
   };
-  in_warp(smaller(span, kWarp));
+  in_warp(min(span, kWarp));
   if (span <= kWarp) return;
   Sums* own = dynamic_shared<Sums>() + thread_in_block() / kWarp * across;
   if (lane_in_warp() < across) own[lane_in_warp()] = sums;
@@ -162,7 +163,7 @@ __global__ void __maxnreg__(kTeamRegisters)
                   const __grid_constant__ Job job) {
   using Total = typename Reader::Total;
   constexpr int kLoads =
-      sizeof(Total) > sizeof(Bracket<double>) ? kPartialsPerThread / 2 : kPartialsPerThread;
+      sizeof(Total) > sizeof(Interval<double>) ? kPartialsPerThread / 2 : kPartialsPerThread;
   const int lanes = 1 << lanes_log2;
   const int lane = thread_in_block() & (lanes - 1);
   const auto output = static_cast<typename Reader::Index>(thread_in_grid() >> lanes_log2);
@@ -196,13 +197,13 @@ size_t room_bytes(int threads) {
 
 // Sets the lanes and sharers, and returns the threads of a block.
 template <class Reader>
-int spread_threads(const Context& context, const Nesting& nesting, Spacing<Reader>& spacing) {
+int spread_threads(const Context& context, const NdLayout& nd_layout, Spacing<Reader>& spacing) {
   const auto units = static_cast<int64_t>(spacing.units);
-  const int64_t loads = ceil_div(nesting.rows.size(), Reader::kLoadRows);
-  const int64_t load_bytes = size_of(spacing.view.kind) * Reader::kLoadRows * Reader::kSlots;
-  if (!runs_along_rows(nesting)) {
+  const int64_t loads = ceil_div(nd_layout.rows.size(), Reader::kLoadRows);
+  const int64_t load_bytes = size_of(spacing.view.dtype) * Reader::kLoadRows * Reader::kSlots;
+  if (!runs_along_rows(nd_layout)) {
     const int64_t line = std::clamp<int64_t>(kAxesLineBytes / load_bytes, 1, kWarp);
-    spacing.across_log2 = ceil_log2(smaller(line, nesting.outputs.axis[0].size / Reader::kSlots));
+    spacing.across_log2 = ceil_log2(min(line, nd_layout.outputs.axis[0].size / Reader::kSlots));
   }
   const int64_t resident = context.multiprocessors() * kAxesThreadsPerSm;
   constexpr int kWaveThreadsPerSm =
@@ -228,27 +229,27 @@ int spread_threads(const Context& context, const Nesting& nesting, Spacing<Reade
   }
   // Small launches take small blocks, to reach more multiprocessors.
   const bool small = all_threads < context.multiprocessors() * kShortThreads;
-  return larger(span(), small ? kWarp : kShortThreads);
+  return max(span(), small ? kWarp : kShortThreads);
 }
 
 template <class Reader>
-void run(Context& context, const Job& job, const Nesting& nesting) {
+void run(Context& context, const Job& job, const NdLayout& nd_layout) {
   using Index = typename Reader::Index;
   using Total = typename Reader::Total;
   const int64_t outputs = job.groups * job.columns;
   Spacing<Reader> spacing{.units = static_cast<Index>(outputs / Reader::kSlots),
                           .outputs = job,
                           .view = {job.values.data,
-                                   job.values.kind,
+                                   job.values.dtype,
                                    static_cast<Index>(job.rows),
-                                   {nesting.outputs, Reader::kSlots},
-                                   {nesting.rows, Reader::kLoadRows}}};
-  const int threads = spread_threads(context, nesting, spacing);
+                                   {nd_layout.outputs, Reader::kSlots},
+                                   {nd_layout.rows, Reader::kLoadRows}}};
+  const int threads = spread_threads(context, nd_layout, spacing);
   const bool merges_warps = spacing.across_log2 + spacing.lanes_log2 > ceil_log2(kWarp);
   const size_t merge_bytes =
       merges_warps ? (threads / kWarp << spacing.across_log2) * Reader::kSlots * sizeof(Total) : 0;
   const LaunchShape shape{ceil_div(outputs / Reader::kSlots, threads >> spacing.lanes_log2),
-                          threads, larger(merge_bytes, room_bytes<Reader>(threads)), false,
+                          threads, max(merge_bytes, room_bytes<Reader>(threads)), false,
                           spacing.sharers};
   auto kernel = sum_along_axes<Reader, Total>;
   if constexpr (sizeof(typename Reader::Term) == 4)
@@ -272,8 +273,7 @@ void run(Context& context, const Job& job, const Nesting& nesting) {
   launch(context, kernel, shape, spacing, job);
   // Helpers take a warp for each output, as is_last_helper() needs.
   const int lanes_log2 = ceil_log2(
-      helpers > 1 ? kWarp
-                  : smaller<int64_t>(kWarp, ceil_div(spacing.sharers, kPartialsPerThread / 2)));
+      helpers > 1 ? kWarp : min<int64_t>(kWarp, ceil_div(spacing.sharers, kPartialsPerThread / 2)));
   launch(context, merge_sharers<Reader>,
          {ceil_div(outputs << lanes_log2, kShortThreads), kShortThreads,
           room_bytes<Reader>(kShortThreads), true, helpers},
@@ -283,18 +283,18 @@ void run(Context& context, const Job& job, const Nesting& nesting) {
 }  // namespace
 
 void reduce_by_axes(Context& context, const Job& job) {
-  const Nesting nesting = nesting_of(job);
-  const AxesLoad load = axes_load_for(job, nesting);
-  if (job.combine == Combine::kIntegerSum) return run<AnyReader<uint64_t>>(context, job, nesting);
-  if (load == AxesLoad::kAny) return run<AnyReader<double>>(context, job, nesting);
-  with_float_type(job.values.kind, [&]<class T>(T /*zero*/) {
+  const NdLayout nd_layout = nd_layout_of(job);
+  const AxesLoad load = axes_load_for(job, nd_layout);
+  if (job.combine == Combine::kIntegerSum) return run<AnyReader<uint64_t>>(context, job, nd_layout);
+  if (load == AxesLoad::kAny) return run<AnyReader<double>>(context, job, nd_layout);
+  with_float_type(job.values.dtype, [&]<class T>(T /*zero*/) {
     if constexpr (sizeof(T) < 8) {
-      if (load == AxesLoad::kQuads) return run<PackReader<T, 1, 4>>(context, job, nesting);
+      if (load == AxesLoad::kQuads) return run<PackReader<T, 1, 4>>(context, job, nd_layout);
     }
-    if (load == AxesLoad::kPairs) return run<PackReader<T, 1, 2>>(context, job, nesting);
+    if (load == AxesLoad::kPairs) return run<PackReader<T, 1, 2>>(context, job, nd_layout);
     if (load == AxesLoad::kRows)
-      return run<PackReader<T, 16 / sizeof(T), 1>>(context, job, nesting);
-    run<PackReader<T, 1, 1>>(context, job, nesting);
+      return run<PackReader<T, 16 / sizeof(T), 1>>(context, job, nd_layout);
+    run<PackReader<T, 1, 1>>(context, job, nd_layout);
   });
 }
 

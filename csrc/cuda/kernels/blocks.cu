@@ -27,8 +27,7 @@ __device__ __forceinline__ int64_t group_at(const Groups& segments, int64_t row)
 #pragma unroll
       for (int64_t way = 1; way < 1 << kWaysLog2; ++way) {
         const int64_t candidate = group + (way << shift);
-        ways +=
-            (offsets[smaller(candidate, segments.groups)] <= row) & (candidate < segments.groups);
+        ways += (offsets[min(candidate, segments.groups)] <= row) & (candidate < segments.groups);
       }
       return ways;
     };
@@ -52,7 +51,7 @@ __device__ __forceinline__ Probe look_at(const Job& job, const Split& split, int
 // at least as long as the probes' spacing, so it covers the first probe at or after its start.
 __device__ __forceinline__ RowRange probes_of_block(const Split& split) {
   const int64_t end = split.probes.first_from((blockIdx.z + 1) * split.part_rows) + 1;
-  return {split.probes.first_from(blockIdx.z * split.part_rows), smaller(end, split.probes.count)};
+  return {split.probes.first_from(blockIdx.z * split.part_rows), min(end, split.probes.count)};
 }
 
 __device__ __noinline__ void find_long_groups(const Job& job, const Split& split) {
@@ -91,7 +90,7 @@ class PartsOfBlock {
       }
       const int64_t group = __shfl_sync(kWholeWarp, owner, pop_lane(found));
       const RowRange rows = job_.rows_of(group);
-      probes_passed_ = static_cast<int>(smaller(probes.first_from(rows.end), end) - first);
+      probes_passed_ = static_cast<int>(min(probes.first_from(rows.end), end) - first);
       part = {group, clipped(rows), blockIdx.z + probes.first_from(rows.begin)};
       if (part.rows.size() > 0) return true;
     }
@@ -101,7 +100,7 @@ class PartsOfBlock {
  private:
   __device__ __forceinline__ RowRange clipped(RowRange rows) const {
     const int64_t begin = blockIdx.z * split_.part_rows;
-    return {larger(rows.begin, begin), smaller(rows.end, begin + split_.part_rows)};
+    return {max(rows.begin, begin), min(rows.end, begin + split_.part_rows)};
   }
 
   const Job& job_;
@@ -162,7 +161,7 @@ __global__ void __launch_bounds__(kLongThreads, kLongBlocksPerSm)
       if (kept != 0) bins.count(0, kept);
     }
     const int64_t first = tile * bins.sums;
-    bins.publish(static_cast<int>(smaller<int64_t>(bins.sums, partials.sums - first)),
+    bins.publish(static_cast<int>(min<int64_t>(bins.sums, partials.sums - first)),
                  [&](int sum, int word, int64_t total) {
                    partials.at(part.record, first + sum)[word] = total;
                  });
@@ -180,18 +179,18 @@ Split split_of(const Context& context, const Job& job, const Tiling& tiling) {
   const int64_t waves =
       uneven ? std::clamp<int64_t>(lists * steps / (resident * kStepsPerWaveBlock), 1, kMaxWaves)
              : 1;
-  const int64_t blocks = larger<int64_t>(1, smaller(resident * waves / lists, steps));
+  const int64_t blocks = max<int64_t>(1, min(resident * waves / lists, steps));
   Split split{.only_if = context.only_if};
   if (job.is_ragged()) {
     split.probes.spacing_log2 = long_rows_log2(job);
     split.probes.count = split.probes.first_from(job.rows);
   }
   const int64_t grain = job.is_ragged() ? split.probes.spacing() : tiling.step_rows;
-  const int64_t parts = larger(job.is_ragged() ? blocks : 1,
-                               ceil_div(job.rows, kMaxPartElements / tiling.sums.value));
-  split.part_rows = larger<int64_t>(1, ceil_div(job.rows, parts * grain)) * grain;
-  split.parts = larger<int64_t>(1, ceil_div(job.rows, split.part_rows));
-  split.sharers = job.is_ragged() ? 1 : larger<int64_t>(1, blocks / split.parts);
+  const int64_t parts =
+      max(job.is_ragged() ? blocks : 1, ceil_div(job.rows, kMaxPartElements / tiling.sums.value));
+  split.part_rows = max<int64_t>(1, ceil_div(job.rows, parts * grain)) * grain;
+  split.parts = max<int64_t>(1, ceil_div(job.rows, split.part_rows));
+  split.sharers = job.is_ragged() ? 1 : max<int64_t>(1, blocks / split.parts);
   if (split.records_per_group() > kMaxParts)
     throw std::length_error("torch_reduce: too many rows for CUDA");
   return split;

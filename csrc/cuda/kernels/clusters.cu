@@ -1,6 +1,6 @@
 // A few plain narrow groups that one multiprocessor is slow over, yet so short that a second launch
-// would be much of their time. A cluster of blocks takes one column of one group. Its warps bracket
-// a strip each, and send that to the first block.
+// would be much of their time. A cluster of blocks takes one column of one group. Its warps
+// interval a strip each, and send that to the first block.
 #include "cuda/kernels/team_layout.cuh"
 
 namespace reduce::cuda {
@@ -71,8 +71,8 @@ __device__ __noinline__ void redo(const Job& job, Unit unit, int rows) {
 // blockIdx.x is the item, which is one column of one group.
 template <class T, class Sum>
 __global__ void __launch_bounds__(kClusterThreads)
-    sum_in_cluster(const __grid_constant__ PlainView view, FastDivisor<int> columns, int strip_rows,
-                   const __grid_constant__ Job job) {
+    sum_in_cluster(const __grid_constant__ StridedView view, FastDivisor<int> columns,
+                   int strip_rows, const __grid_constant__ Job job) {
 #if __CUDA_ARCH__ >= 900
   __shared__ __align__(16) char storage[sizeof(Mailbox<Sum>)];
   auto& mailbox = *reinterpret_cast<Mailbox<Sum>*>(storage);
@@ -81,9 +81,9 @@ __global__ void __launch_bounds__(kClusterThreads)
   const Unit unit{columns.quotient(item), columns.remainder(item), false};
   const auto rows = static_cast<int>(checked_rows(view, unit.group).end);
   const auto warp = static_cast<int>(blockIdx.y * kClusterThreads + threadIdx.x) / kWarp;
-  Team<PlainReader<T, 1>, Combine::kExactSum, Sum> team;
+  Team<StridedReader<T, 1>, Combine::kExactSum, Sum> team;
   team.reduce({view, static_cast<int>(unit.group), static_cast<int>(unit.number)},
-              {warp * strip_rows, smaller(rows, (warp + 1) * strip_rows)}, kWarp);
+              {warp * strip_rows, min(rows, (warp + 1) * strip_rows)}, kWarp);
   mailbox.finish_opening();
   if (lane_in_warp() == 0) mailbox.send(warp, team.totals()[0]);
   // The others may end: they send from registers, and this warp keeps its block until all arrive.
@@ -94,8 +94,9 @@ __global__ void __launch_bounds__(kClusterThreads)
 #pragma unroll
   for (int k = kWarp; k < kWarps; k += kWarp) total[0].merge(mailbox.sums[k + lane_in_warp()]);
   merge_in_warp(kWarp, total[0]);
-  const bool open = lane_in_warp() == 0 && store_totals<T>(view.outputs, item, rows, total) != 0;
-  if (__any_sync(kWholeWarp, open)) redo<T>(job, unit, rows);
+  const bool undecided =
+      lane_in_warp() == 0 && store_totals<T>(view.outputs, item, rows, total) != 0;
+  if (__any_sync(kWholeWarp, undecided)) redo<T>(job, unit, rows);
 #endif
 }
 
@@ -122,9 +123,9 @@ void reduce_by_clusters(Context& context, const Job& job) {
                           .shared_bytes = sizeof(ExactRoom<float>),
                           .blocks_y = kClusterBlocks,
                           .is_clustered = true};
-  with_narrow_type(job.values.kind, [&]<class T>(T /*zero*/) {
+  with_narrow_type(job.values.dtype, [&]<class T>(T /*zero*/) {
     with_sum_type<float>(context, job, [&](auto sum) {
-      launch(context, sum_in_cluster<T, decltype(sum)>, shape, *plain_view(job),
+      launch(context, sum_in_cluster<T, decltype(sum)>, shape, *strided_view(job),
              FastDivisor<int>(static_cast<int>(job.columns)), strip_rows, job);
     });
   });

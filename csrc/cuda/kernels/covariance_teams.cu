@@ -8,14 +8,14 @@ namespace {
 
 constexpr int kColumns = kPointColumns;
 constexpr int kProducts = OuterTerm::outputs(kColumns);
-using Centre = Pack<double, kColumns>;
+using Center = Pack<double, kColumns>;
 
-// A Bracket serves for narrow values with results of their type. The products then lie within
+// A Interval serves for narrow values with results of their type. The products then lie within
 // 2^±600, so it neither overflows nor underflows. Larger totals leave room for fewer rows.
 template <class Total>
-constexpr bool kIsBracket = std::is_same_v<Total, Bracket<double>>;
+constexpr bool kIsInterval = std::is_same_v<Total, Interval<double>>;
 template <class T, class Total>
-using PointsFor = OwnPoints<T, kIsBracket<Total> ? kRowsPerLane : kRowsPerLane / 2>;
+using PointsFor = OwnPoints<T, kIsInterval<Total> ? kRowsPerLane : kRowsPerLane / 2>;
 
 // What lay_out_teams() asks of a reader.
 struct StandInReader {
@@ -38,10 +38,10 @@ struct Group {
 template <class T, class Total>
 __device__ __forceinline__ unsigned store_products(const Job& job, const Group& group,
                                                    PointsFor<T, Total>& points, bool is_again,
-                                                   const Centre& centre) {
+                                                   const Center& center) {
   Totals<Total, kProducts> totals;
   points.for_each(is_again, [&](const auto& point) {
-    const Centre offset = Centre::of([&](int c) { return as_double(point[c]) - centre[c]; });
+    const Center offset = Center::of([&](int c) { return as_double(point[c]) - center[c]; });
 #pragma unroll
     for (int first = 0, k = 0; first < kColumns; ++first) {
 #pragma unroll
@@ -52,84 +52,84 @@ __device__ __forceinline__ unsigned store_products(const Job& job, const Group& 
   merge_in_team(group.lanes, totals);
   if (!group.stores) return 0;
   const auto columns = static_cast<int>(job.columns);
-  const Kind kind = kIsBracket<Total> ? kKindOf<T> : job.result_kind;
+  const DType dtype = kIsInterval<Total> ? kDTypeOf<T> : job.result_dtype;
   void* matrix =
-      static_cast<char*>(job.result) + int64_t{group.number} * (columns * columns * size_of(kind));
+      static_cast<char*>(job.result) + int64_t{group.number} * (columns * columns * size_of(dtype));
   const SmallCount divisor = job.small_divisor_for(group.kept);
   const bool fills = job.divisor_for(group.kept) <= 0;
-  unsigned open = 0;
+  unsigned undecided = 0;
 #pragma unroll
   for (int first = 0, k = 0; first < kColumns; ++first) {
 #pragma unroll
     for (int second = 0; second <= first; ++second, ++k) {
       if (first >= columns) continue;
       const Rounded rounded =
-          fills ? Rounded{job.fill, true} : try_round(totals.slot[k], divisor, kind);
-      open |= rounded.decided ? 0U : 1U << k;
-      store_as(kind, matrix, first * columns + second, rounded.bits);
-      if (first != second) store_as(kind, matrix, second * columns + first, rounded.bits);
+          fills ? Rounded{job.fill, true} : try_round(totals.slot[k], divisor, dtype);
+      undecided |= rounded.decided ? 0U : 1U << k;
+      store_as(dtype, matrix, first * columns + second, rounded.bits);
+      if (first != second) store_as(dtype, matrix, second * columns + first, rounded.bits);
     }
   }
-  return open;
+  return undecided;
 }
 
-// On a lattice, most products cancel to zero, which no bracket of rounded sums settles.
+// On a lattice, most products cancel to zero, which no interval of rounded sums settles.
 template <class T>
 __device__ __noinline__ unsigned store_products_with_errors(const Job& job, Group group,
-                                                            Centre centre) {
-  PointsFor<T, HeadAndBracket<double>> points(job, group.number, group.begin, group.rows,
+                                                            Center center) {
+  PointsFor<T, CompensatedSum<double>> points(job, group.number, group.begin, group.rows,
                                               group.lanes);
-  return store_products<T, HeadAndBracket<double>>(job, group, points, /*is_again=*/false, centre);
+  return store_products<T, CompensatedSum<double>>(job, group, points, /*is_again=*/false, center);
 }
 
-// Stores the means, and says whether they and the centre are settled.
+// Stores the means, and says whether they and the center are settled.
 template <class T, class Total, class Sum>
 __device__ __forceinline__ bool store_means(const Job& job, const Group& group,
-                                            const Totals<Sum, kColumns>& sums, Centre& centre) {
+                                            const Totals<Sum, kColumns>& sums, Center& center) {
   const auto columns = static_cast<int>(job.columns);
-  const Kind kind = kIsBracket<Total> ? kKindOf<T> : job.result_kind;
+  const DType dtype = kIsInterval<Total> ? kDTypeOf<T> : job.result_dtype;
   const SmallCount divisor = job.small_divisor_for(group.kept);
-  bool is_settled = true;
+  bool is_decided = true;
 #pragma unroll
   for (int c = 0; c < kColumns; ++c) {
     const Sum& sum = sums.slot[c];
     uint64_t bits = 0;
-    if constexpr (std::is_same_v<Sum, Bracket<double>>) {
+    if constexpr (std::is_same_v<Sum, Interval<double>>) {
       // Only an exact sum settles a float64. By SmallCount's proof, that may be rounded again.
-      is_settled &= !(sum.low < sum.high);
-      centre.element[c] = (sum.high + 0.0) / divisor.value();
-      bits = round_to(centre[c], kind);
+      is_decided &= !(sum.low < sum.high);
+      center.element[c] = (sum.high + 0.0) / divisor.value();
+      bits = round_to(center[c], dtype);
     } else {
-      const Rounded precise = try_round(sum, divisor, Kind::kFloat64);
-      const Rounded mean = kind == Kind::kFloat64 ? precise : try_round(sum, divisor, kind);
-      is_settled &= precise.decided && mean.decided;
-      centre.element[c] = std::bit_cast<double>(precise.bits);
+      const Rounded precise = try_round(sum, divisor, DType::kFloat64);
+      const Rounded mean = dtype == DType::kFloat64 ? precise : try_round(sum, divisor, dtype);
+      is_decided &= precise.decided && mean.decided;
+      center.element[c] = std::bit_cast<double>(precise.bits);
       bits = mean.bits;
     }
     if (group.stores && c < columns)
-      store_as(kind, job.result, int64_t{group.number} * columns + c,
+      store_as(dtype, job.result, int64_t{group.number} * columns + c,
                job.or_fill(group.kept, bits));
   }
-  if constexpr (std::is_same_v<Sum, Bracket<double>>) return is_settled;
-  // Each lane has rounded the centre for itself. Near overflow, a two_sum() may fail in only some.
-  IntegerSum<int> unsettled{is_settled ? 0 : 1};
-  merge_in_team(group.lanes, unsettled);
-  return unsettled.sum == 0;
+  if constexpr (std::is_same_v<Sum, Interval<double>>) return is_decided;
+  // Each lane has rounded the center for itself. Near overflow, a two_sum() may fail in only some.
+  IntegerSum<int> undecided{is_decided ? 0 : 1};
+  merge_in_team(group.lanes, undecided);
+  return undecided.sum == 0;
 }
 
-// The warp does what is `open` as any other job, for which the centre must be in memory.
+// The warp does what is `open` as any other job, for which the center must be in memory.
 __device__ __noinline__ void help_covariances(const TeamLayout& layout, const Job& means,
-                                              const Job& products, unsigned open) {
+                                              const Job& products, unsigned undecided) {
   const auto columns = static_cast<int>(means.columns);
-  help_teams<TermReader<ValueTerm, 1>, Combine::kExactSum>(means, layout, thread_in_grid(), columns,
-                                                           open != 0 ? (1U << columns) - 1 : 0);
+  help_teams<TermReader<ValueTerm, 1>, Combine::kExactSum>(
+      means, layout, thread_in_grid(), columns, undecided != 0 ? (1U << columns) - 1 : 0);
   __syncwarp();
   help_teams<TermReader<OuterTerm, 1>, Combine::kExactSum>(products, layout, thread_in_grid(),
-                                                           kProducts, open);
+                                                           kProducts, undecided);
 }
 
 template <class T, class Total>
-__global__ void __maxnreg__(kIsBracket<Total> ? kPointTeamRegisters : 2 * kTeamRegisters)
+__global__ void __maxnreg__(kIsInterval<Total> ? kPointTeamRegisters : 2 * kTeamRegisters)
     find_covariances(const __grid_constant__ TeamLayout layout, const __grid_constant__ Job means,
                      const __grid_constant__ Job products) {
   let_successor_start();
@@ -148,15 +148,15 @@ __global__ void __maxnreg__(kIsBracket<Total> ? kPointTeamRegisters : 2 * kTeamR
   merge_in_team(lanes, sums, kept);
 
   const Group group{work.group, work.begin, work.count, lanes, kept.sum, is_first && work.fits};
-  Centre centre;
-  const bool is_settled = store_means<T, Total>(means, group, sums, centre) && work.fits;
-  unsigned open = store_products<T, Total>(products, group, points, /*is_again=*/true, centre);
-  if constexpr (kIsBracket<Total>) {
-    if (any_in_warp_or_team(lanes, open != 0))
-      open = store_products_with_errors<T>(products, group, centre);
+  Center center;
+  const bool is_decided = store_means<T, Total>(means, group, sums, center) && work.fits;
+  unsigned undecided = store_products<T, Total>(products, group, points, /*is_again=*/true, center);
+  if constexpr (kIsInterval<Total>) {
+    if (any_in_warp_or_team(lanes, undecided != 0))
+      undecided = store_products_with_errors<T>(products, group, center);
   }
-  if (is_first && !is_settled) open = (1U << OuterTerm::outputs(means.columns)) - 1;
-  if (__any_sync(kWholeWarp, open != 0)) help_covariances(layout, means, products, open);
+  if (is_first && !is_decided) undecided = (1U << OuterTerm::outputs(means.columns)) - 1;
+  if (__any_sync(kWholeWarp, undecided != 0)) help_covariances(layout, means, products, undecided);
 }
 
 }  // namespace
@@ -165,13 +165,13 @@ void reduce_by_covariance_teams(Context& context, const Job& means, const Job& p
   auto [layout, shape] = lay_out_teams<StandInReader, Combine::kExactSum>(
       context, means, kPointTeamLanes, kPointTeamLanes);
   shape.shared_bytes = shape.threads / kWarp * sizeof(ExactRoom<double>);
-  with_float_type(means.values.kind, [&]<class T>(T /*zero*/) {
+  with_float_type(means.values.dtype, [&]<class T>(T /*zero*/) {
     if constexpr (sizeof(T) < 8) {
-      if (means.result_kind == kKindOf<T>)
-        return launch(context, find_covariances<T, Bracket<double>>, shape, layout, means,
+      if (means.result_dtype == kDTypeOf<T>)
+        return launch(context, find_covariances<T, Interval<double>>, shape, layout, means,
                       products);
     }
-    launch(context, find_covariances<T, HeadAndBracket<double>>, shape, layout, means, products);
+    launch(context, find_covariances<T, CompensatedSum<double>>, shape, layout, means, products);
   });
 }
 

@@ -64,8 +64,8 @@ void CudaBackend::group(const Groups& index, int64_t* order, int64_t* offsets) {
     launch(context_, make_keys<Key, Row>, one_thread_each(count), index, keys.Current(),
            rows.Current());
     if (count > 0) sort_stably(context_, keys, rows, count, bits);
-    launch(context_, write_groups<Key, Row>, one_thread_each(larger(count, index.groups + 1)),
-           index, keys.Current(), rows.Current(), order, offsets);
+    launch(context_, write_groups<Key, Row>, one_thread_each(max(count, index.groups + 1)), index,
+           keys.Current(), rows.Current(), order, offsets);
   });
 }
 

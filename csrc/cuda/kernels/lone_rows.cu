@@ -1,6 +1,6 @@
 // Sums and means of segments with one row at most, as the transpose of a permutation has. Each is
 // just its row, rounded, so a thread can take quads of several segments at once.
-#include "cuda/read/listed_rows.cuh"
+#include "cuda/read/gathered_rows.cuh"
 
 namespace reduce::cuda {
 namespace {
@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kSimpleThreads)
   const auto items = static_cast<int>(job.groups * units.value);
   const auto first = static_cast<int>(blockIdx.x * kSimpleThreads * kQuads + threadIdx.x);
   const Numbers item =
-      Numbers::of([&](int i) { return smaller(first + i * kSimpleThreads, items - 1); });
+      Numbers::of([&](int i) { return min(first + i * kSimpleThreads, items - 1); });
   const Numbers group =
       Numbers::of([&](int i) { return static_cast<int>(units.quotient(item[i])); });
   const auto column = [&](int i) {
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kSimpleThreads)
       // Adding zero makes an exact zero positive.
       const float value =
           has_tie(ties[i] >> column(i) % kTiesPerByte, k) ? as_real(quads[i][k]) + 0.0F : 0;
-      bits[k] = job.or_fill(count[i], round_to(value, kKindOf<Result>));
+      bits[k] = job.or_fill(count[i], round_to(value, kDTypeOf<Result>));
     }
     if (first + i * kSimpleThreads < items) store_unit<Result>(job.result, item[i], bits);
   }
@@ -66,8 +66,8 @@ __global__ void __launch_bounds__(kSimpleThreads)
 
 OnlyIf copy_lone_rows(Context& context, const Job& segments, const int* is_crowded) {
   const int64_t units = segments.columns / 4;
-  with_narrow_type(segments.values.kind, [&]<class T>(T /*zero*/) {
-    with_narrow_type(segments.result_kind, [&]<class Result>(Result /*zero*/) {
+  with_narrow_type(segments.values.dtype, [&]<class T>(T /*zero*/) {
+    with_narrow_type(segments.result_dtype, [&]<class Result>(Result /*zero*/) {
       launch(context, round_lone_rows<T, Result>,
              one_thread_each(ceil_div(segments.groups * units, kQuads)), segments,
              FastDivisor<int64_t>(units), is_crowded);

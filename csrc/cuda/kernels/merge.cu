@@ -7,8 +7,8 @@ namespace reduce::cuda {
 namespace {
 
 // Of limbs whose weights are normal numbers, with room above.
-__device__ __forceinline__ Bracket<double> bracket_of(ExactView limbs) {
-  Bracket<double> sum;
+__device__ __forceinline__ Interval<double> interval_of(SuperaccumulatorView limbs) {
+  Interval<double> sum;
 #pragma unroll
   for (int k = 0; k < limbs.layout.limbs; ++k) {
     const double weight = power_of_two(limbs.layout.weight(k));
@@ -20,13 +20,13 @@ __device__ __forceinline__ Bracket<double> bracket_of(ExactView limbs) {
 
 // Every other thread waits on this one, so the usual cases take the fewest steps.
 __device__ __forceinline__ bool try_store_narrow(const Job& job, Target target, int64_t* words) {
-  constexpr ExactLayout kLayout = layout_for<float>();
+  constexpr LimbLayout kLayout = layout_for<float>();
   if ((words[kLayout.limbs] | words[kLayout.limbs + 1] | words[kLayout.limbs + 2]) != 0)
     return false;
-  // One float64 seldom holds a long sum, and then no bracket settles a float64 result.
+  // One float64 seldom holds a long sum, and then no interval settles a float64 result.
   if (job.wants_float64())
-    return try_store_estimate(job, target, estimate_of(ExactView{words, kLayout}));
-  return try_store(job, target, bracket_of({words, kLayout}));
+    return try_store_estimate(job, target, estimate_of(SuperaccumulatorView{words, kLayout}));
+  return try_store(job, target, interval_of({words, kLayout}));
 }
 
 // The words from `first` to `last` are all that are not zero, in any of an output's sums.
@@ -38,15 +38,15 @@ struct UsedWords {
 // Sums of float64 terms use a few of their many limbs.
 __device__ __forceinline__ bool try_store_used(const Job& job, Target target, int64_t* words,
                                                UsedWords used) {
-  constexpr ExactLayout kLayout = layout_for<double>();
-  const ExactLayout own{kLayout.weight(used.first), used.last + 1 - used.first};
+  constexpr LimbLayout kLayout = layout_for<double>();
+  const LimbLayout own{kLayout.weight(used.first), used.last + 1 - used.first};
   if (own.lowest_bit < -900 || kLayout.weight(used.last) > 900) return false;
-  const ExactView sum{words + used.first, own};
+  const SuperaccumulatorView sum{words + used.first, own};
   if (job.divides_by_weight())
     return try_store(job, target, estimate_of(sum),
-                     estimate_of(ExactView{sum.word + kExactWords, own}));
+                     estimate_of(SuperaccumulatorView{sum.word + kSuperaccumulatorWords, own}));
   if (job.term == TermKind::kValue && !job.wants_float64())
-    return try_store(job, target, bracket_of(sum));
+    return try_store(job, target, interval_of(sum));
   return try_store_estimate(job, target, estimate_of(sum));
 }
 
@@ -78,7 +78,7 @@ __device__ __forceinline__ void merge_output(const Job& job, const Partials& par
   __shared__ UsedWords used;
   const int across = job.sums_per_output() * partials.width;
   const auto size = static_cast<int>(records.size());
-  const int down = smaller(static_cast<int>(blockDim.x) / across, size);
+  const int down = min(static_cast<int>(blockDim.x) / across, size);
   const int word = thread_in_block() % across;
   const int bin = word / partials.width;
   const bool is_count = word + 1 == (bin + 1) * partials.width;
@@ -169,10 +169,10 @@ void merge_partials(Context& context, const Job& job, const Split& split,
   const int64_t wanted = across * ceil_div(split.records_per_group(), kPartialsPerThread);
   const int64_t most = job.is_ragged() ? kRaggedMergeThreads : kMergeThreads;
   const auto threads =
-      static_cast<int>(ceil_div(std::clamp(wanted, across, larger(across, most)), kWarp) * kWarp);
+      static_cast<int>(ceil_div(std::clamp(wanted, across, max(across, most)), kWarp) * kWarp);
   const int64_t ragged_blocks = kRaggedMergeBlocksPerSm * context.multiprocessors();
   if (job.is_ragged() && job.groups * job.outputs() > ragged_blocks) {
-    const int64_t blocks = smaller(split.probes.count * job.outputs(), ragged_blocks);
+    const int64_t blocks = min(split.probes.count * job.outputs(), ragged_blocks);
     return launch(context, extremes ? merge_by_probe<true> : merge_by_probe<false>,
                   {blocks, threads, 0, true}, job, split, FastDivisor<int64_t>(job.outputs()),
                   partials);

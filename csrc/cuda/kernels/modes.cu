@@ -38,7 +38,7 @@ struct Tally {
   __device__ __forceinline__ uint64_t key_at(const Job& job, int64_t source, int64_t place) const {
     const int64_t offset =
         source * job.values.row_stride + (first_column + place) * job.values.column_stride;
-    return with_integer_type(job.values.kind, [&]<class T>(T /*zero*/) {
+    return with_integer_type(job.values.dtype, [&]<class T>(T /*zero*/) {
       return integer_term(job, static_cast<int64_t>(load_as<T>(job.values.data, offset)));
     });
   }
@@ -68,7 +68,7 @@ struct Tally {
 };
 
 template <class Number>
-__global__ void __launch_bounds__(kMapThreads)
+__global__ void __launch_bounds__(kElementwiseThreads)
     count_values(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Job job,
                  const __grid_constant__ Tally<Number> tally) {
   tiles.find_groups();
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kMapThreads)
 }
 
 template <class Number>
-__global__ void __launch_bounds__(kMapThreads)
+__global__ void __launch_bounds__(kElementwiseThreads)
     offer_keys(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Job job,
                const __grid_constant__ Tally<Number> tally) {
   tiles.find_groups();
@@ -106,7 +106,7 @@ __global__ void store_modes(const __grid_constant__ Job job,
   if (group >= job.groups || column >= job.columns) return;
   store_or_fill(job, job.result,
                 {group, column, static_cast<int64_t>(tally.highest_counts[result])},
-                integer_end(job, ~tally.inverted_keys[result]));
+                integer_extreme(job, ~tally.inverted_keys[result]));
 }
 
 template <class Number>
@@ -123,7 +123,7 @@ void run(Context& context, const Job& job, int width_log2) {
   tally.last_slot = slots - 1;
   tally.width_log2 = width_log2;
   for (; tally.first_column < job.columns; tally.first_column += int64_t{1} << width_log2) {
-    const int64_t width = smaller(job.columns - tally.first_column, int64_t{1} << width_log2);
+    const int64_t width = min(job.columns - tally.first_column, int64_t{1} << width_log2);
     const auto tiles = MemberTiles::of(context, {job, job.values.gather, width, width}, width);
     clear(context, tally.inverted_keys, bytes);
     launch(context, count_values<Number>, tiles.shape(), tiles, job, tally);
@@ -135,7 +135,7 @@ void run(Context& context, const Job& job, int width_log2) {
 }  // namespace
 
 void find_modes(Context& context, const Job& job) {
-  const int64_t fitting = kModeElements / larger(job.rows, job.groups);
+  const int64_t fitting = kModeElements / max(job.rows, job.groups);
   const int width_log2 = bit_width(std::clamp<int64_t>(fitting, 1, 2 * job.columns - 1)) - 1;
   if (job.rows < INT32_MAX) return run<unsigned>(context, job, width_log2);
   run<unsigned long long>(context, job, width_log2);

@@ -42,7 +42,7 @@ Job with_rows_marked(Context& context, Job job) {
       bit_width(std::clamp<int64_t>(job.columns / kColumnsPerMarker, 1, kWarp)) - 1;
   auto* marks = context.scratch<uint8_t>(rows);
   launch(context, mark_kept_rows, one_thread_each(rows << lanes_log2), job, lanes_log2, marks);
-  job.mask = {marks, Kind::kBool, 1, job.is_ragged() ? 0 : job.rows};
+  job.mask = {marks, DType::kBool, 1, job.is_ragged() ? 0 : job.rows};
   job.skip_nonfinite = false;
   return job;
 }

@@ -12,7 +12,7 @@ template <class T>
 void running_sum(Context& context, T* numbers, int64_t count) {
   constexpr int64_t kPiece = int64_t{1} << 30;
   for (int64_t first = 0; first < count; first += kPiece - 1) {
-    const auto items = static_cast<int>(smaller(kPiece, count - first));
+    const auto items = static_cast<int>(min(kPiece, count - first));
     run_cub(context, [&](void* scratch, size_t& bytes) {
       return cub::DeviceScan::InclusiveSum(scratch, bytes, numbers + first, items,
                                            context.stream());

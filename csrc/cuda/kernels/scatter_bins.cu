@@ -18,11 +18,10 @@ __global__ void __launch_bounds__(kScatterThreads, kScatterBlocksPerSm)
   const int unit = thread_in_block() % across;
   const int first_sum = unit * Reader::kSlots;
   const int64_t begin = blockIdx.x * part_rows;
-  const int64_t end =
-      thread_in_block() < across * down ? smaller(job.rows, begin + part_rows) : begin;
+  const int64_t end = thread_in_block() < across * down ? min(job.rows, begin + part_rows) : begin;
   const Reader reader(job, {0, unit, aligned_quads});
   // The block carries together, before the threads that share a replica could fill its words.
-  const int sharers = smaller(down, kScatterThreads / bins.replicas);
+  const int sharers = min(down, kScatterThreads / bins.replicas);
   const int steps_per_carry = BinOps<Combine::kExactSum, float>::kRoom / (sharers * Reader::kRows);
   Bundle<Reader::kRows> bundle({begin + thread_in_block() / across, end}, down);
   for (int step = 1, row = 0; row < part_rows;

@@ -42,8 +42,8 @@ struct Cut {
 
 // `size` is under 2^24, and the whole number fits.
 __device__ __forceinline__ Cut cut(unsigned size, int shift) {
-  const int dropped = smaller(larger(-shift, 0), FLT_MANT_DIG);
-  return {uint64_t{size >> dropped} << larger(shift, 0), size & ((1U << dropped) - 1)};
+  const int dropped = min(max(-shift, 0), FLT_MANT_DIG);
+  return {uint64_t{size >> dropped} << max(shift, 0), size & ((1U << dropped) - 1)};
 }
 
 // The lanes of a row add to neighbouring words, which reach the L2 cache as one request.
@@ -61,7 +61,7 @@ __global__ void add_digits(const __grid_constant__ Job job, Table table) {
   const int down = kSimpleThreads >> table.fields_log2;
   const int64_t first =
       int64_t{blockIdx.x} * down * kRows + (thread_in_block() >> table.fields_log2);
-  const Bundle<kRows> bundle({first, smaller(job.rows, first + down * kRows)}, down);
+  const Bundle<kRows> bundle({first, min(job.rows, first + down * kRows)}, down);
   int64_t entry[kRows];
   bundle.fetch(job.list, entry, ReadOnce{});
   T raw[kRows] = {};
@@ -104,7 +104,7 @@ __global__ void __maxnreg__(kLeanRegisters)
   const double unit = power_of_two(table.unit_of(job, field));
   if (digits[1] == 0 && magnitude_of(digits[0]) >> 53 == 0) {
     const double sum = static_cast<double>(digits[0]) * unit;
-    if (try_store(job, target, Bracket<double>{sum, sum})) return;
+    if (try_store(job, target, Interval<double>{sum, sum})) return;
   }
   Estimate sum;
   for (int k = 0; k < 2; ++k) {
@@ -129,7 +129,7 @@ OnlyIf scatter_digits(Context& context, const Job& job, const float* ranges) {
   table.ranges = ranges;
   table.words = cleared_scratch<unsigned long long>(context, 2 * table.digit_stride + 1);
   table.failed = reinterpret_cast<int*>(table.words + 2 * table.digit_stride);
-  with_float_type(job.values.kind, [&](auto zero) {
+  with_float_type(job.values.dtype, [&](auto zero) {
     if constexpr (sizeof(zero) < 8) {
       launch(context, add_digits<decltype(zero)>,
              one_thread_each(ceil_div(job.rows << table.fields_log2, kScatteredPerThread)), job,

@@ -75,7 +75,7 @@ struct Sorting {
 
   static __device__ __forceinline__ RowRange offsets_in(const Job& job, int tile) {
     const int64_t share = ceil_div(job.groups + 1, threads_in_grid()) * kSortThreads;
-    return {tile * share, smaller(job.groups + 1, (tile + 1) * share)};
+    return {tile * share, min(job.groups + 1, (tile + 1) * share)};
   }
 
   __device__ __forceinline__ void add_counts(const Job& job, int tile) const {
@@ -202,11 +202,11 @@ void CudaBackend::count(const Groups& index, int64_t* sizes) {
 }
 
 Job sorted_by_group(Context& context, const Job& job, int* is_crowded) {
-  const int64_t longest = larger(job.rows, job.groups + 1);
-  return with_row_number_type(larger(longest, job.source_rows()), [&]<class Row>(Row /*zero*/) {
-    const int64_t blocks = smaller(ceil_div(longest, kSortThreads * kScatteredPerThread),
-                                   kSortBlocksPerSm * context.multiprocessors());
-    const bool needs_numbers = job.weights || job.ties || job.winners;
+  const int64_t longest = max(job.rows, job.groups + 1);
+  return with_row_number_type(max(longest, job.source_rows()), [&]<class Row>(Row /*zero*/) {
+    const int64_t blocks = min(ceil_div(longest, kSortThreads * kScatteredPerThread),
+                               kSortBlocksPerSm * context.multiprocessors());
+    const bool needs_numbers = job.weights || job.ties || job.arg_extremes;
     const bool keeps_both = job.values.gather && needs_numbers;
     // One allocation and one clearing, as each costs the host time.
     constexpr int64_t kCounterRows = sizeof(TicketCounter) / sizeof(Row);

@@ -50,11 +50,11 @@ template <class T, class Value>
 __device__ __forceinline__ uint4 rounded_line(const Value& value) {
   using Bits = StoredBitsOf<T>;
   return std::bit_cast<uint4>(
-      Line<Bits>::of([&](int i) { return static_cast<Bits>(round_to(value(i), kKindOf<T>)); }));
+      Line<Bits>::of([&](int i) { return static_cast<Bits>(round_to(value(i), kDTypeOf<T>)); }));
 }
 
 // `rows` has its stride in bytes.
-__global__ void __launch_bounds__(kMapThreads)
+__global__ void __launch_bounds__(kElementwiseThreads)
     copy_lines(const __grid_constant__ MemberTiles tiles, const __grid_constant__ OfGroups rows,
                void* result, uint4 fill) {
   tiles.find_groups();
@@ -69,10 +69,10 @@ __global__ void __launch_bounds__(kMapThreads)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMapThreads)
+__global__ void __launch_bounds__(kElementwiseThreads)
     divide_lines(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Spread spread,
                  void* result) {
-  __shared__ float divisors[kMapRows];
+  __shared__ float divisors[kElementwiseRows];
   tiles.find_groups([&](int k, int64_t group) {
     divisors[k] = spread.divisors_of(Tile<float, 1>{{0, group}, 0})[0];
   });
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kMapThreads)
 
 // Most ties are alone, and need no division.
 template <class T>
-__global__ void __launch_bounds__(kMapThreads)
+__global__ void __launch_bounds__(kElementwiseThreads)
     choose_in_lines(const __grid_constant__ MemberTiles tiles,
                     const __grid_constant__ Spread spread, void* result) {
   constexpr int kCount = sizeof(uint4) / sizeof(T);
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kMapThreads)
 
 bool try_copy_lines(Context& context, const Members& members, OfGroups rows, void* result,
                     uint64_t fill) {
-  const int size = size_of(rows.kind);
+  const int size = size_of(rows.dtype);
   const int count = static_cast<int>(sizeof(uint4)) / size;
   if (!has_aligned_packs(rows, members.columns, count)) return false;
   Pack<uint64_t, 2> blank{};
@@ -143,18 +143,18 @@ bool try_copy_lines(Context& context, const Members& members, OfGroups rows, voi
 
 bool try_spread_lines(Context& context, const Members& members, const Spread& spread,
                       const Destination& result) {
-  const int count = static_cast<int>(sizeof(uint4)) / size_of(result.kind);
+  const int count = static_cast<int>(sizeof(uint4)) / size_of(result.dtype);
   const OfGroups& divisors = spread.divisors;
   const bool has_counts =
-      divisors.kind == Kind::kInt32 && has_aligned_packs(divisors, members.columns, count);
+      divisors.dtype == DType::kInt32 && has_aligned_packs(divisors, members.columns, count);
   const bool fits_divisors = !spread.ties ? !divisors.has_heads() : !divisors || has_counts;
-  if (spread.weights || spread.shares.kind != result.kind || !fits_divisors ||
+  if (spread.weights || spread.shares.dtype != result.dtype || !fits_divisors ||
       !has_aligned_packs(spread.shares, members.columns, count))
     return false;
   const MemberTiles tiles =
       MemberTiles::cached(context, members, members.columns / count,
                           sizeof(uint4) + (has_counts ? count * sizeof(int) : 0));
-  with_narrow_type(result.kind, [&]<class T>(T /*zero*/) {
+  with_narrow_type(result.dtype, [&]<class T>(T /*zero*/) {
     launch(context, spread.ties ? choose_in_lines<T> : divide_lines<T>, tiles.shape(), tiles,
            spread, result.data);
   });

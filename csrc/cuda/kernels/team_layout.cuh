@@ -24,23 +24,23 @@ template <class Reader, Combine kHow>
 __device__ __forceinline__ void reduce_by_warp(const Job& job, Unit unit, RowRange rows) {
   Team<Reader, kHow> team;
   team.reduce(Reader(job, unit), rows, kWarp);
-  const bool open = __any_sync(kWholeWarp, lane_in_warp() == 0 && !team.try_store(job, unit));
+  const bool undecided = __any_sync(kWholeWarp, lane_in_warp() == 0 && !team.try_store(job, unit));
   if constexpr (kHow == Combine::kExactSum) {
-    if (open) redo_exactly<Reader>(job, unit, rows);
+    if (undecided) redo_exactly<Reader>(job, unit, rows);
   }
 }
 
-// A bracket of narrow terms settles a float64 result only if it is exact, and one small value among
-// a few thousand ordinary ones spoils that. So the teams read their rows again, and keep the errors
-// of their additions. All threads that sync_team() joins call this. It is true in a lane whose open
-// output is now settled; otherwise it may have stored a guess.
+// An interval of narrow terms settles a float64 result only if it is exact, and one small value
+// among a few thousand ordinary ones spoils that. So the teams read their rows again, and keep the
+// errors of their additions. All threads that sync_team() joins call this. It is true in a lane
+// whose open output is now settled; otherwise it may have stored a guess.
 template <class T>
-__device__ __noinline__ bool settled_with_errors(const Job& job, Unit unit, RowRange rows,
-                                                 int lanes, bool is_open) {
-  if (!any_in_warp_or_team(lanes, is_open)) return false;
-  Team<ValueReader<T, 1>, Combine::kExactSum, HeadAndBracket<double>> team;
+__device__ __noinline__ bool decided_with_errors(const Job& job, Unit unit, RowRange rows,
+                                                 int lanes, bool is_undecided) {
+  if (!any_in_warp_or_team(lanes, is_undecided)) return false;
+  Team<ValueReader<T, 1>, Combine::kExactSum, CompensatedSum<double>> team;
   team.reduce({job, unit}, rows, lanes);
-  return is_open && team.try_store(job, unit);
+  return is_undecided && team.try_store(job, unit);
 }
 
 // The warp redoes what its teams left: `undone` has a bit for each output of the lane's unit,
@@ -150,16 +150,16 @@ std::pair<TeamLayout, LaunchShape> lay_out_teams(const Context& context, const J
     layout.long_rows = int64_t{1} << long_rows_log2(job);
     // A helping warp reads a bundle of one column at a time, which must beat the team's own pace.
     const bool helps = may_help_teams(job) && lanes < kWarp &&
-                       job.sums() * lanes * Reader::kRows < kWarp * PlainReader<float, 1>::kRows;
-    const int64_t most_rows = helps ? larger(kMaxRowsPerLane * lanes, 4 * typical) : INT64_MAX;
-    layout.team_rows = static_cast<int>(smaller(layout.long_rows - 1, most_rows));
+                       job.sums() * lanes * Reader::kRows < kWarp * StridedReader<float, 1>::kRows;
+    const int64_t most_rows = helps ? max(kMaxRowsPerLane * lanes, 4 * typical) : INT64_MAX;
+    layout.team_rows = static_cast<int>(min(layout.long_rows - 1, most_rows));
   }
   // Small launches take small blocks, to reach more multiprocessors.
   const int64_t all_threads = job.groups * units * lanes;
   const bool small = all_threads < context.multiprocessors() * kShortThreads;
   // A launch that will most likely find its work done takes large ones, which leave sooner.
   const int usual = context.only_if.flag != nullptr ? kMaxTeam / 2 : kShortThreads;
-  const int threads = larger(lanes, small ? kWarp : usual);
+  const int threads = max(lanes, small ? kWarp : usual);
   LaunchShape shape{ceil_div(all_threads, threads), threads};
   if constexpr (kHow == Combine::kExactSum) {
     shape.shared_bytes = threads / kWarp * sizeof(ExactRoom<typename Reader::Term>);

@@ -15,11 +15,11 @@ __global__ void __maxnreg__(kTeamRegisters)
   Team<Reader, kHow, Sum> team;
   team.reduce(Reader(job, work.unit), work.rows, lanes);
   bool undone = work.stores && !(work.fits && team.try_store(job, work.unit));
-  if constexpr (kHow == Combine::kExactSum && std::is_same_v<Sum, Bracket<double>>) {
-    const bool is_open = undone && work.fits;
-    if (job.wants_float64() && any_in_warp_or_team(lanes, is_open)) {
+  if constexpr (kHow == Combine::kExactSum && std::is_same_v<Sum, Interval<double>>) {
+    const bool is_undecided = undone && work.fits;
+    if (job.wants_float64() && any_in_warp_or_team(lanes, is_undecided)) {
       using T = typename Reader::Element;
-      undone &= !settled_with_errors<T>(job, work.unit, work.rows, lanes, is_open);
+      undone &= !decided_with_errors<T>(job, work.unit, work.rows, lanes, is_undecided);
     }
   }
   if (__any_sync(kWholeWarp, undone))
@@ -34,8 +34,8 @@ void run(Context& context, const Job& job) {
 
 template <int kSums>
 void run_weighted(Context& context, const Job& job) {
-  with_narrow_type(job.values.kind, [&]<class T>(T /*zero*/) {
-    run<WeightedReader<T, 1, kSums>, Combine::kExactSum, HeadAndBracket<float>,
+  with_narrow_type(job.values.dtype, [&]<class T>(T /*zero*/) {
+    run<WeightedReader<T, 1, kSums>, Combine::kExactSum, CompensatedSum<float>,
         TermReader<ValueTerm, kSums>>(context, job);
   });
 }

@@ -6,7 +6,7 @@ namespace reduce::cuda {
 namespace {
 
 __device__ __forceinline__ void add_count(const Ties& ties, int64_t place, int count) {
-  if (ties.count_kind == Kind::kInt32) {
+  if (ties.count_dtype == DType::kInt32) {
     atomic_add(static_cast<int32_t*>(ties.counts) + place, count);
   } else {
     atomic_add(static_cast<int64_t*>(ties.counts) + place, int64_t{count});
@@ -16,20 +16,20 @@ __device__ __forceinline__ void add_count(const Ties& ties, int64_t place, int c
 // Where all of a long group ties, as after a ReLU, atomics would queue on its counts. So a block
 // counts its lowest groups in shared memory, and those are the only ones if groups are long.
 template <class T>
-__global__ void __launch_bounds__(kMapThreads)
+__global__ void __launch_bounds__(kElementwiseThreads)
     mark_and_count(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Job job) {
   __shared__ int counts[kSharedTieCounts];
   if (!tiles.find_groups()) return;
   const int64_t first_column = tiles.first_unit() * kTiesPerByte;
-  const auto width = static_cast<int>(
-      smaller<int64_t>(tiles.across.value * kTiesPerByte, job.columns - first_column));
+  const auto width =
+      static_cast<int>(min<int64_t>(tiles.across.value * kTiesPerByte, job.columns - first_column));
   const int near_groups = kSharedTieCounts / width;
   int64_t lowest = 0;
-  if (job.form == Form::kPadded) lowest = tiles.first_number() / job.rows;
+  if (job.layout == GroupLayout::kPadded) lowest = tiles.first_number() / job.rows;
   if (job.is_ragged())
     lowest =
         tiles.group_of(0) >= 0 ? tiles.group_of(0) : group_at_by_warp(job, tiles.first_number());
-  for (int k = thread_in_block(); k < kSharedTieCounts; k += kMapThreads) counts[k] = 0;
+  for (int k = thread_in_block(); k < kSharedTieCounts; k += kElementwiseThreads) counts[k] = 0;
   __syncthreads();
 
   tiles.for_each([&](const Member& member, int64_t unit, bool /*is_present*/) {
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kMapThreads)
       const int i = pop_lane(bits);
       if (near < near_groups) {
         atomicAdd(counts + near * width + (column - first_column) + i, 1);
-      } else if (job.form == Form::kIndex) {
+      } else if (job.layout == GroupLayout::kIndex) {
         // Any group of an index may be a long one, so the lanes that share a count add together.
         const unsigned sharers = __match_any_sync(__activemask(), place + i);
         if (lane_in_warp() == __ffs(static_cast<int>(sharers)) - 1)
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kMapThreads)
     }
   });
   __syncthreads();
-  for (int k = thread_in_block(); k < kSharedTieCounts; k += kMapThreads) {
+  for (int k = thread_in_block(); k < kSharedTieCounts; k += kElementwiseThreads) {
     if (counts[k] != 0)
       add_count(job.ties, (lowest + k / width) * job.columns + first_column + k % width, counts[k]);
   }
@@ -72,10 +72,10 @@ __global__ void __launch_bounds__(kMapThreads)
 void mark_other_ties(Context& context, const Job& job, int64_t marked_rows) {
   if (!job.has_results() || job.rows <= marked_rows) return;
   if (marked_rows < 0)
-    clear(context, job.ties.counts, job.groups * job.columns * size_of(job.ties.count_kind));
+    clear(context, job.ties.counts, job.groups * job.columns * size_of(job.ties.count_dtype));
   auto tiles = MemberTiles::of(context, {job, job.values.gather}, tie_bytes(job.columns));
   tiles.skipped_rows = marked_rows;
-  with_float_type(job.values.kind, [&]<class T>(T /*zero*/) {
+  with_float_type(job.values.dtype, [&]<class T>(T /*zero*/) {
     launch(context, mark_and_count<T>, tiles.shape(), tiles, job);
   });
 }

@@ -23,7 +23,7 @@ using Scan = cub::BlockScan<int, kVoxelSortThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 struct Workspace {
   TicketCounter* tickets;
   SmallSort::Outcome* outcome;
-  Survey* surveys;  // for each tile
+  BoundingBox* boxes;  // for each tile
   uint64_t* items;
   uint64_t* staged;  // each tile's items in the order of one digit, and in the end the sorted keys
   int* rows;
@@ -44,31 +44,30 @@ __device__ __forceinline__ int digit_in(uint64_t item, int shift) {
   return static_cast<int>(item >> shift) & (kDigits - 1);
 }
 
-__device__ __forceinline__ void survey_tile(const VoxelGrid& grid, const Workspace& space,
-                                            int tile) {
-  Survey own;
+__device__ __forceinline__ void bound_tile(const VoxelGrid& grid, const Workspace& space,
+                                           int tile) {
+  BoundingBox own;
   with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
     add_rows<kRows>(fixed, own, [&](int i) { return place_of(tile, i); });
   });
   merge_in_block<kVoxelSortThreads>(own);
-  if (threadIdx.x == 0) space.surveys[tile] = own;
+  if (threadIdx.x == 0) space.boxes[tile] = own;
 }
 
 // Whether the cells fit an item, with `word` as their key. If not, the host sorts or says why not.
-__device__ __forceinline__ bool merge_tile_surveys(const VoxelGrid& grid, const Workspace& space,
-                                                   Survey& survey, KeyWord& word) {
+__device__ __forceinline__ bool merge_tile_boxes(const VoxelGrid& grid, const Workspace& space,
+                                                 BoundingBox& box, KeyWord& word) {
   bool fits = false;
   if (thread_in_block() < kWarp) {
-    Survey own;
+    BoundingBox own;
 #pragma unroll 2
-    for (unsigned tile = threadIdx.x; tile < gridDim.x; tile += kWarp)
-      own.merge(space.surveys[tile]);
-    merge_surveys(kWarp, own);
+    for (unsigned tile = threadIdx.x; tile < gridDim.x; tile += kWarp) own.merge(space.boxes[tile]);
+    merge_boxes(kWarp, own);
     if (threadIdx.x == 0) {
-      survey = own;
-      survey.read_origin(grid);
-      fits = own.kept > 0 && survey.is_in_range(grid);
-      if (fits) word.start_at(grid, survey, 0);
+      box = own;
+      box.read_origin(grid);
+      fits = own.kept > 0 && box.is_in_range(grid);
+      if (fits) word.start_at(grid, box, 0);
       fits = fits && word.end_column == grid.columns() && word.key_bits() + space.row_bits <= 64;
     }
   }
@@ -79,7 +78,7 @@ __device__ __forceinline__ bool merge_tile_surveys(const VoxelGrid& grid, const 
 __device__ __forceinline__ void read_items(const VoxelGrid& grid, const KeyWord& word,
                                            const Workspace& space, int tile, bool is_first_pass,
                                            uint64_t (&item)[kRows]) {
-  const auto own_place = [&](int i) { return smaller(place_of(tile, i), space.size - 1); };
+  const auto own_place = [&](int i) { return min(place_of(tile, i), space.size - 1); };
   if (!is_first_pass) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) item[i] = space.items[own_place(i)];
@@ -142,8 +141,7 @@ __device__ __forceinline__ void place_tile(const Workspace& space, int tile, int
                                            Scan::TempStorage& scanning) {
   uint64_t item[kRows];
 #pragma unroll
-  for (int i = 0; i < kRows; ++i)
-    item[i] = space.staged[smaller(place_of(tile, i), space.size - 1)];
+  for (int i = 0; i < kRows; ++i) item[i] = space.staged[min(place_of(tile, i), space.size - 1)];
   // Neighbouring threads share a digit, and take every other tile.
   const int digit = thread_in_block() / 2;
   const int start = tile * kVoxelSortRows + space.starts[tile * kDigits + digit];
@@ -181,7 +179,7 @@ __device__ __forceinline__ void number_in_tile(const Workspace& space, int tile,
   uint64_t item[kRows + 1];
 #pragma unroll
   for (int i = 0; i <= kRows; ++i)
-    item[i] = space.items[smaller(larger(first + i - 1, 0), space.size - 1)];
+    item[i] = space.items[min(max(first + i - 1, 0), space.size - 1)];
   int started[kRows];
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
@@ -203,8 +201,9 @@ __device__ __forceinline__ void number_in_tile(const Workspace& space, int tile,
 
 // Adds the voxels of earlier tiles to those numbers. The last tile reports them all.
 __device__ __forceinline__ void number_in_cloud(const Workspace& space, int tile,
-                                                const Survey& survey, Scan::TempStorage& scanning) {
-  const auto kept = static_cast<int>(survey.kept);
+                                                const BoundingBox& box,
+                                                Scan::TempStorage& scanning) {
+  const auto kept = static_cast<int>(box.kept);
   int started[kRows];
 #pragma unroll
   for (int i = 0; i < kRows; ++i)
@@ -219,24 +218,24 @@ __device__ __forceinline__ void number_in_cloud(const Workspace& space, int tile
     if (place_of(tile, i) < kept) space.started[place_of(tile, i)] = earlier + started[i];
   }
   if (tile + 1 == gridDim.x && threadIdx.x == 0)
-    *space.outcome = {survey, earlier + space.counts[tile]};
+    *space.outcome = {box, earlier + space.counts[tile]};
 }
 
 __global__ void __launch_bounds__(kVoxelSortThreads)
-    survey_and_sort(const __grid_constant__ VoxelGrid grid,
-                    const __grid_constant__ Workspace space) {
-  __shared__ __align__(8) char survey_storage[sizeof(Survey)];
+    bound_and_sort(const __grid_constant__ VoxelGrid grid,
+                   const __grid_constant__ Workspace space) {
+  __shared__ __align__(8) char box_storage[sizeof(BoundingBox)];
   __shared__ __align__(8) char word_storage[sizeof(KeyWord)];
   __shared__ Scan::TempStorage scanning;
-  auto& survey = *reinterpret_cast<Survey*>(survey_storage);
+  auto& box = *reinterpret_cast<BoundingBox*>(box_storage);
   auto& word = *reinterpret_cast<KeyWord*>(word_storage);
   Ticket ticket(space.tickets);
   int phase = 0;
-  ticket.run_phase(phase++, [&](int tile) { survey_tile(grid, space, tile); });
+  ticket.run_phase(phase++, [&](int tile) { bound_tile(grid, space, tile); });
   // Every block merges the surveys for itself, and so all agree on the phases that follow.
   ticket.wait_for(phase);
-  if (!merge_tile_surveys(grid, space, survey, word)) {
-    if (thread_in_grid() == 0) *space.outcome = {survey, 0};
+  if (!merge_tile_boxes(grid, space, box, word)) {
+    if (thread_in_grid() == 0) *space.outcome = {box, 0};
     return;
   }
   for (int bit = 0; bit < word.key_bits(); bit += kDigitBits) {
@@ -249,9 +248,9 @@ __global__ void __launch_bounds__(kVoxelSortThreads)
     ticket.run_phase(phase++, [&](int tile) { place_tile(space, tile, shift, scanning); });
   }
   ticket.run_phase(phase++, [&](int tile) {
-    number_in_tile(space, tile, static_cast<int>(survey.kept), scanning);
+    number_in_tile(space, tile, static_cast<int>(box.kept), scanning);
   });
-  ticket.run_phase(phase, [&](int tile) { number_in_cloud(space, tile, survey, scanning); });
+  ticket.run_phase(phase, [&](int tile) { number_in_cloud(space, tile, box, scanning); });
 }
 
 }  // namespace
@@ -260,13 +259,13 @@ SmallSort sort_small_cloud(Context& context, const VoxelGrid& grid) {
   const int64_t tiles = ceil_div(grid.rows, kVoxelSortRows);
   // One allocation, as each costs the host time.
   const size_t bytes = sizeof(TicketCounter) + sizeof(SmallSort::Outcome) +
-                       tiles * (sizeof(Survey) + 2 * kDigits * sizeof(int)) +
+                       tiles * (sizeof(BoundingBox) + 2 * kDigits * sizeof(int)) +
                        grid.rows * (2 * sizeof(uint64_t) + 2 * sizeof(int));
   Workspace space{
       reinterpret_cast<TicketCounter*>(context.scratch<char>(static_cast<int64_t>(bytes)))};
   space.outcome = reinterpret_cast<SmallSort::Outcome*>(space.tickets + 1);
-  space.surveys = reinterpret_cast<Survey*>(space.outcome + 1);
-  space.items = reinterpret_cast<uint64_t*>(space.surveys + tiles);
+  space.boxes = reinterpret_cast<BoundingBox*>(space.outcome + 1);
+  space.items = reinterpret_cast<uint64_t*>(space.boxes + tiles);
   space.staged = space.items + grid.rows;
   space.rows = reinterpret_cast<int*>(space.staged + grid.rows);
   space.started = space.rows + grid.rows;
@@ -275,7 +274,7 @@ SmallSort sort_small_cloud(Context& context, const VoxelGrid& grid) {
   space.size = static_cast<int>(grid.rows);
   space.row_bits = bit_width(grid.rows);
   clear(context, space.tickets, sizeof(TicketCounter));
-  launch(context, survey_and_sort, {tiles, kVoxelSortThreads}, grid, space);
+  launch(context, bound_and_sort, {tiles, kVoxelSortThreads}, grid, space);
   return {read_back(context, space.outcome), space.staged, space.rows, space.started};
 }
 

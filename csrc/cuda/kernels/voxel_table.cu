@@ -16,7 +16,7 @@ template <class Step>
 __global__ void run_on_columns(const __grid_constant__ Step step, int64_t items, int64_t ranges) {
   const int64_t item = thread_in_grid() / ranges;
   const int64_t begin = thread_in_grid() % ranges * kColumnsPerThread;
-  if (item < items) step(item, begin, smaller(begin + kColumnsPerThread, step.columns()));
+  if (item < items) step(item, begin, min(begin + kColumnsPerThread, step.columns()));
 }
 
 __global__ void round_means(const __grid_constant__ RoundMeans step, int64_t items) {
@@ -38,7 +38,7 @@ void CudaBackend::for_each(int64_t items, const TableStep& any_step) {
           launch(context_, run_on_cells<Step>, one_thread_each(items), step, items);
         } else {
           // An item with no column still has a count to add.
-          const int64_t ranges = larger<int64_t>(ceil_div(step.columns(), kColumnsPerThread), 1);
+          const int64_t ranges = max<int64_t>(ceil_div(step.columns(), kColumnsPerThread), 1);
           launch(context_, run_on_columns<Step>, one_thread_each(items * ranges), step, items,
                  ranges);
         }

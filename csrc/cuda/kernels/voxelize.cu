@@ -15,21 +15,21 @@ __device__ __forceinline__ int64_t own_item(int i) {
 
 LaunchShape shape_for(int64_t items) { return one_thread_each(ceil_div(items, kOwn)); }
 
-__device__ void merge_atomically(Survey* into, const Survey& survey) {
+__device__ void merge_atomically(BoundingBox* into, const BoundingBox& box) {
   const auto word = [](uint64_t& value) { return reinterpret_cast<unsigned long long*>(&value); };
   const auto merge = [&](Extremes<uint64_t>& total, Extremes<uint64_t> own) {
     atomicMax(word(total.inverted_lowest), own.inverted_lowest);
     atomicMax(word(total.highest), own.highest);
   };
-  atomicAdd(word(into->kept), survey.kept);
-  merge(into->batch, survey.batch);
-  for (int axis = 0; axis < kMaxDimensions; ++axis) merge(into->axis[axis], survey.axis[axis]);
+  atomicAdd(word(into->kept), box.kept);
+  merge(into->batch, box.batch);
+  for (int axis = 0; axis < kMaxDimensions; ++axis) merge(into->axis[axis], box.axis[axis]);
 }
 
 // CUB's reduction in its place adds about 30 µs to a call on an H100.
-__global__ void __launch_bounds__(kSimpleThreads, kSurveyBlocksPerSm)
-    survey_points(const __grid_constant__ VoxelGrid grid, Survey* total) {
-  Survey own;
+__global__ void __launch_bounds__(kSimpleThreads, kBoundingBoxBlocksPerSm)
+    bound_points(const __grid_constant__ VoxelGrid grid, BoundingBox* total) {
+  BoundingBox own;
   with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
     for (int64_t first = 0; first + own_item(0) < grid.rows; first += kOwn * threads_in_grid())
       add_rows<kOwn>(fixed, own, [&](int i) { return first + own_item(i); });
@@ -48,8 +48,7 @@ __device__ __forceinline__ Pack<Key, kOwn> own_keys(const VoxelGrid& grid, const
   with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
     VoxelPoint point[kOwn];
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i)
-      point[i] = fixed.point(row_of(smaller(own_item(i), grid.rows - 1)));
+    for (int i = 0; i < kOwn; ++i) point[i] = fixed.point(row_of(min(own_item(i), grid.rows - 1)));
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) keys.element[i] = static_cast<Key>(word.key(fixed, point[i]));
   });
@@ -77,7 +76,7 @@ __global__ void mark_starts(const __grid_constant__ VoxelGrid grid,
                             Row* starts) {
   bool differs[kOwn];
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) differs[i] = sorted.has_new_key(smaller(own_item(i), kept - 1));
+  for (int i = 0; i < kOwn; ++i) differs[i] = sorted.has_new_key(min(own_item(i), kept - 1));
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
     const int64_t place = own_item(i);
@@ -103,7 +102,7 @@ __global__ void write_voxels(const __grid_constant__ VoxelGrid grid,
   Row before[kOwn];
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
-    const int64_t place = smaller(own_item(i), sorted.kept - 1);
+    const int64_t place = min(own_item(i), sorted.kept - 1);
     row[i] = sorted.rows[place];
     through[i] = sorted.started[place];
     before[i] = place > 0 ? sorted.started[place - 1] : 0;
@@ -206,7 +205,7 @@ void write_all(Context& context, const VoxelGrid& grid, const Numbered<Key, Row>
          directory.keys);
   LaunchShape shape = shape_for(grid.rows);
   if (looks_up) {
-    const int bits = smaller(sorted.word.cell_bits, bit_width(sorted.voxels));
+    const int bits = min(sorted.word.cell_bits, bit_width(sorted.voxels));
     directory.buckets = 1 << bits;
     directory.shift = sorted.word.cell_bits - bits;
     directory.firsts = context.scratch<int>(directory.buckets + 1);
@@ -240,15 +239,15 @@ Numbered<Key, Row> sort_and_number(Context& context, const VoxelGrid& grid,
 
 }  // namespace
 
-Survey CudaBackend::survey(const VoxelGrid& grid) {
+BoundingBox CudaBackend::bounding_box(const VoxelGrid& grid) {
   if (sorts_at_once(grid, context_.device(), forced_route)) {
     small_sort_ = sort_small_cloud(context_, grid);
-    return small_sort_->outcome.survey;
+    return small_sort_->outcome.box;
   }
-  auto* total = cleared_scratch<Survey>(context_, 1);
+  auto* total = cleared_scratch<BoundingBox>(context_, 1);
   LaunchShape shape = shape_for(grid.rows + 1);
-  shape.blocks = smaller(shape.blocks, kSurveyBlocksPerSm * context_.multiprocessors());
-  launch(context_, survey_points, shape, grid, total);
+  shape.blocks = min(shape.blocks, kBoundingBoxBlocksPerSm * context_.multiprocessors());
+  launch(context_, bound_points, shape, grid, total);
   return read_back(context_, total);
 }
 

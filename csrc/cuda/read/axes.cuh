@@ -2,7 +2,7 @@
 // take steps of kLoads loads each in turn.
 #pragma once
 
-#include "cuda/accumulate/bracket.cuh"
+#include "cuda/accumulate/interval.cuh"
 #include "cuda/launch.cuh"
 
 namespace reduce::cuda {
@@ -64,7 +64,7 @@ class Offsets {
 template <class Index>
 struct AxesView {
   const void* values;
-  Kind kind;
+  DType dtype;
   Index row_count;
   Offsets<Index> units;
   Offsets<Index> rows;
@@ -102,15 +102,15 @@ struct PackReader {
     using Load = Pack<T, kRows * kColumns>;
     const T* start = static_cast<const T*>(view.values) + view.units.of(unit);
     const auto address = static_cast<Index>(reinterpret_cast<uintptr_t>(start));
-    const Index head = smaller<Index>((0 - address) / sizeof(T) % kRows, view.row_count);
-    const Index loads = (view.row_count - head) / kRows;
+    const Index unaligned = min<Index>((0 - address) / sizeof(T) % kRows, view.row_count);
+    const Index loads = (view.row_count - unaligned) / kRows;
     const auto edge = [&](Index number) {
-      const Index row = number < head ? number : number + loads * kRows;
+      const Index row = number < unaligned ? number : number + loads * kRows;
       return row < view.row_count ? start[row] : T{};
     };
     // Asked for first, so that it travels beside the packs.
     const T first_edge = kRows > 1 && turns.first < 2 * kRows ? edge(turns.first) : T{};
-    const T* packs = start + head;
+    const T* packs = start + unaligned;
     pin(packs);
 #pragma unroll 1
     for (Index first = turns.first; first < loads; first += turns.round) {
@@ -145,7 +145,7 @@ struct AnyReader {
   using Index = uint64_t;
   using Term = TermType;
   using Total =
-      std::conditional_t<std::is_integral_v<Term>, IntegerSum<Term>, HeadAndBracket<Term>>;
+      std::conditional_t<std::is_integral_v<Term>, IntegerSum<Term>, CompensatedSum<Term>>;
   static constexpr int kSlots = 1;
   static constexpr int kLoadRows = 1;
   static constexpr int kLoads = 4;
@@ -176,9 +176,10 @@ struct AnyReader {
         }
       };
       if constexpr (std::is_integral_v<Term>)
-        with_integer_type(view.kind, load);
+        with_integer_type(view.dtype, load);
       else
-        is_float(view.kind) ? with_float_type(view.kind, load) : with_integer_type(view.kind, load);
+        is_float(view.dtype) ? with_float_type(view.dtype, load)
+                             : with_integer_type(view.dtype, load);
 #pragma unroll
       for (const Term own : term) take(0, own);
     }

@@ -33,21 +33,20 @@ struct MemberTiles {
 
   // `lanes`, a power of two, adjacent units go to adjacent lanes of one warp.
   static MemberTiles of(const Context& context, const Members& members, int64_t units,
-                        int lanes = 1, int64_t most_across = kMapUnits) {
-    const int64_t tiles = larger<int64_t>(ceil_div(units, most_across), 1);
-    const auto across =
-        static_cast<int>(larger<int64_t>(ceil_div(units, tiles * lanes), 1) * lanes);
-    const int down = kMapThreads / across;
+                        int lanes = 1, int64_t most_across = kElementwiseUnits) {
+    const int64_t tiles = max<int64_t>(ceil_div(units, most_across), 1);
+    const auto across = static_cast<int>(max<int64_t>(ceil_div(units, tiles * lanes), 1) * lanes);
+    const int down = kElementwiseThreads / across;
     const int64_t resident =
-        context.multiprocessors() * context.device().threads_per_sm / kMapThreads;
+        context.multiprocessors() * context.device().threads_per_sm / kElementwiseThreads;
     const int64_t steps = std::clamp<int64_t>(members.size() / down * tiles / resident, 1,
-                                              smaller(kMapSteps, kMapRows / down));
+                                              min(kElementwiseSteps, kElementwiseRows / down));
     const auto block_rows = static_cast<int>(steps * down);
     // One block at least, and enough to check the lists.
-    const int64_t checked =
-        members.form == Form::kIndex ? 0 : members.groups / (kMapThreads * kChecksPerThread);
-    const int64_t parts =
-        larger(ceil_div(members.size(), block_rows), 1 + smaller(checked, resident));
+    const int64_t checked = members.layout == GroupLayout::kIndex
+                                ? 0
+                                : members.groups / (kElementwiseThreads * kChecksPerThread);
+    const int64_t parts = max(ceil_div(members.size(), block_rows), 1 + min(checked, resident));
     return {members, FastDivisor<int64_t>(parts), FastDivisor<int>(across), down, block_rows,
             units};
   }
@@ -56,8 +55,8 @@ struct MemberTiles {
   // enough that one of each does not.
   static MemberTiles cached(const Context& context, const Members& members, int64_t units,
                             int64_t bytes_per_unit) {
-    int64_t most = kMapUnits;
-    if (members.form == Form::kIndex && members.rows / kMinRereads >= members.groups) {
+    int64_t most = kElementwiseUnits;
+    if (members.layout == GroupLayout::kIndex && members.rows / kMinRereads >= members.groups) {
       const int64_t room = context.device().l2_bytes / kGatheredCacheDivisor;
       while (most > kMinLineUnits && most * bytes_per_unit * members.groups > room) most /= 2;
     }
@@ -65,7 +64,7 @@ struct MemberTiles {
   }
 
   LaunchShape shape() const {
-    return {parts.value * larger<int64_t>(ceil_div(units, across.value), 1), kMapThreads,
+    return {parts.value * max<int64_t>(ceil_div(units, across.value), 1), kElementwiseThreads,
             block_rows * sizeof(int64_t)};
   }
 
@@ -77,7 +76,7 @@ struct MemberTiles {
   }
   __device__ __forceinline__ int rows_of_block() const {
     return static_cast<int>(
-        larger<int64_t>(smaller<int64_t>(block_rows, members.size() - first_number()), 0));
+        max<int64_t>(min<int64_t>(block_rows, members.size() - first_number()), 0));
   }
 
   // The thread's first member in the block, which is past them all if it has no unit.
@@ -95,7 +94,7 @@ struct MemberTiles {
   // Says whether any member is kept, and calls `note(k, group)` for those.
   template <class Note>
   __device__ __forceinline__ bool find_groups(const Note& note) const {
-    if (members.form != Form::kIndex && members.list) {
+    if (members.layout != GroupLayout::kIndex && members.list) {
       for (int64_t group = thread_in_grid(); group < members.groups; group += threads_in_grid())
         checked_rows(members, group);
     }
@@ -103,7 +102,7 @@ struct MemberTiles {
     const int rows = rows_of_block();
     const RowRange near = members.is_ragged() ? segments_among({first, first + rows}) : RowRange{};
     bool any = false;
-    for (int k = thread_in_block(); k < rows; k += kMapThreads) {
+    for (int k = thread_in_block(); k < rows; k += kElementwiseThreads) {
       const int64_t group = checked_source(first + k, listed_group(first + k, near));
       dynamic_shared<int64_t>()[k] = group;
       if (group >= 0) note(k, group);
@@ -143,15 +142,15 @@ struct MemberTiles {
     }
     __syncthreads();
     if (rows.size() <= skipped_rows &&
-        larger(members.rows_of(ends[0]).size(), members.rows_of(ends[1]).size()) <= skipped_rows)
+        max(members.rows_of(ends[0]).size(), members.rows_of(ends[1]).size()) <= skipped_rows)
       return {};
     return {ends[0], ends[1] + 1};
   }
 
   __device__ __forceinline__ int64_t listed_group(int64_t number, RowRange near) const {
-    if (members.form == Form::kPadded)
+    if (members.layout == GroupLayout::kPadded)
       return members.if_padded_keeps(number, number / members.rows);
-    if (members.form == Form::kIndex)
+    if (members.layout == GroupLayout::kIndex)
       return checked_group(members, members.list[number], /*is_present=*/true,
                            /*of_rows=*/members.groups_are_rows);
     if (near.size() <= 0) return -1;
@@ -182,7 +181,7 @@ __device__ __forceinline__ unsigned matches_of_unit(const Job& job, const Member
   const int64_t stride = job.values.column_stride;
   const T* values = static_cast<const T*>(job.values.data) +
                     job.values.offset_of(member.group, member.source) + column * stride;
-  const T* ends = static_cast<const T*>(job.only_end()) + member.group * job.columns + column;
+  const T* ends = static_cast<const T*>(job.only_extreme()) + member.group * job.columns + column;
   unsigned bits = 0;
   if (job.columns - column < kTiesPerByte) {
     for (int i = 0; i < job.columns - column; ++i)

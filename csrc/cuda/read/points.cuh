@@ -76,7 +76,7 @@ class OwnPoints {
     };
     if (job_.columns == kPointColumns && values.column_stride == 1)
       return load([](int c) { return c; });
-    load([&](int c) { return smaller<int64_t>(c, job_.columns - 1) * values.column_stride; });
+    load([&](int c) { return min<int64_t>(c, job_.columns - 1) * values.column_stride; });
   }
 
   const Job& job_;

@@ -60,14 +60,14 @@ class WeightedReader {
 };
 
 template <int kRows>
-struct CentredRows : Loaded<float, kRows, kPointColumns> {
-  Pack<double, kPointColumns> centre;
+struct CenteredRows : Loaded<float, kRows, kPointColumns> {
+  Pack<double, kPointColumns> center;
 
   static constexpr __device__ int first_like(int slot) { return slot; }
 
   __device__ __forceinline__ double at(int row, int slot) const {
     const auto offset = [&](int column) {
-      const double own = this->term[row][column] - centre[column];
+      const double own = this->term[row][column] - center[column];
       return this->keeps(row) ? own : 0;
     };
     const auto [first, second] = OuterTerm::pair_of(slot);
@@ -81,21 +81,21 @@ class CovarianceReader {
  public:
   static constexpr int kSlots = OuterTerm::outputs(kPointColumns);
   static constexpr int kRows = 4;
-  using Element = CentredRows<kRows>;
+  using Element = CenteredRows<kRows>;
   using Term = double;
 
   __device__ __forceinline__ CovarianceReader(const Job& job, Unit unit)
-      : values_(job, unit), centre_(Pack<double, kPointColumns>::of([&](int column) {
-          return column < job.columns ? job.centre[unit.group * job.columns + column] : 0;
+      : values_(job, unit), center_(Pack<double, kPointColumns>::of([&](int column) {
+          return column < job.columns ? job.center[unit.group * job.columns + column] : 0;
         })) {}
 
   __device__ __forceinline__ auto read(const Bundle<kRows>& bundle) const {
-    return Element{values_.read(bundle), centre_};
+    return Element{values_.read(bundle), center_};
   }
 
  private:
   ValueReader<T, kPointColumns, kRows> values_;
-  Pack<double, kPointColumns> centre_;
+  Pack<double, kPointColumns> center_;
 };
 
 // Calls `function(type_identity of the reader)` if one of these takes several columns of the job at
@@ -103,13 +103,13 @@ class CovarianceReader {
 template <class Function>
 bool with_product_reader(const Job& job, const DeviceInfo& device, const Function& function) {
   using std::type_identity;
-  const bool is_covariance = job.term == TermKind::kOuter && job.values.kind < Kind::kFloat64 &&
+  const bool is_covariance = job.term == TermKind::kOuter && job.values.dtype < DType::kFloat64 &&
                              !job.weights && job.columns <= kPointColumns &&
                              !device.has_fast_float64;
   const bool shares_weights =
       !job.weights.has_heads() || (job.weights.span % 4 == 0 && !job.divides_by_weight());
   if (!is_covariance && !(has_narrow_products(job) && shares_weights)) return false;
-  with_narrow_type(job.values.kind, [&]<class T>(T /*zero*/) {
+  with_narrow_type(job.values.dtype, [&]<class T>(T /*zero*/) {
     if (is_covariance) return function(type_identity<CovarianceReader<T>>{});
     if (job.divides_by_weight()) return function(type_identity<WeightedReader<T, 3, 2>>{});
     function(type_identity<WeightedReader<T, 4, 1>>{});

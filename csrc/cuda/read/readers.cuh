@@ -124,9 +124,9 @@ class ValueReader {
   const Bool* mask_;
 };
 
-// The values of a plain view.
+// The values of a strided view.
 template <class T, int kColumns>
-struct PlainReader {
+struct StridedReader {
   using Term = RealOf<T>;
   using Row = int;
   static constexpr int kSlots = kColumns;
@@ -136,7 +136,7 @@ struct PlainReader {
   const T* start;
   int row_stride;
 
-  __device__ __forceinline__ PlainReader(const PlainView& view, int group, int column)
+  __device__ __forceinline__ StridedReader(const StridedView& view, int group, int column)
       : start(static_cast<const T*>(view.values) +
               (group * view.group_stride + column * view.column_stride)),
         row_stride(view.row_stride) {}
@@ -160,7 +160,7 @@ class Columns {
       : operand_(operand),
         start_(static_cast<const char*>(operand.data) +
                (operand.start_of(group) + column[0] * operand.column_stride) *
-                   size_of(operand.kind)) {
+                   size_of(operand.dtype)) {
 #pragma unroll
     for (int k = 0; k < kCount; ++k) apart_[k] = (column[k] - column[0]) * operand.column_stride;
   }
@@ -169,19 +169,19 @@ class Columns {
   template <int kRows, class Take>
   __device__ __forceinline__ void read_doubles(const Bundle<kRows>& bundle,
                                                const Take& take) const {
-    if (operand_.kind < Kind::kFloat64) return read_narrow(bundle, take);
-    if (operand_.kind == Kind::kFloat64) return read<double>(bundle, take);
+    if (operand_.dtype < DType::kFloat64) return read_narrow(bundle, take);
+    if (operand_.dtype == DType::kFloat64) return read<double>(bundle, take);
     read_integers(bundle, [&](int i, int k, int64_t value) {
-      take(i, k, integer_to_double(value, operand_.kind));
+      take(i, k, integer_to_double(value, operand_.dtype));
     });
   }
 
   template <int kRows, class Take>
   __device__ __forceinline__ void read_narrow(const Bundle<kRows>& bundle, const Take& take) const {
-    if (operand_.kind == Kind::kFloat32) return read<float>(bundle, take);
+    if (operand_.dtype == DType::kFloat32) return read<float>(bundle, take);
     read<uint16_t>(bundle, [&](int i, int k, uint16_t bits) {
       take(i, k,
-           operand_.kind == Kind::kFloat16 ? as_real(Float16{bits}) : as_real(BFloat16{bits}));
+           operand_.dtype == DType::kFloat16 ? as_real(Float16{bits}) : as_real(BFloat16{bits}));
     });
   }
 
@@ -189,17 +189,17 @@ class Columns {
   template <int kRows, class Take>
   __device__ __forceinline__ void read_integers(const Bundle<kRows>& bundle,
                                                 const Take& take) const {
-    const Kind kind = operand_.kind;
+    const DType dtype = operand_.dtype;
     const auto read_as = [&]<class Signed>(Signed /*zero*/, bool is_signed) {
       read<std::make_unsigned_t<Signed>>(bundle, [&](int i, int k, auto bits) {
-        if (sizeof(Signed) == 1 && kind == Kind::kBool) bits = Bool{static_cast<uint8_t>(bits)};
+        if (sizeof(Signed) == 1 && dtype == DType::kBool) bits = Bool{static_cast<uint8_t>(bits)};
         take(i, k, is_signed ? int64_t{static_cast<Signed>(bits)} : static_cast<int64_t>(bits));
       });
     };
-    if (kind >= Kind::kUInt64) return read_as(int64_t{}, true);
-    if (kind >= Kind::kUInt32) return read_as(int32_t{}, kind == Kind::kInt32);
-    if (kind >= Kind::kUInt16) return read_as(int16_t{}, kind == Kind::kInt16);
-    read_as(int8_t{}, kind == Kind::kInt8);
+    if (dtype >= DType::kUInt64) return read_as(int64_t{}, true);
+    if (dtype >= DType::kUInt32) return read_as(int32_t{}, dtype == DType::kInt32);
+    if (dtype >= DType::kUInt16) return read_as(int16_t{}, dtype == DType::kInt16);
+    read_as(int8_t{}, dtype == DType::kInt8);
   }
 
   template <class T, int kRows, class Take>
@@ -304,7 +304,7 @@ inline constexpr std::integral_constant<Combine, kHow> kCombineTag;
 // Calls `function(zero of the float type, way to combine)`.
 template <class Function>
 auto with_float_job(const Job& job, const Function& function) {
-  return with_float_type(job.values.kind, [&](auto zero) {
+  return with_float_type(job.values.dtype, [&](auto zero) {
     return job.combine == Combine::kExtremes ? function(zero, kCombineTag<Combine::kExtremes>)
                                              : function(zero, kCombineTag<Combine::kExactSum>);
   });
@@ -328,7 +328,7 @@ void with_reader(const Job& job, const Function& function) {
       if (job.divides_by_weight())
         return function(type_identity<TermReader<Formula, 2>>{}, kExactSum);
       if constexpr (!std::is_same_v<Formula, ValueTerm>) {
-        if (job.values.kind == Kind::kFloat32 && !job.weights)
+        if (job.values.dtype == DType::kFloat32 && !job.weights)
           return function(type_identity<TermReader<Formula, 1, double, true>>{}, kExactSum);
       }
       function(type_identity<TermReader<Formula, 1>>{}, kExactSum);

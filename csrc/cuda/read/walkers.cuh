@@ -88,7 +88,7 @@ class PackedWalker {
   using Term = RealOf<T>;
   static constexpr int kSlots = 16 / sizeof(T);
   // A bundle has at most 16 terms, so the loads of a step may make two.
-  static constexpr int kRows = smaller(4, 16 / kSlots);
+  static constexpr int kRows = min(4, 16 / kSlots);
   static constexpr int kFloatSlices = kManySlices;
 
   static Tiling tiling(const Job& job) {
@@ -119,7 +119,7 @@ class PackedWalker {
     const T* start =
         start_in<T>(job.values, group) + rows.begin * period + tile * job.values.column_stride;
     begin_ = static_cast<int>(reinterpret_cast<uintptr_t>(start) % kLineBytes / sizeof(T));
-    end_ = begin_ + (rows_ - 1) * period + static_cast<int>(smaller<int64_t>(job.columns, period));
+    end_ = begin_ + (rows_ - 1) * period + static_cast<int>(min<int64_t>(job.columns, period));
     line_ = start - begin_;
   }
 
@@ -133,7 +133,7 @@ class PackedWalker {
   __device__ __forceinline__ unsigned walk(const TakeBundle& take_bundle,
                                            const TakeTerm& take_term) const {
     const int first = (begin_ + kSlots - 1) / kSlots;
-    const int whole = larger(end_ / kSlots - first, 0);
+    const int whole = max(end_ / kSlots - first, 0);
     const auto* vectors = reinterpret_cast<const uint4*>(line_) + first;
     const int step = tiling_.threads;
     const int round = step * kLoads * static_cast<int>(gridDim.y);

@@ -1,0 +1,142 @@
+// Moves clouds to their centroids, and scales them by their radii.
+#include <memory>
+#include <mutex>
+
+#include "cpu/backend.h"
+
+namespace reduce::cpu {
+namespace {
+
+// `Count` is a constant for packed points, whose loops then vectorise.
+template <class T, class Count>
+class Cloud {
+ public:
+  static constexpr bool kIsPacked = !std::is_integral_v<Count>;
+
+  Cloud(const Job& job, const Centering& centering, int64_t group, Count columns)
+      : job_(job),
+        centering_(centering),
+        group_(group),
+        columns_(columns),
+        values_(static_cast<const T*>(job.values.data) + job.values.start_of(group)),
+        means_(means_of<T>(job, group)),
+        length_(job.rows_of(group).end) {}
+
+  // `share(task)` calls `task(rows)` on parts of the cloud.
+  template <class Share>
+  void run(const Share& share) const {
+    DistanceKey farthest;
+    if (centering_.radii != nullptr) {
+      std::mutex merging;
+      share([&](RowRange rows) {
+        const DistanceKey own = measure(rows);
+        const std::lock_guard<std::mutex> lock(merging);
+        farthest.merge(own);
+      });
+    }
+    share([&](RowRange rows) { write(rows, farthest); });
+  }
+
+ private:
+  bool keeps(int64_t row) const {
+    return row < length_ && (!job_.mask || job_.mask_at(group_, row));
+  }
+
+  T at(int64_t row, int64_t column) const {
+    if constexpr (kIsPacked) return values_[row * columns_ + column];
+    return values_[row * job_.values.row_stride + column * job_.values.column_stride];
+  }
+
+  REDUCE_INLINE DistanceKey distance_of(int64_t row) const {
+    return DistanceKey::of_row<T>(
+        columns_, [&](int64_t c) REDUCE_INLINE_LAMBDA { return centered(at(row, c), means_[c]); },
+        [&](int64_t c) REDUCE_INLINE_LAMBDA { return far_offset(at(row, c), means_[c]); });
+  }
+
+  DistanceKey measure(RowRange rows) const {
+    DistanceKey farthest;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      if (keeps(row)) farthest.merge(distance_of(row));
+    }
+    return farthest;
+  }
+
+  void write(RowRange rows, DistanceKey farthest) const {
+    const T radius = farthest.radius<T>();
+    if (rows.begin == 0) centering_.store_radius(group_, radius, farthest);
+    T* __restrict points = static_cast<T*>(centering_.points) + group_ * job_.rows * columns_;
+    const RealOf<T> divisor = as_real(radius);
+    const int64_t end = min(rows.end, length_);
+    const auto move = [&](const auto& formula, auto last) REDUCE_INLINE_LAMBDA {
+      for (int64_t row = rows.begin; row < end; ++row) {
+        for (int64_t c = 0; c < columns_; ++c)
+          points[row * columns_ + c] = formula(at(row, c), means_[c], last);
+      }
+    };
+    // A constant radius of 0 leaves the division out of its loop.
+    if (divisor == 0) {
+      move(moved<T>, RealOf<T>{0});
+    } else if (std::isinf(divisor)) {
+      move(moved_far<T>, farthest);
+    } else {
+      move(moved<T>, divisor);
+    }
+    for (int64_t row = job_.mask ? rows.begin : max(rows.begin, end); row < rows.end; ++row) {
+      for (int64_t c = 0; !keeps(row) && c < columns_; ++c) points[row * columns_ + c] = at(row, c);
+    }
+    for (int64_t row = rows.begin; centering_.farthest != nullptr && row < rows.end; ++row)
+      centering_.farthest[group_ * job_.rows + row] =
+          keeps(row) && distance_of(row).bits == farthest.bits ? 1 : 0;
+  }
+
+  const Job& job_;
+  const Centering& centering_;
+  int64_t group_;
+  Count columns_;
+  const T* values_;
+  const MeanOf<T>* means_;
+  int64_t length_;
+};
+
+// Threads take whole clouds if there are enough of them, and else parts of each.
+template <class T, class Count>
+void center_clouds(const Threads& threads, const Job& job, const Centering& centering,
+                   Count columns) {
+  const int64_t parts = threads.useful_for(job.rows, job.columns);
+  if (parts == 1 || job.groups >= 4 * threads.count) {
+    threads.split(job.groups, threads.useful_for(job.groups * job.rows, job.columns),
+                  [&](int64_t /*part*/, int64_t begin, int64_t end) {
+                    for (int64_t group = begin; group < end; ++group) {
+                      Cloud<T, Count>(job, centering, group, columns).run([&](const auto& task) {
+                        task(RowRange{0, job.rows});
+                      });
+                    }
+                  });
+    return;
+  }
+  for (int64_t group = 0; group < job.groups; ++group) {
+    Cloud<T, Count>(job, centering, group, columns).run([&](const auto& task) {
+      threads.split(job.rows, parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
+        task(RowRange{begin, end});
+      });
+    });
+  }
+}
+
+}  // namespace
+
+void CpuBackend::center(const Job& job, const Centering& centering) {
+  std::unique_ptr<double[]> memory;
+  const Job means = with_split_means(job, [&](int64_t count) {
+    memory = std::make_unique_for_overwrite<double[]>(count);
+    return memory.get();
+  });
+  reduce(means);
+  with_float_type(means.values.dtype, [&]<class T>(T /*zero*/) {
+    if (means.columns == 3 && means.values.row_stride == 3 && means.values.column_stride == 1)
+      return center_clouds<T>(threads_, means, centering, std::integral_constant<int64_t, 3>{});
+    center_clouds<T>(threads_, means, centering, means.columns);
+  });
+}
+
+}  // namespace reduce::cpu

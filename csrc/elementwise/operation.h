@@ -1,0 +1,38 @@
+// Every map that a device can run. It calls apply<kCount>(member, first) once for each tile of each
+// member, in any order and from any thread.
+#pragma once
+
+#include <variant>
+
+#include "elementwise/formulas.h"
+#include "elementwise/indexing.h"
+#include "elementwise/nearest.h"
+#include "elementwise/weight_terms.h"
+#include "elementwise/whole_rows.h"
+
+namespace reduce {
+
+using ElementwiseOp =
+    std::variant<Store<Spread, float>, Store<Spread, double>, Store<SpreadBoth, float>,
+                 Store<SpreadBoth, double>, Store<Products, float>, Store<Products, double>,
+                 Store<SoftmaxStep, float>, Store<SoftmaxStep, double>, Store<Rescale, float>,
+                 Store<Rescale, double>, Store<Transform, double>, Store<Quadratic, double>,
+                 Store<SquaredDistance, double>, CopyRows<uint8_t>, CopyRows<uint16_t>,
+                 CopyRows<uint32_t>, CopyRows<uint64_t>, MarkKept, Transpose, WeightTerms,
+                 BreakTies>;
+
+template <class T, class... Others>
+inline constexpr bool kIsOneOf = (std::is_same_v<T, Others> || ...);
+
+// The others take only single columns.
+template <class Op>
+inline constexpr bool kTakesTiles =
+    !kIsOneOf<Op, Store<Quadratic, double>, Store<SquaredDistance, double>, MarkKept, Transpose,
+              WeightTerms, BreakTies>;
+
+// Those whose formula goes element by element.
+template <class Op>
+inline constexpr bool kTakesBlocks = requires(Op op) { op.formula; } && kTakesTiles<Op> &&
+                                     !std::is_same_v<Op, Store<Transform, double>>;
+
+}  // namespace reduce

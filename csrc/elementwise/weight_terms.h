@@ -1,0 +1,31 @@
+// Gives each member the three terms whose sums are its group's WeightSums. It runs on one column.
+#pragma once
+
+#include "elementwise/packs.h"
+#include "job/weights.h"
+
+namespace reduce {
+
+struct WeightTerms {
+  OfRows weights;  // of a float type
+  WeightSummary summary;
+  WeightSums* terms = nullptr;
+  double* ratios = nullptr;  // if wanted: each weight over its group's largest
+
+  template <int kCount>
+  REDUCE_INLINE void apply(const Member& member, int64_t /*column*/) const {
+    WeightSums own{};
+    double ratio = 0;
+    if (member.is_kept()) {
+      const double weight = Tile<double, 1>{member, 0}.load(weights)[0];
+      const double scaled = summary.scale(member.group).scaled(weight);
+      own = weight == summary.highest[member.group] ? WeightSums{1, 0, 0}
+                                                    : WeightSums{0, scaled, scaled * scaled};
+      if (ratios != nullptr && weight != 0) ratio = weight / summary.largest(member.group);
+    }
+    terms[member.number] = own;
+    if (ratios != nullptr) ratios[member.number] = ratio;
+  }
+};
+
+}  // namespace reduce
