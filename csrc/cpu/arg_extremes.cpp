@@ -1,5 +1,5 @@
-// Finds the row that wins each end. A group belongs to the thread that has its first row, so no two
-// threads meet.
+// Finds the arg-extremes of segments whose extremes are already stored. Each group belongs to the
+// thread whose part holds the group's first row, so no two threads write the same result.
 #include <limits>
 
 #include "cpu/backend.h"
@@ -8,7 +8,8 @@
 namespace reduce::cpu {
 namespace {
 
-// `Key` is signed, since every instruction set has a vector comparison of those.
+// The arg-extreme is the row with the least key among the rows that hold the extreme. `Key` is
+// signed, since every instruction set has a vector comparison of signed integers.
 template <class Word, class Key>
 void find_in_groups(const Job job, RowRange groups) {
   constexpr Key kNoKey = std::numeric_limits<Key>::max();
@@ -20,16 +21,18 @@ void find_in_groups(const Job job, RowRange groups) {
   std::vector<Key> keys(columns);
   Key* __restrict least = keys.data();
   for (int64_t group = groups.begin; group < groups.end; ++group) {
-    const Word* ends = static_cast<const Word*>(job.only_extreme()) + group * columns;
+    const Word* extremes = static_cast<const Word*>(job.only_extreme()) + group * columns;
     std::fill_n(least, columns, kNoKey);
     for (auto [row, end] = job.rows_of(group); row < end; ++row) {
       prefetch_gathered_row(job, values, min(row + kLaterRows, last_row));
       const int64_t source = job.values.gather[row];
       const auto key = static_cast<Key>(arg_extremes.key_of(source, job.unsorted(row)));
-      const Word* own = values + source * job.values.row_stride;
+      const Word* row_values = values + source * job.values.row_stride;
       const auto compare = [&](auto stride) REDUCE_INLINE_LAMBDA {
         for (int64_t c = 0; c < columns; ++c)
-          least[c] = holds_extreme(own[c * stride], ends[c]) & (key < least[c]) ? key : least[c];
+          least[c] = holds_extreme(row_values[c * stride], extremes[c]) & (key < least[c])
+                         ? key
+                         : least[c];
       };
       job.values.column_stride == 1 ? compare(1) : compare(job.values.column_stride);
     }

@@ -1,3 +1,4 @@
+// The CPU's implementation of Backend. Its member functions are defined in this folder's sources.
 #pragma once
 
 #include "cpu/simd/table.h"
@@ -6,7 +7,7 @@
 
 namespace reduce::cpu {
 
-// Trusts the values of lengths, offsets, order and index: its caller checks them.
+// The backend does not check the values of lengths, offsets, order and index. Its caller must.
 class CpuBackend final : public Backend {
  public:
   CpuBackend(int64_t threads, Threads::Launch launch, const Loops& loops)

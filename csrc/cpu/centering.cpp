@@ -1,4 +1,4 @@
-// Moves clouds to their centroids, and scales them by their radii.
+// Centers each cloud by subtracting its mean, and if asked divides it by its radius.
 #include <memory>
 #include <mutex>
 
@@ -7,7 +7,8 @@
 namespace reduce::cpu {
 namespace {
 
-// `Count` is a constant for packed points, whose loops then vectorise.
+// Centers one cloud whose mean is known. For packed points `Count` is an integral_constant, so that
+// the loops vectorise.
 template <class T, class Count>
 class Cloud {
  public:
@@ -22,16 +23,16 @@ class Cloud {
         means_(means_of<T>(job, group)),
         length_(job.rows_of(group).end) {}
 
-  // `share(task)` calls `task(rows)` on parts of the cloud.
+  // `share(task)` must call `task(rows)` on parts that together cover the cloud's rows.
   template <class Share>
   void run(const Share& share) const {
     DistanceKey farthest;
     if (centering_.radii != nullptr) {
       std::mutex merging;
       share([&](RowRange rows) {
-        const DistanceKey own = measure(rows);
+        const DistanceKey part_farthest = measure(rows);
         const std::lock_guard<std::mutex> lock(merging);
-        farthest.merge(own);
+        farthest.merge(part_farthest);
       });
     }
     share([&](RowRange rows) { write(rows, farthest); });
@@ -67,13 +68,13 @@ class Cloud {
     T* __restrict points = static_cast<T*>(centering_.points) + group_ * job_.rows * columns_;
     const RealOf<T> divisor = as_real(radius);
     const int64_t end = min(rows.end, length_);
-    const auto move = [&](const auto& formula, auto last) REDUCE_INLINE_LAMBDA {
+    const auto move = [&](const auto& formula, auto scaling) REDUCE_INLINE_LAMBDA {
       for (int64_t row = rows.begin; row < end; ++row) {
         for (int64_t c = 0; c < columns_; ++c)
-          points[row * columns_ + c] = formula(at(row, c), means_[c], last);
+          points[row * columns_ + c] = formula(at(row, c), means_[c], scaling);
       }
     };
-    // A constant radius of 0 leaves the division out of its loop.
+    // A radius of 0 scales nothing. Passing it as a constant removes the division from the loop.
     if (divisor == 0) {
       move(moved<T>, RealOf<T>{0});
     } else if (std::isinf(divisor)) {
@@ -98,7 +99,8 @@ class Cloud {
   int64_t length_;
 };
 
-// Threads take whole clouds if there are enough of them, and else parts of each.
+// Each thread takes whole clouds if the clouds are small or many. Otherwise the threads share the
+// rows of one cloud at a time.
 template <class T, class Count>
 void center_clouds(const Threads& threads, const Job& job, const Centering& centering,
                    Count columns) {

@@ -1,3 +1,4 @@
+// A stable, parallel counting sort.
 #pragma once
 
 #include <memory>
@@ -8,13 +9,14 @@
 
 namespace reduce::cpu {
 
-// Not cleared, unlike a vector.
+// Allocates an array without clearing it, which a std::vector would do.
 template <class T>
 std::unique_ptr<T[]> scratch_array(int64_t size) {
   return std::unique_ptr<T[]>(new T[size]);
 }
 
-// Where each part of the items has a table of every bucket, this keeps the tables within O(items).
+// Into how many parts, up to `most`, to split the items if each part needs a table with an entry
+// for every bucket. The limit keeps the size of the further tables within O(items).
 inline int64_t parts_with_tables(int64_t most, int64_t items, int64_t buckets) {
   return std::min(most, 1 + items / (buckets + 1));
 }
@@ -22,26 +24,27 @@ inline int64_t parts_with_tables(int64_t most, int64_t items, int64_t buckets) {
 // Items are placed in bundles, so that the cache misses of a bundle overlap.
 inline constexpr int kSortBundle = 128;
 
-// Calls `move(item, place)` so that places run by bucket, and by item within a bucket; a little
-// earlier, `prefetch(place)`. Items whose `bucket_of` is negative get no place. Returns where each
-// bucket starts, then the end. `Place` can hold `items`.
+// Calls `move(item, place)` with each item's place in the sorted order, which goes by bucket, and
+// by item within a bucket. Calls `prefetch(place)` shortly before each move. An item whose
+// `bucket_of` is negative gets no place. Returns the first place of each bucket, followed by the
+// number of places. The type `Place` must be able to hold `items`.
 template <class Place, class BucketOf, class Prefetch, class Move>
 std::vector<Place> counting_sort(const Threads& threads, int64_t items, int64_t buckets,
                                  const BucketOf& bucket_of, const Prefetch& prefetch,
                                  const Move& move) {
   const int64_t parts = parts_with_tables(threads.useful_for(items), items, buckets);
-  // A cache line apart, so that threads never write to the same one.
+  // The parts' tables lie a cache line apart, so that no two threads write to the same cache line.
   const int64_t pitch = buckets + 16;
   std::vector<Place> next(parts * pitch);
   const auto for_each_item = [&](const auto& prepare, const auto& visit) {
     threads.split(items, parts, [&](int64_t part, int64_t begin, int64_t end) {
-      Place* own = next.data() + part * pitch;
+      Place* part_next = next.data() + part * pitch;
       for (int64_t first = begin; first < end; first += kSortBundle) {
         const int64_t count = min<int64_t>(kSortBundle, end - first);
         Place taken[kSortBundle];
         for (int64_t i = 0; i < count; ++i) {
           const int64_t bucket = bucket_of(first + i);
-          taken[i] = bucket < 0 ? -1 : own[bucket]++;
+          taken[i] = bucket < 0 ? -1 : part_next[bucket]++;
           prepare(max<Place>(taken[i], 0));
         }
         for (int64_t i = 0; i < count; ++i) {

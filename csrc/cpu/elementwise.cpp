@@ -1,4 +1,4 @@
-// Runs maps and dot products over the members of a grouping.
+// Runs elementwise operations and dot products over the members of a grouping.
 #include "cpu/backend.h"
 #include "cpu/fixed_count.h"
 #include "cpu/members.h"
@@ -6,7 +6,8 @@
 namespace reduce::cpu {
 namespace {
 
-// For the maps that take no blocks. The copies stay in registers across the stores.
+// Runs an operation that cannot take a MemberBlock, one tile at a time. The arguments are passed by
+// value: no store can change a copy, so the copies stay in registers.
 template <class Op>
 void apply_to_tiles(const Members members, const Op op, RowRange numbers) {
   for_each_member(members, numbers, [&](const Member& member) REDUCE_INLINE_LAMBDA {
@@ -21,7 +22,7 @@ void apply_to_tiles(const Members members, const Op op, RowRange numbers) {
   });
 }
 
-// A gather of rows that are packed needs no list of members, and each is one copy.
+// Copying rows by an index needs no Member structs if each row is contiguous: a row is one memcpy.
 template <class Word>
 void apply_to_tiles(const Members members, const CopyRows<Word> op, RowRange numbers) {
   if (members.layout != GroupLayout::kIndex || (op.rows.column_stride != 1 && members.columns > 1))
@@ -42,10 +43,10 @@ void apply_to_tiles(const Members members, const CopyRows<Word> op, RowRange num
   });
 }
 
-// From here on, a segment is quicker to copy than to work out.
+// From this many rows in an average segment, it is quicker to copy a row than to compute it again.
 constexpr int64_t kRepeatedRows = 32;
 
-// Whether all members of a segment get the same row, and segments are long.
+// Whether the operation gives all members of a segment the same row, and the segments are long.
 template <class Op>
 bool repeats_rows(const Members& members, const Op& op) {
   if constexpr (std::is_same_v<decltype(op.formula), Spread>) {
@@ -55,8 +56,9 @@ bool repeats_rows(const Members& members, const Op& op) {
   return false;
 }
 
-// Has `store(numbers)` work out the first row of each segment, and doubles it until the rest is
-// full.
+// Computes only the first row of each segment, with `store(numbers)`, and copies that row to the
+// rest of the segment. Each copy doubles in size until it has kCachedBytes, so that its source
+// stays in the cache.
 template <class StoreRows>
 void repeat_rows(const Members& members, const Destination& result, RowRange numbers,
                  const StoreRows& store) {
@@ -69,9 +71,9 @@ void repeat_rows(const Members& members, const Destination& result, RowRange num
     store(RowRange{numbers.begin, numbers.begin + 1});
     char* first = static_cast<char*>(result.data) + numbers.begin * row_bytes;
     const int64_t bytes = (end - numbers.begin) * row_bytes;
-    for (int64_t done = row_bytes, piece = 0; done < bytes; done += piece) {
-      if (piece < kCachedBytes) piece = done;
-      std::memcpy(first + done, first, min(piece, bytes - done));
+    for (int64_t done = row_bytes, copy_bytes = 0; done < bytes; done += copy_bytes) {
+      if (copy_bytes < kCachedBytes) copy_bytes = done;
+      std::memcpy(first + done, first, min(copy_bytes, bytes - done));
     }
     numbers.begin = end;
   }
@@ -83,13 +85,13 @@ void CpuBackend::elementwise(const Members& members, const ElementwiseOp& op) {
   if (members.columns == 0) return;
   split_members(threads_, members, [&](RowRange numbers) {
     std::visit(
-        [&]<class Op>(const Op& own) {
+        [&]<class Op>(const Op& typed_op) {
           if constexpr (kTakesBlocks<Op>) {
             const auto store = [&](RowRange some) { loops_.store_formula(members, op, some); };
-            repeats_rows(members, own) ? repeat_rows(members, own.result, numbers, store)
-                                       : store(numbers);
+            repeats_rows(members, typed_op) ? repeat_rows(members, typed_op.result, numbers, store)
+                                            : store(numbers);
           } else {
-            apply_to_tiles(members, own, numbers);
+            apply_to_tiles(members, typed_op, numbers);
           }
         },
         op);

@@ -6,13 +6,15 @@
 
 namespace reduce::cpu {
 
-// Each tile's reader would look at the whole row, which takes time in the square of its width.
+// Whether the job is better served by a mask. Without one, each tile of outputs checks every value
+// of a row, so a row of several tiles takes time in the square of its width.
 inline bool checks_rows_for_each_tile(const Job& job) {
   return job.skip_nonfinite && job.outputs() > kTileColumns && is_float(job.values.dtype);
 }
 
-// Calls `use` with the same job, but for a mask that says which rows are kept. The mask holds only
-// rows that lie in a group, since an expanded view can have far more.
+// Calls `use` with a copy of the job in which a mask of the kept rows replaces `skip_nonfinite`.
+// The mask has entries only for rows that lie in a group, since an expanded view can have far more
+// rows than that.
 template <class Use>
 void with_finite_rows_marked(const Threads& threads, const Job& job, const Use& use) {
   std::vector<int64_t> starts(job.groups + 1);

@@ -1,3 +1,4 @@
+// Turns the most common column counts into compile-time constants.
 #pragma once
 
 #include <type_traits>
@@ -6,8 +7,8 @@
 
 namespace reduce::cpu {
 
-// Calls `function(count)`, with a constant for the widths of scalars and points, whose loops then
-// unroll.
+// Calls `function(count)`. The widths of scalars and points (1, 3 and 4) are passed as constants,
+// so that loops over the columns unroll.
 template <class Count, class Function>
 REDUCE_INLINE auto with_fixed_count(Count count, const Function& function) {
   if (count == 1) return function(std::integral_constant<int, 1>{});

@@ -1,5 +1,5 @@
-// The thread's floating-point environment: the modes that exactness needs, and the flag that
-// proves it.
+// Controls the thread's floating-point environment: the modes that exact arithmetic needs, and the
+// inexact flag, which proves that a computation did not round.
 #pragma once
 
 #include <cfenv>
@@ -11,8 +11,8 @@
 
 namespace reduce::cpu {
 
-// A thread's rounding, its treatment of subnormals, and its exception masks and flags. The default
-// rounds to nearest and keeps subnormals.
+// A thread's rounding direction, its treatment of subnormals, and its exception masks and flags.
+// The default mode rounds to nearest and keeps subnormals.
 #ifdef __x86_64__
 struct FloatMode {
   static constexpr uint32_t kDefault = 0x1f80;
@@ -20,7 +20,7 @@ struct FloatMode {
 
   static FloatMode current() { return {_mm_getcsr()}; }
 
-  // Writing the register is slow, so these two look first.
+  // Writing the control register is slow, so these two functions skip a write that is not needed.
   void restore() const {
     if (_mm_getcsr() != control) _mm_setcsr(control);
   }
@@ -43,7 +43,7 @@ struct FloatMode {
 };
 #endif
 
-// Sets this thread's mode while it lives, then gives back the earlier mode and flags.
+// Sets this thread's mode for the lifetime of the object, then restores the earlier mode and flags.
 class ScopedFloatMode {
  public:
   explicit ScopedFloatMode(const FloatMode& mode) { mode.restore(); }
@@ -58,12 +58,14 @@ class ScopedFloatMode {
   FloatMode earlier_ = FloatMode::current();
 };
 
-// All arithmetic on the host runs under one of these, also for a CUDA call. Nothing that may start
-// a thread does, so no torch operator: a new thread keeps its parent's mode for life.
+// All floating-point arithmetic on the host must run within the scope of a DefaultFloatMode, even
+// for a CUDA call. Code that may start a thread, which includes any torch operator, must stay
+// outside that scope: a new thread inherits its parent's mode and keeps it for life.
 class DefaultFloatMode : ScopedFloatMode {};
 
-// Runs `work`, and says whether IEEE 754's inexact flag stayed clear. Compilers do not order
-// arithmetic against that flag, so `work` must read its terms from memory and write to `output`.
+// Runs `work`, and says whether IEEE 754's inexact flag stayed clear. Compilers may move arithmetic
+// across an access to that flag, and the fences hold only memory accesses in place. So `work` must
+// read its terms from memory and write its results to `output`.
 template <class Work>
 bool leaves_flag_clear(const void* output, const Work& work) {
   const auto fence = [&] { asm volatile("" : : "r"(output) : "memory"); };
@@ -80,7 +82,7 @@ bool leaves_flag_clear(const void* output, const Work& work) {
   return !is_raised();
 }
 
-// Some emulators never raise it, Valgrind among them.
+// Whether the inexact flag works. Some emulators, Valgrind among them, never raise the flag.
 inline bool has_inexact_flag() {
   static const bool raised = [] {
     volatile double tiny = 0x1p-60;
@@ -98,8 +100,8 @@ bool is_exact(const void* output, const Work& work) {
 
 enum class Direction : uint8_t { kDown, kUp };
 
-// is_exact(), with each operation of `work` rounded in that direction. It starts and ends in the
-// default mode.
+// Like is_exact() above, but each operation of `work` rounds in the given direction. The thread
+// must be in the default mode before the call, and is in the default mode after it.
 template <class Work>
 bool is_exact(Direction direction, const void* output, const Work& work) {
   const bool up = direction == Direction::kUp;
@@ -115,7 +117,7 @@ bool is_exact(Direction direction, const void* output, const Work& work) {
   return is_clear && has_inexact_flag();
 }
 
-// Valgrind ignores the direction too.
+// Whether arithmetic obeys the rounding direction. Under Valgrind it does not.
 inline bool has_directed_rounding() {
   static const bool obeyed = [] {
     const DefaultFloatMode mode;

@@ -6,7 +6,8 @@
 
 namespace reduce::cpu {
 
-// A batch vector is sorted already, so its groups need no order. False if `index` is not sorted.
+// Finds the offsets of the groups in a sorted index, or returns false if `index` is not sorted. A
+// batch vector is sorted already, so its rows need no reordering.
 template <class Index>
 bool find_offsets(const Threads& threads, const Job& job, const Index* index,
                   std::vector<int64_t>& offsets) {
@@ -28,7 +29,10 @@ bool find_offsets(const Threads& threads, const Job& job, const Index* index,
   return true;
 }
 
-// The three below call `use` with the same job as segments. This one does only if it need not sort.
+// The three functions below call `use` with a job that has the same results as `job`, but has
+// segments in place of an index.
+//
+// This function does so only if the index is already sorted, and says whether it did.
 template <class Use>
 bool try_with_sorted_index(const Threads& threads, const Job& job, const Use& use) {
   std::vector<int64_t> offsets;

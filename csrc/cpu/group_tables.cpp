@@ -1,3 +1,5 @@
+// Sums by an index in a table for each thread. The sums are first rounded down. If any addition
+// rounded, they are made again rounded up, which gives an interval for the rounding test.
 #include "cpu/group_tables.h"
 
 #include "cpu/counting_sort.h"
@@ -6,18 +8,19 @@
 namespace reduce::cpu {
 namespace {
 
-// With more, the tables would outgrow a few words for each row.
+// With more columns, the tables would take more than a few words for each row of the job.
 constexpr int64_t kMaxTableColumns = 4;
 // Clearing a larger table, and missing the cache in it, costs more than sorting the rows.
 constexpr int64_t kMaxTableCells = 1 << 20;
 
-// For each part of the rows and each group: the float64 sums of the columns, then the count.
+// One table for each part of the rows. For each group, a table holds the float64 sum of each
+// column, rounded in the given direction, and then the number of rows.
 class GroupTables {
  public:
   GroupTables(const Threads& threads, const Job& job, Direction direction)
       : job_(job),
         parts_(parts_with_tables(threads.useful_for(job.rows, job.columns), job.rows, job.groups)),
-        // A cache line apart, so that threads never write to the same one.
+        // The tables lie a cache line apart, so that no two threads write to the same cache line.
         pitch_(job.groups * (job.columns + 1) + 8),
         cells_(scratch_array<double>(parts_ * pitch_)) {
     threads.split(job.rows, parts_, [&](int64_t part, int64_t begin, int64_t end) {
@@ -29,11 +32,12 @@ class GroupTables {
 
   bool are_exact() const { return are_exact_; }
 
-  // Adds up the parts. True if nothing has rounded.
+  // Adds up the tables' entries for the groups of `run`, into `totals`. Returns true if no addition
+  // has rounded, either here or in filling the tables.
   bool merge(const GroupRun& run, Direction direction, RunTotals<double>& totals) const {
     totals.end = run.end;
     totals.used = static_cast<int>((run.end - run.first) * run.columns);
-    std::fill_n(totals.lanes.part[0], totals.used, 0);
+    std::fill_n(totals.lanes.field[0], totals.used, 0);
     std::fill_n(totals.counts, totals.used, 0);
     const bool exact = is_exact(direction, &totals, [&] {
       with_columns([&, used = totals.used](auto columns) {
@@ -41,7 +45,7 @@ class GroupTables {
           const double* cell = cells_.get() + part * pitch_ + run.first * (columns + 1);
           for (int lane = 0; lane < used; lane += columns, cell += columns + 1) {
             for (int c = 0; c < columns; ++c) {
-              totals.lanes.part[0][lane + c] += cell[c];
+              totals.lanes.field[0][lane + c] += cell[c];
               totals.counts[lane + c] += static_cast<int>(cell[columns]);
             }
           }
@@ -64,10 +68,11 @@ class GroupTables {
         with_columns([=, values = job_.values](auto columns) {
           for (int64_t row = rows.begin; row < rows.end; ++row) {
             if (index[row] < 0) continue;
-            const T* own =
+            const T* row_values =
                 static_cast<const T*>(values.data) + values.gather[row] * values.row_stride;
             double* cell = table + int64_t{index[row]} * (columns + 1);
-            for (int c = 0; c < columns; ++c) cell[c] += as_double(own[c * values.column_stride]);
+            for (int c = 0; c < columns; ++c)
+              cell[c] += as_double(row_values[c * values.column_stride]);
             cell[columns] += 1;
           }
         });
@@ -100,7 +105,7 @@ bool try_group_tables(const Threads& threads, const Loops& loops, const Job& job
     for (; first < end && decided; first = totals.end) {
       const GroupRun run{first, min(end, first + kMaxLanes / columns), job.rows, 0, columns};
       if (lows.merge(run, Direction::kDown, totals)) {
-        loops.store_whole_sums(job, run, totals);
+        loops.store_exact_sums(job, run, totals);
         continue;
       }
       totals.keep_lows();

@@ -1,4 +1,5 @@
-// Sums of a few columns by an index, with no sort: each thread adds its rows to its own table.
+// Sums a few columns by an index without sorting: each thread adds its rows to a private table of
+// all the groups.
 #pragma once
 
 #include "cpu/simd/table.h"
@@ -6,7 +7,8 @@
 
 namespace reduce::cpu {
 
-// False if the job is not of that kind, or if a result stays open.
+// Returns false if the tables cannot take the job, or if any result stays undecided. The caller
+// must then reduce the whole job another way.
 bool try_group_tables(const Threads& threads, const Loops& loops, const Job& job);
 
 }  // namespace reduce::cpu

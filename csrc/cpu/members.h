@@ -1,4 +1,5 @@
-// Shares the members of a grouping among threads by their number, whatever the groups' lengths.
+// Walks the members of a grouping, and shares them among threads by their number, so that the
+// lengths of the groups cannot unbalance the threads.
 #pragma once
 
 #include <utility>
@@ -9,14 +10,15 @@
 
 namespace reduce::cpu {
 
-// Of segments: the last group that starts at or before `row`, or -1.
+// The last segment that starts at or before `row`. The result is -1 for a row before all segments,
+// and `groups.groups` for a row after them.
 inline int64_t group_at(const Groups& groups, int64_t row) {
   return groups.list.visit([&](const auto* offsets) -> int64_t {
     return std::upper_bound(offsets, offsets + groups.groups + 1, row) - offsets - 1;
   });
 }
 
-// A pass that reads each row once asks for a gathered one this far ahead.
+// A pass that reads each row once prefetches the gathered row that is this many rows ahead.
 inline constexpr int64_t kLaterRows = 8;
 
 template <class T>
@@ -27,46 +29,47 @@ REDUCE_INLINE void prefetch_gathered_row(const Job& job, const T* values, int64_
     __builtin_prefetch(later + c * job.values.column_stride);
 }
 
-// Lists the members from one of them on.
+// Produces the members in order, starting with the member whose number is `first`.
 class MemberCursor {
  public:
   MemberCursor(const Members& members, int64_t first)
-      : members_(members), number_(first), range_end_(first) {
-    if (members.layout == GroupLayout::kPadded) range_ = first / members.rows - 1;
-    if (members.is_ragged()) range_ = group_at(members, first) - 1;
+      : members_(members), number_(first), group_end_(first) {
+    if (members.layout == GroupLayout::kPadded) group_ = first / members.rows - 1;
+    if (members.is_ragged()) group_ = group_at(members, first) - 1;
   }
 
-  // There are at least `count` more. True if all of those are sure to be kept.
-  bool take(Member* __restrict listed, int count) {
+  // Writes the next `count` members, which must exist, to `taken`. Returns true only if all of them
+  // are kept; false means that some may be dropped.
+  bool take(Member* __restrict taken, int count) {
     const int64_t end = number_ + count;
     bool keeps_all = true;
     if (members_.layout == GroupLayout::kIndex) {
-      for (; number_ < end; ++number_, ++listed) {
-        *listed = members_.at(number_, members_.list[number_]);
-        keeps_all &= listed->is_kept();
+      for (; number_ < end; ++number_, ++taken) {
+        *taken = members_.at(number_, members_.list[number_]);
+        keeps_all &= taken->is_kept();
       }
       return keeps_all;
     }
     const bool is_padded = members_.layout == GroupLayout::kPadded;
     const bool drops_rows = is_padded && (members_.list || members_.mask);
     for (int64_t number = std::exchange(number_, end); number < end;) {
-      while (number >= range_end_) {
-        ++range_;
-        range_end_ = range_ == members_.groups ? INT64_MAX
-                     : is_padded               ? (range_ + 1) * members_.rows
-                                               : members_.list[range_ + 1];
+      while (number >= group_end_) {
+        ++group_;
+        group_end_ = group_ == members_.groups ? INT64_MAX
+                     : is_padded               ? (group_ + 1) * members_.rows
+                                               : members_.list[group_ + 1];
       }
-      const int64_t group = range_ == members_.groups ? -1 : range_;
-      const int64_t stop = min(end, range_end_);
+      const int64_t group = group_ == members_.groups ? -1 : group_;
+      const int64_t stop = min(end, group_end_);
       keeps_all &= !drops_rows && group >= 0;
       if (drops_rows || members_.gather) {
         for (; number < stop; ++number)
-          *listed++ =
+          *taken++ =
               members_.at(number, drops_rows ? members_.if_padded_keeps(number, group) : group);
       }
       for (int64_t row = is_padded ? number - group * members_.rows : number; number < stop;
            ++number, ++row)
-        *listed++ = {number, group, row, row};
+        *taken++ = {number, group, row, row};
     }
     return keeps_all;
   }
@@ -74,25 +77,25 @@ class MemberCursor {
  private:
   const Members& members_;
   int64_t number_;
-  // The last member's group, or -1 or `groups` for the rows outside all segments, and where it
-  // ends.
-  int64_t range_ = -1;
-  int64_t range_end_;
+  // The group of the member last taken, and the member number at which that group ends. The rows
+  // before all segments count as group -1, and the rows after them as group `groups`.
+  int64_t group_ = -1;
+  int64_t group_end_;
 };
 
 template <class Visit>
 REDUCE_INLINE void for_each_member(const Members& members, RowRange numbers, const Visit& visit) {
-  constexpr int kListed = 64;
+  constexpr int kMembersAtOnce = 64;
   MemberCursor cursor(members, numbers.begin);
-  Member listed[kListed];
-  for (int64_t number = numbers.begin; number < numbers.end; number += kListed) {
-    const auto count = static_cast<int>(min<int64_t>(kListed, numbers.end - number));
-    cursor.take(listed, count);
-    for (int i = 0; i < count; ++i) visit(listed[i]);
+  Member taken[kMembersAtOnce];
+  for (int64_t number = numbers.begin; number < numbers.end; number += kMembersAtOnce) {
+    const auto count = static_cast<int>(min<int64_t>(kMembersAtOnce, numbers.end - number));
+    cursor.take(taken, count);
+    for (int i = 0; i < count; ++i) visit(taken[i]);
   }
 }
 
-// Calls `task(numbers)` on even parts of the members, none of them empty.
+// Splits the members into even parts, and calls `task(numbers)` for each part that is not empty.
 template <class Task>
 void split_members(const Threads& threads, const Members& members, const Task& task) {
   threads.split(members.size(), threads.useful_for(members.size(), members.columns),

@@ -1,4 +1,4 @@
-// The most frequent value in each column of each segment.
+// Finds the most frequent value in each column of each segment.
 #include "cpu/backend.h"
 #include "cpu/members.h"
 #include "job/results.h"
@@ -6,14 +6,14 @@
 namespace reduce::cpu {
 namespace {
 
-// Up to here, comparing all pairs beats any set-up.
+// With at most this many keys, comparing all pairs is quicker than counting or sorting.
 constexpr size_t kPairedKeys = 16;
 
 class ModeFinder {
  public:
   std::vector<uint64_t> keys;
 
-  // The lowest of the most frequent keys, of which there is one at least.
+  // The lowest of the most frequent keys. `keys` must not be empty.
   uint64_t mode() {
     if (keys.size() <= kPairedKeys) return by_pairs();
     const auto [lowest, highest] = std::ranges::minmax(keys);
@@ -35,7 +35,7 @@ class ModeFinder {
 
   uint64_t by_sorting() {
     std::ranges::sort(keys);
-    size_t best = 0;  // where the longest run so far starts
+    size_t best = 0;  // where the longest sequence of equal keys so far starts
     size_t length = 1;
     for (size_t end = 1; end < keys.size(); ++end) {
       if (keys[end] == keys[end - length]) best = end - length++;

@@ -1,5 +1,5 @@
-// Reads the terms of some rows and hands them on to be summed: in place if the job is plain, else
-// through a small buffer.
+// Reads the terms of a piece of a job, and passes them to the summing loops. A strided job is read
+// in place. Most other jobs first write their terms to a small buffer.
 #pragma once
 
 #include <cstdlib>
@@ -11,7 +11,7 @@
 
 namespace reduce::cpu {
 
-// Some rows and some outputs of one group.
+// A piece is a range of rows and a range of outputs of one group. It is what one call reads.
 struct Piece {
   int64_t group;
   RowRange rows;
@@ -21,13 +21,13 @@ struct Piece {
   bool sums_whole_matrix = false;
 };
 
-// Each output has a total. Weights that divide have one more, which comes last, so such a piece
-// lies within one head.
+// The number of totals of a piece: one for each output, and then one for the weights if the job
+// divides by their sum. There is only one such total, so in that case a piece lies within one head.
 REDUCE_INLINE int totals_of(const Job& job, const Piece& piece) {
   return piece.outputs + job.sums_per_output() - 1;
 }
 
-// With its lanes, a buffer of this many float64 terms fits a 48 KiB L1 cache.
+// A buffer of this many float64 terms fits a 48 KiB L1 cache, together with the lanes that sum it.
 inline constexpr int kBufferTerms = 4096;
 
 template <class T>
@@ -35,7 +35,7 @@ REDUCE_INLINE const T* values_of(const Job& job, int64_t group) {
   return static_cast<const T*>(job.values.data) + job.values.start_of(group);
 }
 
-// Bit i says whether the job keeps row `first + i`, of `count` up to 64.
+// Bit i of the result says whether the job keeps row `first + i`. `count` is from 1 to 64.
 template <class T>
 uint64_t kept_rows(const Job& job, int64_t group, int64_t first, int count) {
   const auto where = [&](const auto& holds) {
@@ -50,10 +50,10 @@ uint64_t kept_rows(const Job& job, int64_t group, int64_t first, int count) {
     } else {
       return with_fixed_count(job.columns, [&, values = values_of<T>(job, group)](auto columns) {
         return where([&](int64_t row) {
-          const T* own = values + job.values.gather[row] * job.values.row_stride;
+          const T* row_values = values + job.values.gather[row] * job.values.row_stride;
           int good = 1;
           for (int64_t c = 0; c < columns; ++c)
-            good &= is_finite(as_real(own[c * job.values.column_stride]));
+            good &= is_finite(as_real(row_values[c * job.values.column_stride]));
           return good;
         });
       });
@@ -63,14 +63,15 @@ uint64_t kept_rows(const Job& job, int64_t group, int64_t first, int count) {
       all, [&] { return where([&](int64_t row) { return job.mask_at(group, row); }); }, finite);
 }
 
-// Calls `visit(rows kept before it, row, its values)` for each kept row, and returns their number.
+// Calls `visit(number of rows kept so far, row, pointer to the row's values)` for each kept row of
+// the piece. Returns the number of rows kept.
 template <class T, class Visit>
 REDUCE_INLINE int64_t for_each_kept_row(const Job& job, const Piece& piece, const Visit& visit) {
   const Gather gather = job.values.gather;
   const int64_t row_stride = job.values.row_stride;
   const T* values = values_of<T>(job, piece.group);
   int64_t kept = 0;
-  // A word of bits spares a branch for each row, which could not be predicted.
+  // Walking the set bits of a word avoids an unpredictable branch for each row.
   for (int64_t first = piece.rows.begin; first < piece.rows.end; first += 64) {
     const auto count = static_cast<int>(min<int64_t>(64, piece.rows.end - first));
     for (uint64_t bits = kept_rows<T>(job, piece.group, first, count); bits != 0;
@@ -82,27 +83,28 @@ REDUCE_INLINE int64_t for_each_kept_row(const Job& job, const Piece& piece, cons
   return kept;
 }
 
-// The writers fill a buffer with a row of totals_of() terms for each row that the job keeps,
-// and return those rows.
+// Each write_ function below fills `buffer` with totals_of() terms for each row that the job keeps,
+// and returns the number of rows written.
 
 template <class T>
 int64_t write_values(const Job& job, const Piece& piece, T* __restrict buffer) {
   const int64_t stride = job.values.column_stride;
   const int64_t first = piece.first_output * stride;
   return with_fixed_count(piece.outputs, [&](auto columns) {
-    const auto copy = [=](int64_t place, const T* own) {
-      for (int c = 0; c < columns; ++c) buffer[place * columns + c] = own[c * stride];
+    const auto copy = [=](int64_t place, const T* row_values) {
+      for (int c = 0; c < columns; ++c) buffer[place * columns + c] = row_values[c * stride];
     };
     if (job.drops_rows() || !job.values.gather)
-      return for_each_kept_row<T>(job, piece, [=](int64_t place, int64_t /*row*/, const T* own) {
-        copy(place, own + first);
-      });
+      return for_each_kept_row<T>(job, piece,
+                                  [=](int64_t place, int64_t /*row*/, const T* row_values) {
+                                    copy(place, row_values + first);
+                                  });
     // Gathered rows lie anywhere, so this loop is kept short enough to have many reads in flight.
     job.values.gather.list.visit([&, rows = piece.rows, last = job.rows - 1](const auto* list) {
       const T* values = values_of<T>(job, piece.group) + first;
       const int64_t row_stride = job.values.row_stride;
       for (int64_t row = rows.begin; row < rows.end; ++row) {
-        // Past the end of this group, these are the next one's rows.
+        // Near the end of this group, this prefetches the rows of the next group.
         __builtin_prefetch(values + list[min(row + kPrefetchRows, last)] * row_stride);
         copy(row - rows.begin, values + list[row] * row_stride);
       }
@@ -121,27 +123,30 @@ int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffe
   const WeightScale scale =
       job.weight_summary.scale(piece.group, job.weights.head_of(piece.first_output));
   const auto write = [&](auto outputs, const auto& formula_of) REDUCE_INLINE_LAMBDA {
-    const auto term = [&](const T* own, int c) REDUCE_INLINE_LAMBDA {
-      const auto read = [&](int64_t column) { return as_double(own[column * stride]); };
+    const auto term = [&](const T* row_values, int c) REDUCE_INLINE_LAMBDA {
+      const auto read = [&](int64_t column) { return as_double(row_values[column * stride]); };
       return term_of(formula_of(c), read);
     };
-    const auto bare = [&](int64_t place, int64_t /*row*/, const T* own) REDUCE_INLINE_LAMBDA {
-      for (int c = 0; c < outputs; ++c) buffer[place * outputs + c] = term(own, c);
-    };
-    const auto weighed = [&](int64_t place, int64_t row, const T* own) REDUCE_INLINE_LAMBDA {
+    const auto unweighted = [&](int64_t place, int64_t /*row*/, const T* row_values)
+                                REDUCE_INLINE_LAMBDA {
+                                  for (int c = 0; c < outputs; ++c)
+                                    buffer[place * outputs + c] = term(row_values, c);
+                                };
+    const auto with_weight = [&](int64_t place, int64_t row,
+                                 const T* row_values) REDUCE_INLINE_LAMBDA {
       // Operand::at() would find the group again for each row, which slows N×3 data by a fifth.
       const int64_t offset = first_weight + weights.gather[row] * weights.row_stride;
       const double weight = load_double(weights.data, weights.dtype, offset);
       const double scaled = scale.scaled(weight);
       double* terms = buffer + place * width;
-      for (int c = 0; c < outputs; ++c) terms[c] = scaled * term(own, c);
+      for (int c = 0; c < outputs; ++c) terms[c] = scaled * term(row_values, c);
       if (width > outputs) terms[outputs] = scaled;
       if (scale.underflows(weight)) [[unlikely]] {
-        for (int c = 0; c < outputs; ++c) terms[c] = scale.product(weight, term(own, c));
+        for (int c = 0; c < outputs; ++c) terms[c] = scale.product(weight, term(row_values, c));
       }
     };
-    return weights ? for_each_kept_row<T>(job, piece, weighed)
-                   : for_each_kept_row<T>(job, piece, bare);
+    return weights ? for_each_kept_row<T>(job, piece, with_weight)
+                   : for_each_kept_row<T>(job, piece, unweighted);
   };
   const auto formula_of = [&, first = piece.first_output](int c) {
     return Formula::of(job, piece.group, first + c);
@@ -150,7 +155,8 @@ int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffe
     return with_fixed_count(piece.outputs,
                             [&](auto outputs) { return write(outputs, formula_of); });
   } else if (piece.first_output == 0 && piece.outputs == Formula::outputs(3)) {
-    // For whole points, the compiler then knows each formula's columns and reads each just once.
+    // The piece has all outputs of three-column points. With constant output numbers, the compiler
+    // knows which columns each formula reads, and loads each column just once.
     return [&]<int... kOutput>(std::integer_sequence<int, kOutput...> all) {
       const Formula known[] = {
           Formula::of(job, piece.group, std::integral_constant<int, kOutput>{})...};
@@ -163,8 +169,8 @@ int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffe
   return write(piece.outputs, [&](int c) { return formulas[c]; });
 }
 
-// For the weighted mean of every point of a float32 cloud, where finding the rows would take
-// longest.
+// Whether the job is the weighted mean of every point of a float32 cloud. In write_terms(), such a
+// job would spend most of its time finding the rows, so it has write_points() instead.
 inline bool weighs_whole_points(const Job& job) {
   return job.term == TermKind::kValue && job.columns == 3 && job.divides_by_weight() &&
          job.values.dtype == DType::kFloat32 && job.weights.dtype == DType::kFloat32 &&
@@ -185,18 +191,19 @@ inline int64_t write_points(const Job& job, const Piece& piece, double* __restri
   return piece.rows.size();
 }
 
-// For weights that change within a piece, and so do not divide.
+// The writer for a piece that may cover several heads, and so several weights in a row. A job that
+// divides by its weights has no such piece.
 template <class T>
 int64_t write_heads(const Job& job, const Piece& piece, double* __restrict buffer) {
   int64_t head[kTileColumns];
   for (int c = 0; c < piece.outputs; ++c) head[c] = job.weights.head_of(piece.first_output + c);
-  return for_each_kept_row<T>(job, piece, [&](int64_t place, int64_t row, const T* own) {
+  return for_each_kept_row<T>(job, piece, [&](int64_t place, int64_t row, const T* row_values) {
     double weight = 0;
     for (int c = 0; c < piece.outputs; ++c) {
       const int64_t column = piece.first_output + c;
       if (c == 0 || head[c] != head[c - 1]) weight = job.weights.at(piece.group, row, head[c]);
       buffer[place * piece.outputs + c] =
-          weighted(job, as_double(own[column * job.values.column_stride]), weight, column);
+          weighted(job, as_double(row_values[column * job.values.column_stride]), weight, column);
     }
   });
 }
@@ -208,9 +215,10 @@ int64_t add_buffered(const Loops& loops, const Job& job, const Piece& piece, Tot
   const int width = totals_of(job, piece);
   const int64_t capacity = kBufferTerms / width;
   int64_t kept = 0;
-  for (Piece part = piece; part.rows.begin < piece.rows.end; part.rows.begin = part.rows.end) {
-    part.rows.end = part.rows.begin + min(capacity, piece.rows.end - part.rows.begin);
-    const int64_t rows = write(job, part, buffer);
+  for (Piece subpiece = piece; subpiece.rows.begin < piece.rows.end;
+       subpiece.rows.begin = subpiece.rows.end) {
+    subpiece.rows.end = subpiece.rows.begin + min(capacity, piece.rows.end - subpiece.rows.begin);
+    const int64_t rows = write(job, subpiece, buffer);
     add_matrix(loops, Matrix<Term>{buffer, rows, width, width, 1}, totals);
     kept += rows;
   }
@@ -230,29 +238,33 @@ int64_t add_float_values(const Loops& loops, const Job& job, const Piece& piece,
   return piece.rows.size();
 }
 
-// Whether the rows that the job keeps are wide enough to be read where they lie, through a list.
-inline bool lists_kept_rows(const Job& job, const Piece& piece) {
+// Whether add_gathered_blocks() takes the piece. That function reads rows where they lie, through a
+// list of their numbers, which for unweighted rows pays only if a row fills a vector.
+inline bool takes_gathered_blocks(const Job& job, const Piece& piece) {
   if (job.weights) return sums_gathered_products(job);
   return job.drops_rows() && piece.outputs >= kVectorLanes && has_adjacent_terms(job);
 }
 
-// For a group too long for a run, one that drops rows, or one that its run left open.
+// Sums weighted or masked rows a block at a time, without copying them. It serves a group that is
+// too long for a run, that drops rows, or that its run left undecided.
 template <class T>
 int64_t add_gathered_blocks(const Loops& loops, const Job& job, const Piece& piece,
                             Estimate* totals) {
-  // Fewer rows for products, as each widens their bound.
+  // Products get shorter blocks, since the error bound of a rough sum grows with its number of
+  // rows.
   const int64_t step = job.weights ? kBlockRows / 4 : kBlockRows;
   int64_t sources[kBlockRows];
   int64_t numbers[kBlockRows];
   Job gathered = job;
   Lanes<double> lanes;
   int64_t kept = 0;
-  for (Piece part = piece; part.rows.begin < piece.rows.end; part.rows.begin = part.rows.end) {
-    part.rows.end = part.rows.begin + min(step, piece.rows.end - part.rows.begin);
-    RowRange rows = part.rows;
+  for (Piece subpiece = piece; subpiece.rows.begin < piece.rows.end;
+       subpiece.rows.begin = subpiece.rows.end) {
+    subpiece.rows.end = subpiece.rows.begin + min(step, piece.rows.end - subpiece.rows.begin);
+    RowRange rows = subpiece.rows;
     if (job.drops_rows()) {
-      gathered.rows =
-          for_each_kept_row<T>(job, part, [&](int64_t place, int64_t row, const T* /*own*/) {
+      gathered.rows = for_each_kept_row<T>(
+          job, subpiece, [&](int64_t place, int64_t row, const T* /*row_values*/) {
             sources[place] = job.values.gather[row];
             numbers[place] = job.unsorted(row);
           });
@@ -266,19 +278,21 @@ int64_t add_gathered_blocks(const Loops& loops, const Job& job, const Piece& pie
       loops.of<T>().add_gathered(gathered, piece.group, rows, columns, lanes, 0);
     });
     if (!exact && !job.weights) {
-      add_buffered<T>(loops, job, part, totals, write_values<T>);
+      add_buffered<T>(loops, job, subpiece, totals, write_values<T>);
       continue;
     }
-    const auto sum = [&](int lane, RoughPart which) {
-      return exact ? Estimate{lanes.part[which][lane]} : rough_sum(lanes, lane, rows.size(), which);
+    const auto sum = [&](int lane, RoughField which) {
+      return exact ? Estimate{lanes.field[which][lane]}
+                   : rough_sum(lanes, lane, rows.size(), which);
     };
-    for (int c = 0; c < piece.outputs; ++c) totals[c].merge(sum(c, kTermsPart));
-    if (job.divides_by_weight()) totals[piece.outputs].merge(sum(0, kWeightsPart));
+    for (int c = 0; c < piece.outputs; ++c) totals[c].merge(sum(c, kTermsField));
+    if (job.divides_by_weight()) totals[piece.outputs].merge(sum(0, kWeightsField));
   }
   return kept;
 }
 
-// For a job that sums_outer_products(). Its piece has every output.
+// Sums the products of a job that sums_outer_products(), a block at a time. The piece must have
+// every output of the job.
 template <class T>
 int64_t add_outer_blocks(const Loops& loops, const Job& job, const Piece& piece, Estimate* totals) {
   static_assert(OuterTerm::outputs(OuterTerm::kMaxColumns) <= kTileColumns);
@@ -300,14 +314,14 @@ int64_t add_outer_blocks(const Loops& loops, const Job& job, const Piece& piece,
     Estimate* total = totals;
     for (int i = 0; i < columns; ++i) {
       for (int lane = i * columns; lane <= i * columns + i; ++lane)
-        (total++)->merge({lanes.part[0][lane], 0, lanes.part[1][lane]});
+        (total++)->merge({lanes.field[0][lane], 0, lanes.field[1][lane]});
     }
     kept += block.rows;
   }
   return kept;
 }
 
-// For integer sums and extremes, which take each value as it is.
+// Adds integer values to integer sums or to extremes, neither of which converts them to floats.
 template <class T, class Total>
 int64_t add_integers(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
   const int64_t stride = job.values.column_stride;
@@ -319,13 +333,15 @@ int64_t add_integers(const Loops& loops, const Job& job, const Piece& piece, Tot
     return piece.rows.size();
   }
   const uint64_t flipped_bits = integer_term(job, 0);
-  return for_each_kept_row<T>(job, piece, [=](int64_t /*place*/, int64_t /*row*/, const T* own) {
-    for (int c = 0; c < piece.outputs; ++c)
-      totals[c].add(static_cast<int64_t>(own[(piece.first_output + c) * stride]) ^ flipped_bits);
-  });
+  return for_each_kept_row<T>(
+      job, piece, [=](int64_t /*place*/, int64_t /*row*/, const T* row_values) {
+        for (int c = 0; c < piece.outputs; ++c)
+          totals[c].add(static_cast<int64_t>(row_values[(piece.first_output + c) * stride]) ^
+                        flipped_bits);
+      });
 }
 
-// Adds the terms of a piece to totals_of() totals, and returns the rows kept.
+// Adds the terms of a piece to its totals_of() totals, and returns the number of rows kept.
 template <class Total>
 int64_t add_piece(const Loops& loops, const Job& job, const Piece& piece, Total* totals) {
   if (piece.rows.size() == 0) return 0;
@@ -334,7 +350,8 @@ int64_t add_piece(const Loops& loops, const Job& job, const Piece& piece, Total*
       if (piece.outputs == 3 && weighs_whole_points(job))
         return add_buffered<double>(loops, job, piece, totals, write_points);
       if constexpr (!kIsInteger<T> && sizeof(T) < 8 && std::is_same_v<Total, Estimate>) {
-        if (lists_kept_rows(job, piece)) return add_gathered_blocks<T>(loops, job, piece, totals);
+        if (takes_gathered_blocks(job, piece))
+          return add_gathered_blocks<T>(loops, job, piece, totals);
         if (piece.sums_whole_matrix) return add_outer_blocks<T>(loops, job, piece, totals);
       }
       if constexpr (!kIsInteger<T>) {

@@ -1,4 +1,5 @@
-// Takes a piece that holds all rows of its group to its stored results.
+// Reducers: each takes a piece that holds all rows of its group, adds up the terms, and stores the
+// results. The reducers of float sums fall back from estimates to superaccumulators.
 #pragma once
 
 #include <memory>
@@ -10,27 +11,29 @@
 
 namespace reduce::cpu {
 
-// Adds parts of the rows on several threads, and merges what they found. Returns the rows kept.
+// Splits the piece's rows among threads, and merges the threads' totals into `totals`. Returns the
+// number of rows kept.
 template <class Total>
-int64_t add_shared(const Threads& threads, const Loops& loops, const Job& job, const Piece& piece,
-                   Total* totals) {
+int64_t add_in_parallel(const Threads& threads, const Loops& loops, const Job& job,
+                        const Piece& piece, Total* totals) {
   const int64_t parts = threads.useful_for(piece.rows.size(), piece.outputs);
   if (parts == 1) return add_rows(loops, job, piece, totals);
   std::mutex merging;
   int64_t kept = 0;
   threads.split(piece.rows.size(), parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
-    Piece part = piece;
-    part.rows = {piece.rows.begin + begin, piece.rows.begin + end};
-    std::vector<Total> own(totals_of(job, piece));
-    const int64_t own_kept = add_rows(loops, job, part, own.data());
+    Piece subpiece = piece;
+    subpiece.rows = {piece.rows.begin + begin, piece.rows.begin + end};
+    std::vector<Total> part_totals(totals_of(job, piece));
+    const int64_t part_kept = add_rows(loops, job, subpiece, part_totals.data());
     const std::lock_guard<std::mutex> lock(merging);
-    kept += own_kept;
-    for (size_t i = 0; i < own.size(); ++i) totals[i].merge(own[i]);
+    kept += part_kept;
+    for (size_t i = 0; i < part_totals.size(); ++i) totals[i].merge(part_totals[i]);
   });
   return kept;
 }
 
-// Totals for one piece. Only those in use are cleared, since most pieces have a few.
+// Room for the totals of one piece. Most pieces have few outputs, so this is a union, which lets
+// the constructor clear only the totals in use.
 template <class Total>
 union Totals {
   explicit Totals(int count) { std::uninitialized_value_construct_n(data, count); }
@@ -40,7 +43,7 @@ union Totals {
 inline void sum_exactly(const Threads& threads, const Loops& loops, const Job& job,
                         const Piece& piece) {
   std::vector<Superaccumulator> sums(totals_of(job, piece));
-  const int64_t count = add_shared(threads, loops, job, piece, sums.data());
+  const int64_t count = add_in_parallel(threads, loops, job, piece, sums.data());
   for (int c = 0; c < piece.outputs; ++c) {
     int64_t work[kExactWorkWords];
     std::copy_n(sums[c].view().word, kSuperaccumulatorWords, work);
@@ -50,13 +53,14 @@ inline void sum_exactly(const Threads& threads, const Loops& loops, const Job& j
   }
 }
 
-// Calls `leave_undecided(output)`, in rising order, for those that their estimates do not settle.
+// Estimates the piece's sums, and stores each output that passes the rounding test. Calls
+// `leave_undecided(output)` for each other output, in rising order.
 template <class LeaveUndecided>
 void store_estimates(const Threads& threads, const Loops& loops, const Job& job, const Piece& piece,
                      const LeaveUndecided& leave_undecided) {
   Totals<Estimate> totals(totals_of(job, piece));
   Estimate* sums = totals.data;
-  const int64_t count = add_shared(threads, loops, job, piece, sums);
+  const int64_t count = add_in_parallel(threads, loops, job, piece, sums);
   for (int c = 0; c < piece.outputs; ++c) {
     const Target target{piece.group, piece.first_output + c, count};
     if (!(job.divides_by_weight() ? try_store(job, target, sums[c], sums[piece.outputs])
@@ -65,7 +69,8 @@ void store_estimates(const Threads& threads, const Loops& loops, const Job& job,
   }
 }
 
-// Open outputs, and any between them, are read again into exact sums.
+// Tries estimates first. The exact fallback then takes one range of outputs, from the first
+// undecided output to the last.
 inline void sum_by_estimates(const Threads& threads, const Loops& loops, const Job& job,
                              const Piece& piece) {
   Piece undecided{piece.group, piece.rows, 0, 0};
@@ -76,8 +81,8 @@ inline void sum_by_estimates(const Threads& threads, const Loops& loops, const J
   if (undecided.outputs > 0) sum_exactly(threads, loops, job, undecided);
 }
 
-// For a job that sums_outer_products(). The few entries that a long cloud leaves open lie anywhere,
-// so each is read again alone.
+// The reducer for a job that sums_outer_products(). In a long cloud few entries of the matrix stay
+// undecided, and they may lie anywhere, so each undecided entry is summed again by itself.
 inline void sum_by_matrix(const Threads& threads, const Loops& loops, const Job& job,
                           const Piece& piece) {
   Piece matrix = piece;
@@ -87,12 +92,12 @@ inline void sum_by_matrix(const Threads& threads, const Loops& loops, const Job&
   });
 }
 
-// For totals that are exact as they stand.
+// The reducer for extremes and integer sums, whose totals are exact and need no fallback.
 template <class Total>
 void reduce_in_one_pass(const Threads& threads, const Loops& loops, const Job& job,
                         const Piece& piece) {
   Totals<Total> totals(piece.outputs);
-  const int64_t count = add_shared(threads, loops, job, piece, totals.data);
+  const int64_t count = add_in_parallel(threads, loops, job, piece, totals.data);
   for (int c = 0; c < piece.outputs; ++c)
     store_total(job, {piece.group, piece.first_output + c, count}, totals.data[c]);
 }

@@ -1,4 +1,5 @@
-// Shares a job among threads by rows: short groups whole, long ones in parts.
+// Shares a job among threads by its rows. A thread takes short groups whole, and all threads share
+// each long group.
 #include <span>
 
 #include "cpu/backend.h"
@@ -10,20 +11,22 @@
 namespace reduce::cpu {
 namespace {
 
-// Spare tasks let a free thread even out what the estimate of cost gets wrong.
+// With more tasks than threads, a thread that comes free can make up for errors in cost_before().
 constexpr int64_t kTasksPerThread = 4;
 // Rounding a result costs about as much as reading this many rows.
 constexpr int64_t kRowsPerResult = 16;
-// A run reads consecutive rows with full vectors, so it takes longer groups of them.
+// The longest group that a run takes if its rows are consecutive in memory. A run reads such rows
+// with full vectors, so this limit is higher than for other rows.
 constexpr int64_t kShortConsecutiveRows = 8192;
 static_assert(kShortConsecutiveRows <= kMaxIntervalRows);
-// With fewer terms than this, a group alone does not repay setting up a covariance's matrix.
+// A group with fewer terms than this does not repay the set-up of sum_by_matrix().
 constexpr int64_t kMinMatrixTerms = 256;
 
-// What the groups before `group` cost, in rows.
+// The estimated cost of all groups before `group`, as a number of rows to read.
 int64_t cost_before(const Job& job, int64_t group) {
   const int64_t rows = job.is_ragged() ? job.list[group] - job.list[0] : group * job.rows;
-  // An expanded view can have 2^63 - 1 rows, and `lengths` can make it quick to reduce.
+  // The limit prevents overflow: an expanded view can have 2^63 - 1 rows, and still be quick to
+  // reduce if its `lengths` are short.
   return min(rows, INT64_MAX / 4) + group * kRowsPerResult;
 }
 
@@ -40,9 +43,9 @@ int64_t first_group_past(const Job& job, int64_t cost) {
   return low;
 }
 
-// The longest group that a run takes, or -1. Longer ones are likelier to round, and as blocks
-// they fill the vectors better.
-int64_t short_rows(const Job& job) {
+// The most rows that a group in a run may have, or -1 if the job cannot use runs. The sums of a
+// longer group are likelier to round, and such a group fills the vectors better as blocks.
+int64_t most_rows_in_run(const Job& job) {
   const bool has_product_loops =
       sums_gathered_products(job) || (sums_outer_products(job) && job.values.column_stride == 1);
   if (has_product_loops && !job.drops_rows()) return kBlockRows;
@@ -53,7 +56,7 @@ int64_t short_rows(const Job& job) {
 void reduce_group(const Job& job, const Threads& threads, const Loops& loops, int64_t group,
                   int64_t first, int64_t outputs, bool run_left_it_undecided = false) {
   const RowRange rows = job.rows_of(group);
-  // A run has summed the matrix already.
+  // If a run left the group undecided, that run has already tried the sums of the whole matrix.
   const bool tries_matrix = sums_outer_products(job) && !run_left_it_undecided &&
                             rows.size() >= kMinMatrixTerms / outputs;
   const Reducer reduce = tries_matrix ? sum_by_matrix : reducer_for(job);
@@ -72,11 +75,12 @@ RunOutcome try_run(const Job& job, const Loops& loops, GroupRun run, int64_t mos
                          [&]<class T>(T /*zero*/) { return loops.of<T>().try_reduce(job, run); });
 }
 
-// Takes short groups in runs, and what those leave one by one. Those of over `most_rows` go to
-// `defer`.
+// Reduces the groups of `rest` on this thread. Short groups go in runs. Longer groups, and those
+// that a run leaves undecided, go one by one. A group of over `rest.most_rows` rows is not reduced,
+// but passed to `defer(group)`.
 template <class Defer>
 void reduce_groups(const Job& job, const Loops& loops, GroupRun rest, const Defer& defer) {
-  const int64_t most_short = min(short_rows(job), rest.most_rows);
+  const int64_t most_short = min(most_rows_in_run(job), rest.most_rows);
   while (rest.first < rest.end) {
     const int64_t rows = job.rows_of(rest.first).size();
     if (rows > rest.most_rows) {
@@ -87,14 +91,14 @@ void reduce_groups(const Job& job, const Loops& loops, GroupRun rest, const Defe
       reduce_group(job, Threads{}, loops, rest.first++, rest.first_column, rest.columns);
       continue;
     }
-    const RunOutcome run = try_run(job, loops, rest, most_short);
-    const int64_t end = run.undecided.any() ? run.end : rest.first;
+    const RunOutcome outcome = try_run(job, loops, rest, most_short);
+    const int64_t end = outcome.undecided.any() ? outcome.end : rest.first;
     for (int64_t group = rest.first; group < end; ++group) {
-      if (run.undecided[group - rest.first])
+      if (outcome.undecided[group - rest.first])
         reduce_group(job, Threads{}, loops, group, rest.first_column, rest.columns,
                      /*run_left_it_undecided=*/true);
     }
-    rest.first = run.end;
+    rest.first = outcome.end;
   }
 }
 
@@ -120,7 +124,8 @@ void schedule(const Job& job, const Threads& pool, const Loops& loops) {
   const Threads threads{pool.useful_for(cost, outputs), pool.launch, pool.callers_mode};
   if (job.groups == 1 && threads.count > 1) return reduce_long_group(job, threads, loops, 0);
 
-  // With one task each, threads read the same rows in every call, and so find them in their caches.
+  // Groups of equal length that divide evenly enough need only one task for each thread. Each
+  // thread then reads the same rows in every call, and so finds them in its cache.
   const bool even = !job.list && (job.groups % threads.count == 0 ||
                                   job.groups >= 2 * kTasksPerThread * threads.count);
   const int64_t tasks = threads.count * (even || threads.count == 1 ? 1 : kTasksPerThread);

@@ -1,5 +1,6 @@
-// Adds the columns of a strided matrix to one total each, through the fastest loop that fits.
-// A total is an Estimate, an Superaccumulator or an Extremes.
+// Adds each column of a strided matrix to a total, through the fastest loop that fits. A total is
+// an Estimate, a Superaccumulator or an Extremes. The matrix is cut into blocks, a vector loop
+// reduces each block into lanes, and the lanes are then folded into the totals.
 #pragma once
 
 #include <numeric>
@@ -8,13 +9,15 @@
 
 namespace reduce::cpu {
 
-// More rows fold less often, but one addition among them is likelier to round.
+// The most rows in a block. Taller blocks are folded less often, but are likelier to contain an
+// addition that rounds, which spoils the bare sums of the whole block.
 inline constexpr int64_t kBlockRows = 512;
-// The same holds for more columns.
+// The most outputs in a tile. As with rows, a wider block is likelier to contain an addition that
+// rounds.
 inline constexpr int kTileColumns = 256;
-// After this many blocks in a row that rounded, the data spans many binades, as squares do. Rough
-// sums still settle its float32 results, unless its terms cancel. Without them, a sum of squares
-// takes three times as long.
+// Once this many consecutive blocks have rounded, the data is taken to span many binades, as
+// squares do, and the remaining blocks get rough sums. Rough sums still decide float32 results,
+// unless the terms cancel. Without them, a sum of squares takes three times as long.
 inline constexpr int kBlocksBeforeRough = 2;
 // Under this many elements, a vector loop costs more than it saves.
 inline constexpr int kMinVectorElements = 48;
@@ -52,7 +55,9 @@ __attribute__((noinline)) void add_one_by_one(const Matrix<T>& matrix, Total* to
   }
 }
 
-// Adds a block in the cheapest way that its totals can use. True if its bare sums proved exact.
+// Adds a block to its totals in the cheapest way that those totals can use. `roughly` asks for
+// rough sums, which only estimates of narrow terms can take. Returns true if the block's bare sums
+// proved exact, and always for extremes.
 template <class Total, class T>
 bool add_block(const TypedLoops<T>& loops, const Block<T>& block, int columns, Total* totals,
                bool roughly) {
@@ -77,7 +82,7 @@ bool add_block(const TypedLoops<T>& loops, const Block<T>& block, int columns, T
     }
     const bool exact = loops.try_add(block, lanes);
     if (exact && sizeof(T) < 8) {
-      fold([&](int lane, Total& total) { total.add(lanes.part[0][lane]); });
+      fold([&](int lane, Total& total) { total.add(lanes.field[0][lane]); });
       return true;
     }
     if (!exact) loops.estimate(block, lanes);
@@ -96,7 +101,7 @@ bool add_block(const TypedLoops<T>& loops, const Block<T>& block, int columns, T
   }
 }
 
-// The same for any number of rows.
+// Cuts `all`, which may have any number of rows, into blocks, and adds each with add_block().
 template <class Total, class T>
 void add_blocks(const Loops& loops, const Block<T>& all, int columns, Total* totals) {
   int64_t rounded_in_a_row = 0;
@@ -109,33 +114,35 @@ void add_blocks(const Loops& loops, const Block<T>& all, int columns, Total* tot
   }
 }
 
-// How many rows to lay side by side, so that lanes fill whole vectors and each gets many terms.
+// How many consecutive rows of a packed matrix to treat as one wider row, so that the lanes fill
+// whole vectors and each lane still gets many terms. The result is 1 if rows cannot be joined.
 template <class T>
-int span_for(const Matrix<T>& matrix) {
+int rows_to_join(const Matrix<T>& matrix) {
   if (matrix.row_stride != matrix.columns) return 1;
   const int filling = kVectorLanes / std::gcd(matrix.columns, kVectorLanes);
-  const auto span =
+  const auto joined =
       static_cast<int>(filling * ceil_div(2 * kVectorLanes, filling * matrix.columns));
-  return span * matrix.columns <= kTileColumns && matrix.rows >= 16 * span ? span : 1;
+  return joined * matrix.columns <= kTileColumns && matrix.rows >= 16 * joined ? joined : 1;
 }
 
 template <class Total, class T>
 __attribute__((noinline)) void add_adjacent_columns(const Loops& loops, const Matrix<T>& matrix,
                                                     Total* totals) {
   if (matrix.rows * matrix.columns < kMinVectorElements) return add_one_by_one(matrix, totals);
-  const int span = span_for(matrix);
-  const int64_t spans = matrix.rows / span;
-  const Block<T> all{matrix.data, spans, span * matrix.columns, span * matrix.row_stride};
+  const int joined = rows_to_join(matrix);
+  const int64_t wide_rows = matrix.rows / joined;
+  const Block<T> all{matrix.data, wide_rows, joined * matrix.columns, joined * matrix.row_stride};
   add_blocks(loops, all, matrix.columns, totals);
-  if (spans * span < matrix.rows)
-    add_adjacent_columns(loops, matrix.rows_from(spans * span, span), totals);
+  if (wide_rows * joined < matrix.rows)
+    add_adjacent_columns(loops, matrix.rows_from(wide_rows * joined, joined), totals);
 }
 
 template <class Total, class T>
 void add_matrix(const Loops& loops, const Matrix<T>& matrix, Total* totals) {
   if (matrix.rows * matrix.columns < kMinVectorElements) return add_one_by_one(matrix, totals);
   if (matrix.column_stride == 1) return add_adjacent_columns(loops, matrix, totals);
-  // Where columns share cache lines, each reads a block while it is still cached.
+  // Where columns share cache lines, all columns read one block of rows before any moves on, so
+  // that the block is still cached.
   const int64_t step = matrix.row_stride == 1 ? matrix.rows : kBlockRows;
   for (int64_t first = 0; first < matrix.rows; first += step) {
     for (int c = 0; c < matrix.columns; ++c)

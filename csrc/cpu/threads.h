@@ -1,4 +1,4 @@
-// Work split over a thread pool that the caller supplies.
+// Splits work over a thread pool that the caller supplies.
 #pragma once
 
 #include <algorithm>
@@ -14,21 +14,24 @@ namespace reduce::cpu {
 inline constexpr int64_t kElementsPerThread = 1 << 15;
 
 struct Threads {
-  // Calls `work` with each number below `workers`, and returns when all are done.
+  // Calls `work` with each number below `workers`, and returns when all those calls are done.
   using Launch = void (*)(int64_t workers, const std::function<void(int64_t)>& work);
 
   int64_t count = 1;
   Launch launch = nullptr;
-  // If a launch starts the pool's threads, they must inherit this mode and not ours.
+  // The floating-point mode of the library's caller. It is restored around a launch, because the
+  // launch may start the pool's threads, which must inherit the caller's mode and not ours.
   FloatMode callers_mode;
 
+  // How many threads are worth waking to read this many rows and columns.
   int64_t useful_for(int64_t rows, int64_t columns = 1) const {
     int64_t elements = 0;
     if (__builtin_mul_overflow(rows, columns, &elements)) return count;
     return std::clamp<int64_t>(elements / kElementsPerThread, 1, count);
   }
 
-  // Workers take the next task as they come free, and run it in the default float mode.
+  // Calls `task(number)` for each number below `tasks`, in the default floating-point mode. A
+  // worker takes the next task whenever it comes free.
   template <class Task>
   void run(int64_t tasks, const Task& task) const {
     const int64_t workers = std::min(tasks, count);
@@ -42,7 +45,9 @@ struct Threads {
     launch(workers, work);
   }
 
-  // Calls `task(part, begin, end)` on `parts` even parts of [0, size).
+  // Cuts [0, size) into `parts` ranges, and calls `task(part, begin, end)` for each. The ranges are
+  // of one size, except that the last few may be shorter or empty. In this folder, a "part" is
+  // always one such share of work that is divided among threads.
   template <class Task>
   void split(int64_t size, int64_t parts, const Task& task) const {
     const int64_t share = ceil_div(size, parts);

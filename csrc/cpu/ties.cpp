@@ -1,4 +1,4 @@
-// Marks and counts the values that tie with their group's end.
+// Marks and counts the ties: the values that equal their group's extreme.
 #include <mutex>
 
 #include "cpu/backend.h"
@@ -7,16 +7,17 @@
 namespace reduce::cpu {
 namespace {
 
-// `counts` are the row's group's.
+// Writes the tie bits of one row, and adds its ties to `counts`, which belong to the row's group.
 template <class T, class Count>
-REDUCE_INLINE void mark_row(const T* values, int64_t stride, const T* ends, int64_t columns,
+REDUCE_INLINE void mark_row(const T* values, int64_t stride, const T* extremes, int64_t columns,
                             uint8_t* __restrict bits, Count* __restrict counts) {
-  const auto mark = [&](int64_t first, auto width, auto own_stride) REDUCE_INLINE_LAMBDA {
+  const auto mark = [&](int64_t first, auto width, auto column_stride) REDUCE_INLINE_LAMBDA {
     unsigned byte = 0;
-#pragma GCC unroll 1  // Left a loop, it is vectorised.
+#pragma GCC unroll 1  // The compiler vectorises this loop only if it is not unrolled.
     for (int i = 0; i < width; ++i) {
       static constexpr unsigned kBit[kTiesPerByte] = {1, 2, 4, 8, 16, 32, 64, 128};
-      const int tie = is_tie(as_real(values[(first + i) * own_stride]), as_real(ends[first + i]));
+      const int tie =
+          is_tie(as_real(values[(first + i) * column_stride]), as_real(extremes[first + i]));
       counts[first + i] += tie;
       byte |= kBit[i] & -tie;
     }
@@ -29,8 +30,8 @@ REDUCE_INLINE void mark_row(const T* values, int64_t stride, const T* ends, int6
     mark(first, min<int64_t>(kTiesPerByte, columns - first), stride);
 }
 
-// Other threads may count in the first and last groups of these members too, so a thread keeps
-// those counts apart, and adds them under the lock.
+// Other threads may hold members of the first and the last group of this part. So the thread counts
+// the ties of those two groups separately, and adds those counts under the lock.
 template <class T, class Count>
 void mark_members(const Job job, const Members members, RowRange numbers, std::mutex& adding) {
   const int64_t columns = job.columns;
@@ -38,7 +39,7 @@ void mark_members(const Job job, const Members members, RowRange numbers, std::m
     return job.is_ragged() ? group_at(job, number) : number / job.rows;
   };
   const int64_t shared[2] = {group_of(numbers.begin), group_of(numbers.end - 1)};
-  std::vector<Count> apart(2 * columns);
+  std::vector<Count> shared_counts(2 * columns);
   auto* counts = static_cast<Count*>(job.ties.counts);
   const auto* values = static_cast<const T*>(job.values.data);
   const int64_t last_row = job.is_ragged() ? job.list[job.groups] - 1 : 0;
@@ -46,18 +47,18 @@ void mark_members(const Job job, const Members members, RowRange numbers, std::m
     if (!member.is_kept()) return;
     const int64_t group = member.group;
     prefetch_gathered_row(job, values, min(member.row + kLaterRows, last_row));
-    Count* own = group == shared[0]   ? apart.data()
-                 : group == shared[1] ? apart.data() + columns
-                                      : counts + group * columns;
+    Count* group_counts = group == shared[0]   ? shared_counts.data()
+                          : group == shared[1] ? shared_counts.data() + columns
+                                               : counts + group * columns;
     mark_row(values + job.values.offset_of(group, member.source), job.values.column_stride,
              static_cast<const T*>(job.only_extreme()) + group * columns, columns,
-             job.ties.bits + job.unsorted(member.number) * tie_bytes(columns), own);
+             job.ties.bits + job.unsorted(member.number) * tie_bytes(columns), group_counts);
   });
   const std::lock_guard<std::mutex> lock(adding);
-  for (int end = 0; end < 2; ++end) {
-    if (shared[end] < 0 || shared[end] == job.groups) continue;
+  for (int side = 0; side < 2; ++side) {
+    if (shared[side] < 0 || shared[side] == job.groups) continue;
     for (int64_t c = 0; c < columns; ++c)
-      counts[shared[end] * columns + c] += apart[end * columns + c];
+      counts[shared[side] * columns + c] += shared_counts[side * columns + c];
   }
 }
 

@@ -1,4 +1,5 @@
-// Runs the steps of a VoxelAccumulator. Most wait for memory, so they ask for its lines early.
+// Runs the steps of a VoxelAccumulator. Most steps are bound by the latency of memory, so they
+// prefetch the cache lines that they will need.
 #include <concepts>
 #include <mutex>
 
@@ -38,7 +39,7 @@ void run_step(const Threads& threads, int64_t items, const FindCells& step) {
       [&](int64_t /*part*/, int64_t begin, int64_t end) { for_each_bundle(begin, end, find); });
 }
 
-// On one thread, since any two cells may want the same slot.
+// This step runs on one thread, since any two cells may want the same slot of the hash table.
 void run_step(const Threads& /*threads*/, int64_t items, const EnterCells& step) {
   for_each_bundle(0, items, [&](int64_t first, int count) {
     for (int i = 0; i < count; ++i)
@@ -47,9 +48,9 @@ void run_step(const Threads& /*threads*/, int64_t items, const EnterCells& step)
   });
 }
 
-// How many items ahead a loop asks for a voxel's row.
+// How many items ahead a loop prefetches a voxel's row.
 constexpr int kAhead = 8;
-// A thread's share of a row is at least this many columns, so that few cache lines have two owners.
+// A thread takes at least this many columns of a row, so that threads share few cache lines.
 constexpr int64_t kColumnsPerThread = 32;
 
 template <class Step>
@@ -57,20 +58,20 @@ int64_t threads_for(const Threads& threads, int64_t items, const Step& step) {
   return threads.useful_for(items, kItemElements + 2 * step.columns());
 }
 
-// The processor's own prefetcher follows a row that is longer than these two lines.
+// Prefetches two cache lines of a row. If the row is longer, the hardware prefetcher follows it.
 void prefetch_row(const SumTable& table, int64_t row) {
   if (!table.has_row(row)) return;
   __builtin_prefetch(table.count(row));
   __builtin_prefetch(table.count(row) + table.first_width - 1);
 }
 
-// These loops take their step by value, since no store can change a copy, and it stays in
-// registers.
+// mark_items() and add_items() take their step by value: no store can change a copy, so the copy
+// stays in registers.
 __attribute__((flatten)) void mark_items(const MarkWords step, int64_t begin, int64_t end) {
   for (int64_t item = begin; item < end; ++item) step(item, 0, step.columns());
 }
 
-// Each thread has marks of its own.
+// Each thread sets marks in a private array, and merges them under the lock.
 void run_step(const Threads& threads, int64_t items, const MarkWords& step) {
   std::mutex merging;
   threads.split(items, threads_for(threads, items, step),
@@ -83,15 +84,16 @@ void run_step(const Threads& threads, int64_t items, const MarkWords& step) {
                 });
 }
 
-// Adds some columns of the items whose voxels are this part's. Runs of rows belong together, so
-// that few cache lines have two owners. `parts` is a power of two.
+// Adds columns [begin, end) of the items whose voxels belong to this part. Voxels are dealt to the
+// parts 32 consecutive rows at a time, so that threads share few cache lines. `parts` is a power of
+// two.
 __attribute__((flatten)) void add_items(const AddChunk step, int64_t items, int64_t part,
                                         int64_t parts, int64_t begin, int64_t end) {
-  constexpr int kListed = 16 * kBundle;
+  constexpr int kItemsAtOnce = 16 * kBundle;
   for (int64_t item = 0; item < items;) {
-    int64_t taken[kListed];
+    int64_t taken[kItemsAtOnce];
     int found = 0;
-    for (; item < items && found < kListed; ++item) {
+    for (; item < items && found < kItemsAtOnce; ++item) {
       taken[found] = item;
       found += static_cast<int>((step.chunk.voxels[item] >> 5 & (parts - 1)) == part);
     }
@@ -102,7 +104,8 @@ __attribute__((flatten)) void add_items(const AddChunk step, int64_t items, int6
   }
 }
 
-// Threads share out the columns first, since those stay balanced however few the voxels are.
+// Threads divide the columns among them first, and only then the voxels, since a split by columns
+// stays balanced however few voxels there are.
 void run_step(const Threads& threads, int64_t items, const AddChunk& step) {
   const int64_t useful = threads_for(threads, items, step);
   const int64_t ranges = std::clamp<int64_t>(step.columns() / kColumnsPerThread, 1, useful);
@@ -114,7 +117,7 @@ void run_step(const Threads& threads, int64_t items, const AddChunk& step) {
   });
 }
 
-// No two items of these steps have the same row.
+// In these steps no two items have the same row of the table, so threads can split the items.
 template <std::derived_from<ListedVoxels> Step>
 void run_step(const Threads& threads, int64_t items, const Step& shared) {
   const auto run_items = [&](int64_t /*part*/, int64_t begin, int64_t end) {
@@ -135,7 +138,7 @@ void run_step(const Threads& threads, int64_t items, const Step& shared) {
 }  // namespace
 
 void CpuBackend::for_each(int64_t items, const TableStep& step) {
-  std::visit([&](const auto& own) { run_step(threads_, items, own); }, step);
+  std::visit([&](const auto& typed_step) { run_step(threads_, items, typed_step); }, step);
 }
 
 }  // namespace reduce::cpu

@@ -18,15 +18,16 @@ struct KeyedRows {
   std::unique_ptr<Row[]> rows = scratch_array<Row>(size);
 };
 
-// Stable, so earlier sorts break the ties.
+// Sorts `list` by one word of the key. The sort is stable, so rows with equal words keep the order
+// that earlier sorts gave them.
 template <class Key, class Row>
 void sort_by(const Threads& threads, const VoxelGrid& grid, const KeyWord& word,
              KeyedRows<Key, Row>& list, KeyedRows<Key, Row>& spare) {
   const int64_t parts = threads.useful_for(list.size);
   threads.split(list.size, parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
-    with_fixed_shape(grid, [&, own = word](const VoxelGrid& fixed) {
+    with_fixed_shape(grid, [&, key_word = word](const VoxelGrid& fixed) {
       for (int64_t place = begin; place < end; ++place)
-        list.keys[place] = static_cast<Key>(own.key(fixed, fixed.point(list.rows[place])));
+        list.keys[place] = static_cast<Key>(key_word.key(fixed, fixed.point(list.rows[place])));
     });
   });
   const int64_t digit_bits = ceil_div(word.key_bits(), ceil_div(word.key_bits(), kMaxDigitBits));
@@ -66,7 +67,7 @@ void write_voxels(const Threads& threads, const VoxelGrid& grid, const SortedRow
     for (int64_t place = begin; place < end; ++place) {
       const bool starts = place < kept && sorted.starts_voxel(grid, place);
       voxel += starts ? 1 : 0;
-      // These writes land anywhere, so their lines are asked for early.
+      // The writes to `inverse` land anywhere, so their cache lines are prefetched.
       __builtin_prefetch(voxels.inverse + sorted.rows[std::min(place + 32, end - 1)], 1);
       voxels.inverse[sorted.rows[place]] = place < kept ? voxel : -1;
       if (place < kept) sorted.write(grid, kept, place, sorted.rows[place], voxel, starts, voxels);
@@ -82,12 +83,12 @@ BoundingBox CpuBackend::bounding_box(const VoxelGrid& grid) {
   std::mutex merging;
   const int64_t parts = threads_.useful_for(grid.rows);
   threads_.split(grid.rows, parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
-    BoundingBox own;
+    BoundingBox part_box;
     with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
-      for (int64_t row = begin; row < end; ++row) own.add(fixed, fixed.point(row));
+      for (int64_t row = begin; row < end; ++row) part_box.add(fixed, fixed.point(row));
     });
     const std::lock_guard<std::mutex> lock(merging);
-    box.merge(own);
+    box.merge(part_box);
   });
   const DefaultFloatMode mode;
   box.read_origin(grid);

@@ -33,23 +33,24 @@ void launch(int64_t workers, const std::function<void(int64_t)>& work) {
   for (int64_t worker = 0; worker < workers; ++worker) threads.emplace_back(work, worker);
 }
 
-// sum / count * 2^scale to the nearest T, ties to even. The result is a normal number.
+// Rounds sum / count * 2^scale to the nearest T, ties to even. A result other than zero must be a
+// normal number.
 template <class T>
 T expected_mean(Wide sum, int64_t count, int scale) {
   if (sum == 0 || count == 0) return 0;
-  Wide above = sum < 0 ? -sum : sum;
-  Wide under = count;
+  Wide numerator = sum < 0 ? -sum : sum;
+  Wide denominator = count;
   const Wide limit = Wide{1} << std::numeric_limits<T>::digits;
-  for (; above / under >= limit; ++scale) under *= 2;
-  for (; above / under < limit / 2; --scale) above *= 2;
-  const Wide twice_rest = above % under * 2;
-  Wide nearest = above / under;
-  if (twice_rest > under || (twice_rest == under && nearest % 2 == 1)) ++nearest;
+  for (; numerator / denominator >= limit; ++scale) denominator *= 2;
+  for (; numerator / denominator < limit / 2; --scale) numerator *= 2;
+  const Wide twice_rest = numerator % denominator * 2;
+  Wide nearest = numerator / denominator;
+  if (twice_rest > denominator || (twice_rest == denominator && nearest % 2 == 1)) ++nearest;
   return std::ldexp(static_cast<T>(static_cast<int64_t>(sum < 0 ? -nearest : nearest)), scale);
 }
 
-// Rows of `columns` values in groups, and each group's exact sums. The buffer ends with the last
-// value, so a sanitizer sees any read past it.
+// Random rows of `columns` values in groups, with each group's exact sums as multiples of 2^scale.
+// The buffer ends with the last value, so a sanitizer sees any read past that value.
 template <class T>
 struct Sample {
   int64_t rows = 1 + below(int64_t{1} << below(17));
@@ -157,18 +158,18 @@ void check_means(Backend& backend, const Sample<T>& sample) {
   sample.require_means(means, "mean of a state");
 }
 
-// The first rows of the values, as layers that skip a row between them. Nested or gathered, they
-// have the same sums.
+// Sums `layers` ranges of `inner` rows, with one row skipped between ranges. An N-d job and a
+// gathered job that describe these same rows must give the same sums.
 template <class T>
 void check_nd_layout(Backend& backend, const Sample<T>& sample) {
   const int64_t inner = 1 + below(sample.rows);
   const int64_t layers = (sample.rows + 1) / (inner + 1);
   std::vector<int64_t> order(inner * layers);
   for (int64_t row = 0; row < inner * layers; ++row) order[row] = row + row / inner;
-  const std::vector<int64_t> ends{0, inner * layers};
+  const std::vector<int64_t> offsets{0, inner * layers};
   std::vector<T> expected(sample.columns);
   Job gathered = sample.job({.result = expected.data()});
-  static_cast<Groups&>(gathered) = {1, ends[1], {ends.data()}, GroupLayout::kSegments};
+  static_cast<Groups&>(gathered) = {1, offsets[1], {offsets.data()}, GroupLayout::kSegments};
   gathered.values.gather = {{order.data()}, sample.rows};
   backend.reduce(gathered);
 
@@ -176,7 +177,7 @@ void check_nd_layout(Backend& backend, const Sample<T>& sample) {
                            {2, {{inner, sample.stride}, {layers, (inner + 1) * sample.stride}}}};
   std::vector<T> sums(sample.columns);
   Job nd = sample.job({.result = sums.data()});
-  static_cast<Groups&>(nd) = {.groups = 1, .rows = ends[1]};
+  static_cast<Groups&>(nd) = {.groups = 1, .rows = offsets[1]};
   nd.nd_layout = &nd_layout;
   backend.reduce(nd);
   require(sums == expected, "sum over two axes");
@@ -197,7 +198,7 @@ void check_minima(Backend& backend, const Sample<T>& sample) {
   require(minima == expected, "minimum");
 }
 
-// Weights that are powers of two scale the exact sum.
+// Every weight is 1/2, which scales each term exactly, so the result must be half the exact sum.
 void check_weighted_sums(Backend& backend, const Sample<float>& sample) {
   const std::vector<float> weights(sample.rows * sample.columns, 0.5F);
   std::vector<float> sums(sample.sums.size());
@@ -211,7 +212,7 @@ void check_weighted_sums(Backend& backend, const Sample<float>& sample) {
   }
 }
 
-// float64 copies of the values take other loops, and have the same covariances.
+// float64 copies of the values go through different loops, and must give the same covariances.
 void check_covariances(Backend& backend, const Sample<float>& sample) {
   const int64_t columns = min(sample.columns, OuterTerm::kMaxColumns);
   const auto covariances = [&](const auto& values, DType dtype) {
@@ -231,7 +232,8 @@ void check_covariances(Backend& backend, const Sample<float>& sample) {
           "covariance");
 }
 
-// The gradient of a maximum, spread through its ties, and that of weights.
+// Checks the gradient of a maximum, which its ties share equally, and the dot products that give
+// the gradient of weights.
 template <class T>
 void check_derivatives(Backend& backend, const Sample<T>& sample) {
   const int64_t columns = sample.columns;
@@ -269,7 +271,8 @@ void check_derivatives(Backend& backend, const Sample<T>& sample) {
   require(found == counts, "count of ties");
 }
 
-// Each finite value of a 16-bit type is the mean and the minimum of three of itself.
+// For each finite, non-negative value of a 16-bit type, the mean and the minimum of three copies
+// must be that value.
 template <class T>
 void check_halves(Backend& backend) {
   constexpr Format kFormat = format_of(kDTypeOf<T>);

@@ -1,3 +1,4 @@
+// Builds the vector loops for AVX-512.
 #include "cpu/simd/baseline.h"
 
 #ifdef __x86_64__

@@ -1,5 +1,6 @@
-// All that the loops use from outside this folder. It comes before REDUCE_BEGIN_TARGET, so that
-// the inline functions that the linker shares among files run on any processor.
+// Includes everything that the vector loops use from outside this folder. This header must come
+// before REDUCE_BEGIN_TARGET. The linker keeps one copy of each inline function for all sources, so
+// every copy must be built to run on any processor.
 #pragma once
 
 #include "cpu/float_mode.h"

@@ -1,4 +1,4 @@
-// The table of loops for the instruction set that the including file names.
+// Fills in the table of loops for the instruction set that the including file names.
 #pragma once
 
 #include "cpu/simd/member_blocks.h"
@@ -10,7 +10,8 @@ template <class State, class T = typename State::Element>
 __attribute__((noinline)) void reduce_block(const Block<T>& block,
                                             Lanes<typename State::Word>& lanes) {
   const auto [data, rows, width, stride] = block;
-  // Flat sums and N×3 clouds come in these widths. Estimates are bound by arithmetic instead.
+  // rows_to_join() gives single columns a width of 32 and N×3 clouds a width of 48, so those widths
+  // have special loops. Compensated sums would not gain from them, being bound by arithmetic.
   if constexpr (!std::is_same_v<State, Estimates<T>>) {
     if (width == 32 && stride == 32) return reduce_packed_rows<State, 32>(lanes, data, rows);
     if (width == 48 && stride == 48) return reduce_packed_rows<State, 48>(lanes, data, rows);
@@ -35,14 +36,14 @@ RunOutcome try_reduce(const Job& job, const GroupRun& run) {
 
 template <class T>
 uint64_t add_consecutive(const T* data, int64_t count) {
-  // Narrow integers fill more lanes if they are added in 32 bits first.
+  // Integers of 8 or 16 bits fill more lanes if each step first adds them in 32 bits.
   using Partial = std::conditional_t<sizeof(T) <= 2, int32_t, uint64_t>;
-  constexpr int64_t kBlock = kPrefetchBytes / 4 / sizeof(T);
+  constexpr int64_t kStep = kPrefetchBytes / 4 / sizeof(T);
   uint64_t sum = 0;
-  for (int64_t first = 0; first < count; first += kBlock) {
-    const int64_t end = min(count, first + kBlock);
-    for (int64_t line = first; line < end; line += kLineBytes / sizeof(T))
-      __builtin_prefetch(data + line + kPrefetchBytes / sizeof(T));
+  for (int64_t first = 0; first < count; first += kStep) {
+    const int64_t end = min(count, first + kStep);
+    for (int64_t at = first; at < end; at += kCacheLineBytes / sizeof(T))
+      __builtin_prefetch(data + at + kPrefetchBytes / sizeof(T));
     Partial partial = 0;
     for (int64_t i = first; i < end; ++i) partial += data[i];
     sum += partial;
@@ -77,7 +78,7 @@ consteval Loops all_loops(const char* name) {
           loops_of<float>(),
           loops_of<double>(),
           add_integers,
-          store_whole_sums,
+          store_exact_sums,
           store_intervals,
           store_formula,
           add_dots,

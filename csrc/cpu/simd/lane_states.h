@@ -1,31 +1,33 @@
-// What one vector of lanes keeps. In each kind, zeros are the empty state.
+// The running state of one vector of lanes, for each sort of sum and for extremes. A state whose
+// fields are all zero has taken no terms.
 #pragma once
 
 #include "cpu/simd/vectors.h"
 
 namespace reduce::cpu::REDUCE_SET {
 
-template <class T, class WordType, int kPartCount>
+template <class T, class WordType, int kFieldCount>
 struct LaneVector {
   using Element = T;
   using Word = WordType;
-  static constexpr int kParts = kPartCount;
+  static constexpr int kFields = kFieldCount;
   static constexpr int kLanes = kVectorBytes / sizeof(Word);
   using Terms = Raw<T, kLanes>;
   using Words = Vector<Word, kLanes>;
 
-  Words part[kParts];
+  Words field[kFields];
 
-  // For one part of two states. Most kinds add.
+  // Combines the same field of two states. ExtremeKeys overrides this addition.
   template <class V>
   static REDUCE_INLINE V combine(V a, V b) {
     return a + b;
   }
 };
 
-// Sums that are of use only if is_exact() says so. A float64 term is cut into two halves, which
-// leaves each sum 26 spare bits; float32 terms leave 29. A float64 term that is not finite gives
-// a NaN tail.
+// Sums with no error term. They are exact only if is_exact() says so. A float32 term leaves 29
+// spare bits in a float64 sum. A float64 term would leave none, so it is split into its leading 26
+// bits and its trailing 27, which leaves each of the two sums at least 26 spare bits. A float64
+// term that is not finite makes the trailing sum NaN.
 template <class T>
 struct BareSums : LaneVector<T, double, sizeof(T) == 8 ? 2 : 1> {
   static REDUCE_INLINE BareSums of(Raw<T, kDoubles> terms) {
@@ -39,15 +41,16 @@ struct BareSums : LaneVector<T, double, sizeof(T) == 8 ? 2 : 1> {
   }
 };
 
+// The sum of the terms, and the sum of their magnitudes.
 template <class T>
 struct RoughSums : LaneVector<T, double, 2> {
   static REDUCE_INLINE RoughSums of(Raw<T, kDoubles> terms) {
     const Doubles values = to_doubles<T>(terms);
-    return {{{values, sizes_of(values)}}};
+    return {{{values, magnitudes_of(values)}}};
   }
 };
 
-// Extremes of key_of().
+// The extremes of the values' key_of(), with the same two fields as Extremes.
 template <class T>
 struct ExtremeKeys : LaneVector<T, BitsOf<T>, 2> {
   using Base = LaneVector<T, BitsOf<T>, 2>;
@@ -66,27 +69,29 @@ struct ExtremeKeys : LaneVector<T, BitsOf<T>, 2> {
   }
 };
 
-// Estimate::add() with no branch. It takes seven times the operations of a bare sum.
+// Compensated sums, as Estimate::add() makes them but with no branch. A term takes seven times as
+// many operations as in a bare sum.
 template <class T>
 struct Estimates : LaneVector<T, double, 3> {
   REDUCE_INLINE void add(Raw<T, kDoubles> terms) {
-    auto& [leading, trailing, error] = this->part;
+    auto& [leading, trailing, error] = this->field;
     const PairOf<Doubles> first = two_sum(leading, to_doubles<T>(terms));
     const PairOf<Doubles> second = two_sum(trailing, first.low);
     leading = first.high;
     trailing = second.high;
-    error += sizes_of(second.low);
+    error += magnitudes_of(second.low);
   }
 };
 
 template <class State>
 REDUCE_INLINE State merged(State a, const State& b) {
 #pragma GCC unroll 2
-  for (int p = 0; p < State::kParts; ++p) a.part[p] = State::combine(a.part[p], b.part[p]);
+  for (int f = 0; f < State::kFields; ++f) a.field[f] = State::combine(a.field[f], b.field[f]);
   return a;
 }
 
-// A tree, so that a step waits for one addition only.
+// The state of kRows rows alone. The rows are combined in a tree, so that the running state depends
+// on only one addition for all of them.
 template <class State, int kRows>
 REDUCE_INLINE State state_of(const typename State::Terms* terms) {
   if constexpr (kRows == 1) {
@@ -106,7 +111,7 @@ REDUCE_INLINE void accumulate(State& state, const typename State::Terms (&terms)
   }
 }
 
-// Combines the lanes of one part.
+// Combines the lanes of one field into a single word.
 template <class State, int kCount = State::kLanes>
 REDUCE_INLINE typename State::Word across(Vector<typename State::Word, kCount> words) {
   if constexpr (kCount == 2) {
@@ -122,7 +127,8 @@ template <class State>
 REDUCE_INLINE State read_state(const Lanes<typename State::Word>& lanes, int64_t lane) {
   State state;
 #pragma GCC unroll 3
-  for (int p = 0; p < State::kParts; ++p) state.part[p] = load<State::kLanes>(lanes.part[p] + lane);
+  for (int f = 0; f < State::kFields; ++f)
+    state.field[f] = load<State::kLanes>(lanes.field[f] + lane);
   return state;
 }
 
@@ -130,7 +136,7 @@ template <class State>
 REDUCE_INLINE void write_state(Lanes<typename State::Word>& lanes, int64_t lane,
                                const State& state) {
 #pragma GCC unroll 3
-  for (int p = 0; p < State::kParts; ++p) store(lanes.part[p] + lane, state.part[p]);
+  for (int f = 0; f < State::kFields; ++f) store(lanes.field[f] + lane, state.field[f]);
 }
 
 }  // namespace reduce::cpu::REDUCE_SET

@@ -1,23 +1,26 @@
-// Runs the formulas of maps on a block of members and columns at a time. Each load, step and store
-// is then one plain loop, which the compiler vectorises, and types are asked for once in a block.
+// Runs elementwise formulas and dot products on one MemberBlock at a time. Each load, arithmetic
+// step and store is then one simple loop, which the compiler vectorises, and each dtype is examined
+// once for the whole MemberBlock.
 #pragma once
 
 #include "cpu/simd/vectors.h"
 
 namespace reduce::cpu::REDUCE_SET {
 
-// A formula's few arrays of this many fit the L1 cache.
-inline constexpr int kBlockElements = 512;
-// Members are listed this many at a time.
-inline constexpr int kBlockMembers = 128;
+// The few arrays that a formula needs, of this many elements each, fit the L1 cache.
+inline constexpr int kMemberBlockElements = 512;
+// The most members in a MemberBlock.
+inline constexpr int kMemberBlockRows = 128;
 
-// What a formula takes in place of a Tile: `width` columns from `first` on, of each of `rows`
-// members. Formulas are built for any processor, so they cannot force its functions inline; their
-// callers do.
+// A MemberBlock is `width` columns, from column `first` on, of each of `rows` members. A formula
+// takes it in place of a Tile.
+//
+// The formulas are built for any processor, and so cannot force these functions inline, which are
+// built for one instruction set. The formulas' callers inline both, with the `flatten` attribute.
 template <class Work>
 struct MemberBlock {
   struct Values {
-    alignas(64) Work element[kBlockElements];
+    alignas(64) Work element[kMemberBlockElements];
 
     const Work& operator[](int i) const { return element[i]; }
   };
@@ -59,13 +62,13 @@ struct MemberBlock {
   Values of_groups(const Value& value) const {
     Values values;
     for_each_row(values, [&](const Member& member, Work* row, int count) REDUCE_INLINE_LAMBDA {
-      const auto own = static_cast<Work>(value(member.group));
-      for (int c = 0; c < count; ++c) row[c] = own;
+      const auto group_value = static_cast<Work>(value(member.group));
+      for (int c = 0; c < count; ++c) row[c] = group_value;
     });
     return values;
   }
 
-  // `first` starts a byte of ties.
+  // Clears each value that is not a tie. Column `first` must be the first of a byte of tie bits.
   __attribute__((noinline)) void keep_ties(Values& values, const TieBits& ties) const {
     using Words = Vector<BitsOf<Work>, kTiesPerByte>;
     for_each_row(values, [&](const Member& member, Work* row, int count) REDUCE_INLINE_LAMBDA {
@@ -89,18 +92,18 @@ struct MemberBlock {
  private:
   template <class Visit>
   REDUCE_INLINE void for_each_row(Values& values, const Visit& visit) const {
-    const auto run = [&, own = *this](int count) REDUCE_INLINE_LAMBDA {
-      for (int r = 0; r < own.rows; ++r) {
+    const auto visit_rows = [&, self = *this](int count) REDUCE_INLINE_LAMBDA {
+      for (int r = 0; r < self.rows; ++r) {
         Work* row = values.element + r * count;
-        if (own.members[r].is_kept()) {
-          visit(own.members[r], row, count);
+        if (self.members[r].is_kept()) {
+          visit(self.members[r], row, count);
         } else {
           memset(row, 0, count * sizeof(Work));
         }
       }
     };
-    // The loops over a scalar or a point then unroll.
-    return width == 1 ? run(1) : width == 3 ? run(3) : run(width);
+    // With a constant width, the loops over a scalar or a point unroll.
+    return width == 1 ? visit_rows(1) : width == 3 ? visit_rows(3) : visit_rows(width);
   }
 
   template <class T, class Array>
@@ -114,23 +117,23 @@ struct MemberBlock {
                           });
     }
     if (array.span == 1 && array.column_stride == 1) {
-      // Wide rows may lie anywhere, so all of them are asked for first.
+      // The rows may lie anywhere in memory, so if they are wide, all of them are prefetched first.
       for (int r = 0; r < rows && width >= kVectorLanes; ++r) {
         if (members[r].is_kept()) __builtin_prefetch(data + first + array.row_of(members[r]));
       }
       return for_each_row(
           values, [&, start = data + first](const Member& member, Work* __restrict row, int count)
                       REDUCE_INLINE_LAMBDA {
-                        const T* own = start + array.row_of(member);
-                        for (int c = 0; c < count; ++c) row[c] = as_work<Work>(own[c]);
+                        const T* source = start + array.row_of(member);
+                        for (int c = 0; c < count; ++c) row[c] = as_work<Work>(source[c]);
                       });
     }
-    int64_t offset[kBlockElements];
+    int64_t offset[kMemberBlockElements];
     for (int c = 0; c < width; ++c) offset[c] = array.head_of(first + c) * array.column_stride;
     for_each_row(values, [&](const Member& member, Work* row, int count) REDUCE_INLINE_LAMBDA {
-      const T* own = data + array.row_of(member);
+      const T* source = data + array.row_of(member);
 #pragma GCC unroll 1
-      for (int c = 0; c < count; ++c) row[c] = as_work<Work>(own[offset[c]]);
+      for (int c = 0; c < count; ++c) row[c] = as_work<Work>(source[offset[c]]);
     });
   }
 };
@@ -145,34 +148,36 @@ __attribute__((noinline)) void store_rounded(const Destination& result, int64_t 
   });
 }
 
-// Calls `visit(block)` with all columns of several members, or else with parts of one, in order. A
-// part has whole stretches of `grain` columns, or lies within one.
+// Calls `visit(MemberBlock)` until the members in `numbers` are covered, in order. A MemberBlock
+// holds all columns of several members, or else some columns of one member. In the second case,
+// either it starts and ends at multiples of `grain` columns, or it crosses no such multiple.
 template <class Work, class Visit>
-REDUCE_INLINE void for_each_block(const Members& members, RowRange numbers, int64_t grain,
-                                  const Visit& visit) {
+REDUCE_INLINE void for_each_member_block(const Members& members, RowRange numbers, int64_t grain,
+                                         const Visit& visit) {
   const int64_t columns = members.columns;
-  const auto down =
-      static_cast<int>(std::clamp<int64_t>(kBlockElements / columns, 1, kBlockMembers));
-  const int64_t stretch = grain > kBlockElements ? grain : kBlockElements / grain * grain;
+  const auto most_rows =
+      static_cast<int>(std::clamp<int64_t>(kMemberBlockElements / columns, 1, kMemberBlockRows));
+  const int64_t step = grain > kMemberBlockElements ? grain : kMemberBlockElements / grain * grain;
   MemberCursor cursor(members, numbers.begin);
-  Member listed[kBlockMembers];
-  for (int64_t number = numbers.begin; number < numbers.end; number += down) {
-    const auto rows = static_cast<int>(min<int64_t>(down, numbers.end - number));
-    const bool keeps_all = cursor.take(listed, rows);
-    for (int64_t start = 0; start < columns; start += stretch) {
-      const int64_t end = min(columns, start + stretch);
-      for (int64_t first = start; first < end; first += kBlockElements)
-        visit(MemberBlock<Work>{listed, rows, first,
-                                static_cast<int>(min<int64_t>(kBlockElements, end - first)),
+  Member taken[kMemberBlockRows];
+  for (int64_t number = numbers.begin; number < numbers.end; number += most_rows) {
+    const auto rows = static_cast<int>(min<int64_t>(most_rows, numbers.end - number));
+    const bool keeps_all = cursor.take(taken, rows);
+    for (int64_t start = 0; start < columns; start += step) {
+      const int64_t end = min(columns, start + step);
+      for (int64_t first = start; first < end; first += kMemberBlockElements)
+        visit(MemberBlock<Work>{taken, rows, first,
+                                static_cast<int>(min<int64_t>(kMemberBlockElements, end - first)),
                                 keeps_all});
     }
   }
 }
 
 template <class Formula, class Work>
-__attribute__((flatten)) void store_blocks(const Members& members, const Store<Formula, Work>& op,
-                                           RowRange numbers) {
-  for_each_block<Work>(
+__attribute__((flatten)) void store_member_blocks(const Members& members,
+                                                  const Store<Formula, Work>& op,
+                                                  RowRange numbers) {
+  for_each_member_block<Work>(
       members, numbers, 1, [&](const MemberBlock<Work>& block) REDUCE_INLINE_LAMBDA {
         auto values = op.formula(block);
         block.clear_dropped(values);
@@ -183,8 +188,8 @@ __attribute__((flatten)) void store_blocks(const Members& members, const Store<F
 
 inline void store_formula(const Members& members, const ElementwiseOp& op, RowRange numbers) {
   std::visit(
-      [&]<class Op>(const Op& own) {
-        if constexpr (kTakesBlocks<Op>) store_blocks(members, own, numbers);
+      [&]<class Op>(const Op& typed_op) {
+        if constexpr (kTakesBlocks<Op>) store_member_blocks(members, typed_op, numbers);
       },
       op);
 }
@@ -201,22 +206,23 @@ REDUCE_INLINE Work total_in_pairs(const Work* partial) {
   }
 }
 
-// In the order of elementwise/dots.h, with the first `kPartials` of its sums.
+// Sums the products of each head in the order that elementwise/dots.h fixes. Only the first
+// `kPartials` of that order's partial sums are kept, so the other sums must get no column.
 template <class Work, int kPartials>
 __attribute__((flatten)) void add_products(const Members& members, const Dots& dots,
                                            RowRange numbers) {
   Work partial[kPartials] = {};
   const auto add = [&](const Work* terms, int count) {
-#pragma GCC unroll 1  // Left a loop, it is vectorised.
+#pragma GCC unroll 1  // The compiler vectorises this loop only if it is not unrolled.
     for (int i = 0; i < count; ++i) partial[i] += terms[i];
   };
-  const auto span = static_cast<int>(min<int64_t>(dots.span, kBlockElements));
-  for_each_block<Work>(
+  const auto span = static_cast<int>(min<int64_t>(dots.span, kMemberBlockElements));
+  for_each_member_block<Work>(
       members, numbers, dots.span, [&](const MemberBlock<Work>& block) REDUCE_INLINE_LAMBDA {
         auto terms = dots.products(block);
         block.clear_dropped(terms);
         const bool ends_head = (block.first + block.width) % dots.span == 0;
-        Work totals[kBlockElements];
+        Work totals[kMemberBlockElements];
         int found = 0;
         for (int start = 0, count = min(span, block.width); start < block.rows * block.width;
              start += count) {

@@ -1,28 +1,32 @@
-// The products of a covariance, summed in float64 as a whole square matrix. Its diagonal bounds the
-// error of every entry, so no term's size is added up.
+// Sums the products of a covariance in float64, as a whole square matrix. The matrix's diagonal
+// bounds the error of every entry, so the magnitudes of the terms need not be summed.
 #pragma once
 
 #include "cpu/simd/short_groups.h"
 
 namespace reduce::cpu::REDUCE_SET {
 
-// For a job that sums_outer_products(). One object serves many groups.
+// Sums the matrix for a job that sums_outer_products(). One object can serve many groups in turn.
 class OuterSums {
  public:
   explicit OuterSums(int columns) : columns_(columns) {}
 
-  // Sets a lane for each entry, and overwrites up to a vector past them. Part 0 is its sum times
-  // `scale`, and part 1 a bound on the error of that.
+  // Sets a lane for each entry of the matrix, and may overwrite up to a vector of lanes past those.
+  // Field 0 gets the entry's sum times `scale`, and field 1 a bound on the error of field 0.
   //
-  // Let u = 2^-53. A term passes through at most `additions` roundings, so the sum S[i][j] errs by
-  // about additions * u times the sum of its terms' sizes. By Cauchy-Schwarz that sum is at most
-  // about R = sqrt(S[i][i] * S[j][j]). Four more roundings err by about u * R * scale each: two
-  // make `scale`, one applies it, and one adds the bound in the caller. A fifth such unit covers
-  // every "about", as those are factors within 2^-40 of one.
+  // Why the bound holds, with u = 2^-53, S the matrix of sums and R = sqrt(S[i][i] * S[j][j]):
+  // 1. A term passes through at most `additions` roundings, so S[i][j] errs by at most about
+  //    additions * u times the sum of the magnitudes of its terms.
+  // 2. By the Cauchy-Schwarz inequality, that sum of magnitudes is at most about R.
+  // 3. Four more roundings each err by at most about u * R * scale. Two of them compute `scale`,
+  //    one multiplies by it, and one adds or subtracts the bound in the caller.
+  // 4. Each "about" hides a factor within 2^-40 of one, and a fifth u * R * scale covers them all.
+  // The bound is therefore (additions + 5) * u * R * scale.
   //
-  // The center is a mean of narrow values, so a finite offset is a multiple of 2^-264 and under
-  // 2^129, and nothing here underflows or overflows. An offset that is not finite spoils every sum
-  // of its column, so a bound is NaN only beside a sum that is truly NaN, or an infinite diagonal.
+  // A deviation is a value minus the center. The center is a mean of narrow values, so a finite
+  // deviation is a multiple of 2^-264 and under 2^129, and nothing here underflows or overflows. A
+  // deviation that is not finite spoils every sum that involves its column. So a bound is NaN only
+  // if its sum is truly NaN, or if an entry of the diagonal is infinite.
   template <class T, class Rows>
   REDUCE_INLINE void find(const Rows& rows, int count, const double* center, double scale,
                           Lanes<double>& lanes, int first_lane) {
@@ -34,18 +38,18 @@ class OuterSums {
     } while ((done += kStepRows) < count);
 
     const int additions = min(count, kStepRows) + count / kStepRows;
-    const double doubt = (additions + 5) * 0x1p-53 * scale;
+    const double error_factor = (additions + 5) * 0x1p-53 * scale;
     for (int c = 0; c < columns_; ++c) roots_[c] = sqrt(sums_[c][c]);
     for (int i = 0; i < columns_; ++i) {
       for (int j = 0, lane = first_lane + i * columns_; j < columns_; j += kDoubles) {
-        store(lanes.part[0] + lane + j, load<kDoubles>(sums_[i] + j) * scale);
-        store(lanes.part[1] + lane + j, load<kDoubles>(roots_ + j) * (roots_[i] * doubt));
+        store(lanes.field[0] + lane + j, load<kDoubles>(sums_[i] + j) * scale);
+        store(lanes.field[1] + lane + j, load<kDoubles>(roots_ + j) * (roots_[i] * error_factor));
       }
     }
   }
 
  private:
-  static constexpr int kMost = OuterTerm::kMaxColumns;
+  static constexpr int kMaxColumns = OuterTerm::kMaxColumns;
   // Each step's sums start from zero, which keeps `additions` small.
   static constexpr int kStepRows = 32;
   // This many sums side by side hide the latency of an addition.
@@ -55,24 +59,26 @@ class OuterSums {
   REDUCE_INLINE void subtract(const Rows& rows, int first, int count, const double* center) {
     for (int c = 0; c < columns_; c += kDoubles) {
       const int width = min(kDoubles, columns_ - c);
-      const Doubles middle = load_first<kDoubles>(center + c, width);
+      const Doubles center_values = load_first<kDoubles>(center + c, width);
       for (int row = 0; row < count; ++row) {
         const T* values = rows.at(first + row);
         rows.prefetch(first + row, values, c);
-        store(offsets_[row] + c, to_doubles<T>(load_first<kDoubles>(values + c, width)) - middle);
+        store(deviations_[row] + c,
+              to_doubles<T>(load_first<kDoubles>(values + c, width)) - center_values);
       }
     }
   }
 
-  // The terms have the bits of OuterTerm's, and entries (i, j) and (j, i) the same sums.
+  // Each product has the same bits as OuterTerm gives, and entries (i, j) and (j, i) get equal
+  // sums.
   REDUCE_INLINE void add_products(int count, bool is_first) {
     for (int i = 0; i < columns_; i += kTileHeight) {
       for (int j = 0; j < columns_; j += kDoubles) {
         Doubles tile[kTileHeight] = {};
         for (int row = 0; row < count; ++row) {
-          const Doubles right = load<kDoubles>(offsets_[row] + j);
+          const Doubles right = load<kDoubles>(deviations_[row] + j);
 #pragma GCC unroll 4
-          for (int r = 0; r < kTileHeight; ++r) tile[r] += offsets_[row][i + r] * right;
+          for (int r = 0; r < kTileHeight; ++r) tile[r] += deviations_[row][i + r] * right;
         }
 #pragma GCC unroll 4
         for (int r = 0; r < kTileHeight; ++r) {
@@ -83,10 +89,10 @@ class OuterSums {
     }
   }
 
-  // Tiles reach past the last column, and find zeros there.
-  alignas(64) double offsets_[kStepRows][kMost] = {};
-  alignas(64) double sums_[kMost][kMost];
-  alignas(64) double roots_[kMost] = {};
+  // A tile may extend past the last column, where these arrays of inputs hold zeros.
+  alignas(64) double deviations_[kStepRows][kMaxColumns] = {};
+  alignas(64) double sums_[kMaxColumns][kMaxColumns];
+  alignas(64) double roots_[kMaxColumns] = {};
   int columns_;
 };
 
@@ -97,7 +103,7 @@ void add_outer(const Block<T>& block, const double* center, Lanes<double>& lanes
                lanes, 0);
 }
 
-// A run whose results are the entries of whole matrices.
+// Reduces a run of covariances. Each group takes a lane for every entry of its square matrix.
 template <class T>
 RunOutcome try_sum_outer_products(const Job& job, GroupRun run) {
   const auto columns = static_cast<int>(job.columns);
@@ -117,12 +123,13 @@ RunOutcome try_sum_outer_products(const Job& job, GroupRun run) {
         find(GatheredRows<T>{values, stride, job.values.gather, rows.begin, job.rows - 1});
       });
 
-  // Where the divisor is not positive, a count of zero asks for the fill.
+  // A group whose divisor is not positive gets a count of zero, which makes the store write the
+  // fill.
   for (int lane = 0; job.correction > 0 && lane < totals.used; ++lane)
     totals.counts[lane] = job.divisor_for(int64_t{totals.counts[lane]}) > 0 ? 1 : 0;
   Job entries = job;
   entries.columns = run.columns;
-  return {totals.end, store_bounded(entries, run, totals)};
+  return {totals.end, store_with_margins(entries, run, totals)};
 }
 
 }  // namespace reduce::cpu::REDUCE_SET

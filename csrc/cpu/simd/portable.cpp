@@ -1,3 +1,4 @@
+// Builds the vector loops for any processor, with 16-byte vectors.
 #include "cpu/simd/baseline.h"
 
 #define REDUCE_SET portable

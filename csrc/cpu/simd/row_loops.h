@@ -1,25 +1,30 @@
-// The loops over rows, for any kind of lane and any way to find a row.
+// The loops over rows, for any state of lane_states.h and any way of finding a row.
 #pragma once
 
 #include "cpu/simd/lane_states.h"
 
 namespace reduce::cpu::REDUCE_SET {
 
-// Lanes of wide rows live in memory, so each load and store of one is spread over this many rows.
+// The lanes of rows wider than a vector live in memory. A step adds this many rows between loading
+// a vector of lanes and storing it again.
 inline constexpr int kRowsPerStep = 8;
-// The hardware does not see one stream in a step's rows. This far ahead covers memory's latency.
+// A step reads several rows side by side, which the hardware prefetcher does not recognise as one
+// stream. Prefetching this far ahead covers the latency of memory.
 inline constexpr int64_t kPrefetchBytes = 4096;
-inline constexpr int kLineBytes = 64;
+inline constexpr int kCacheLineBytes = 64;
 
-// Each kind of rows can say where one starts, and prefetch for one whose address is known.
+// Each of the three structs below is a way of finding rows. `at(row)` gives the start of a row.
+// `prefetch(row, start, column)` prefetches what a loop will read some time after that column of
+// that row, where `start` is `at(row)`.
 
 template <class T>
 struct StridedRows {
   const T* data;
   int64_t stride;
-  // The two lines more avoid the cache set that rows a power of two apart already fill.
-  int64_t ahead =
-      max<int64_t>(kPrefetchBytes / sizeof(T), kRowsPerStep* stride) + 2 * kLineBytes / sizeof(T);
+  // Rows that lie a power of two apart already fill one cache set. Prefetching two cache lines
+  // further on avoids that set.
+  int64_t ahead = max<int64_t>(kPrefetchBytes / sizeof(T), kRowsPerStep* stride) +
+                  2 * kCacheLineBytes / sizeof(T);
 
   REDUCE_INLINE const T* at(int64_t row) const { return data + row * stride; }
 
@@ -36,8 +41,9 @@ struct VectorRows {
   REDUCE_INLINE const T* at(int64_t row) const { return data + row * kLanes; }
 
   REDUCE_INLINE void prefetch(int64_t row, const T* start, int64_t /*column*/) const {
-    constexpr int64_t kRowsPerLine = min<int64_t>(4, kLineBytes / sizeof(T) / kLanes);
-    if ((row & (kRowsPerLine - 1)) == 0) __builtin_prefetch(start + kPrefetchBytes / sizeof(T));
+    constexpr int64_t kRowsPerCacheLine = min<int64_t>(4, kCacheLineBytes / sizeof(T) / kLanes);
+    if ((row & (kRowsPerCacheLine - 1)) == 0)
+      __builtin_prefetch(start + kPrefetchBytes / sizeof(T));
   }
 };
 
@@ -47,7 +53,7 @@ struct GatheredRows {
   int64_t stride;
   Gather order;
   int64_t first;
-  int64_t last;  // of the whole list, since the next group's rows come next
+  int64_t last;  // the job's last row, so that prefetching goes on into the next group
 
   REDUCE_INLINE const T* at(int64_t row) const { return data + order[first + row] * stride; }
 
@@ -56,7 +62,7 @@ struct GatheredRows {
   }
 };
 
-// For rows that fit one vector. `Width` is int or Whole.
+// Adds kRows rows that each fit one vector to a state in registers. `Width` is int or Whole.
 template <int kRows, class State, class Rows, class Width>
 REDUCE_INLINE void add_register_step(State& state, const Rows& rows, int64_t first, Width width) {
   typename State::Terms terms[kRows];
@@ -85,7 +91,7 @@ REDUCE_INLINE void add_memory_step(Lanes<typename State::Word>& lanes, int first
 #pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row) start[row] = rows.at(first + row);
   const auto add = [&](int64_t lane, auto count) REDUCE_INLINE_LAMBDA {
-    if (lane % (kLineBytes / sizeof(T)) == 0) {
+    if (lane % (kCacheLineBytes / sizeof(T)) == 0) {
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row) rows.prefetch(first + row, start[row], lane);
     }
@@ -101,7 +107,8 @@ REDUCE_INLINE void add_memory_step(Lanes<typename State::Word>& lanes, int first
   if (lane < width) add(lane, static_cast<int>(width - lane));
 }
 
-// Sets `width` lanes to what the rows add up to, and overwrites up to a vector past them.
+// Reduces `count` rows into `width` lanes from `first_lane` on. It may overwrite up to a vector of
+// lanes past those.
 template <class State, class Rows>
 REDUCE_INLINE void reduce_rows(Lanes<typename State::Word>& lanes, int first_lane, int width,
                                const Rows& rows, int64_t count) {
@@ -122,8 +129,8 @@ REDUCE_INLINE void reduce_rows(Lanes<typename State::Word>& lanes, int first_lan
   for (; row < count; ++row) add_memory_step<1, State>(lanes, first_lane, width, rows, row);
 }
 
-// reduce_rows() for rows of a fixed width that lie back to back. Lanes stay in registers, and
-// memory is read in order.
+// Does the work of reduce_rows() for rows of a fixed width that lie back to back. The lanes stay in
+// registers, and memory is read in order.
 template <class State, int kWidth, class T>
 REDUCE_INLINE void reduce_packed_rows(Lanes<typename State::Word>& lanes, const T* data,
                                       int64_t count) {
@@ -131,7 +138,7 @@ REDUCE_INLINE void reduce_packed_rows(Lanes<typename State::Word>& lanes, const 
   State states[kWidth / kLanes] = {};
   const auto add = [&]<int kRows>(const T* first) REDUCE_INLINE_LAMBDA {
 #pragma GCC unroll 16
-    for (size_t at = 0; at < kRows * kWidth; at += kLineBytes / sizeof(T))
+    for (size_t at = 0; at < kRows * kWidth; at += kCacheLineBytes / sizeof(T))
       __builtin_prefetch(first + at + kPrefetchBytes / sizeof(T));
 #pragma GCC unroll 24
     for (int lane = 0; lane < kWidth; lane += kLanes) {
@@ -147,7 +154,7 @@ REDUCE_INLINE void reduce_packed_rows(Lanes<typename State::Word>& lanes, const 
   for (int lane = 0; lane < kWidth; lane += kLanes) write_state(lanes, lane, states[lane / kLanes]);
 }
 
-// Sets one lane to what `count` consecutive elements add up to.
+// Reduces `count` consecutive elements into a single lane.
 template <class State, class T>
 REDUCE_INLINE void reduce_consecutive(Lanes<typename State::Word>& lanes, int lane, const T* data,
                                       int64_t count) {
@@ -157,11 +164,11 @@ REDUCE_INLINE void reduce_consecutive(Lanes<typename State::Word>& lanes, int la
   State state{};
   if (left != 0) {
     state = State::of(load_first<kLanes>(data + count - left, left));
-    for (auto& part : state.part) part = first_lanes<Word, kLanes>(left) ? part : 0;
+    for (auto& field : state.field) field = first_lanes<Word, kLanes>(left) ? field : 0;
   }
   add_in_registers(state, VectorRows<T, kLanes>{data}, count / kLanes, Whole{});
 #pragma GCC unroll 2
-  for (int p = 0; p < State::kParts; ++p) lanes.part[p][lane] = across<State>(state.part[p]);
+  for (int f = 0; f < State::kFields; ++f) lanes.field[f][lane] = across<State>(state.field[f]);
 }
 
 }  // namespace reduce::cpu::REDUCE_SET

@@ -1,11 +1,12 @@
-// From the totals of a run to its stored results, with one vector loop of rounding.
+// Rounds the totals of a run and stores its results, in one vector loop.
 #pragma once
 
 #include "cpu/simd/vectors.h"
 
 namespace reduce::cpu::REDUCE_SET {
 
-// Stores `bits_of(lane)` as elements of type T, in a loop that the compiler vectorises.
+// Stores `bits_of(lane)` for each lane as an element of type T, or the fill if the lane's count is
+// zero. The compiler vectorises the loop.
 template <class T, class Word, class BitsOfLane>
 REDUCE_INLINE void store_lanes(const Job& job, const GroupRun& run, const RunTotals<Word>& totals,
                                void* results, const BitsOfLane& bits_of) {
@@ -19,7 +20,8 @@ REDUCE_INLINE void store_lanes(const Job& job, const GroupRun& run, const RunTot
     stored[lane] = simple.or_fill(totals.counts[lane], static_cast<Bits>(bits_of(lane)));
 }
 
-// For what has no vector loop.
+// Stores results that have no vector loop. `try_store_lane(target, lane)` returns false for an
+// undecided result.
 template <class Word, class TryStore>
 REDUCE_INLINE UndecidedGroups store_one_by_one(const GroupRun& run, const RunTotals<Word>& totals,
                                                const TryStore& try_store_lane) {
@@ -34,18 +36,20 @@ REDUCE_INLINE UndecidedGroups store_one_by_one(const GroupRun& run, const RunTot
   return undecided;
 }
 
-// `ends_of(lane)` gives the bits of a result's two ends. It is settled if they are the same.
-template <class Result, class EndsOfLane>
-REDUCE_INLINE UndecidedGroups store_ends(const Job& job, const GroupRun& run,
-                                         const RunTotals<double>& totals,
-                                         const EndsOfLane& ends_of) {
+// The rounding test. `bounds_of(lane)` gives the bits of a result's lower and upper bound, each
+// rounded to the result's type. The result is decided if the two are the same, or if its group is
+// empty. Every lane stores its lower bound, so the caller must overwrite the undecided results.
+template <class Result, class BoundsOfLane>
+REDUCE_INLINE UndecidedGroups store_if_bounds_agree(const Job& job, const GroupRun& run,
+                                                    const RunTotals<double>& totals,
+                                                    const BoundsOfLane& bounds_of) {
   using Bits = StoredBitsOf<Result>;
   alignas(64) LaneRow<Bits> differences;
   Bits any = 0;
   store_lanes<Result>(job, run, totals, job.result, [&](int lane) REDUCE_INLINE_LAMBDA {
-    const LowAndHigh ends = ends_of(lane);
-    any |= differences[lane] = static_cast<Bits>(ends.lowest ^ ends.highest);
-    return ends.lowest;
+    const LowAndHigh bounds = bounds_of(lane);
+    any |= differences[lane] = static_cast<Bits>(bounds.lowest ^ bounds.highest);
+    return bounds.lowest;
   });
   if (any == 0) return {};
   return store_one_by_one(run, totals, [&](Target target, int lane) {
@@ -53,8 +57,8 @@ REDUCE_INLINE UndecidedGroups store_ends(const Job& job, const GroupRun& run,
   });
 }
 
-// Calls `store(a zero of the results' type, simple outputs)`. Each divisor gets its own loop, so
-// that a sum's has no division.
+// Calls `store(a zero of the results' type, simple outputs)`. Sums and means get separate copies of
+// the loop, so that the loop for sums has no division.
 template <class Store>
 REDUCE_INLINE auto with_simple_outputs(const Job& job, const Store& store) {
   return with_float_type(job.result_dtype, [&](auto zero) {
@@ -63,89 +67,110 @@ REDUCE_INLINE auto with_simple_outputs(const Job& job, const Store& store) {
   });
 }
 
-inline void store_whole_sums(const Job& job, const GroupRun& run, const RunTotals<double>& totals) {
+inline void store_exact_sums(const Job& job, const GroupRun& run, const RunTotals<double>& totals) {
   with_simple_outputs(
       job, [&]<class Result>(Result /*zero*/, const Outputs& simple) REDUCE_INLINE_LAMBDA {
         store_lanes<Result>(job, run, totals, job.result, [&](int lane) REDUCE_INLINE_LAMBDA {
           return simple.small_divisor_for(totals.counts[lane])
-              .round_mean(totals.lanes.part[0][lane], kDTypeOf<Result>);
+              .round_mean(totals.lanes.field[0][lane], kDTypeOf<Result>);
         });
       });
 }
 
-// The nearest float64 in that direction whose last bit is set, which may be `value` itself.
+// The nearest float64 in that direction whose last bit is set, which may be `value` itself. A step
+// from a zero towards the other sign gives a NaN.
 REDUCE_INLINE double next_odd(double value, Direction direction) {
   const auto bits = std::bit_cast<uint64_t>(value);
   const uint64_t nears_zero = (bits >> 63) ^ (direction == Direction::kDown ? 1 : 0);
   return std::bit_cast<double>((bits - nears_zero) | 1);
 }
 
-// The same additions gave `low` rounded down and `high` rounded up. If those differ, then the first
-// addition that rounded did so in both, and low < sum < high.
+// Stores the results whose sums lie in intervals: the same additions gave `low` when rounded down
+// and `high` when rounded up. If the two are equal, they are the exact sum. Otherwise:
 //
-// A result changes only where the sum passes some b = t * count, with t zero or a tie of its type.
-// t has at most 25 bits and the count at most 27, so b is a float64 whose last bit is clear. Move
-// each end inwards to an odd float64. If b lies under the new low, then b <= low < sum; likewise
-// above. So if no b parts the new ends, the sum rounds as they do, even if `low` was on a tie.
+// 1. Both readings had the same operands up to the first addition that rounded, so that addition
+//    rounded in both. Hence low < sum < high, strictly.
+// 2. The rounded result changes only where the sum passes a boundary b = t * count, where t is zero
+//    or a midpoint between two neighbouring values of the result's type.
+// 3. t has at most 25 significant bits and the count at most 27, so b is a float64 whose last bit
+//    is clear.
+// 4. Move each bound inwards to the nearest float64 whose last bit is set, giving low' and high'.
+//    By 3, neither is a boundary.
+// 5. No float64 lies strictly between low and low', so b < low' implies b <= low < sum. Likewise
+//    b > high' implies b >= high > sum.
+//
+// So if no boundary lies between low' and high', the sum rounds as both of them do. Unlike a test
+// of `low` and `high` themselves, this also decides a sum one of whose bounds is on a boundary.
 inline UndecidedGroups store_intervals(const Job& job, const GroupRun& run,
                                        const RunTotals<double>& totals) {
-  return with_simple_outputs(
-      job, [&]<class Result>(Result /*zero*/, const Outputs& simple) REDUCE_INLINE_LAMBDA {
-        return store_ends<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
-          const double high = totals.lanes.part[0][lane];
-          const double low = totals.lanes.part[1][lane];
-          const SmallCount count = simple.small_divisor_for(totals.counts[lane]);
-          const auto round = [&](double end, Direction inwards) REDUCE_INLINE_LAMBDA {
-            return count.round_mean(low < high ? next_odd(end, inwards) : end, kDTypeOf<Result>);
-          };
-          return LowAndHigh{round(low, Direction::kUp), round(high, Direction::kDown)};
-        });
-      });
-}
-
-// An infinite value has an infinite margin, which makes one end NaN.
-template <class Result>
-REDUCE_INLINE LowAndHigh ends_around(double value, double margin) {
-  return {round_to(value - margin, kDTypeOf<Result>), round_to(value + margin, kDTypeOf<Result>)};
-}
-
-// For lanes that hold a result, then a margin that covers its error and the rounding of its ends.
-inline UndecidedGroups store_bounded(const Job& job, const GroupRun& run,
-                                     const RunTotals<double>& totals) {
-  return with_float_type(job.result_dtype, [&]<class Result>(Result /*zero*/) {
-    return store_ends<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
-      return ends_around<Result>(totals.lanes.part[0][lane], totals.lanes.part[1][lane]);
+  return with_simple_outputs(job, [&]<class Result>(Result /*zero*/,
+                                                    const Outputs& simple) REDUCE_INLINE_LAMBDA {
+    return store_if_bounds_agree<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
+      const double high = totals.lanes.field[0][lane];
+      const double low = totals.lanes.field[1][lane];
+      const SmallCount count = simple.small_divisor_for(totals.counts[lane]);
+      const auto round = [&](double bound, Direction inwards) REDUCE_INLINE_LAMBDA {
+        return count.round_mean(low < high ? next_odd(bound, inwards) : bound, kDTypeOf<Result>);
+      };
+      return LowAndHigh{round(low, Direction::kUp), round(high, Direction::kDown)};
     });
   });
 }
 
-// Each of n additions errs by at most 2^-53 of the sum of sizes. The margin is four times that,
-// which also covers its own rounding and that of the two ends.
+// Rounds the bounds value - margin and value + margin. An infinite value has an infinite margin,
+// which makes one bound NaN, so the result stays undecided.
 template <class Result>
-UndecidedGroups store_rough_sums(const Job& job, const GroupRun& run,
-                                 const RunTotals<double>& totals) {
-  return store_ends<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
-    const double margin = totals.lanes.part[kTermsPart + 1][lane] * totals.counts[lane] * 0x1p-51;
-    return ends_around<Result>(totals.lanes.part[kTermsPart][lane], margin);
+REDUCE_INLINE LowAndHigh bounds_around(double value, double margin) {
+  return {round_to(value - margin, kDTypeOf<Result>), round_to(value + margin, kDTypeOf<Result>)};
+}
+
+// Stores lanes whose field 0 holds a result, and field 1 a margin. The margin must cover both the
+// result's error and the rounding in bounds_around()'s float64 addition and subtraction.
+inline UndecidedGroups store_with_margins(const Job& job, const GroupRun& run,
+                                          const RunTotals<double>& totals) {
+  return with_float_type(job.result_dtype, [&]<class Result>(Result /*zero*/) {
+    return store_if_bounds_agree<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
+      return bounds_around<Result>(totals.lanes.field[0][lane], totals.lanes.field[1][lane]);
+    });
   });
 }
 
-// With e = n * 2^-53, the sum errs by at most e * S and the weight W by e * V, for sums of sizes S
-// and V. If 8 * e * V < W, their quotient q is then within 8/7 * e * (S + |q| * V) / W of the true
-// one. Making q and an end rounds three times, each by under e * |q| * V / W, as V >= W. A margin
-// of 8 * e * (S + |q| * V) / W covers it all. Any other weight leaves the group open.
+// Stores rough sums. Each of a sum's n additions errs by at most 2^-53 of the sum of magnitudes.
+// The margin is four times the total of those errors, so it also covers the roundings that compute
+// the margin and the two bounds.
+template <class Result>
+UndecidedGroups store_rough_sums(const Job& job, const GroupRun& run,
+                                 const RunTotals<double>& totals) {
+  return store_if_bounds_agree<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
+    const double margin = totals.lanes.field[kTermsField + 1][lane] * totals.counts[lane] * 0x1p-51;
+    return bounds_around<Result>(totals.lanes.field[kTermsField][lane], margin);
+  });
+}
+
+// Stores weighted means from rough sums of n rows. Let W be the computed total weight, q the
+// quotient of the computed sums, and S and V the sums of the magnitudes of the terms and of the
+// weights. With e = n * 2^-53:
+//
+// 1. The sum of the terms errs by at most e * S, and W by at most e * V.
+// 2. If 8 * e * V < W, the true total weight is over 7/8 * W. So q is within
+//    8/7 * e * (S + |q| * V) / W of the true mean.
+// 3. Computing q and a bound rounds three times. Each errs by under e * |q| * V / W, as V >= W.
+//
+// A margin of 8 * e * (S + |q| * V) / W covers both 2 and 3. A weight that fails the condition in 2
+// gets infinite bounds, which leave the group undecided.
 template <class Result>
 UndecidedGroups store_rough_quotients(const Job& job, const GroupRun& run,
                                       const RunTotals<double>& totals) {
-  return store_ends<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
-    const auto& part = totals.lanes.part;
-    const double reciprocal = 1 / part[kWeightsPart][lane];
-    const double quotient = part[kTermsPart][lane] * reciprocal;
-    const double doubt = totals.counts[lane] * 0x1p-50;
-    const double weight_sizes = part[kWeightsPart + 1][lane];
-    const double margin =
-        doubt * (part[kTermsPart + 1][lane] + fabs(quotient) * weight_sizes) * reciprocal;
-    const bool is_bounded = doubt * weight_sizes < part[kWeightsPart][lane];
+  return store_if_bounds_agree<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
+    const auto& field = totals.lanes.field;
+    const double reciprocal = 1 / field[kWeightsField][lane];
+    const double quotient = field[kTermsField][lane] * reciprocal;
+    const double error_factor = totals.counts[lane] * 0x1p-50;
+    const double weight_magnitudes = field[kWeightsField + 1][lane];
+    const double margin = error_factor *
+                          (field[kTermsField + 1][lane] + fabs(quotient) * weight_magnitudes) *
+                          reciprocal;
+    const bool is_bounded = error_factor * weight_magnitudes < field[kWeightsField][lane];
     return LowAndHigh{round_to(is_bounded ? quotient - margin : -HUGE_VAL, kDTypeOf<Result>),
                       round_to(is_bounded ? quotient + margin : HUGE_VAL, kDTypeOf<Result>)};
   });

@@ -1,5 +1,5 @@
-// Runs of short groups. Each result gets one lane, so that one look at the inexact flag and one
-// vector loop of rounding serve them all.
+// Reduces a run of short groups. Each result gets one lane, so that one test of the inexact flag
+// and one vector loop of rounding serve all results of the run.
 #pragma once
 
 #include "cpu/simd/gathered_rows.h"
@@ -7,14 +7,16 @@
 
 namespace reduce::cpu::REDUCE_SET {
 
-// A run ends after this many elements, so that a second reading finds them in the cache.
+// A run stops once it has read this many elements, so that a second reading finds them in the
+// cache.
 inline constexpr int64_t kRunElements = 1 << 15;
 
-// `reduce_columns(group, first value, rows, first lane)` fills the lanes of `width` columns.
+// Walks the groups of a run until the run must stop, and records their counts in `totals`.
+// `reduce_columns(group, first value, rows, first lane)` must fill the lanes of `width` columns.
 template <class T, class Word, class Reduce>
 __attribute__((noinline)) void for_each_group(const Job& given, GroupRun run, int width,
                                               RunTotals<Word>& totals, Reduce reduce_columns) {
-  // A copy stays in registers across the stores.
+  // No store can change a local copy of the job, so its fields stay in registers.
   const Job job = given;
   const T* values =
       static_cast<const T*>(job.values.data) + run.first_column * job.values.column_stride;
@@ -90,7 +92,8 @@ __attribute__((flatten)) UndecidedGroups try_store_sums(const Job& job, const Gr
   });
 }
 
-// The first reading rounds down, so that it can serve as the low end of an interval.
+// Reduces a run with bare sums. The first reading rounds down, so that if any addition rounds, its
+// sums can serve as the lower bounds of intervals. A second reading then gives the upper bounds.
 template <class T>
 RunOutcome try_sum_groups(const Job& job, const GroupRun& run) {
   RunTotals<double> totals;
@@ -105,13 +108,13 @@ RunOutcome try_sum_groups(const Job& job, const GroupRun& run) {
   }
   if (sizeof(T) == 8 || job.correction != 0)
     return {totals.end, try_store_sums<T>(job, run, totals)};
-  store_whole_sums(job, run, totals);
+  store_exact_sums(job, run, totals);
   if (job.precise_result != nullptr) {
     Job precise = job;
     precise.result = job.precise_result;
     precise.result_dtype = DType::kFloat64;
     precise.fill = format_of(DType::kFloat64).nan();
-    store_whole_sums(precise, run, totals);
+    store_exact_sums(precise, run, totals);
     double* stored = job.precise_result + run.first * job.columns + run.first_column;
     for (int lane = 0; job.splits_precise_result && lane < totals.used; ++lane) {
       double mean = 0;
@@ -122,14 +125,15 @@ RunOutcome try_sum_groups(const Job& job, const GroupRun& run) {
   return {totals.end, {}};
 }
 
-// Products nearly always round as they add up, so one reading with their sizes is the quickest.
+// Reduces a run of weighted groups. Sums of products nearly always round, so it is quickest to make
+// rough sums in a single reading.
 template <class T>
 RunOutcome try_sum_products(const Job& job, const GroupRun& run) {
   RunTotals<double> totals;
   const bool exact = is_exact(&totals, [&] { read_gathered<T>(job, run, totals); });
   return {totals.end, with_float_type(job.result_dtype, [&]<class Result>(Result /*zero*/) {
             if (job.divides_by_weight()) return store_rough_quotients<Result>(job, run, totals);
-            if (exact) std::fill_n(totals.lanes.part[kTermsPart + 1], totals.used, 0);
+            if (exact) std::fill_n(totals.lanes.field[kTermsField + 1], totals.used, 0);
             return store_rough_sums<Result>(job, run, totals);
           })};
 }
@@ -138,14 +142,14 @@ template <class T>
 RunOutcome find_extremes_of_groups(const Job& job, const GroupRun& run) {
   RunTotals<BitsOf<T>> totals;
   read_groups<ExtremeKeys<T>>(job, run, totals);
-  const auto ends = [&](int lane) REDUCE_INLINE_LAMBDA {
+  const auto extremes = [&](int lane) REDUCE_INLINE_LAMBDA {
     return float_extremes(extremes_in(totals.lanes, lane), kDTypeOf<T>);
   };
   if (job.result_dtype == kDTypeOf<T>) {
     store_lanes<T>(job, run, totals, job.minimum,
-                   [&](int lane) REDUCE_INLINE_LAMBDA { return ends(lane).lowest; });
+                   [&](int lane) REDUCE_INLINE_LAMBDA { return extremes(lane).lowest; });
     store_lanes<T>(job, run, totals, job.maximum,
-                   [&](int lane) REDUCE_INLINE_LAMBDA { return ends(lane).highest; });
+                   [&](int lane) REDUCE_INLINE_LAMBDA { return extremes(lane).highest; });
   } else {
     store_one_by_one(run, totals, [&](Target target, int lane) {
       store_total(job, target, extremes_in(totals.lanes, lane));

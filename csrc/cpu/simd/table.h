@@ -1,6 +1,12 @@
-// The vector loops, as code for any processor sees them. This folder builds them for each
-// instruction set. A lane reduces one column of a block of rows, and many lanes side by side fill
-// the vectors.
+// The table of vector loops, through which code that is built for any processor calls them. This
+// folder builds the loops once for each instruction set. A lane reduces one column of some rows,
+// and many lanes side by side fill the vectors.
+//
+// The loops make three sorts of float64 sum, from the cheapest to the most precise:
+// 1. A bare sum has no error term. It is of use only if the inexact flag shows that no addition
+//    rounded, or as one bound of an interval.
+// 2. A rough sum comes with the sum of the magnitudes of its terms, which bounds its error.
+// 3. A compensated sum keeps the rounding error of each addition, as Estimate::add() does.
 #pragma once
 
 #include <algorithm>
@@ -18,48 +24,55 @@ namespace reduce::cpu {
 
 // The state of this many lanes stays in the L1 cache.
 inline constexpr int kMaxLanes = 1024;
-// The 32-bit lanes of the widest vector.
+// The number of 32-bit lanes in the widest vector.
 inline constexpr int kVectorLanes = 16;
-// Rows to look ahead when `order` makes the reads jump.
+// How many rows ahead a loop prefetches when a gather makes the reads jump.
 inline constexpr int64_t kPrefetchRows = 32;
 
-// Loops store whole vectors, so there is room for one past the last lane.
+// One word for each lane. The loops store whole vectors, so there is room for a vector past the
+// last lane.
 template <class Word>
 using LaneRow = Word[kMaxLanes + kVectorLanes];
 
-// A lane's state has up to four parts. The functions below read what each loop leaves there.
+// What the loops have found for each lane, in up to four fields. The meaning of a field depends on
+// the loop, and the functions below read the fields that each loop leaves.
 template <class Word>
 struct Lanes {
-  alignas(64) LaneRow<Word> part[4];
+  alignas(64) LaneRow<Word> field[4];
 };
 
+// The compensated sum that TypedLoops::estimate left in a lane.
 inline Estimate estimate_in(const Lanes<double>& lanes, int lane) {
-  return {lanes.part[0][lane], lanes.part[1][lane], lanes.part[2][lane]};
+  return {lanes.field[0][lane], lanes.field[1][lane], lanes.field[2][lane]};
 }
 
-// What try_add() left. Cutting a float64 that is not finite loses which one it was.
+// The bare sum that TypedLoops::try_add left in a lane. Splitting a float64 term that is not finite
+// gives a NaN trailing sum, whether the term was an infinity or a NaN. The error is then infinite,
+// so that the estimate decides nothing.
 template <class T>
 REDUCE_INLINE Estimate bare_sum(const Lanes<double>& lanes, int lane) {
-  const double trailing = sizeof(T) == 8 ? lanes.part[1][lane] : 0;
-  return {lanes.part[0][lane], trailing, is_finite(trailing) ? 0 : HUGE_VAL};
+  const double trailing = sizeof(T) == 8 ? lanes.field[1][lane] : 0;
+  return {lanes.field[0][lane], trailing, is_finite(trailing) ? 0 : HUGE_VAL};
 }
 
-// Parts that hold a rounded sum. The next part has the sum of the sizes of its terms.
-enum RoughPart : uint8_t { kTermsPart = 0, kWeightsPart = 2 };
+// The fields that hold rough sums. The field after each holds the sum of the magnitudes.
+enum RoughField : uint8_t { kTermsField = 0, kWeightsField = 2 };
 
-// Each addition erred by at most 2^-53 of the sum of sizes.
+// The rough sum of `rows` terms in a lane. No partial sum is larger than the sum of the magnitudes,
+// so each addition erred by at most 2^-53 of that sum.
 inline Estimate rough_sum(const Lanes<double>& lanes, int lane, int64_t rows,
-                          RoughPart part = kTermsPart) {
-  const double sizes = lanes.part[part + 1][lane];
-  return {lanes.part[part][lane], 0, sizes * static_cast<double>(rows) * 0x1p-53};
+                          RoughField field = kTermsField) {
+  const double magnitudes = lanes.field[field + 1][lane];
+  return {lanes.field[field][lane], 0, magnitudes * static_cast<double>(rows) * 0x1p-53};
 }
 
 template <class Key>
 REDUCE_INLINE Extremes<Key> extremes_in(const Lanes<Key>& lanes, int lane) {
-  return {lanes.part[0][lane], lanes.part[1][lane]};
+  return {lanes.field[0][lane], lanes.field[1][lane]};
 }
 
-// Lane i takes data[row * stride + i] of each row.
+// A block is the rows that one call of a vector loop reduces, with a lane for each of `width`
+// adjacent columns. Lane i takes data[row * stride + i] of each row.
 template <class T>
 struct Block {
   const T* data;
@@ -68,35 +81,39 @@ struct Block {
   int64_t stride;
 };
 
-// Only such results can be settled by float64 sums that rounded.
+// Whether every result is rounded to a narrow type. Only such a result can pass the rounding test
+// after its float64 sum has rounded.
 inline bool has_narrow_results(const Job& job) {
   return job.result_dtype < DType::kFloat64 && job.precise_result == nullptr &&
          job.states == nullptr;
 }
 
+// Whether the job is a weighted sum or mean that TypedLoops::add_gathered can take.
 inline bool sums_gathered_products(const Job& job) {
   const bool has_one_weight = job.divides_by_weight() && !job.weights.has_heads();
   return job.weights && has_adjacent_terms(job) && has_narrow_results(job) && job.correction == 0 &&
          (job.divide_by == DivideBy::kOne || has_one_weight);
 }
 
-// Unweighted covariances of narrow values.
+// Whether the job is an unweighted covariance of narrow values, with narrow results.
 inline bool sums_outer_products(const Job& job) {
   return job.term == TermKind::kOuter && job.values.dtype < DType::kFloat64 && !job.weights &&
          has_narrow_results(job);
 }
 
-// Whether store_brackets() can settle the job's sums.
+// Whether Loops::store_intervals can round the job's sums.
 inline bool takes_intervals(const Job& job) {
   return job.has_narrow_terms() && job.are_simple() && has_narrow_results(job) &&
          has_directed_rounding();
 }
 
-// The most rows that store_brackets() can divide by.
+// The largest count of rows that Loops::store_intervals can divide by.
 inline constexpr int64_t kMaxIntervalRows = SmallCount::kLimit / 2;
 
-// Some columns of the groups from `first` on. The run ends at `end`, when the lanes are full, or
-// before a group of over `most_rows`. Its results are adjacent: all columns, or one group.
+// A run is a sequence of consecutive short groups that are reduced together, with one lane for each
+// result. It takes `columns` columns of each group, from group `first` on. It stops at group `end`
+// or before a group of over `most_rows` rows, or earlier if it has filled the lanes or read enough.
+// Its results must be adjacent in memory, so a run has either all columns or a single group.
 struct GroupRun {
   int64_t first;
   int64_t end;
@@ -105,19 +122,20 @@ struct GroupRun {
   int columns;
 };
 
-// Each result of a run has one lane.
+// The totals of a run, and the number of rows behind each. Each result has one lane.
 template <class Word>
 struct RunTotals {
   Lanes<Word> lanes;
   alignas(64) LaneRow<int> counts;
-  int64_t end;  // of the groups
-  int used;     // of the lanes
+  int64_t end;  // the group before which the run stopped
+  int used;     // the number of lanes in use
 
-  // Keeps the sums that were rounded down, so that those rounded up can take their place.
-  void keep_lows() { std::copy_n(lanes.part[0], used, lanes.part[1]); }
+  // Copies the sums that were rounded down to field 1, so that field 0 can take the sums rounded
+  // up.
+  void keep_lows() { std::copy_n(lanes.field[0], used, lanes.field[1]); }
 };
 
-// Bit i says that the results of the run's group i are not settled.
+// Bit i is set if the run's group i has an undecided result.
 using UndecidedGroups = std::bitset<kMaxLanes>;
 
 struct RunOutcome {
@@ -127,30 +145,34 @@ struct RunOutcome {
 
 template <class T>
 struct TypedLoops {
-  // Bare float64 sums: a head, and for float64 terms a tail. False if any addition rounded.
+  // Makes bare sums, which for float64 terms have a leading and a trailing field. Returns false if
+  // any addition rounded.
   bool (*try_add)(const Block<T>&, Lanes<double>&);
-  // Rounded sums, then the sums of sizes that bound their error. For narrow types only.
+  // Makes rough sums. It is null unless T is narrow.
   void (*add_roughly)(const Block<T>&, Lanes<double>&);
+  // Makes compensated sums.
   void (*estimate)(const Block<T>&, Lanes<double>&);
   void (*find_extremes)(const Block<T>&, Lanes<BitsOf<T>>&);
-  // For a job that has_adjacent_terms(): the sums of some rows and columns of a group, from a lane
-  // on. With weights they are rough sums.
+  // Sums some rows and columns of a group, for a job that has_adjacent_terms(), into the lanes from
+  // `lane` on. The sums are rough if the job has weights, and bare otherwise.
   void (*add_gathered)(const Job&, int64_t group, RowRange rows, RowRange columns, Lanes<double>&,
                        int lane);
-  // For a job that sums_outer_products(): a lane for each entry of the square matrix, with its sum
-  // and then a bound on that sum's error.
+  // Sums the products of a job that sums_outer_products(), with a lane for each entry of the square
+  // matrix. Field 0 gets the sum, and field 1 a bound on that sum's error.
   void (*add_outer)(const Block<T>&, const double* center, Lanes<double>&);
-  // From rows to stored results.
+  // Reduces a run and stores its results. The caller must reduce the undecided groups again.
   RunOutcome (*try_reduce)(const Job&, const GroupRun&);
 };
 
 struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, TypedLoops<double> {
-  // Of consecutive integers. It wraps around.
+  // Sums `count` consecutive integers, modulo 2^64.
   uint64_t (*add_integers)(const void* data, DType dtype, int64_t count);
-  // These two store the results of a run's sums of narrow terms: exact ones, or after keep_lows().
-  void (*store_whole_sums)(const Job&, const GroupRun&, const RunTotals<double>&);
+  // These two functions round and store a run's sums of narrow terms. The first takes sums that are
+  // exact. The second takes intervals, whose lower bounds keep_lows() has saved.
+  void (*store_exact_sums)(const Job&, const GroupRun&, const RunTotals<double>&);
   UndecidedGroups (*store_intervals)(const Job&, const GroupRun&, const RunTotals<double>&);
-  // For a map that kTakesBlocks. Both need members, and columns.
+  // store_formula runs an elementwise operation for which kTakesBlocks holds. Both it and add_dots
+  // need at least one member and one column.
   void (*store_formula)(const Members&, const ElementwiseOp&, RowRange numbers);
   void (*add_dots)(const Members&, const Dots&, RowRange numbers);
   const char* name;
@@ -163,7 +185,8 @@ struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, Typ
 
 extern const Loops kPortableLoops, kAvx2Loops, kAvx512Loops;
 
-// The widest that this processor can run, up to `limit`: "AVX512", "AVX2" or anything else.
+// The loops with the widest vectors that this processor can run and that `limit` allows. A limit of
+// "AVX512" allows all loops, "AVX2" those up to AVX2, and "DEFAULT" only the portable loops.
 inline const Loops& widest_loops([[maybe_unused]] std::string_view limit) {
 #ifdef __x86_64__
   // Every processor with AVX2 and FMA has F16C too.

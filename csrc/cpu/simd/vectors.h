@@ -1,4 +1,4 @@
-// Loads and conversions: the only code that differs among instruction sets.
+// Vector types, loads and conversions. No other file in this folder uses intrinsics.
 #pragma once
 
 #include "cpu/simd/baseline.h"
@@ -18,7 +18,7 @@ using Vector = typename VectorType<Element, kCount>::Type;
 inline constexpr int kDoubles = kVectorBytes / 8;
 using Doubles = Vector<double, kDoubles>;
 
-// Elements as they lie in memory.
+// A vector of elements as they lie in memory. A 16-bit float is held as its bits.
 template <class T, int kCount>
 using Raw = Vector<std::conditional_t<sizeof(T) == 2, uint16_t, T>, kCount>;
 
@@ -34,7 +34,7 @@ REDUCE_INLINE void store(Word* data, V vector) {
   memcpy(data, &vector, sizeof vector);
 }
 
-// All bits are set in the lanes below `count`.
+// A mask with all bits set in the lanes below `count`, and none in the other lanes.
 template <class Word, int kCount>
 REDUCE_INLINE auto first_lanes(int count) {
   using Signed = std::make_signed_t<BitsOf<Word>>;
@@ -43,7 +43,8 @@ REDUCE_INLINE auto first_lanes(int count) {
   return load<kCount>(kNumbers) < static_cast<Signed>(count);
 }
 
-// Touches only `count` elements, from 1 to kCount. The other lanes are zero.
+// Loads the first `count` elements, from 1 to kCount, and reads no memory past them. The other
+// lanes are zero.
 template <int kCount, class T>
 REDUCE_INLINE Raw<T, kCount> load_first(const T* data, int count) {
   using Result = Raw<T, kCount>;
@@ -68,7 +69,7 @@ REDUCE_INLINE Raw<T, kCount> load_first(const T* data, int count) {
   return raw;
 }
 
-// A count that fills the vector.
+// Stands in for a count of elements that is known to fill the vector.
 struct Whole {};
 
 template <int kCount, class T>
@@ -76,7 +77,7 @@ REDUCE_INLINE Raw<T, kCount> load_first(const T* data, Whole /*count*/) {
   return load<kCount>(data);
 }
 
-// as_real() of each lane of a 16-bit type.
+// Converts each lane of a 16-bit float type to float32, as as_real() does.
 #if REDUCE_VECTOR_BYTES >= 32
 template <class T, int kCount>
 REDUCE_INLINE Vector<float, kCount> halves_as_reals(Raw<T, kCount> raw) {
@@ -122,11 +123,12 @@ REDUCE_INLINE Vector<RealOf<T>, kCount> as_reals(Raw<T, kCount> raw) {
   }
 }
 
-REDUCE_INLINE Doubles sizes_of(Doubles values) {
+REDUCE_INLINE Doubles magnitudes_of(Doubles values) {
   return Doubles(Vector<int64_t, kDoubles>(values) & INT64_MAX);
 }
 
-// GCC converts a generic vector in pieces, so this names the instruction where it can.
+// GCC splits the conversion of a generic vector into several instructions, so this function uses an
+// intrinsic where there is one.
 template <class T>
 REDUCE_INLINE Doubles to_doubles(Raw<T, kDoubles> raw) {
   const auto values = as_reals<T, kDoubles>(raw);
