@@ -1,8 +1,10 @@
-// The gradient of weights: for each member and head, the sum of its products in one fixed order.
+// The gradient of the weights: for each member and head, a sum of products. The order of addition
+// is fixed, so that the bits are the same on every device.
 //
-// Column c of a head is added, in rising order, to partial sum c % 32, which starts at +0. Then
-// neighbouring partial sums are added in pairs, and those again, down to one. A lane holds four of
-// them. No partial sum is ever -0, so lanes that get no column may be left out.
+// The columns of a head are taken in rising order, and column c is added to partial sum c % 32,
+// which starts at +0. Then neighbouring partial sums are added in pairs, and the results in pairs
+// again, until one sum is left. Each lane holds four consecutive partial sums. No partial sum is
+// ever -0, so adding +0 changes nothing, and lanes that get no column may be left out.
 #pragma once
 
 #include "elementwise/formulas.h"
@@ -14,18 +16,18 @@ struct Dots {
   static constexpr int kMaxLanes = 8;
 
   Products products;
-  Destination result;  // with a column for each head
-  int64_t span = 0;
-  bool in_float64 = false;
+  Destination result;       // with a column for each head
+  int64_t span = 0;         // the number of columns in a head
+  bool in_float64 = false;  // whether the arithmetic is float64 rather than float32
 
-  // A power of two.
+  // The number of lanes that share a head, which is a power of two.
   REDUCE_INLINE int lanes() const {
     int lanes = 1;
     while (lanes < kMaxLanes && lanes * kLaneColumns < span) lanes *= 2;
     return lanes;
   }
 
-  // For a member that is kept.
+  // The total of one lane's four partial sums. The member must be kept.
   template <class Work>
   REDUCE_INLINE Work lane_total(const Member& member, int64_t head, int lane) const {
     Work partial[kLaneColumns] = {};

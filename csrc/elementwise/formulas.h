@@ -1,5 +1,5 @@
-// Maps that give each member a row of floats. Each is one fixed sequence of IEEE operations, so its
-// bits are the same on every device.
+// The elementwise operations that compute a row of floats for each member. Each is one fixed
+// sequence of IEEE operations, so its bits are the same on every device.
 #pragma once
 
 #include "elementwise/packs.h"
@@ -8,30 +8,35 @@
 
 namespace reduce {
 
+// whole / divisor, or 0 if the divisor is 0.
 template <class Work>
-REDUCE_INLINE Work share_of(Work whole, Work divisor) {
-  const Work share = whole / divisor;
+REDUCE_INLINE Work share_of(Work of_group, Work divisor) {
+  const Work share = of_group / divisor;
   return divisor == 0 ? 0 : share;
 }
 
-// A formula gives the values of a Tile. Those that go element by element take the CPU's blocks too.
+// A formula takes a Tile and returns the tile's values. The formulas in this file work element by
+// element, so they can also take the blocks of cpu/simd/member_blocks.h in place of a Tile.
 
-// A group's row, over its divisor, times the member's weight: the adjoint of a grouped sum.
+// The adjoint of a grouped sum: each member gets its group's row of `shares`, divided by the
+// group's divisor and multiplied by the member's weight.
 struct Spread {
   OfGroups shares;
-  // The divisor is the first of these three that is there. One of zero gives zero.
+  // The divisor comes from `divisors` if given, else from the group sizes in `offsets` if given,
+  // and else from `divisor`. A divisor of zero gives zero.
   OfGroups divisors;
   IndexArray offsets;
   int64_t divisor = 1;
   OfRows weights;
-  TieBits ties;  // if given, only they get a share
+  TieBits ties;  // if given, only the ties get a share
 
   template <class Tile>
   REDUCE_INLINE auto operator()(const Tile& tile) const {
     auto values = tile.load(shares);
     if (divisors || offsets || divisor != 1) {
-      const auto below = divisors_of(tile);
-      tile.set(values, [&](int i) REDUCE_INLINE_LAMBDA { return share_of(values[i], below[i]); });
+      const auto tile_divisors = divisors_of(tile);
+      tile.set(values,
+               [&](int i) REDUCE_INLINE_LAMBDA { return share_of(values[i], tile_divisors[i]); });
     }
     if (weights) {
       const auto factors = tile.load(weights);
@@ -50,7 +55,7 @@ struct Spread {
   }
 };
 
-// The gradients of a minimum and a maximum at once.
+// The sum of the gradients of a minimum and a maximum, each of which goes only to its ties.
 struct SpreadBoth {
   OfGroups shares[2];
   TieBits ties[2];
@@ -66,8 +71,9 @@ struct SpreadBoth {
   }
 };
 
-// share * (value - center), the terms of a weight's gradient. With a center, a share of zero gives
-// zero: that is how a group with no total weight drops out, whatever it holds.
+// share * (value - center): the terms of a weight's gradient, which Dots adds up. With a center, a
+// share of zero gives zero even if the value is not finite. That is how a group with no total
+// weight drops out.
 struct Products {
   OfGroups shares;
   OfRows values;
@@ -90,8 +96,8 @@ struct Products {
   }
 };
 
-// (value - center) / radius + pull * scaled + shift: the derivative of normalize in both
-// directions. A radius of 0 scales nothing.
+// (value - center) / radius + pull * scaled + shift, which is the form of both the forward-mode and
+// the reverse-mode derivative of normalize. A radius of 0 counts as 1.
 struct Rescale {
   OfRows values;
   OfGroups centers;
@@ -102,49 +108,57 @@ struct Rescale {
 
   template <class Tile>
   REDUCE_INLINE auto operator()(const Tile& tile) const {
-    auto own = tile.load(values);
+    auto elements = tile.load(values);
     const auto center = tile.load(centers);
     const auto radius = tile.load(radii);
     const auto pull = tile.load(pulls);
     const auto along = tile.load(scaled);
-    tile.set(own, [&](int i) REDUCE_INLINE_LAMBDA {
-      return (own[i] - center[i]) / (radius[i] == 0 ? 1 : radius[i]) + pull[i] * along[i];
+    tile.set(elements, [&](int i) REDUCE_INLINE_LAMBDA {
+      return (elements[i] - center[i]) / (radius[i] == 0 ? 1 : radius[i]) + pull[i] * along[i];
     });
     if (shifts) {
       const auto shift = tile.load(shifts);
-      tile.set(own, [&](int i) REDUCE_INLINE_LAMBDA { return own[i] + shift[i]; });
+      tile.set(elements, [&](int i) REDUCE_INLINE_LAMBDA { return elements[i] + shift[i]; });
     }
-    return own;
+    return elements;
   }
 };
 
-// The three steps of a softmax and its derivative that come after a reduction.
+// The elementwise steps of a softmax and of its derivative. Each step follows a reduction, whose
+// result is `reduced`:
+//
+//   kExponential  exp(value - reduced)       `reduced` is the group's maximum
+//   kShare        value / reduced            `reduced` is the group's sum
+//   kSlope        share * (value - reduced)  `reduced` is the group's sum of values * shares
 struct SoftmaxStep {
   enum class Step : uint8_t { kExponential, kShare, kSlope };
 
   Step step = Step::kExponential;
   OfRows values;
-  OfGroups reduced;  // the maximum, the sum, or the sum of values * shares
-  OfRows shares;
+  OfGroups reduced;
+  OfRows shares;  // the softmax itself, for kSlope
 
   template <class Tile>
   REDUCE_INLINE auto operator()(const Tile& tile) const {
-    auto own = tile.load(values);
-    const auto whole = tile.load(reduced);
+    auto elements = tile.load(values);
+    const auto of_group = tile.load(reduced);
     if (step == Step::kExponential) {
-      tile.set(own,
-               [&](int i) REDUCE_INLINE_LAMBDA { return exp_of_nonpositive(own[i] - whole[i]); });
+      tile.set(elements, [&](int i) REDUCE_INLINE_LAMBDA {
+        return exp_of_nonpositive(elements[i] - of_group[i]);
+      });
     } else if (step == Step::kShare) {
-      tile.set(own, [&](int i) REDUCE_INLINE_LAMBDA { return own[i] / whole[i]; });
+      tile.set(elements, [&](int i) REDUCE_INLINE_LAMBDA { return elements[i] / of_group[i]; });
     } else {
       const auto share = tile.load(shares);
-      tile.set(own, [&](int i) REDUCE_INLINE_LAMBDA { return share[i] * (own[i] - whole[i]); });
+      tile.set(elements,
+               [&](int i) REDUCE_INLINE_LAMBDA { return share[i] * (elements[i] - of_group[i]); });
     }
-    return own;
+    return elements;
   }
 };
 
-// Stores a formula for the members that are kept, and zeros for the others.
+// Makes an elementwise operation of a formula. It stores the formula's values for the members that
+// are kept, and zeros for the other members. `Work` is the type of the arithmetic.
 template <class Formula, class Work>
 struct Store {
   Formula formula;

@@ -1,11 +1,11 @@
-// Maps that move bits, and do no arithmetic on values.
+// The elementwise operations that copy or mark rows, and do no arithmetic on values.
 #pragma once
 
 #include "elementwise/packs.h"
 
 namespace reduce {
 
-// Gives each member its group's row as it is, or `fill`.
+// Copies to each kept member its group's row, bit for bit. The other members get `fill`.
 template <class Word>
 struct CopyRows {
   OfGroups rows;
@@ -24,9 +24,10 @@ struct CopyRows {
   }
 };
 
-// Turns lengths and skip_nonfinite into a mask. It runs on one column.
+// Turns lengths and skip_nonfinite into a mask. It is applied once to each member, as if the
+// members had one column.
 struct MarkKept {
-  OfRows values;  // if they must be finite
+  OfRows values;  // `columns` values for each row, which must all be finite
   int64_t columns = 0;
   uint8_t* kept = nullptr;
 
@@ -39,8 +40,8 @@ struct MarkKept {
   }
 };
 
-// The lists of the transposed job, in which members go from their groups to their source rows. It
-// runs on one column.
+// Writes the index and the gather of the transposed job, in which each member reads its group's row
+// and adds to its source row. It is applied once to each member, as if the members had one column.
 struct Transpose {
   DType dtype = DType::kInt64;
   void* index = nullptr;

@@ -1,5 +1,6 @@
-// Every map that a device can run. It calls apply<kCount>(member, first) once for each tile of each
-// member, in any order and from any thread.
+// The list of all elementwise operations. A backend calls an operation's
+// `apply<kCount>(member, first)` once for each tile of each member, in any order and from any
+// thread. The tile is the `kCount` columns from `first` on.
 #pragma once
 
 #include <variant>
@@ -24,13 +25,15 @@ using ElementwiseOp =
 template <class T, class... Others>
 inline constexpr bool kIsOneOf = (std::is_same_v<T, Others> || ...);
 
-// The others take only single columns.
+// Whether an operation takes tiles of several columns. The operations named here take only single
+// columns.
 template <class Op>
 inline constexpr bool kTakesTiles =
     !kIsOneOf<Op, Store<Quadratic, double>, Store<SquaredDistance, double>, MarkKept, Transpose,
               WeightTerms, BreakTies>;
 
-// Those whose formula goes element by element.
+// Whether an operation stores a formula that works element by element, so that the CPU can apply it
+// to a block of members at a time.
 template <class Op>
 inline constexpr bool kTakesBlocks = requires(Op op) { op.formula; } && kTakesTiles<Op> &&
                                      !std::is_same_v<Op, Store<Transform, double>>;

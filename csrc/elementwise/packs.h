@@ -1,4 +1,5 @@
-// A few adjacent columns of one row, loaded from an array of any float type and stored to one.
+// How elementwise operations load a few adjacent columns of one row from an array of any float
+// type, and store them to another.
 #pragma once
 
 #include "elementwise/members.h"
@@ -7,7 +8,8 @@
 
 namespace reduce {
 
-// A GPU moves it with one instruction if its size is a power of two, up to 16 bytes.
+// `kCount` adjacent elements. A GPU moves a pack with one instruction if its size is a power of
+// two, up to 16 bytes.
 template <class T, int kCount>
 struct alignas(kCount == 3 ? sizeof(T) : min<size_t>(sizeof(T) * kCount, 16)) Pack {
   T element[kCount];
@@ -36,7 +38,7 @@ struct alignas(kCount == 3 ? sizeof(T) : min<size_t>(sizeof(T) * kCount, 16)) Pa
     return of([=](int i) REDUCE_INLINE_LAMBDA { return first[i * stride]; });
   }
 
-  // On a GPU, `first` is aligned.
+  // On a GPU, `first` must have the pack's alignment.
   REDUCE_INLINE void store(T* first) const {
 #ifdef __CUDA_ARCH__
     *reinterpret_cast<Pack*>(first) = *this;
@@ -46,11 +48,12 @@ struct alignas(kCount == 3 ? sizeof(T) : min<size_t>(sizeof(T) * kCount, 16)) Pa
   }
 };
 
-// An operand with a row for each group, and one with a row for each member or source row.
+// An operand with a row for each group. row_of() gives the offset of the row that a member reads.
 struct OfGroups : Factor {
   REDUCE_INLINE int64_t row_of(const Member& member) const { return member.group * row_stride; }
 };
 
+// An operand with a row for each member or, if `is_gathered`, for each source row.
 struct OfRows : Factor {
   bool is_gathered = false;
 
@@ -59,13 +62,14 @@ struct OfRows : Factor {
   }
 };
 
-// Ties::bits, to be read.
+// A read-only view of Ties::bits.
 struct TieBits {
   const uint8_t* bits = nullptr;
   int64_t row_bytes = 0;
 
   REDUCE_INLINE explicit operator bool() const { return bits != nullptr; }
 
+  // The byte that holds the bit for this member and column.
   REDUCE_INLINE const uint8_t* at(int64_t number, int64_t column) const {
     return bits + number * row_bytes + static_cast<uint64_t>(column) / kTiesPerByte;
   }
@@ -80,8 +84,8 @@ REDUCE_INLINE Work as_work(T value) {
   }
 }
 
-// `kCount` columns from `first` on, worked on as `Work`. If heads have several columns, a tile lies
-// within one of them.
+// The `kCount` columns of one member from column `first` on, with arithmetic in the type `Work`. If
+// heads have several columns, a tile must lie within one head.
 template <class Work, int kWidth>
 struct Tile {
   using Values = Pack<Work, kWidth>;
@@ -90,7 +94,7 @@ struct Tile {
   Member member;
   int64_t first;
 
-  // Of a float type. It is float64 only if Work is.
+  // Loads the tile's columns from an array of floats, which may be float64 only if Work is double.
   template <class Array>
   REDUCE_INLINE Values load(const Array& array) const {
     if (sizeof(Work) == 8 && array.dtype == DType::kFloat64) return load_as<Work>(array);
@@ -98,29 +102,30 @@ struct Tile {
     return array.dtype == DType::kFloat16 ? load_as<Float16>(array) : load_as<BFloat16>(array);
   }
 
-  // Of int32, int64 or Work.
+  // Loads the tile's columns from an array of int32, int64 or Work.
   REDUCE_INLINE Values load_exact(const OfGroups& array) const {
     if (array.dtype == DType::kInt32) return load_as<int32_t>(array);
     return array.dtype == DType::kInt64 ? load_as<int64_t>(array) : load_as<Work>(array);
   }
 
+  // Gives every column the number `value(group)`, for the member's group.
   REDUCE_CALLS_EITHER_SIDE
   template <class Value>
   REDUCE_INLINE Values of_groups(const Value& value) const {
     return Values::all(static_cast<Work>(value(member.group)));
   }
 
-  // Element i becomes `make(i)`, which reads no other element of `values`.
+  // Sets each element i to `make(i)`, which must read no other element of `values`.
   REDUCE_CALLS_EITHER_SIDE
   template <class Make>
   static REDUCE_INLINE void set(Values& values, const Make& make) {
     values = Values::of(make);
   }
 
-  // Clears the others. The tile lies within one byte of ties.
+  // Sets to zero the values that are not ties. The tile must lie within one byte of ties.
   REDUCE_INLINE void keep_ties(Values& values, const TieBits& ties) const {
-    const unsigned own = *ties.at(member.number, first) >> (first & (kTiesPerByte - 1));
-    set(values, [&](int i) REDUCE_INLINE_LAMBDA { return has_tie(own, i) ? values[i] : 0; });
+    const unsigned tie_bits = *ties.at(member.number, first) >> (first & (kTiesPerByte - 1));
+    set(values, [&](int i) REDUCE_INLINE_LAMBDA { return has_tie(tie_bits, i) ? values[i] : 0; });
   }
 
  private:
@@ -141,7 +146,8 @@ struct Destination {
   DType dtype = DType::kFloat32;
   int64_t columns = 0;
 
-  // Rounds once, to a float type that is float64 only if Work is.
+  // Stores the values in member `number`'s row from column `first` on, rounding each once. `dtype`
+  // is a float type, and may be float64 only if Work is double.
   template <class Work, int kCount>
   REDUCE_INLINE void store(int64_t number, int64_t first, const Pack<Work, kCount>& values) const {
     const auto store_as = [&]<class T>(T /*zero*/) REDUCE_INLINE_LAMBDA {

@@ -1,12 +1,13 @@
-// Formulas whose every value depends on a whole row. They work in float64.
+// The formulas in which each result depends on a whole row of values. They work in float64.
 #pragma once
 
 #include "elementwise/packs.h"
 
 namespace reduce {
 
-// The formulas of a covariance's gradients read a row less its group's center, and that group's
-// matrix and shift. All but the values are contiguous.
+// The inputs that both gradients of a covariance read: the values, and a center, a matrix and a
+// shift for each group. A row's "offsets" are its values less its group's center. All the arrays
+// but `values` are contiguous.
 struct Moments {
   OfRows values;
   int64_t columns = 0;
@@ -29,8 +30,9 @@ struct Moments {
   }
 };
 
-// weight * (offsets @ (matrix + matrixᵀ) + shift), from `first_column` on: the gradient of the
-// rows.
+// The gradient of a covariance with respect to its rows:
+// `weight * (offsets @ (matrix + matrixᵀ) + shift)`. The result has the columns from `first_column`
+// on.
 struct Transform : Moments {
   OfRows weights;
   int64_t first_column = 0;
@@ -54,7 +56,8 @@ struct Transform : Moments {
   }
 };
 
-// offsets · (matrix @ offsets + shift) + constant: the gradient of the weights. It has one column.
+// The gradient of a covariance with respect to its weights:
+// `offsets · (matrix @ offsets + shift) + constant`. The result has one column.
 struct Quadratic : Moments {
   const double* constants = nullptr;
 
@@ -72,7 +75,8 @@ struct Quadratic : Moments {
   }
 };
 
-// The squares of a row less its group's center, added in the order of columns. It has one column.
+// The squared distance of a row from its group's center, with the squares added in column order.
+// The result has one column.
 struct SquaredDistance {
   Operand values;  // of any type
   int64_t columns = 0;

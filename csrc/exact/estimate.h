@@ -1,12 +1,12 @@
-// Sums in float64 that know their own error, and rounding that answers only when that error
-// cannot change the result.
+// Float64 sums that carry a bound on their error, and the rounding test, which gives a result only
+// when that error cannot change it.
 #pragma once
 
 #include "exact/rounding.h"
 
 namespace reduce {
 
-// `Real` is double, or a vector of them.
+// The number high + low, kept as two parts. `Real` is double, or a vector of doubles.
 template <class Real>
 struct PairOf {
   Real high;
@@ -15,7 +15,8 @@ struct PairOf {
 
 using Pair = PairOf<double>;
 
-// high + low is a + b exactly, unless something overflows; then low is not finite.
+// Knuth's TwoSum: `high` is the rounded a + b, and high + low is a + b exactly. If any step
+// overflows, `low` is not finite.
 template <class Real>
 REDUCE_INLINE PairOf<Real> two_sum(const Real& a, const Real& b) {
   const Real high = a + b;
@@ -23,8 +24,14 @@ REDUCE_INLINE PairOf<Real> two_sum(const Real& a, const Real& b) {
   return {high, (a - (high - b_part)) + (b - b_part)};
 }
 
-// The true sum lies within 2 * error of head + tail. The 2 covers the rounding of `error` itself.
-// A head that is not finite may come from overflow, unless `error` is 0.
+// A compensated sum with a bound on its error: the exact sum lies within 2 * error of
+// leading + trailing.
+//
+// `trailing` adds up the rounding errors of `leading`, and `error` adds up the magnitudes of the
+// rounding errors of `trailing`. The factor of 2 covers the rounding of `error` itself.
+//
+// If `leading` is not finite, the cause may be an overflow rather than the terms. An `error` of 0
+// rules that out.
 struct Estimate {
   double leading = 0;
   double trailing = 0;
@@ -45,10 +52,12 @@ struct Estimate {
     error += other.error;
   }
 
+  // Whether `leading` alone is the exact sum.
   REDUCE_INLINE bool is_one_double() const { return trailing == 0 && error == 0; }
 };
 
-// Limbs that float64 cannot hold give an estimate that decides nothing.
+// Estimates the value of a superaccumulator's limbs. If a limb has too many bits for float64, or
+// lies too near the limits of its range, the error is infinite and the estimate decides nothing.
 REDUCE_INLINE Estimate estimate_of(SuperaccumulatorView sum) {
   Estimate estimate;
   for (int k = 0; k < sum.layout.limbs; ++k) {
@@ -61,12 +70,15 @@ REDUCE_INLINE Estimate estimate_of(SuperaccumulatorView sum) {
   return estimate;
 }
 
+// The outcome of a rounding test. `bits` is the correctly rounded result only if `decided` is true.
 struct Rounded {
   uint64_t bits;
   bool decided;
 };
 
-// a + b, rounded once. Narrow types go through round-to-odd, which hides no tie.
+// Rounds the exact a + b to `dtype`, as if in one step. For a narrow type, the float64 sum is first
+// rounded to odd. An inexact sum then cannot land on a midpoint of the narrow type, so the second
+// rounding goes the right way.
 REDUCE_INLINE uint64_t round_sum(double a, double b, DType dtype) {
   const Pair sum = two_sum(a, b);
   auto bits = std::bit_cast<int64_t>(sum.high);
@@ -76,41 +88,63 @@ REDUCE_INLINE uint64_t round_sum(double a, double b, DType dtype) {
   return round_to(std::bit_cast<double>(bits), dtype);
 }
 
-// Far enough inside float64's range that remainders 2^-106 as large do not underflow.
+// Whether `value` lies far enough inside float64's range that the steps below cannot overflow, and
+// that a remainder 2^-106 times as large does not underflow.
 REDUCE_INLINE bool is_moderate(double value) {
   return fabs(value) >= 0x1p-850 && fabs(value) <= 0x1p990;
 }
 
-// Intervals the quotient to about 100 bits, and decides if both ends round alike.
+// The rounding test for dividend / divisor. It encloses the exact quotient in an interval, good to
+// about 100 bits if the estimates are exact, and decides if both bounds round to the same result.
+//
+// 1. Each exact sum is within 2 * error of its estimate. `relative_error` adds up
+//    error / |estimate| for both, and must be under 2^-10. So the exact quotient is within
+//    4 * relative_error of the quotient of the estimates, in relative terms.
+// 2. `quotient` is the float64 quotient of the high parts, and `correction` is the remainder over
+//    the divisor. `correction` is a few ulps of `quotient` at most, so its rounding errors stay
+//    under 2^-98 of `quotient`.
+// 3. `margin` is the sum of those two bounds. Rounding is monotonic, so if quotient + correction
+//    rounds alike with the margin subtracted and added, the exact quotient rounds that way too.
 REDUCE_OUTLINE Rounded try_round_quotient(Estimate dividend, Estimate divisor, DType dtype) {
-  const Pair above = two_sum(dividend.leading, dividend.trailing);
-  const Pair below = two_sum(divisor.leading, divisor.trailing);
-  const double divisor_doubt = divisor.error == 0 ? 0 : divisor.error / fabs(below.high);
-  if (!is_moderate(below.high) || !(divisor_doubt < 0x1p-10)) return {0, false};
-  if (above.high == 0) return {0, dividend.error == 0};
+  const Pair numerator = two_sum(dividend.leading, dividend.trailing);
+  const Pair denominator = two_sum(divisor.leading, divisor.trailing);
+  const double divisor_relative_error =
+      divisor.error == 0 ? 0 : divisor.error / fabs(denominator.high);
+  if (!is_moderate(denominator.high) || !(divisor_relative_error < 0x1p-10)) return {0, false};
+  if (numerator.high == 0) return {0, dividend.error == 0};
 
-  const double doubt =
-      divisor_doubt + (dividend.error == 0 ? 0 : dividend.error / fabs(above.high));
-  const double quotient = above.high / below.high;
-  if (!is_moderate(above.high) || !is_moderate(quotient) || !(doubt < 0x1p-10)) return {0, false};
+  const double relative_error =
+      divisor_relative_error + (dividend.error == 0 ? 0 : dividend.error / fabs(numerator.high));
+  const double quotient = numerator.high / denominator.high;
+  if (!is_moderate(numerator.high) || !is_moderate(quotient) || !(relative_error < 0x1p-10))
+    return {0, false};
 
-  // The remainder of a rounded quotient is a float64, so the fused operation is exact.
-  const Pair remainder = two_sum(fma(-quotient, below.high, above.high), above.low);
-  const double rest = remainder.high - quotient * below.low;
-  const double correction = rest / below.high;
-  // Ties are common in short groups, and only an exact quotient can settle one.
-  const bool exact = dividend.error == 0 && divisor.error == 0 && below.low == 0 &&
-                     remainder.low == 0 && fma(correction, below.high, -rest) == 0 &&
+  // The remainder of a correctly rounded quotient is itself a float64, so this fma is exact.
+  const Pair remainder = two_sum(fma(-quotient, denominator.high, numerator.high), numerator.low);
+  const double rest = remainder.high - quotient * denominator.low;
+  const double correction = rest / denominator.high;
+  // Halfway cases are common in short groups, and any margin would leave them undecided. So the
+  // margin is dropped when no step has erred, and quotient + correction is the exact quotient.
+  const bool exact = dividend.error == 0 && divisor.error == 0 && denominator.low == 0 &&
+                     remainder.low == 0 && fma(correction, denominator.high, -rest) == 0 &&
                      (rest == 0 || is_moderate(rest));
-  const double margin = exact ? 0 : fabs(quotient) * (4 * doubt + 0x1p-98);
+  const double margin = exact ? 0 : fabs(quotient) * (4 * relative_error + 0x1p-98);
   const uint64_t bits = round_sum(quotient, correction - margin, dtype);
   return {bits, bits == round_sum(quotient, correction + margin, dtype)};
 }
 
-// Rounds sum / count to a narrow type by way of float64. Rounding twice errs only if the float64
-// quotient lands on a tie t of that type while the true one is beside it. But t has at most 25 bits
-// and a count under kLimit at most 28, so t * count is a float64. A sum that differs from it does
-// so by at least 2^-53 of it, so its quotient is over half a unit from t and does not round to t.
+// A count so small that sum / count, for a sum that is exactly one float64, can be rounded
+// correctly to a narrow type by way of the float64 quotient.
+//
+// Rounding twice errs only if the float64 quotient lands on a midpoint t of the narrow type while
+// the exact quotient is not t. That cannot happen:
+//
+// 1. t has at most 25 significant bits and a count under kLimit at most 28, so t * count is a
+//    float64.
+// 2. If the exact quotient is not t, the sum is a different float64 from t * count, so the two
+//    differ by at least 2^-53 of t * count.
+// 3. The exact quotient then differs from t by at least 2^-53 of t. That is over half a float64
+//    ulp, so the quotient does not round to t.
 class SmallCount {
  public:
   static constexpr int64_t kLimit = int64_t{1} << 28;
@@ -119,18 +153,21 @@ class SmallCount {
 
   REDUCE_INLINE int value() const { return count_; }
 
-  // A quotient within two units, and the remainder. That is under 2^30 such units, and so is exact.
+  // Returns a quotient that is within two ulps of sum / count, and the remainder that it leaves.
+  // The remainder is a whole number of those ulps, and under 2^30 of them, so the fma is exact.
   REDUCE_INLINE Pair divide_roughly(double sum) const {
     const double rough = sum * reciprocal_;
     return {rough, fma(-rough, static_cast<double>(count_), sum)};
   }
 
-  // A GPU divides in software. One correction is good to 100 bits, so the proof above still holds.
+  // Returns sum / count with no division, which a GPU would do in software. One correction step is
+  // good to 100 bits before its final rounding, so the proof above still holds.
   REDUCE_INLINE double divide_closely(double sum) const {
     const auto [rough, rest] = divide_roughly(sum);
     return fabs(rest) > 0 ? fma(rest, reciprocal_, rough) : rough;
   }
 
+  // The correctly rounded sum / count. A sum of -0 counts as +0.
   REDUCE_INLINE uint64_t round_mean(double sum, DType dtype) const {
     const double unsigned_zero = sum + 0.0;
 #ifdef __CUDA_ARCH__
@@ -144,7 +181,7 @@ class SmallCount {
   double reciprocal_;
 };
 
-// `count` is positive.
+// The rounding test for sum / count. `count` must be positive.
 REDUCE_INLINE Rounded try_round_mean(const Estimate& sum, int64_t count, DType dtype) {
   if (sum.is_one_double() && count < SmallCount::kLimit) {
     return {SmallCount(static_cast<int>(count)).round_mean(sum.leading, dtype), true};

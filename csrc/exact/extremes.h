@@ -1,11 +1,13 @@
-// Minima and maxima as maxima of unsigned keys, so that one integer operation merges both.
+// Minima and maxima, both kept as maxima of unsigned keys, so that one integer operation merges
+// either.
 #pragma once
 
 #include "exact/formats.h"
 
 namespace reduce {
 
-// Keys sort as -NaN < -inf < -0 < +0 < +inf < +NaN. `Value` is float, double, int64 or uint64.
+// An unsigned key that sorts as the value does. For floats the order is
+// -NaN < -inf < -0 < +0 < +inf < +NaN. `Value` is float, double, int64 or uint64.
 template <class Value>
 REDUCE_INLINE BitsOf<Value> key_of(Value value) {
   using Key = BitsOf<Value>;
@@ -19,13 +21,15 @@ REDUCE_INLINE BitsOf<Value> key_of(Value value) {
   }
 }
 
+// The inverse of key_of(), for float and double.
 template <class Real>
 REDUCE_INLINE Real value_of_key(BitsOf<Real> key) {
   constexpr BitsOf<Real> kSign = BitsOf<Real>{1} << (8 * sizeof(Real) - 1);
   return std::bit_cast<Real>((key & kSign) != 0 ? key ^ kSign : ~key);
 }
 
-// Zeros are the empty state. A NaN ends up at one end or the other.
+// The lowest and highest of some keys. The lowest is stored inverted, so that zeroed memory is the
+// empty state. A NaN among the values becomes one of the two extremes, according to its sign.
 template <class Key>
 struct Extremes {
   Key inverted_lowest = 0;

@@ -1,4 +1,4 @@
-// The element types, and their values as exact integers.
+// The element types and their binary formats, and how to read a float as an exact scaled integer.
 #pragma once
 
 #include <type_traits>
@@ -12,6 +12,8 @@
 
 namespace reduce {
 
+// Code compares these, so the order matters: the narrow floats, then float64, then bool and the
+// integers by rising size.
 enum class DType : uint8_t {
   kFloat16,
   kBFloat16,
@@ -36,7 +38,8 @@ struct BFloat16 {
   uint16_t bits;
 };
 
-// Any byte but 0 is true, as in torch. Reading such a byte as a C++ bool would be undefined.
+// A torch bool, for which any byte but 0 is true. Reading a byte above 1 as a C++ bool would be
+// undefined behaviour.
 struct Bool {
   uint8_t byte;
 
@@ -62,6 +65,7 @@ struct Format {
   int exponent_bits;
 
   REDUCE_INLINE constexpr int bias() const { return (1 << (exponent_bits - 1)) - 1; }
+  // The exponent field of infinities and NaNs.
   REDUCE_INLINE constexpr int special_exponent() const { return (1 << exponent_bits) - 1; }
   // The smallest subnormal is 2^lowest_bit().
   REDUCE_INLINE constexpr int lowest_bit() const { return 1 - bias() - fraction_bits; }
@@ -93,11 +97,12 @@ inline constexpr DType kDTypeOf = std::is_same_v<T, Float16>    ? DType::kFloat1
 template <class T>
 using BitsOf = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
 
-// The same for any float type, as results are stored.
+// The unsigned integer with the size of any float type. Results are stored through this type.
 template <class T>
 using StoredBitsOf = std::conditional_t<sizeof(T) == 2, uint16_t, BitsOf<T>>;
 
-// as_real() gives the same value in a type that has arithmetic.
+// as_real() converts exactly to a type that has arithmetic: float for the narrow types, and double
+// for float64.
 REDUCE_INLINE float as_real(float value) { return value; }
 REDUCE_INLINE double as_real(double value) { return value; }
 REDUCE_INLINE float as_real(BFloat16 value) {
@@ -108,7 +113,7 @@ REDUCE_INLINE float as_real(Float16 value) {
 #ifdef __CUDA_ARCH__
   return __half2float(__ushort_as_half(value.bits));
 #else
-  // Masks in place of branches, so that loops over it vectorise.
+  // This uses masks in place of branches, so that loops which call it vectorise.
   const int32_t magnitude = value.bits & 0x7fff;
   const int32_t is_subnormal = -static_cast<int32_t>(magnitude < 0x0400);
   const int32_t is_special = -static_cast<int32_t>(magnitude >= 0x7c00);
@@ -135,7 +140,7 @@ REDUCE_INLINE bool is_finite(float value) { return fabsf(value) <= FLT_MAX; }
 REDUCE_INLINE bool is_finite(double value) { return fabs(value) <= DBL_MAX; }
 REDUCE_INLINE bool is_nan(double value) { return value != value; }
 
-// `exponent` lies in float64's normal range.
+// `exponent` must lie in float64's normal range.
 REDUCE_INLINE double power_of_two(int exponent) {
   return std::bit_cast<double>(static_cast<uint64_t>(exponent + 1023) << 52);
 }
@@ -147,7 +152,7 @@ struct Scaled {
   int exponent;
 };
 
-// `value` is a finite float or double.
+// Writes a finite float or double exactly as integer * 2^exponent.
 template <class Real>
 REDUCE_INLINE auto decompose(Real value) {
   using Integer = std::make_signed_t<BitsOf<Real>>;
@@ -160,7 +165,7 @@ REDUCE_INLINE auto decompose(Real value) {
                          max(field, 1) - 1 + kFormat.lowest_bit()};
 }
 
-// Calls `function` with a zero of the float type that `kind` names.
+// Calls `function` with a zero of the float type that `dtype` names.
 REDUCE_CALLS_EITHER_SIDE
 template <class Function>
 REDUCE_INLINE auto with_float_type(DType dtype, Function&& function) {
@@ -170,7 +175,7 @@ REDUCE_INLINE auto with_float_type(DType dtype, Function&& function) {
   return function(BFloat16{});
 }
 
-// The same for a narrow one.
+// Calls `function` with a zero of the narrow type that `dtype` names.
 REDUCE_CALLS_EITHER_SIDE
 template <class Function>
 REDUCE_INLINE auto with_narrow_type(DType dtype, Function&& function) {
@@ -179,7 +184,7 @@ REDUCE_INLINE auto with_narrow_type(DType dtype, Function&& function) {
   return function(BFloat16{});
 }
 
-// The same for an integer kind.
+// Calls `function` with a zero of the integer or bool type that `dtype` names.
 REDUCE_CALLS_EITHER_SIDE
 template <class Function>
 REDUCE_INLINE auto with_integer_type(DType dtype, Function&& function) {
@@ -194,7 +199,7 @@ REDUCE_INLINE auto with_integer_type(DType dtype, Function&& function) {
   return function(int64_t{});
 }
 
-// The same with the unsigned integer of any kind's size.
+// Calls `function` with a zero of the unsigned integer type that has the size of `dtype`.
 REDUCE_CALLS_EITHER_SIDE
 template <class Function>
 REDUCE_INLINE auto with_word_type(DType dtype, Function&& function) {

@@ -1,4 +1,5 @@
-// What lets one header compile for the host and for the device.
+// The macros and small functions that let one header compile for both the host and the device, and
+// the checks that the compiler keeps to IEEE 754 arithmetic.
 #pragma once
 
 #include <bit>
@@ -22,7 +23,7 @@ static_assert(FLT_EVAL_METHOD == 0, "each operation must round to its own type")
 #define REDUCE_INLINE __host__ __device__ __forceinline__
 #define REDUCE_FLATTEN REDUCE_INLINE
 #define REDUCE_OUTLINE inline __host__ __device__ __noinline__
-// For a template that is given host functions on the host, and device functions on the device.
+// Marks a template that is given host functions on the host, and device functions on the device.
 #define REDUCE_CALLS_EITHER_SIDE _Pragma("nv_exec_check_disable")
 #else
 #define REDUCE_INLINE inline __attribute__((always_inline))
@@ -34,7 +35,7 @@ static_assert(FLT_EVAL_METHOD == 0, "each operation must round to its own type")
 
 namespace reduce {
 
-// The number of bits up to the highest one set. `value` is not zero.
+// The number of bits up to and including the highest set bit. `value` must not be zero.
 REDUCE_INLINE int bit_width(uint64_t value) {
 #ifdef __CUDA_ARCH__
   return 64 - __clzll(static_cast<long long>(value));
@@ -53,7 +54,7 @@ REDUCE_INLINE constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
-// For a >= 0 and b > 0, of any size.
+// a / b rounded up, for a >= 0 and b > 0. No step can overflow, however large they are.
 REDUCE_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) {
   return a == 0 ? 0 : (a - 1) / b + 1;
 }

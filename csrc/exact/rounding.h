@@ -1,19 +1,21 @@
-// Rounding to nearest, ties to even. Results are bit patterns.
+// Rounds floats, scaled integers and quotients of superaccumulators to nearest, ties to even.
+// Results are the bit patterns of the target format.
 #pragma once
 
 #include "exact/superaccumulator.h"
 
 namespace reduce {
 
-// Rounds magnitude * 2^exponent. `sticky` says that the true value is a little larger; the
-// magnitude then has more bits than the format.
+// Rounds magnitude * 2^exponent to `format`. `sticky` says that the true value has further nonzero
+// bits below those of `magnitude`. In that case `magnitude` must have more bits than the format
+// keeps.
 REDUCE_INLINE uint64_t round_magnitude(uint64_t magnitude, int exponent, bool sticky,
                                        Format format) {
   if (magnitude == 0) return 0;
   const int top = exponent + bit_width(magnitude) - 1;
   if (top > format.bias()) return format.infinity();
-  const int unit = max(top - format.fraction_bits, format.lowest_bit());
-  const int dropped = unit - exponent;
+  const int ulp_exponent = max(top - format.fraction_bits, format.lowest_bit());
+  const int dropped = ulp_exponent - exponent;
   if (dropped > 64) return 0;
   uint64_t kept = 0;
   if (dropped <= 0) {
@@ -24,16 +26,18 @@ REDUCE_INLINE uint64_t round_magnitude(uint64_t magnitude, int exponent, bool st
     kept = magnitude >> (dropped - 1) >> 1;
     if ((magnitude & half) != 0 && (past_half || (kept & 1) != 0)) ++kept;
   }
-  // The leading one, and a carry out of the fraction, both land in the exponent field.
-  return (static_cast<uint64_t>(unit - format.lowest_bit()) << format.fraction_bits) + kept;
+  // `kept` includes the leading one of a normal number, which adds 1 to the exponent field. If
+  // rounding carried out of the fraction, that carry lands in the exponent field too.
+  return (static_cast<uint64_t>(ulp_exponent - format.lowest_bit()) << format.fraction_bits) + kept;
 }
 
 REDUCE_INLINE uint64_t magnitude_of(int64_t value) {
   return value < 0 ? 0 - static_cast<uint64_t>(value) : static_cast<uint64_t>(value);
 }
 
-// For a 16-bit format, with no branch. Adding a power of two whose last bit is the result's
-// makes the hardware round there.
+// Rounds a value that is not NaN to a 16-bit format, with no branch. `shifter` is the power of two
+// whose float64 ulp equals the result's ulp. Adding it makes the hardware round at that bit, and
+// leaves the result's significand in the low bits of the sum.
 REDUCE_INLINE uint64_t round_by_adding(double value, Format format) {
   constexpr Format kDouble = format_of(DType::kFloat64);
   const double size = min(fabs(value), power_of_two(format.bias() + 1));
@@ -46,7 +50,8 @@ REDUCE_INLINE uint64_t round_by_adding(double value, Format format) {
   return sign | (((binade - std::bit_cast<uint64_t>(least_normal)) >> dropped) + kept);
 }
 
-// By the hardware, in the default mode. Every NaN becomes the one with sign and payload clear.
+// Rounds `value` to the float type `dtype`. The hardware does the rounding, so it must be in its
+// default mode. Every NaN becomes the quiet NaN whose sign and payload are clear.
 REDUCE_INLINE uint64_t round_to(double value, DType dtype) {
   if (is_nan(value)) return format_of(dtype).nan();
   if (dtype == DType::kFloat32) return std::bit_cast<uint32_t>(static_cast<float>(value));
@@ -61,7 +66,7 @@ REDUCE_INLINE uint64_t round_to(double value, DType dtype) {
 #endif
 }
 
-// The same, which spares a GPU the way through float64.
+// This overload for float32 spares a GPU the conversion to float64.
 REDUCE_INLINE uint64_t round_to(float value, DType dtype) {
   if (value != value) return format_of(dtype).nan();
   if (dtype == DType::kFloat32) return std::bit_cast<uint32_t>(value);
@@ -72,15 +77,17 @@ REDUCE_INLINE uint64_t round_to(float value, DType dtype) {
   return round_to(static_cast<double>(value), dtype);
 }
 
-// The sign and size of a number whose limbs were replaced by its left-aligned magnitude.
+// What align_left() found: the sign and scale that the number had, before its limbs were replaced
+// by its left-aligned magnitude.
 struct Aligned {
   bool zero;
   bool negative;
   int top_bit;      // the magnitude was in [2^top_bit, 2^(top_bit + 1))
-  int lowest_limb;  // the limbs below it are zero
+  int lowest_limb;  // after the shift, all limbs below this one are zero
 };
 
-// Puts the leading one on bit 30 of the top limb, which leaves long division one bit to grow.
+// Replaces the number by its magnitude, shifted so that the leading one is bit 30 of the top limb.
+// Bit 31 stays free because long division doubles its remainder.
 REDUCE_OUTLINE Aligned align_left(SuperaccumulatorView number) {
   int64_t* limb = number.word;
   const int last = number.layout.limbs - 1;
@@ -90,7 +97,7 @@ REDUCE_OUTLINE Aligned align_left(SuperaccumulatorView number) {
     for (int k = 0; k <= last; ++k) limb[k] = wrapping_add(~limb[k], 1);
     number.carry(0);
   }
-  limb[last] &= INT32_MAX;  // No sum reaches further; a made-up state might.
+  limb[last] &= INT32_MAX;  // No real sum has higher bits, but a made-up state might.
   int top = last;
   while (top >= 0 && limb[top] == 0) --top;
   if (top < 0) return {true, false, 0, 0};
@@ -108,6 +115,7 @@ REDUCE_OUTLINE Aligned align_left(SuperaccumulatorView number) {
   return {false, negative, number.layout.lowest_bit + leading, lowest_limb};
 }
 
+// A truncated quotient, magnitude * 2^exponent. `sticky` says that the remainder was not zero.
 struct Quotient {
   bool negative;
   uint64_t magnitude;
@@ -119,36 +127,38 @@ struct Quotient {
   }
 };
 
-// Long division of two finite numbers in one layout, to enough bits for `format` or a coarser one.
-// The divisor is aligned already, and not zero. The dividend is overwritten.
+// Binary long division of two finite numbers that have the same layout. The quotient has enough
+// bits to be rounded to `format`, or to any coarser format. The divisor must not be zero, and must
+// have been through align_left(), which gave `aligned_divisor`. The dividend is overwritten.
 REDUCE_OUTLINE Quotient divide(SuperaccumulatorView dividend, SuperaccumulatorView divisor,
-                               Aligned below, Format format) {
-  const Aligned above = align_left(dividend);
-  if (above.zero) return {};
+                               Aligned aligned_divisor, Format format) {
+  const Aligned aligned_dividend = align_left(dividend);
+  if (aligned_dividend.zero) return {};
 
-  int64_t* rest = dividend.word;
-  const int first = min(above.lowest_limb, below.lowest_limb);
+  int64_t* remainder = dividend.word;
+  const int first = min(aligned_dividend.lowest_limb, aligned_divisor.lowest_limb);
   const int last = dividend.layout.limbs - 1;
-  // The first bit may be zero; then come the leading one, the fraction and the half bit.
+  // Each step gives one bit. The first may be zero; then come the leading one, the fraction and the
+  // rounding bit.
   const int steps = format.fraction_bits + 3;
   uint64_t quotient = 0;
   bool sticky = false;
   for (int step = 0; step < steps; ++step) {
     int differing = last;
-    while (differing > first && rest[differing] == divisor.word[differing]) --differing;
-    const bool fits = rest[differing] >= divisor.word[differing];
+    while (differing > first && remainder[differing] == divisor.word[differing]) --differing;
+    const bool fits = remainder[differing] >= divisor.word[differing];
     quotient = 2 * quotient + static_cast<uint64_t>(fits);
     int64_t carry = 0;
     sticky = false;
     for (int k = first; k <= last; ++k) {
-      carry += 2 * (rest[k] - (fits ? divisor.word[k] : 0));
-      rest[k] = static_cast<uint32_t>(carry);
-      sticky = sticky || rest[k] != 0;
+      carry += 2 * (remainder[k] - (fits ? divisor.word[k] : 0));
+      remainder[k] = static_cast<uint32_t>(carry);
+      sticky = sticky || remainder[k] != 0;
       carry >>= kLimbBits;
     }
   }
-  const int exponent = above.top_bit - below.top_bit - (steps - 1);
-  return {above.negative != below.negative, quotient, exponent, sticky};
+  const int exponent = aligned_dividend.top_bit - aligned_divisor.top_bit - (steps - 1);
+  return {aligned_dividend.negative != aligned_divisor.negative, quotient, exponent, sticky};
 }
 
 }  // namespace reduce

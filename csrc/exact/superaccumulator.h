@@ -1,4 +1,5 @@
-// The exact accumulator: a fixed-point integer that spans a whole float format.
+// The superaccumulator: a fixed-point integer that spans the whole range of a float format, and so
+// adds floats with no error and in any order.
 #pragma once
 
 #include "exact/formats.h"
@@ -7,20 +8,27 @@ namespace reduce {
 
 inline constexpr int kLimbBits = 32;
 
-// What a term adds to three limbs, from `lowest` on. Each is under 2^32 in size.
+// What one term adds to three consecutive limbs, starting at limb `lowest`. Each digit is under
+// 2^32 in magnitude.
 struct Digits {
   int lowest;
   int64_t digit[3];
 };
 
-// An accumulator is `limbs` signed words, limb k weighing 2^(lowest_bit + 32k), then three words
-// that are not zero once a NaN, a +inf or a -inf was added. Two of them merge word by word.
+// How a superaccumulator lies in int64 words.
+//
+// First come `limbs` signed words, of which word k counts multiples of 2^(lowest_bit + 32k). A limb
+// stands for 32 bits, and the spare bits of its word let many terms be added between carries. Then
+// come three flag words, which are nonzero once a NaN, a +inf or a -inf has been added. Two
+// superaccumulators merge by adding word to word.
 struct LimbLayout {
   int lowest_bit;
   int limbs;
 
   REDUCE_INLINE constexpr int words() const { return limbs + 3; }
+  // The exponent of the limb's lowest bit.
   REDUCE_INLINE constexpr int weight(int limb) const { return lowest_bit + kLimbBits * limb; }
+  // The index of the flag word for a NaN or an infinity.
   REDUCE_INLINE int special_word(double value) const {
     if (is_nan(value)) return limbs;
     return value > 0 ? limbs + 1 : limbs + 2;
@@ -36,8 +44,9 @@ struct LimbLayout {
   }
 };
 
-// Room for 2^63 of the largest values and a sign. Both layouts put their limbs on one grid, so
-// the narrow one is a stretch of the other.
+// The layout for terms of type `Real`, with room for a sign and for 2^63 of the largest values. The
+// float and double layouts both start their limbs at multiples of 32 bits, so the limbs of the
+// float layout are a contiguous range of those of the double layout.
 template <class Real>
 REDUCE_INLINE constexpr LimbLayout layout_for() {
   constexpr Format kFormat = format_of(kDTypeOf<Real>);
@@ -47,7 +56,7 @@ REDUCE_INLINE constexpr LimbLayout layout_for() {
 
 inline constexpr int kSuperaccumulatorWords = layout_for<double>().words();
 
-// An accumulator in memory that someone else owns.
+// A superaccumulator in memory that the caller owns.
 struct SuperaccumulatorView {
   int64_t* word;
   LimbLayout layout;
@@ -56,12 +65,14 @@ struct SuperaccumulatorView {
     for (int k = 0; k < layout.words(); ++k) word[k] = 0;
   }
 
+  // This does not carry, so the caller must do that before a word can overflow.
   REDUCE_INLINE void add(Scaled<int64_t> term) const {
     const auto [lowest, digit] = layout.digits_of(term);
     for (int i = 0; i < 3; ++i) word[lowest + i] += digit[i];
   }
 
-  // Brings every limb but the top one into [floor, floor + 2^32) and keeps the value.
+  // Propagates carries, so that every limb but the top one lies in [floor, floor + 2^32). The value
+  // does not change.
   REDUCE_INLINE void carry(int64_t floor) const {
     for (int k = 0; k + 1 < layout.limbs; ++k) {
       const int64_t above_floor = wrapping_add(word[k], -floor);
@@ -70,10 +81,11 @@ struct SuperaccumulatorView {
     }
   }
 
-  // Signed digits: unique for each value, and zero above a small negative one.
+  // Carries into balanced limbs, which lie in [-2^31, 2^31). Each value has only one such form, and
+  // a small negative value leaves the high limbs zero.
   REDUCE_INLINE void balance() const { carry(-(int64_t{1} << (kLimbBits - 1))); }
 
-  // Of the limbs, which it balances.
+  // Whether the limbs add up to zero. This balances them, and ignores the flag words.
   REDUCE_INLINE bool is_zero() const {
     balance();
     int64_t any = 0;
@@ -81,7 +93,8 @@ struct SuperaccumulatorView {
     return any == 0;
   }
 
-  // The NaN or infinity that the sum is, or else 0.
+  // The sum if it is a NaN or an infinity, and 0 if it is finite. Infinities of both signs give
+  // NaN.
   REDUCE_INLINE double special() const {
     const int64_t* seen = word + layout.limbs;
     if (seen[0] != 0) return NAN;
@@ -89,7 +102,8 @@ struct SuperaccumulatorView {
   }
 };
 
-// An accumulator for any number of float64 terms.
+// A superaccumulator that owns its words and carries by itself, so it takes any number of float64
+// terms.
 class Superaccumulator {
  public:
   SuperaccumulatorView view() { return {word_, layout_for<double>()}; }
@@ -108,7 +122,8 @@ class Superaccumulator {
     balance();
   }
 
-  // Keeps limbs under 2^53, where float64 holds them and the quick rounding applies.
+  // The most terms that are added between carries. This keeps every limb under 2^53, so that
+  // estimate_of() can convert it to float64 and the long division is seldom needed.
   static constexpr int kCarryBudget = 1 << 20;
 
  private:

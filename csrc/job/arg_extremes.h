@@ -1,40 +1,46 @@
-// The one row that wins each minimum or maximum: the lowest source row that holds its very bits.
+// The argmin or argmax of each group and column: the lowest source row that holds the exact bits of
+// the extreme.
 #pragma once
 
 #include "job/ties.h"
 
 namespace reduce {
 
-// Whether a value's bits are its group's end. That is any NaN of the group, and any byte of a true
-// bool. `Word` is unsigned, and as wide as the values.
+// Tests whether a value has the bits of its group's extreme. Any NaN of the group passes, since it
+// made the extreme a NaN. For bools, any nonzero byte counts as true. `Word` is the unsigned
+// integer with the size of the values.
 template <class Word>
 class HoldsExtreme {
  public:
   REDUCE_INLINE explicit HoldsExtreme(DType dtype)
-      : size_bits_(static_cast<Word>(~format_of(dtype).sign(true))),
+      : magnitude_mask_(static_cast<Word>(~format_of(dtype).sign(true))),
         infinity_(static_cast<Word>(is_float(dtype) ? format_of(dtype).infinity() : ~Word{0})),
         is_bool_(dtype == DType::kBool) {}
 
-  REDUCE_INLINE bool operator()(Word value, Word end) const {
-    if (sizeof(Word) == 1) return (is_bool_ && value != 0 ? 1 : value) == end;
-    return (value == end) | (static_cast<Word>(value & size_bits_) > infinity_);
+  REDUCE_INLINE bool operator()(Word value, Word extreme) const {
+    if (sizeof(Word) == 1) return (is_bool_ && value != 0 ? 1 : value) == extreme;
+    return (value == extreme) | (static_cast<Word>(value & magnitude_mask_) > infinity_);
   }
 
  private:
-  Word size_bits_;
-  Word infinity_;
+  Word magnitude_mask_;
+  Word infinity_;  // all ones for integers, so that no integer counts as a NaN
   bool is_bool_;
 };
 
-// The least key among the rows that hold the end wins. Several rows of a job with a gather may read
-// one source, so there a key is source << shift | number. Elsewhere the two are the same number.
+// Where a job's arg-extremes go, and the keys by which they are chosen. Among the rows that hold
+// the extreme, the row with the least key is the arg-extreme.
+//
+// With a gather, several rows of a job may read the same source row. The key is then
+// `source << shift | number`, where `number` is the row's number in the job. Without a gather, the
+// source and the number are equal and `shift` is 0.
 struct ArgExtremes {
   static constexpr uint64_t kNone = ~uint64_t{0};
 
   uint64_t* sources = nullptr;  // [groups, columns]
-  uint8_t* bits = nullptr;  // if wanted: as Ties::bits, and clear, for each winner to set its own
+  uint8_t* bits = nullptr;      // if wanted: a zeroed Ties::bits, in which each arg-extreme is set
   int shift = 0;
-  uint64_t fill = kNone;  // the source of an empty group
+  uint64_t fill = kNone;  // the source that is stored for an empty group
 
   REDUCE_INLINE explicit operator bool() const { return sources != nullptr; }
 

@@ -27,13 +27,15 @@ REDUCE_INLINE double load_double(const void* data, DType dtype, int64_t offset) 
   return is_float(dtype) ? load_float(data, dtype, offset) : load_integer(data, dtype, offset);
 }
 
-// [groups, rows], or the first two dimensions of [groups, rows, columns].
+// An array of shape [groups, rows], or the first two dimensions of one of shape [groups, rows,
+// columns].
 struct RowArray {
   const void* data = nullptr;
   DType dtype = DType::kFloat32;
   int64_t row_stride = 0;
   int64_t group_stride = 0;
-  // In place of group_stride, for batch dimensions that no single stride describes.
+  // If given, the offset of each group, which replaces group_stride. It is for batch dimensions
+  // that no single stride describes.
   const int64_t* group_offsets = nullptr;
 
   REDUCE_INLINE explicit operator bool() const { return data != nullptr; }
@@ -63,7 +65,8 @@ struct IndexArray {
     return is_int64 ? load_as<int64_t>(data, position) : load_as<int32_t>(data, position);
   }
 
-  // Calls `function` with the entries' own pointer type, so that a loop need not ask each time.
+  // Calls `function` with an int32 or int64 pointer to the entries, so that a loop need not test
+  // the type for each entry.
   REDUCE_CALLS_EITHER_SIDE
   template <class Function>
   REDUCE_INLINE auto visit(const Function& function) const {
@@ -72,21 +75,23 @@ struct IndexArray {
   }
 };
 
-// Maps each row of a job to a row of an array. Without a list, that is the row of the same number.
+// Says which source row of an array each row of a job reads. Without a list, each row reads the
+// source row of the same number.
 struct Gather {
   IndexArray list;
   int64_t source_rows = 0;
-  bool checks_unread = false;  // whether entries that no group reads must be rows too
+  bool checks_unread = false;  // whether to check even the entries that no group reads
 
   REDUCE_INLINE explicit operator bool() const { return static_cast<bool>(list); }
   REDUCE_INLINE int64_t operator[](int64_t row) const { return list ? list[row] : row; }
 
+  // Whether `entry` is the number of a source row.
   REDUCE_INLINE bool holds(int64_t entry) const {
     return static_cast<uint64_t>(entry) < static_cast<uint64_t>(source_rows);
   }
 };
 
-// [groups, rows, columns].
+// An array of shape [groups, rows, columns], whose rows may be read through a gather.
 struct Operand : RowArray {
   int64_t column_stride = 0;
   Gather gather;
@@ -98,7 +103,9 @@ struct Operand : RowArray {
   }
 };
 
-// An operand whose every column serves `span` adjacent columns of another: a head.
+// An operand, such as the weights, that has one column for each head of another operand. A head is
+// `span` adjacent columns. With a column stride of 0 there are no heads, and one value serves the
+// whole row.
 struct Factor : Operand {
   int64_t span = 1;
 
@@ -110,6 +117,7 @@ struct Factor : Operand {
   }
 };
 
+// Stores the low bits of `bits` as element `position` of an array of `dtype`.
 REDUCE_INLINE void store_as(DType dtype, void* data, int64_t position, uint64_t bits) {
   with_word_type(dtype, [=]<class Word>(Word /*zero*/) REDUCE_INLINE_LAMBDA {
     static_cast<Word*>(data)[position] = static_cast<Word>(bits);

@@ -1,4 +1,4 @@
-// What a device offers the operators. Nothing behind this interface knows torch.
+// The interface through which the operators use a device. No code behind it depends on torch.
 #pragma once
 
 #include <functional>
@@ -14,17 +14,18 @@
 
 namespace reduce {
 
-// Gives the arrays for this many voxels.
+// Allocates the results of voxelize(), once the number of voxels is known.
 using VoxelAllocator = std::function<Voxels(int64_t voxels)>;
 
-// Calls `function` with a zero of the narrowest type that numbers this many rows.
+// Calls `function` with an int32 zero if int32 can number this many rows, and else with an int64
+// zero.
 template <class Function>
 auto with_row_number_type(int64_t rows, const Function& function) {
   return rows < INT32_MAX ? function(int32_t{}) : function(int64_t{});
 }
 
-// Calls `function` with zeros of a key type and a row number type. Sorts move half the bytes
-// where 32 bits do.
+// Calls `function` with zeros of a key type and of a row number type. It chooses 32-bit types where
+// they suffice, since a sort then moves half the bytes.
 template <class Function>
 void with_sort_types(int64_t rows, int key_bits, const Function& function) {
   if (rows < INT32_MAX && key_bits <= 32) return function(uint32_t{}, int32_t{});
@@ -37,37 +38,44 @@ void with_sort_types(const VoxelGrid& grid, const std::vector<KeyWord>& words,
   with_sort_types(grid.rows, words.size() == 1 ? words[0].key_bits() : 64, function);
 }
 
-// One object serves one operator call, and owns its scratch memory.
+// A Backend serves one operator call, and owns that call's scratch memory.
 class Backend {
  public:
   virtual ~Backend() = default;
 
   void reduce(const Job& job) { run(accepted(job)); }
-  // Only the ties of a padded job, whose end is there already.
+  // Finds only the ties of a job on padded groups, whose minimum or maximum is already stored.
   void find_ties(const Job& job) { mark_ties(accepted(job)); }
 
-  // Two jobs that share one sort, or one kernel. `means` has precise results, which may stay unset.
+  // Runs the job for the means and then the job for the covariances about them, so that the two can
+  // share one sort or one kernel. `means` must have memory for a `precise_result`, which the
+  // backend may leave unwritten.
   void covariance(const Job& means, const Outputs& matrices) {
     accepted(means.about_means(matrices));
     run_covariance(accepted(means), matrices);
   }
 
+  // Runs a job for means, and then centers its clouds.
   virtual void center(const Job& job, const Centering& centering) = 0;
 
+  // Rounds the states that `job.values` holds. See store_from_state().
   virtual void finish(const Job& job) = 0;
 
   virtual void elementwise(const Members& members, const ElementwiseOp& op) = 0;
   virtual void dots(const Members& members, const Dots& dots) = 0;
 
-  // These two take an index. `order` gets all rows, by group and then by number, with those of no
-  // group last, and `offsets` where each group starts, then the end.
+  // group() and count() take groups that are given by an index. group() fills `order` with all
+  // rows, sorted by group and then by row number, with the rows of no group last. It fills
+  // `offsets` with the start of each group in `order`, and then the end of the last group.
   virtual void group(const Groups& index, int64_t* order, int64_t* offsets) = 0;
   virtual void count(const Groups& index, int64_t* sizes) = 0;
 
   virtual BoundingBox bounding_box(const VoxelGrid& grid) = 0;
-  // `words` runs from the highest to the lowest, and `kept` is positive.
+  // `words` runs from the most significant sort key to the least. `kept` is the number of points
+  // that are kept, and must be positive.
   virtual void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
                         const VoxelAllocator& allocate) = 0;
+  // Runs one step of a VoxelAccumulator on each of `items` items.
   virtual void for_each(int64_t items, const TableStep& step) = 0;
 
  private:

@@ -12,13 +12,14 @@ struct RowRange {
   REDUCE_INLINE int64_t size() const { return end - begin; }
 };
 
-// What a job's `list` holds.
+// How rows are assigned to groups. The comment on each layout says what Groups::list holds.
 enum class GroupLayout : uint8_t {
-  kPadded,    // lengths, if anything: each group has `rows` of its own, and takes the first ones
+  kPadded,    // optional lengths: each group has `rows` separate rows, and takes the first ones
   kSegments,  // groups + 1 offsets into `rows` shared rows
   kIndex,     // the group of each of `rows` shared rows; a negative entry leaves its row out
 };
 
+// Which rows form each group.
 struct Groups {
   int64_t groups = 0;
   int64_t rows = 0;
@@ -28,10 +29,12 @@ struct Groups {
 
   REDUCE_INLINE bool is_ragged() const { return layout == GroupLayout::kSegments; }
 
-  // How many lists of `rows` rows there are.
+  // How many sets of `rows` rows there are: one for each padded group, or else one that all groups
+  // share.
   REDUCE_INLINE int64_t row_lists() const { return layout == GroupLayout::kPadded ? groups : 1; }
 
-  // As given, so a caller checks it before reading rows. An index has no ranges until it is sorted.
+  // The range comes unchecked from the user's list, so a caller must test it with holds() before
+  // reading rows. An index has no ranges until it has been sorted into segments.
   REDUCE_INLINE RowRange rows_of(int64_t group) const {
     if (is_ragged()) return {list[group], list[group + 1]};
     return {0, list ? list[group] : rows};
@@ -42,14 +45,17 @@ struct Groups {
   }
 };
 
+// Groups, and the two ways to drop some of their rows.
 struct Grouping : Groups {
-  RowArray mask;  // goes by a row's number in the job, whatever the values gather
+  RowArray mask;  // indexed by a row's number in the job, even if the values have a gather
   bool skip_nonfinite = false;
 
   REDUCE_INLINE bool drops_rows() const { return mask || skip_nonfinite; }
 
-  // Which of some rows are kept, as a bool or as a bit for each. A reader says, in the way that is
-  // fastest for it, where the mask is true and where all of a row's values are finite.
+  // Says which of the `present` rows are kept. `Flags` is a bool for one row, or has a bit for each
+  // of several rows. The caller supplies the two tests, in whatever way is fastest for it:
+  // `unmasked()` says where the mask is true, and `finite()` where all of a row's values are
+  // finite.
   REDUCE_CALLS_EITHER_SIDE
   template <class Flags, class Unmasked, class Finite>
   REDUCE_INLINE Flags kept(Flags present, const Unmasked& unmasked, const Finite& finite) const {

@@ -8,36 +8,39 @@
 
 namespace reduce {
 
-// Any grouping, terms and outputs go together, except those that why_refused() names.
+// A reduction: which rows form each group, what each row adds, and where the results go. Any
+// combination of the three parts is allowed, except those that why_refused() names.
 struct Job : Grouping, Terms, Outputs {
-  // One of these may be wanted with the minimum or the maximum.
+  // A job for only the minimum or only the maximum may also ask for one of these two.
   Ties ties;
   ArgExtremes arg_extremes;
 
   REDUCE_INLINE bool has_results() const { return groups > 0 && columns > 0; }
 
-  // For each group.
+  // The number of sums that each group needs.
   REDUCE_INLINE int64_t sums() const { return outputs() * sums_per_output(); }
 
-  // Bare values of every row, added to simple outputs.
+  // Whether the job adds the bare values of every row of padded groups, and has simple outputs.
   bool sums_whole_groups() const {
     return layout == GroupLayout::kPadded && !list && !drops_rows() && are_bare_values() &&
            are_simple() && (combine == Combine::kExactSum || combine == Combine::kIntegerSum);
   }
 
-  // The segments of an index, once `places` of its rows are sorted by group. `order` has their
-  // numbers, and `sources` their entries in the values' gather, or the same.
+  // Turns a job on an index into the same job on segments, once `sorted_rows` of its rows have been
+  // sorted by group. `order` holds the numbers of those rows. `sources` holds their entries in the
+  // values' gather, or equals `order` if the values have no gather.
   template <class Row>
-  Job sorted(const Row* offsets, int64_t places, const Row* order, const Row* sources) const {
+  Job sorted(const Row* offsets, int64_t sorted_rows, const Row* order, const Row* sources) const {
     Job segments = *this;
-    static_cast<Groups&>(segments) = {groups, places, IndexArray::of(offsets),
+    static_cast<Groups&>(segments) = {groups, sorted_rows, IndexArray::of(offsets),
                                       GroupLayout::kSegments};
     segments.values.gather = {IndexArray::of(sources), source_rows()};
     segments.weights.gather = {IndexArray::of(order), rows};
     return segments;
   }
 
-  // Of the job for means with precise results: the one for the covariances about them.
+  // Given that this is a job for means with a `precise_result`, returns the job for the covariances
+  // about those means.
   Job about_means(const Outputs& matrices) const {
     Job products = *this;
     products.term = TermKind::kOuter;
@@ -46,16 +49,17 @@ struct Job : Grouping, Terms, Outputs {
     return products;
   }
 
-  // A row's number before sorted(), by which its weights and ties go.
+  // The number that a row had before sorted(). Weights and ties are indexed by that number.
   REDUCE_INLINE int64_t unsorted(int64_t row) const { return weights.gather[row]; }
 
-  // The one that `ties` or `winners` are found with, as [groups, columns].
+  // The minimum or the maximum, whichever a job with `ties` or `arg_extremes` asks for. Its shape
+  // is [groups, columns].
   REDUCE_INLINE void* only_extreme() const { return minimum != nullptr ? minimum : maximum; }
 
   int64_t source_rows() const { return values.gather ? values.gather.source_rows : rows; }
 };
 
-// Null for a job that both devices can do.
+// Says why the backends cannot run a job, or returns null for a job that both devices can run.
 inline const char* why_refused(const Job& job) {
   if (job.layout == GroupLayout::kIndex && job.drops_rows())
     return "an index leaves rows out by its negative entries alone";

@@ -1,4 +1,5 @@
-// Groups and rows that no single stride steps through, as in a sum over several dimensions.
+// The layout of an N-d job, whose groups or rows no single stride steps through, as in a sum over
+// several dimensions.
 #pragma once
 
 #include "exact/portability.h"
@@ -10,13 +11,14 @@ struct Axis {
   int64_t stride = 0;
 };
 
-// Numbers run along the first axis, then the second, and so on. There is at least one.
+// One or more axes. Their elements are numbered with the first axis varying fastest.
 struct Axes {
   static constexpr int kMost = 8;
   int count = 1;
   Axis axis[kMost];
 
-  // Adds a slower axis, as part of the last one if it continues that. False if there is no room.
+  // Adds an axis that varies more slowly than the others. If it continues the last axis in memory,
+  // the two are merged. Returns false if there is no room.
   bool append(Axis next) {
     Axis& last = axis[count - 1];
     if (next.size == 1) return true;
@@ -36,7 +38,7 @@ struct Axes {
 
   int64_t size() const {
     int64_t product = 1;
-    for (const Axis& own : *this) product *= own.size;
+    for (const Axis& factor : *this) product *= factor.size;
     return product;
   }
 
@@ -48,8 +50,9 @@ struct Axes {
   }
 };
 
-// Row r of output n lies at outputs.offset_of(n) + rows.offset_of(r), with n = group * columns +
-// column. A job has one column, or those of the outputs' first axis.
+// Row r of output n lies at offset `outputs.offset_of(n) + rows.offset_of(r)`, where
+// `n = group * columns + column`. The job has either one column, or a column for each element of
+// the first axis of `outputs`.
 struct NdLayout {
   Axes outputs;
   Axes rows;

@@ -13,39 +13,44 @@ enum class Combine : uint8_t {
   kMode,        // gives `result`: the lowest of the most frequent integers
 };
 
-// A total weight of zero gives `fill`, and so does a divisor of zero. A negative divisor gives
-// `fill` too, except under kWeight. kReliability is WeightSummary::reliability_divisor().
+// What divides a sum: nothing, the count of kept rows, the total weight (kWeight and
+// kPositiveWeight), or WeightSummary::reliability_divisor().
+//
+// The result is `fill` if the total weight is zero, or if the divisor is zero after the correction.
+// A negative divisor gives `fill` too, except under kWeight.
 enum class DivideBy : uint8_t { kOne, kCount, kWeight, kPositiveWeight, kReliability };
 
-// Results are contiguous, and one that is null is not wanted.
+// The part of a job that describes its results. Each array of results is contiguous, and a null
+// pointer means that the array is not wanted.
 struct Outputs {
   Combine combine = Combine::kExactSum;
   DivideBy divide_by = DivideBy::kOne;
   DType result_dtype = DType::kFloat32;
-  bool splits_precise_result = false;  // stores each as a SplitMean<float>
-  int64_t correction = 0;              // taken off the count or the weight
-  uint64_t fill = 0;                   // the bits for a group with no row
+  bool splits_precise_result = false;  // whether `precise_result` holds SplitMean<float> values
+  int64_t correction = 0;              // subtracted from the count or the total weight
+  uint64_t fill = 0;                   // the bits of the result for a group with no kept row
   void* result = nullptr;
   void* minimum = nullptr;
   void* maximum = nullptr;
   double* precise_result = nullptr;  // `result` in float64, with NaN for `fill`
-  int64_t* states = nullptr;         // the sums not rounded, and their counts
+  int64_t* states = nullptr;         // the unrounded sums with their counts; see kStateWords
 
-  // By a total weight that the job itself adds up.
+  // Whether the divisor is a total weight that the job itself adds up.
   REDUCE_INLINE bool divides_by_weight() const {
     return divide_by == DivideBy::kWeight || divide_by == DivideBy::kPositiveWeight;
   }
 
-  // The sum of the terms, then that of the weights if it divides.
+  // An output needs the sum of its terms, and then the sum of its weights if that is the divisor.
   REDUCE_INLINE int sums_per_output() const { return divides_by_weight() ? 2 : 1; }
 
-  // Whether each output is stored once, and divided by one or by just the count.
+  // Outputs are "simple" if they have no precise result and no states, and the divisor is 1 or the
+  // count with no correction.
   REDUCE_INLINE bool are_simple() const {
     return divide_by <= DivideBy::kCount && correction == 0 && precise_result == nullptr &&
            states == nullptr;
   }
 
-  // What `precise_result` holds for this value.
+  // The bits that `precise_result` stores for this value.
   REDUCE_INLINE uint64_t precise_bits(double value) const {
     return splits_precise_result ? std::bit_cast<uint64_t>(SplitMean<float>::of(value))
                                  : std::bit_cast<uint64_t>(value);
@@ -55,19 +60,22 @@ struct Outputs {
     return result_dtype == DType::kFloat64 || precise_result != nullptr;
   }
 
-  // For `count` kept rows, unless their weight divides. Not positive where the result is `fill`.
+  // The divisor for a group of `count` kept rows, in a job that does not divide by weights. It is
+  // zero or negative where the result is `fill`.
   template <class Count>
   REDUCE_INLINE Count divisor_for(Count count) const {
     if (count == 0) return 0;
     return divide_by == DivideBy::kCount ? count - static_cast<Count>(correction) : 1;
   }
 
+  // Returns `bits`, or `fill` if a group of `count` kept rows has no positive divisor.
   template <class Count, class Bits>
   REDUCE_INLINE Bits or_fill(Count count, Bits bits) const {
     return divisor_for(count) > 0 ? bits : static_cast<Bits>(fill);
   }
 
-  // For simple outputs, whose rounded bits then go through or_fill().
+  // The divisor for simple outputs. It is 1 for an empty group, so the caller must pass the rounded
+  // bits through or_fill().
   REDUCE_INLINE SmallCount small_divisor_for(int count) const {
     return SmallCount(max(divisor_for(count), 1));
   }

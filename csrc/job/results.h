@@ -1,4 +1,5 @@
-// From what was accumulated to what is stored: NaN, infinities, the division and the rounding.
+// Turns what was accumulated into what is stored. This covers NaNs, infinities, the division and
+// the rounding.
 #pragma once
 
 #include "exact/extremes.h"
@@ -6,7 +7,8 @@
 
 namespace reduce {
 
-// A state is an exact sum of float64 terms with balanced limbs, then the count.
+// A state is a superaccumulator for float64 terms, with balanced limbs, followed by the count of
+// rows.
 inline constexpr int kStateWords = kSuperaccumulatorWords + 1;
 static_assert(kStateWords == 72, "stored Accumulator states have this layout");
 
@@ -17,7 +19,8 @@ struct Target {
   int64_t count;
 };
 
-// Calls `visit` with each position that the output has in the results.
+// Calls `visit` with each position that the output has in the results. A covariance has two, as its
+// matrix is symmetric.
 template <class Visit>
 REDUCE_INLINE void place(const Terms& terms, Target target, const Visit& visit) {
   with_formula(terms.term, [&](auto formula) REDUCE_INLINE_LAMBDA {
@@ -30,7 +33,9 @@ REDUCE_OUTLINE void store_bits(const Job& job, void* results, DType dtype, Targe
   place(job, target, [&](int64_t position) { store_as(dtype, results, position, bits); });
 }
 
-// Stores `round(kind, fill)` in each rounded result, and says whether all were decided.
+// Stores `round(dtype, fill)` in `result`, and in `precise_result` if that is wanted. Returns
+// whether every rounding was decided; if not, the caller must store the output again. Returns false
+// for a job with no `result`.
 template <class Round>
 REDUCE_INLINE bool try_store_rounded(const Job& job, Target target, const Round& round) {
   if (job.result == nullptr) return false;
@@ -48,13 +53,16 @@ REDUCE_INLINE double reliability_divisor(const Job& job, Target target) {
   return job.weight_summary.reliability_divisor(target.group, job.correction);
 }
 
-// Integer weights count repeats, so the correction is scaled as they are.
+// What the correction adds to the total weight. Integer weights count repeats of a row, so the
+// correction is multiplied by the same scale as the weights.
 REDUCE_INLINE Scaled<int64_t> negated_correction(const Job& job, Target target) {
   return {-job.correction,
           job.correction == 0 ? 0 : job.weight_summary.scale(target.group).exponent()};
 }
 
-// Stores the results if the estimate settles them, and says whether it did. It settles no state.
+// Runs the rounding test for a job that does not divide by a total weight, and stores the output if
+// the test decides it. Returns whether it did. A job for states always gets false, since a state
+// needs the exact sum.
 REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum) {
   const int64_t divisor = job.divisor_for(target.count);
   return try_store_rounded(job, target, [&](DType dtype, uint64_t fill) REDUCE_INLINE_LAMBDA {
@@ -64,11 +72,14 @@ REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum)
     }
     if (divisor <= 0) return Rounded{fill, true};
     if (is_finite(sum.leading)) return try_round_mean(sum, divisor, dtype);
+    // A NaN or an infinity is the true result only if it cannot have come from an overflow.
     return Rounded{round_to(sum.leading, dtype), job.has_narrow_terms() || sum.error == 0};
   });
 }
 
-// The same where the weight divides. Of the cases that give `fill`, it settles only the usual one.
+// The overload for a job that divides by the total `weight`. Of the cases that give `fill`, it
+// decides only the usual one, a total weight of exactly zero. It leaves the others to
+// store_exact().
 REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum, Estimate weight) {
   const bool weightless = weight.leading == 0 && weight.is_one_double();
   if (!weightless && !(fabs(weight.leading + weight.trailing) > 4 * weight.error)) return false;
@@ -84,7 +95,8 @@ REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum,
   });
 }
 
-// Equal sums give equal words: a sum that is not finite keeps only its one flag.
+// Stores a sum and its count as a state. Equal sums give equal words: the limbs are balanced, and a
+// sum that is not finite keeps only the one flag for its value.
 REDUCE_OUTLINE void store_state(const Job& job, Target target, SuperaccumulatorView sum) {
   const double special = sum.special();
   sum.balance();
@@ -98,11 +110,15 @@ REDUCE_OUTLINE void store_state(const Job& job, Target target, SuperaccumulatorV
   });
 }
 
-// The room that store_exact() needs: the sum, then the divisor.
+// The scratch that store_exact() needs: a superaccumulator for the sum, then one for the divisor.
 inline constexpr int kExactWorkSums = 2;
 inline constexpr int kExactWorkWords = kExactWorkSums * kSuperaccumulatorWords;
 
-// `work` starts with the output's sums in `layout`, and is overwritten.
+// Stores an output from its exact sums, which always decide it. This tries the rounding test first,
+// and long division if that fails.
+//
+// `work` starts with the superaccumulator of the terms, followed by that of the weights if the job
+// divides by them. Both have `layout`, and both are overwritten.
 REDUCE_OUTLINE void store_exact(const Job& job, Target target, int64_t* work, LimbLayout layout) {
   const SuperaccumulatorView sum{work, layout};
   const SuperaccumulatorView divisor{work + layout.words(), layout};
@@ -121,31 +137,34 @@ REDUCE_OUTLINE void store_exact(const Job& job, Target target, int64_t* work, Li
   divisor.add(by_weight        ? negated_correction(job, target)
               : is_reliability ? decompose(bad_weight ? 0 : reliability)
                                : Scaled<int64_t>{job.divisor_for(target.count), 0});
-  const Aligned below = align_left(divisor);
-  const bool fills =
-      weightless || below.zero || (below.negative && job.divide_by != DivideBy::kWeight);
+  const Aligned aligned_divisor = align_left(divisor);
+  const bool fills = weightless || aligned_divisor.zero ||
+                     (aligned_divisor.negative && job.divide_by != DivideBy::kWeight);
   const DType finest = job.precise_result != nullptr ? DType::kFloat64 : job.result_dtype;
   const Quotient quotient =
-      fills || special != 0 ? Quotient{} : divide(sum, divisor, below, format_of(finest));
+      fills || special != 0 ? Quotient{} : divide(sum, divisor, aligned_divisor, format_of(finest));
   try_store_rounded(job, target, [&](DType dtype, uint64_t fill) {
     if (fills && !bad_weight) return Rounded{fill, true};
     if (special == 0) return Rounded{quotient.rounded(format_of(dtype)), true};
-    return Rounded{round_to(below.negative ? -special : special, dtype), true};
+    return Rounded{round_to(aligned_divisor.negative ? -special : special, dtype), true};
   });
 }
 
-// The `finish` operator: job.values holds one state for each of job.columns outputs.
+// Stores one output of the `finish` operator, for which job.values holds one state for each of
+// job.columns outputs. `work` has room for kExactWorkWords.
 REDUCE_INLINE void store_from_state(const Job& job, int64_t output, int64_t* work) {
   const int64_t* state = static_cast<const int64_t*>(job.values.data) + output * kStateWords;
   for (int k = 0; k < kSuperaccumulatorWords; ++k) work[k] = state[k];
   store_exact(job, {0, output, state[kSuperaccumulatorWords]}, work, layout_for<double>());
 }
 
+// The bits of a minimum and a maximum, in the result's type.
 struct LowAndHigh {
   uint64_t lowest;
   uint64_t highest;
 };
 
+// Converts the keys of float extremes to `dtype`. If either extreme is a NaN, both results are NaN.
 template <class Key>
 REDUCE_INLINE LowAndHigh float_extremes(Extremes<Key> extremes, DType dtype) {
   using Real = std::conditional_t<sizeof(Key) == 4, float, double>;
@@ -156,12 +175,14 @@ REDUCE_INLINE LowAndHigh float_extremes(Extremes<Key> extremes, DType dtype) {
   return {round_to(lowest, dtype), round_to(highest, dtype)};
 }
 
-// The key whose extremes or mode are found, or the term that an integer sum adds.
+// What an integer value contributes: its key in a job for extremes or a mode, and the value itself
+// in an integer sum.
 REDUCE_INLINE uint64_t integer_term(const Job& job, int64_t value) {
   const bool is_key = job.combine != Combine::kIntegerSum && job.values.dtype != DType::kUInt64;
   return is_key ? key_of(value) : static_cast<uint64_t>(value);
 }
 
+// Converts a key from integer_term() back to its value, in the result's type.
 REDUCE_INLINE uint64_t integer_extreme(const Job& job, uint64_t key) {
   const uint64_t bits = key ^ integer_term(job, 0);
   if (!is_float(job.result_dtype)) return bits;
@@ -175,15 +196,16 @@ REDUCE_INLINE void store_or_fill(const Job& job, void* results, Target target, u
            job.or_fill(target.count, bits));
 }
 
-// For the totals that are exact as they stand, which are those of bare values.
+// The store_total() overloads store the totals that need no rounding test: the extremes and the
+// integer sums of bare values.
 template <class Key>
 REDUCE_INLINE void store_total(const Job& job, Target target, Extremes<Key> extremes) {
-  const LowAndHigh ends = sizeof(Key) == 4 || is_float(job.values.dtype)
-                              ? float_extremes(extremes, job.result_dtype)
-                              : LowAndHigh{integer_extreme(job, extremes.lowest()),
-                                           integer_extreme(job, extremes.highest)};
-  store_or_fill(job, job.minimum, target, ends.lowest);
-  store_or_fill(job, job.maximum, target, ends.highest);
+  const LowAndHigh results = sizeof(Key) == 4 || is_float(job.values.dtype)
+                                 ? float_extremes(extremes, job.result_dtype)
+                                 : LowAndHigh{integer_extreme(job, extremes.lowest()),
+                                              integer_extreme(job, extremes.highest)};
+  store_or_fill(job, job.minimum, target, results.lowest);
+  store_or_fill(job, job.maximum, target, results.highest);
 }
 
 template <class Integer>

@@ -5,8 +5,8 @@
 
 namespace reduce {
 
-// One column's float64 mean. For narrow points it is the sum of two float32 numbers, so that no
-// point needs float64.
+// One column's float64 mean. For narrow points it is split into the sum of two float32 numbers, so
+// that centering a point needs no float64 arithmetic.
 template <class Real>
 struct alignas(8) SplitMean {
   float high;
@@ -17,12 +17,15 @@ struct alignas(8) SplitMean {
     return {high, is_finite(high) ? static_cast<float>(mean - high) : 0};
   }
 
-  // The result is within a last place of value - mean. The second subtraction errs by half of one.
+  // Returns value - mean to within about one ulp. The second subtraction errs by at most half an
+  // ulp. The other errors come from the first subtraction and from the rounding of `low`:
   //
-  // If value - high is exact, the only other error is that of `low`. No float32 is nearer to the
-  // mean than `high`, so `low` is no larger than value - mean, and errs by the other half at most.
-  // Otherwise value - high errs by the other half. It is then over |high| / 2, so that the error of
-  // `low` is about 2^-24 of a last place, by which the bound may be passed.
+  // 1. If value - high is exact, only the error of `low` remains. No float32 is nearer to the mean
+  //    than `high`, and `value` is a float32, so |low| is no larger than |value - mean|. The
+  //    rounding of `low` therefore errs by at most half an ulp of the result.
+  // 2. Otherwise value - high errs by at most half an ulp. By Sterbenz's lemma, an inexact
+  //    difference is over |high| / 2 in magnitude, so the error of `low` is only about 2^-24 ulp.
+  //    The total may exceed one ulp by that much.
   REDUCE_INLINE float taken_from(float value) const { return value - high - low; }
 };
 

@@ -1,5 +1,5 @@
-// The door to the hand-tuned loops and kernels. They take what is named here and nothing else, so a
-// new kind of job goes to the general ones until someone opens it.
+// The tests that admit a job to the hand-tuned loops and kernels. Those take only the jobs that are
+// named here, so a new kind of job goes to the general code until a test here admits it.
 #pragma once
 
 #include <optional>
@@ -8,17 +8,17 @@
 
 namespace reduce {
 
-// The terms are the float values of every row of a matrix ...
+// Whether the terms are the bare float values of a matrix, with no row dropped.
 inline bool takes_every_value(const Job& job) {
   return job.are_float_values() && !job.drops_rows() && job.nd_layout == nullptr;
 }
 
-// ... and the rows lie one stride apart.
+// Whether the job takes every value, and its rows also lie one stride apart.
 inline bool is_strided(const Job& job) { return takes_every_value(job) && !job.values.gather; }
 
-// Narrow values in adjacent columns. Any weights are ties, or narrow. A product of two narrow
-// values has at most 48 bits and lies within 2^±300, so each term is a float64 and no sum of them
-// overflows.
+// Whether the terms are narrow values in adjacent columns, and any weights are ties or are narrow.
+// A product of two narrow values has at most 48 bits and lies within 2^±300, so each term is
+// exactly a float64 and no sum of terms overflows.
 inline bool has_adjacent_terms(const Job& job) {
   const Factor& weights = job.weights;
   const bool fits_weights =
@@ -29,22 +29,24 @@ inline bool has_adjacent_terms(const Job& job) {
          job.values.column_stride == 1 && fits_weights;
 }
 
-// Narrow values of any layout, times narrow weights.
+// Whether the terms are narrow values, in any layout, times narrow weights.
 inline bool has_narrow_products(const Job& job) {
   return job.term == TermKind::kValue && job.values.dtype < DType::kFloat64 && job.weights &&
          !job.weights_are_ties && job.weights.dtype < DType::kFloat64;
 }
 
-// Adjacent terms in every row of segments, with simple outputs.
+// Whether the job has adjacent terms, keeps every row of its segments, and has simple outputs.
 inline bool has_gathered_rows(const Job& job) {
   return has_adjacent_terms(job) && job.is_ragged() && !job.drops_rows() && job.are_simple();
 }
 
-// Leaves room in an int to number the threads of a last block, and the rows of a last step.
+// The largest size or offset of a StridedView. It is below INT32_MAX so that an int can also number
+// the spare threads of the last block, and the spare rows of a loop's last step.
 inline constexpr int64_t kIntLimit = INT32_MAX - (1 << 20);
 
-// A plain job with simple outputs of the values' type, whose offsets fit an int. Kernels that are
-// bound by latency read only this: each further line of their arguments is a cache miss.
+// A compact form of a strided job whose outputs are simple and of the values' type, and whose
+// offsets fit an int. Kernels that are bound by latency take this in place of a Job, since each
+// further cache line of their arguments costs a cache miss.
 struct StridedView : Groups {
   const void* values;
   int group_stride;

@@ -12,23 +12,26 @@ namespace reduce {
 
 enum class TermKind : uint8_t { kValue, kOuter };
 
+// The part of a job that describes its terms.
 struct Terms {
   Operand values;
   int64_t columns = 0;
   TermKind term = TermKind::kValue;
-  // The weights are the bytes of Ties::bits, and choose among the terms.
+  // Whether the weights are the bytes of Ties::bits, which select terms rather than multiply them.
   bool weights_are_ties = false;
-  // [groups, columns], for a formula that subtracts one. For narrow values with no weights, a
-  // finite entry is a multiple of 2^-264 under 2^128, as their means are.
+  // The center of each group, [groups, columns], for a formula that subtracts a center. For narrow
+  // values with no weights, a finite entry must be a multiple of 2^-264 and under 2^128 in
+  // magnitude, as the means of such values are.
   const double* center = nullptr;
-  Factor weights;  // for each row, or each of its heads
-  // In place of the values' row and group strides. It lies in the host's memory.
+  Factor weights;  // one for each row, or one for each head of each row
+  // If given, this layout replaces the values' row and group strides. It lies in host memory.
   const NdLayout* nd_layout = nullptr;
   WeightSummary weight_summary;
 
-  // For each group.
+  // The number of outputs of each group.
   REDUCE_INLINE int64_t outputs() const;
 
+  // Values are "bare" if they are the terms as they stand, with no formula and no weights.
   REDUCE_INLINE bool are_bare_values() const { return term == TermKind::kValue && !weights; }
   REDUCE_INLINE bool are_float_values() const {
     return are_bare_values() && is_float(values.dtype);
@@ -38,7 +41,7 @@ struct Terms {
     return weights.has_heads() && weights.span == 1;
   }
 
-  // Whether every term is a float32, so that float64 sums of them cannot overflow.
+  // Whether every term is exactly a float32, so that float64 sums of the terms cannot overflow.
   REDUCE_INLINE bool has_narrow_terms() const {
     return are_bare_values() && values.dtype < DType::kFloat64;
   }
@@ -49,9 +52,11 @@ struct Terms {
   }
 };
 
-// A formula serves one output of one group. It names the columns that it reads, makes a term of
-// their values as float64, and says where in the results its output goes.
+// A formula computes the terms of one output of one group, and of() builds it for that output.
+// `column` names the columns that the formula reads, operator() makes a term from their float64
+// values, and place() visits each position of the output in the results.
 
+// The value of one column.
 struct ValueTerm {
   static constexpr int kInputs = 1;
   static constexpr bool kNeedsCenter = false;
@@ -72,7 +77,8 @@ struct ValueTerm {
   }
 };
 
-// An entry of the symmetric (x - center)(x - center)^T. Outputs are (0,0), (1,0), (1,1), (2,0), ...
+// An entry of the symmetric matrix (x - center)(x - center)^T. The outputs are the lower triangle,
+// row by row: (0,0), (1,0), (1,1), (2,0), ...
 struct OuterTerm {
   static constexpr int kInputs = 2;
   static constexpr bool kNeedsCenter = true;
@@ -91,7 +97,7 @@ struct OuterTerm {
     return {{first, second}, {center[first], center[second]}};
   }
 
-  // Three float64 operations. The build forbids fusing them.
+  // A term is defined by these three rounded float64 operations, so the build forbids fusing them.
   REDUCE_INLINE double operator()(const double (&input)[kInputs]) const {
     return (input[0] - center[0]) * (input[1] - center[1]);
   }
@@ -103,13 +109,14 @@ struct OuterTerm {
     visit((group * columns + second) * columns + first);
   }
 
+  // The row and the column of the matrix that an output stands for.
   static REDUCE_INLINE constexpr std::pair<int, int> pair_of(int64_t output) {
     int first = 0;
     while (outputs(first + 1) <= output) ++first;
     return {first, static_cast<int>(output - outputs(first))};
   }
 
-  // GCC does not fold that loop unless it must.
+  // An overload for a constant output, since GCC does not fold the loop above unless it must.
   template <int kOutput>
   static REDUCE_INLINE std::pair<int, int> pair_of(
       std::integral_constant<int, kOutput> /*output*/) {
@@ -118,11 +125,11 @@ struct OuterTerm {
   }
 };
 
-// Calls `function` with a blank formula of that kind.
+// Calls `function` with a value-initialised formula of the type that `kind` names.
 REDUCE_CALLS_EITHER_SIDE
 template <class Function>
-REDUCE_INLINE auto with_formula(TermKind dtype, const Function& function) {
-  if (dtype == TermKind::kOuter) return function(OuterTerm{});
+REDUCE_INLINE auto with_formula(TermKind kind, const Function& function) {
+  if (kind == TermKind::kOuter) return function(OuterTerm{});
   return function(ValueTerm{});
 }
 
@@ -130,7 +137,7 @@ REDUCE_INLINE int64_t Terms::outputs() const {
   return with_formula(term, [&](auto formula) { return formula.outputs(columns); });
 }
 
-// `read(column)` gives one of the row's values.
+// One row's term, before any weight. `read(column)` gives the row's value in that column.
 template <class Formula, class Read>
 REDUCE_INLINE double term_of(const Formula& formula, const Read& read) {
   double input[Formula::kInputs];
@@ -138,9 +145,9 @@ REDUCE_INLINE double term_of(const Formula& formula, const Read& read) {
   return formula(input);
 }
 
-// For weights that are not scaled. A product is exact if both have at most 26 bits, as float32
-// values do. Else it rounds, the same everywhere. Ties select, since a product with 0 would keep a
-// NaN.
+// Applies a weight that needs no WeightScale to a term. The product is exact if both factors have
+// at most 26 bits, as float32 values do. Otherwise it rounds, in the same way on every device. Ties
+// select the term rather than multiply it, since a NaN times 0 would stay a NaN.
 REDUCE_INLINE double weighted(const Terms& terms, double term, double weight, int64_t column) {
   if (!terms.weights_are_ties) return weight * term;
   return has_tie(static_cast<unsigned>(weight), column % kTiesPerByte) ? term : 0;

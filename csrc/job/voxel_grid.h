@@ -1,4 +1,4 @@
-// Voxel cells, and their packing into sort keys.
+// Which cell of a voxel grid each point lies in, and how cells are packed into sort keys.
 #pragma once
 
 #include "exact/extremes.h"
@@ -8,23 +8,25 @@ namespace reduce {
 
 inline constexpr int kMaxDimensions = 4;
 inline constexpr int kMaxCellColumns = kMaxDimensions + 1;
-// Cell numbers stay below 2^62 in size, so that the difference of two fits in 63 bits.
+// Cell numbers stay below 2^62 in magnitude, so that the difference of two fits in 63 bits.
 inline constexpr double kCellLimit = 0x1p62;
-// Up to here float64 holds every integer.
+// float64 holds every integer up to this magnitude.
 inline constexpr double kIntegerLimit = 0x1p53;
 
-// One row, as it is read. Axes past the grid's are 0, as is the batch number if there is none.
+// One row of the points, in float64. Axes beyond the grid's dimensions are 0, and so is the batch
+// number if the grid has no batch.
 struct VoxelPoint {
   double position[kMaxDimensions];
   int64_t batch;
 
   REDUCE_INLINE bool is_kept() const {
     bool kept = batch >= 0;
-    for (const double own : position) kept &= is_finite(own);
+    for (const double coordinate : position) kept &= is_finite(coordinate);
     return kept;
   }
 };
 
+// The points to voxelize, with the grid's origin and its cell size along each axis.
 struct VoxelGrid {
   RowArray points;
   int64_t rows = 0;
@@ -35,7 +37,8 @@ struct VoxelGrid {
   RowArray origin;
   double size[kMaxDimensions] = {};
 
-  // The batch number, if there is one, is column 0.
+  // A cell is a row of integers: the batch number if there is one, and then a cell number for each
+  // axis.
   REDUCE_INLINE int first_axis_column() const { return has_batch ? 1 : 0; }
   REDUCE_INLINE int columns() const { return first_axis_column() + dimensions; }
 
@@ -48,14 +51,15 @@ struct VoxelGrid {
   }
 
   REDUCE_INLINE VoxelPoint point(int64_t row) const {
-    VoxelPoint own{{}, has_batch ? batch[row] : 0};
+    VoxelPoint loaded{{}, has_batch ? batch[row] : 0};
     for (int d = 0; d < kMaxDimensions; ++d) {
-      if (d < dimensions) own.position[d] = coordinate(row, d);
+      if (d < dimensions) loaded.position[d] = coordinate(row, d);
     }
-    return own;
+    return loaded;
   }
 
-  // Chosen, not indexed: an index would move a kernel's copy of the grid to local memory.
+  // This selects rather than indexes, since a run-time index would move a kernel's copy of the grid
+  // to local memory.
   REDUCE_INLINE double size_at(int axis) const {
     return axis < 2 ? (axis == 0 ? size[0] : size[1]) : (axis == 2 ? size[2] : size[3]);
   }
@@ -64,17 +68,21 @@ struct VoxelGrid {
     return floor((position - axis_origin) / size_at(axis));
   }
 
+  // Whether the position's cell number is within kCellLimit and, for integer points, whether the
+  // position is within kIntegerLimit.
   REDUCE_INLINE bool fits_cell(double position, double axis_origin, int axis) const {
     return fabs(rounded_cell(position, axis_origin, axis)) < kCellLimit &&
            (is_float(points.dtype) || fabs(position) <= kIntegerLimit);
   }
 
-  // For a position that fits. It rises with `position`, so the extreme positions
-  // have the extreme cells.
+  // The cell number of a position that passes fits_cell(). It never falls as `position` rises, so
+  // the extreme positions have the extreme cells.
   //
-  // For whole numbers with a difference d under 2^53, rounded_cell() is exact too. d / size lies at
-  // least 1 / size from any whole number but itself, which is over 2^-53 of it, so it rounds to
-  // none.
+  // For integer points with a whole origin and size, the result is exact. If the difference d
+  // between position and origin is 2^53 or more in magnitude, integer division gives it. Otherwise
+  // d is exact, and so is rounded_cell(): unless d / size is whole, it lies at least 1 / size from
+  // every whole number. That gap is over 2^-53 of d / size, so the quotient cannot round to a whole
+  // number.
   REDUCE_INLINE int64_t cell_of(double position, double axis_origin, int axis) const {
     if (!is_float(points.dtype) && fabs(position - axis_origin) >= kIntegerLimit &&
         is_small_integer(axis_origin) && is_small_integer(size_at(axis))) {
@@ -84,7 +92,7 @@ struct VoxelGrid {
     return static_cast<int64_t>(rounded_cell(position, axis_origin, axis));
   }
 
-  // For a kept row.
+  // One column of the cell of a row, which must be kept.
   REDUCE_INLINE int64_t cell(int64_t row, int column) const {
     const int axis = column - first_axis_column();
     return axis < 0 ? batch[row] : cell_of(coordinate(row, axis), origin_at(axis), axis);
@@ -99,7 +107,8 @@ struct VoxelGrid {
     return a / b - (a % b < 0 ? 1 : 0);
   }
 
-  // 2^53 + 1 would round to the limit, and pass for it. So it is rounded away from zero.
+  // Loads a coordinate as float64. The 64-bit integer 2^53 + 1 would round to kIntegerLimit and so
+  // pass fits_cell(). To prevent that, it is rounded away from zero, and so is its negative.
   static REDUCE_INLINE double load_position(const RowArray& array, int64_t offset) {
     const double position = load_double(array.data, array.dtype, offset);
     if (array.dtype < DType::kUInt64 || fabs(position) != kIntegerLimit) return position;
@@ -107,8 +116,8 @@ struct VoxelGrid {
   }
 };
 
-// Compiles `loop` again for N×3 points of float32 and of float64, where it then asks nothing about
-// their shape.
+// Calls `loop` with a copy of the grid. `loop` is compiled separately for N×3 points of float32 and
+// of float64, so that in those common cases it does not test the dtype or the dimensions.
 REDUCE_CALLS_EITHER_SIDE
 template <class Loop>
 REDUCE_FLATTEN void with_fixed_shape(const VoxelGrid& grid, const Loop& loop) {
@@ -123,7 +132,9 @@ REDUCE_FLATTEN void with_fixed_shape(const VoxelGrid& grid, const Loop& loop) {
   loop(VoxelGrid(grid));
 }
 
-// What the first pass over the points finds. Zeros are the empty state.
+// What the first pass over the points finds: how many are kept, and the extremes of their
+// coordinates and batch numbers. It also holds a copy of the grid's origin. Zeroed memory is the
+// empty state.
 struct BoundingBox {
   Extremes<uint64_t> axis[kMaxDimensions];
   Extremes<uint64_t> batch;
@@ -149,17 +160,19 @@ struct BoundingBox {
     for (int d = 0; d < kMaxDimensions; ++d) axis[d].merge(other.axis[d]);
   }
 
-  // The rest is for a survey with a kept point.
+  // The functions below need a box with at least one kept point.
 
+  // The lowest or highest coordinate along axis `d`.
   REDUCE_INLINE double end_of(int d, bool is_highest) const {
     return value_of_key<double>(is_highest ? axis[d].highest : axis[d].lowest());
   }
 
-  // Whether every cell fits its number. ops/voxelize.cpp says what else is wrong.
+  // Whether every kept point passes fits_cell(). If not, ops/voxelize.cpp reports what is wrong.
   REDUCE_INLINE bool is_in_range(const VoxelGrid& grid) const {
     bool fits = true;
     for (int d = 0; d < grid.dimensions; ++d) {
-      for (int end = 0; end < 2; ++end) fits &= grid.fits_cell(end_of(d, end != 0), origin[d], d);
+      for (int side = 0; side < 2; ++side)
+        fits &= grid.fits_cell(end_of(d, side != 0), origin[d], d);
     }
     return fits;
   }
@@ -171,8 +184,11 @@ struct BoundingBox {
   }
 };
 
-// Neighbouring cell columns that fit in one sort key, the first one highest. Rows left out get
-// the key above all others. A grid too large for one word is sorted word by word, last first.
+// How the cell columns from `first_column` up to `end_column` are packed into one 64-bit sort key.
+//
+// Column c is stored as its offset from lowest[c], in bits[c] bits, and the first column is the
+// most significant. Rows that are not kept get a key above all others. A grid too large for one
+// word is sorted word by word, starting with the last word.
 struct KeyWord {
   int first_column = 0;
   int end_column = 0;
@@ -180,9 +196,10 @@ struct KeyWord {
   bool drops_rows = false;
   int bits[kMaxCellColumns] = {};
   int64_t lowest[kMaxCellColumns] = {};
-  double origin[kMaxDimensions] = {};  // as the survey read it
+  double origin[kMaxDimensions] = {};  // copied from the BoundingBox
 
-  // Becomes the word that starts at this column, for a survey that is in range.
+  // Makes this the word that starts at `column` and takes as many columns as fit. The box must pass
+  // is_in_range().
   REDUCE_INLINE void start_at(const VoxelGrid& grid, const BoundingBox& box, int column) {
     *this = {column, column, 0, static_cast<int64_t>(box.kept) < grid.rows};
     for (int d = 0; d < kMaxDimensions; ++d) origin[d] = box.origin[d];
@@ -209,6 +226,7 @@ struct KeyWord {
     return packed;
   }
 
+  // Writes this word's columns of the cell whose key is `packed`.
   REDUCE_INLINE void unpack(uint64_t packed, int64_t* cell) const {
     for (int column = end_column - 1; column >= first_column; --column) {
       const uint64_t field = packed & ((uint64_t{1} << bits[column]) - 1);
@@ -218,20 +236,22 @@ struct KeyWord {
   }
 };
 
+// The results of voxelize.
 struct Voxels {
-  int64_t* cells;
-  int64_t* inverse;
-  int64_t* order;
-  int64_t* offsets;
-  int64_t* counts;  // if wanted
+  int64_t* cells;    // [voxels, cell columns]
+  int64_t* inverse;  // the voxel of each row
+  int64_t* order;    // the kept rows, sorted by voxel
+  int64_t* offsets;  // where each voxel starts in `order`, and then where the last one ends
+  int64_t* counts;   // if wanted
 
-  // Once the offsets are there.
+  // The offsets must have been written already.
   REDUCE_INLINE void write_count(int64_t voxel) const {
     if (counts != nullptr) counts[voxel] = offsets[voxel + 1] - offsets[voxel];
   }
 };
 
-// The rows after sorting: their numbers, and their keys in `word`, the highest word.
+// The rows after sorting: their numbers, and their keys in `word`, which is the most significant
+// word. A "place" is a position in the sorted order.
 template <class Key, class Row>
 struct SortedRows {
   const Key* keys;
@@ -246,7 +266,8 @@ struct SortedRows {
     return place == 0 || keys[place] != keys[place - 1];
   }
 
-  // In the columns of the lower words.
+  // Whether the cell at `place` differs from the previous cell in the columns of the less
+  // significant words.
   REDUCE_INLINE bool has_new_rest(const VoxelGrid& grid, int64_t place) const {
     for (int column = word.end_column; column < grid.columns(); ++column) {
       if (grid.cell(rows[place], column) != grid.cell(rows[place - 1], column)) return true;
@@ -254,8 +275,8 @@ struct SortedRows {
     return false;
   }
 
-  // For one of the first `kept` places, which holds `row` and lies in `voxel`. Leaves `inverse` and
-  // `counts` to the caller.
+  // Writes the results for one of the first `kept` places, which holds `row` and lies in `voxel`.
+  // `starts` says whether it is the voxel's first place. The caller writes `inverse` and `counts`.
   REDUCE_INLINE void write(const VoxelGrid& grid, int64_t kept, int64_t place, int64_t row,
                            int64_t voxel, bool starts, const Voxels& voxels) const {
     voxels.order[place] = row;

@@ -1,31 +1,36 @@
-// The exact sums of a VoxelAccumulator. Each voxel has a row of int64: its count, then those words
-// of its columns' exact sums that any value has touched so far. Word k of column c has the number
-// c * kSuperaccumulatorWords + k.
+// The table of a VoxelAccumulator's sums, and the steps that update and read it.
 //
-// Each step is called with an item and a range of its `columns()`, so that threads can share one
-// wide item. The range that starts at column 0 takes the count.
+// Each voxel has a superaccumulator for each column, but most of their words stay zero. So a
+// voxel's row of int64 holds its count, and then only the words that some value, in any voxel, has
+// touched so far. Word k of column c has the "number" c * kSuperaccumulatorWords + k.
+//
+// Each step is called with an item and a range of the step's `columns()`, so that threads can share
+// one wide item. The call whose range starts at column 0 also handles the count.
 #pragma once
 
 #include "job/results.h"
 
 namespace reduce {
 
-// One column of a block: the same word of every voxel.
+// One column of a block of the SumTable: the same word of every voxel.
 struct StridedWords {
   int64_t* data;
   int64_t stride;
 };
 
-// The rows lie in blocks side by side, since new words get a new block to spare a copy of the old.
-// A word's place is its position in such a row. The count has place 0, so 0 also means no place.
+// The rows of all voxels. The table consists of blocks that lie side by side: newly touched words
+// get a new block, which spares a copy of the old blocks.
+//
+// A word's "place" is its position in a row, counted across all blocks. The count has place 0, so
+// an entry of 0 in `places` means that the word has no place.
 struct SumTable {
   int64_t* first_block;
   int64_t first_width;
-  const StridedWords* later_places;  // for each place past the first block
+  const StridedWords* later_places;  // one for each place past the first block
   int64_t width;
   int64_t rows;
-  const int64_t* places;  // for each word's number
-  int64_t words;
+  const int64_t* places;  // the place of each word, by the word's number
+  int64_t words;          // the length of `places`
 
   REDUCE_INLINE bool has_row(int64_t row) const {
     return static_cast<uint64_t>(row) < static_cast<uint64_t>(rows);
@@ -33,14 +38,15 @@ struct SumTable {
 
   REDUCE_INLINE int64_t* count(int64_t row) const { return first_block + row * first_width; }
 
-  // Gives `absent` for a word with no place.
+  // The address of the word with this number in a row, or `absent` if the word has no place.
   REDUCE_INLINE int64_t* word(int64_t row, int64_t number, int64_t* absent) const {
     const auto place = static_cast<uint64_t>(places[number]);
     if (place < static_cast<uint64_t>(first_width)) {
 #ifdef __CUDA_ARCH__
       return place == 0 ? absent : count(row) + place;
 #else
-      // Zeros have no place, so features after a ReLU would make a branch here unpredictable.
+      // A value of zero falls on words that usually have no place, so features after a ReLU would
+      // make a branch here unpredictable.
       int64_t* const choices[2] = {absent, count(row) + place};
       return choices[place != 0];
 #endif
@@ -56,7 +62,8 @@ struct SumTable {
   }
 };
 
-// A chunk's points and features, side by side, and each row's voxel, which is negative for none.
+// A chunk's points and features, treated as the columns of one matrix. `voxels` gives each row's
+// voxel, and is negative for a row that has no voxel.
 struct ChunkRows {
   Operand arrays[2];
   int64_t widths[2];
@@ -64,8 +71,8 @@ struct ChunkRows {
 
   REDUCE_INLINE int64_t columns() const { return widths[0] + widths[1]; }
 
-  // Calls `visit(number, amount)` for what these columns of the row add to the words of their exact
-  // sums. An amount is under 2^32 in size, and may be zero.
+  // Calls `visit(number, amount)` for each amount that columns [begin, end) of the row add to a
+  // word of their superaccumulators. An amount is under 2^32 in magnitude, and may be zero.
   REDUCE_CALLS_EITHER_SIDE
   template <class Visit>
   REDUCE_INLINE void for_each_amount(int64_t row, int64_t begin, int64_t end,
@@ -90,23 +97,26 @@ struct ChunkRows {
     }
   }
 
+  // Visits the amounts of one value, whose column's words are numbered from `first_word`.
   REDUCE_CALLS_EITHER_SIDE
   template <class Real, class Visit>
   static REDUCE_INLINE void split(Real value, int64_t first_word, const Visit& visit) {
     constexpr LimbLayout kLayout = layout_for<double>();
-    // The 24 bits of a float32 reach into no third limb.
+    // The 24 bits of a float32 span at most two limbs.
     constexpr int kLimbs = sizeof(Real) == 4 ? 2 : 3;
     if (!is_finite(value)) return visit(first_word + kLayout.special_word(value), 1);
-    // These are the magnitude's digits, since a negative number has ones in all limbs above it.
+    // The magnitude is split and its digits are then negated, since a negative number in two's
+    // complement would touch the higher limbs with its sign bits.
     const auto [size, exponent] = decompose(std::abs(value));
     const auto [lowest, digits] = kLayout.digits_of({size, exponent});
-    // The sign is applied with a mask, as a compiler turns a choice into an unpredictable branch.
+    // The sign is applied with a mask, since a compiler would turn a conditional into an
+    // unpredictable branch.
     const int64_t sign = int64_t{std::bit_cast<std::make_signed_t<BitsOf<Real>>>(value)} >> 63;
     for (int i = 0; i < kLimbs; ++i) visit(first_word + lowest + i, (digits[i] ^ sign) - sign);
   }
 };
 
-// Marks the words that the chunk touches.
+// Marks the words to which the chunk adds a nonzero amount. Each item is a row of the chunk.
 struct MarkWords {
   ChunkRows chunk;
   uint8_t* marks;
@@ -116,13 +126,15 @@ struct MarkWords {
   REDUCE_INLINE void operator()(int64_t item, int64_t begin, int64_t end) const {
     if (chunk.voxels[item] < 0) return;
     const auto mark = [&](int64_t number, int64_t amount) REDUCE_INLINE_LAMBDA {
-      // With no branch on the amount, which a CPU cannot predict. A new mark is rare.
+      // One comparison avoids a branch on the amount, which a CPU cannot predict. The remaining
+      // branch is predictable, since a new mark is rare.
       if (static_cast<int>(amount != 0) > marks[number]) marks[number] = 1;
     };
     chunk.for_each_amount(item, begin, end, mark);
   }
 };
 
+// On a GPU, the addition is atomic and a null `word` is skipped.
 REDUCE_INLINE void add_to_word(int64_t* word, int64_t amount) {
 #ifdef __CUDA_ARCH__
   if (amount != 0 && word != nullptr)
@@ -132,6 +144,7 @@ REDUCE_INLINE void add_to_word(int64_t* word, int64_t amount) {
 #endif
 }
 
+// Drops the amount if the word has no place.
 REDUCE_INLINE void add_to_word(const SumTable& table, int64_t row, int64_t number, int64_t amount) {
 #ifdef __CUDA_ARCH__
   add_to_word(table.word(row, number, nullptr), amount);
@@ -141,7 +154,8 @@ REDUCE_INLINE void add_to_word(const SumTable& table, int64_t row, int64_t numbe
 #endif
 }
 
-// Adds the chunk to its voxels' rows, in which each marked word has a place.
+// Adds the chunk to the rows of its voxels. Each item is a row of the chunk. Every word that
+// MarkWords marked must have a place by now.
 struct AddChunk {
   ChunkRows chunk;
   SumTable table;
@@ -158,13 +172,15 @@ struct AddChunk {
   }
 };
 
-// Distinct rows of the table, one for each item.
+// The base of the steps whose items are voxels. `rows` gives each item's row of the table, and no
+// two items have the same row.
 struct ListedVoxels {
   SumTable table;
   const int64_t* rows;
 };
 
-// Adds the counts and carried words of other voxels. Its columns are the listed words.
+// Adds the counts and words of another accumulator's voxels, in the form that CarryWords writes.
+// This step's columns are the `listed` words whose numbers are in `numbers`.
 struct AddSums : ListedVoxels {
   const int64_t* counts;
   const int32_t* sums;  // [items, listed]
@@ -184,15 +200,17 @@ struct AddSums : ListedVoxels {
   }
 };
 
-// Rising numbers of words, of which column c has those from starts[c] to starts[c + 1].
+// The numbers of some words, in rising order. The words of column c are at the positions from
+// starts[c] up to starts[c + 1].
 struct WordList {
   const int64_t* numbers;
   const int64_t* starts;
   int64_t columns;
 };
 
-// Writes the listed words as the stored format has them: balanced limbs, and flags of 0 or 1.
-// The list holds the limb above each limb that has a place, and that limb takes the whole carry.
+// Writes the words of `list` as the stored format has them: balanced limbs, and flags of 0 or 1.
+// For each limb that has a place, the list must also hold the limb above, which takes the whole
+// carry.
 struct CarryWords : ListedVoxels {
   WordList list;
   int32_t* sums;  // [items, the length of the list]
@@ -232,7 +250,8 @@ struct RoundMeans : ListedVoxels {
     for (int64_t output = begin; output < end; ++output) {
       const int64_t c = first_column + output;
       const Target target{item, output, *table.count(row)};
-      // The few words in use nearly always decide the mean, so the whole sum is seldom built.
+      // An estimate from the few words in use nearly always decides the mean, so the whole
+      // superaccumulator is seldom built. A flag word that is set leaves the mean undecided.
       Estimate sum;
       for (int64_t i = list.starts[c]; i < list.starts[c + 1]; ++i) {
         const auto k = static_cast<int>(list.numbers[i] - c * kSuperaccumulatorWords);

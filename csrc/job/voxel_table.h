@@ -1,8 +1,9 @@
-// The steps of a VoxelAccumulator. A hash table finds a cell's row, and voxel_sums.h has the steps
-// on the exact sums in that row.
+// The hash table in which a VoxelAccumulator finds a cell's row, and the list of all the
+// accumulator's steps. voxel_sums.h has the steps that work on the sums in that row.
 //
-// On a GPU any items may run at once. cpu/voxel_table.cpp keeps those apart that write one word.
-// The arrays are the accumulator's own. Still, no entry of them can lead a step outside them.
+// On a GPU, any items of a step may run at once. On the CPU, cpu/voxel_table.cpp keeps apart the
+// items that write the same word. The arrays are private to the accumulator, but even a corrupt
+// entry cannot make a step read or write outside them.
 #pragma once
 
 #include <variant>
@@ -12,14 +13,15 @@
 
 namespace reduce {
 
-// Open addressing, with a power of two of slots. An entry is 0, or holds a row number plus one
-// under the top bits of that cell's hash, which spare most looks at other cells.
+// A hash table with linear probing, whose number of slots is a power of two. An empty entry is 0.
+// Any other entry holds a row number plus one in its low 40 bits, and the top bits of that row's
+// hash above them. Those top bits let a lookup skip most other cells without reading them.
 struct CellTable {
   static constexpr uint64_t kRowMask = (uint64_t{1} << 40) - 1;
 
   uint64_t* entries;
   uint64_t slots;
-  const int64_t* cells;  // for each row
+  const int64_t* cells;  // [rows, dimensions]
   int64_t rows;
   int64_t dimensions;
 
@@ -33,14 +35,14 @@ struct CellTable {
     return entries + ((hash + step) & (slots - 1));
   }
 
-  // -1 unless the entry is of a cell with much the same hash.
+  // The row that the entry `found` holds, if the entry has the top bits of `hash`. Otherwise -1.
   REDUCE_INLINE int64_t candidate(uint64_t found, uint64_t hash) const {
     const uint64_t row = (found ^ (hash & ~kRowMask)) - 1;
     return row < static_cast<uint64_t>(rows) ? static_cast<int64_t>(row) : -1;
   }
 };
 
-// The row of each of some cells, or -1.
+// Looks up each of `cells`, and writes its row to `rows`, or -1 if the table does not hold it.
 struct FindCells {
   CellTable table;
   const int64_t* cells;
@@ -68,7 +70,8 @@ struct FindCells {
   }
 };
 
-// Enters the table's rows from `first` on, whose cells differ from each other and from all before.
+// Enters the table's rows from `first` on into the hash table. Their cells must differ from each
+// other, and from the cells of all earlier rows.
 struct EnterCells {
   CellTable table;
   int64_t first;
@@ -79,14 +82,14 @@ struct EnterCells {
 
   REDUCE_INLINE void operator()(int64_t item) const {
     const uint64_t hash = hash_of(item);
-    const uint64_t own = (hash & ~CellTable::kRowMask) + first + item + 1;
+    const uint64_t new_entry = (hash & ~CellTable::kRowMask) + first + item + 1;
     for (uint64_t step = 0; step < table.slots; ++step) {
       uint64_t* entry = table.entry(hash, step);
 #ifdef __CUDA_ARCH__
-      if (atomicCAS(reinterpret_cast<unsigned long long*>(entry), 0, own) == 0) return;
+      if (atomicCAS(reinterpret_cast<unsigned long long*>(entry), 0, new_entry) == 0) return;
 #else
       if (*entry != 0) continue;
-      *entry = own;
+      *entry = new_entry;
       return;
 #endif
     }

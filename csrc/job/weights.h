@@ -1,18 +1,20 @@
-// What a job that divides by its weights knows of them before it reads its values.
+// What a job that divides by its weights learns about those weights before it reads its values.
 #pragma once
 
 #include "exact/formats.h"
 
 namespace reduce {
 
-// A power of two by which a group's weights are multiplied. A mean does not depend on the weights'
-// common scale, but their float64 products would overflow or underflow with it. The scale changes
-// no bit of a result while the weights and products are normal numbers, both with it and without.
+// A power of two by which a group's weights are multiplied. A mean does not depend on the common
+// scale of its weights, but very large or small weights would make the float64 products overflow or
+// underflow. Scaling changes no bit of a result as long as the weights and products are normal
+// numbers both with and without the scale.
 class WeightScale {
  public:
   REDUCE_INLINE explicit WeightScale(int exponent) : exponent_(exponent) {}
 
-  // The scale that brings `size` into (1/2, 1].
+  // The scale that brings the magnitude `size` into (1/2, 1]. It is 1 if `size` is zero or not
+  // finite.
   static REDUCE_INLINE WeightScale for_largest(double size) {
     if (size == 0 || !is_finite(size)) return WeightScale(0);
     const Scaled<int64_t> parts = decompose(size);
@@ -21,98 +23,112 @@ class WeightScale {
 
   REDUCE_INLINE int exponent() const { return exponent_; }
 
-  // The power may not be a normal number, so it has two factors. The one nearer to 1 comes first:
-  // if that multiplication rounds, the weight is so small that the next one gives zero anyway.
+  // 2^exponent may not be a normal number, so it is applied as two factors. The factor nearer to 1
+  // comes first: if that multiplication rounds, the weight is so small that the second
+  // multiplication gives zero anyway.
   REDUCE_INLINE double scaled(double weight) const {
-    const int most = max(-1022, min(exponent_, 1023));
-    return weight * power_of_two(exponent_ - most) * power_of_two(most);
+    const int clamped = max(-1022, min(exponent_, 1023));
+    return weight * power_of_two(exponent_ - clamped) * power_of_two(clamped);
   }
 
-  // Whether scaled() may round this weight, which then must not be multiplied with a large term.
+  // Whether scaled() may round this weight. Multiplying the rounded weight by a large term would
+  // magnify the error, so product() avoids that.
   REDUCE_INLINE bool underflows(double weight) const {
     return exponent_ < 0 && weight != 0 && fabs(scaled(weight)) <= DBL_MIN;
   }
 
-  // The scaled product, rounded once.
+  // weight * term * 2^exponent, rounded once.
   REDUCE_INLINE double product(double weight, double term) const {
     return underflows(weight) ? balanced_product(weight, term, exponent_) : scaled(weight) * term;
   }
 
  private:
-  // Each factor gets half of the product's exponent, and so stays a normal number. That exponent is
-  // held above -2000, where the product is zero in any case.
+  // Gives each factor half of the product's exponent, so that both stay normal numbers and only the
+  // last multiplication rounds. That exponent is clamped at -2000, where the product is zero in any
+  // case.
   static REDUCE_OUTLINE double balanced_product(double weight, double term, int exponent) {
-    int of_weight = 0;
-    int of_term = 0;
-    const double left = frexp(weight, &of_weight);
+    int weight_exponent = 0;
+    int term_exponent = 0;
+    const double left = frexp(weight, &weight_exponent);
     if (!is_finite(term)) return left * term;
-    const double right = frexp(term, &of_term);
-    const int total = max(exponent + of_weight + of_term, -2000);
+    const double right = frexp(term, &term_exponent);
+    const int total = max(exponent + weight_exponent + term_exponent, -2000);
     return left * power_of_two(total / 2) * (right * power_of_two(total - total / 2));
   }
 
   int exponent_;
 };
 
-// Three sums over a group's scaled weights, from which reliability_divisor() follows. The map
-// WeightTerms uses the same struct for what one row adds to them.
+// The three sums over a group's scaled weights that reliability_divisor() needs. The elementwise
+// operation WeightTerms uses the same struct for what one row adds to the sums.
 struct WeightSums {
   double highest_count;  // how many of the weights equal the highest
-  double others;         // the sum of the rest
+  double others;         // the sum of the other weights
   double squares_of_others;
 };
 
-// The arrays go by group, and the first two then by head. Without them, weights are not scaled.
+// The range of each group's weights, which gives their scale, and the sums for
+// reliability_divisor(). `lowest` and `highest` are [groups, heads], and `sums` is [groups]. If
+// `lowest` is null, the weights are not scaled.
 struct WeightSummary {
   const double* lowest = nullptr;
   const double* highest = nullptr;
   int64_t heads = 1;
-  const WeightSums* sums = nullptr;  // of the weights before any lift()
-  bool lifts = false;
+  const WeightSums* sums = nullptr;  // taken at the scale before any lift()
+  bool lifts = false;                // whether lift() applies; only for a correction of 1
 
   REDUCE_INLINE explicit operator bool() const { return lowest != nullptr; }
 
+  // The largest magnitude among the weights.
   REDUCE_INLINE double largest(int64_t group, int64_t head = 0) const {
     return max(fabs(lowest[group * heads + head]), fabs(highest[group * heads + head]));
   }
 
-  // It brings the largest weight into (1/2, 1], and then lifts all of them by lift().
+  // The scale that brings the largest magnitude into (1/2, 1], times 2^lift().
   REDUCE_INLINE WeightScale scale(int64_t group, int64_t head = 0) const {
     if (lowest == nullptr) return WeightScale(0);
     return WeightScale(WeightScale::for_largest(largest(group, head)).exponent() + lift(group));
   }
 
-  // A further exponent for the scale. If one point has nearly all the weight and the correction is
-  // 1, the covariance comes from the other points, whose products must then not underflow. 2^300
-  // makes the smallest float64 a normal number with room to spare, and leaves these weights
-  // under 1. The heavy point's product stays small too, as the mean is so near to that point.
+  // A further exponent for the scale: 300 if one point has nearly all the weight, and else 0.
+  //
+  // With such a point and a correction of 1, the covariance comes from the other points, whose
+  // products must then not underflow. A factor of 2^300 makes the smallest float64 a normal number
+  // with room to spare, and leaves the other points' weights under 1. The heavy point's product
+  // stays small too, since the mean is so near to that point.
   REDUCE_INLINE int lift(int64_t group) const {
     if (!lifts) return 0;
     const auto [count, others, squares] = sums[group];
     return count == 1 && fabs(others) < 0x1p-300 && squares < 0x1p-600 ? 300 : 0;
   }
 
-  // W - correction * Q / W for the scaled weights, whose sum is W and whose squares add up to Q. It
-  // is 0 if W is, and NaN if a weight is not finite.
+  // The divisor of a covariance with reliability weights: W - correction * Q / W, where W is the
+  // sum of the scaled weights and Q is the sum of their squares. It is 0 if W is 0, and NaN if a
+  // weight is not finite.
   //
-  // If one weight is far above the others, as after a sharp softmax, W^2 and Q agree in all their
-  // bits. So the k weights that equal the highest, h, are kept apart from the others, whose sum is
-  // R and whose squares add up to S. With A = k h,
+  // This is computed as (W^2 - correction * Q) / W. If one weight is far above the others, as after
+  // a sharp softmax, W^2 and Q agree in all their bits. So the k weights that equal the highest
+  // weight h are kept apart from the others, whose sum is R and whose squares add up to S. With
+  // A = k h, we have W = A + R and Q = h A + S, so
   //
   //   W^2 - correction * Q = (k - correction) h A + R (2A + R) - correction * S.
   //
-  // For positive weights and a correction of 1, only the last term is negative. It is under half of
-  // the one before, as S < h R, so the difference loses one bit at most.
+  // For positive weights and a correction of 1, only the last term is negative. Each of the other
+  // weights is under h, so S < h R <= A R. The last term is therefore under half of the middle
+  // term, and the subtraction loses at most one bit.
   REDUCE_OUTLINE double reliability_divisor(int64_t group, int64_t correction) const {
     const auto [count, others, squares] = sums[group];
-    const double top = WeightScale::for_largest(largest(group)).scaled(highest[group]);
-    const double tops = count * top;
-    const double total = tops + others;
-    const auto times = static_cast<double>(correction);
-    const double lifted = power_of_two(lift(group));
-    const double rest = others * lifted * (2 * tops + others) - times * squares * lifted;
-    // Under a lift, count - times is zero.
-    return total == 0 ? 0 : ((count - times) * top * tops + rest) / total;
+    const double highest_scaled = WeightScale::for_largest(largest(group)).scaled(highest[group]);
+    const double sum_of_highest = count * highest_scaled;
+    const double total = sum_of_highest + others;
+    const auto real_correction = static_cast<double>(correction);
+    const double lift_factor = power_of_two(lift(group));
+    const double rest = others * lift_factor * (2 * sum_of_highest + others) -
+                        real_correction * squares * lift_factor;
+    // With a lift, k and the correction are both 1, so the first term is zero and needs no lifting.
+    return total == 0
+               ? 0
+               : ((count - real_correction) * highest_scaled * sum_of_highest + rest) / total;
   }
 };
 
