@@ -1,5 +1,5 @@
-// The derivatives of bounds. Often just one end is used, so ties are found only when it is known
-// which.
+// The derivatives of the operator bounds. Often only the minimum or only the maximum is used, so
+// the ties are not found until the backward pass, which knows which extremes have gradients.
 #include <torch/library.h>
 
 #include "autograd/cloud_call.h"
@@ -14,13 +14,14 @@ constexpr Operator<ops::spread_both> kSpreadBoth{"reduce::_spread_both"};
 struct BoundsRule {
   static constexpr const char* kName = "ReduceBoundsBackward";
   CloudArguments clouds;
-  // Copies of the results, as a caller may change those in place.
+  // These are copies of the results, since a caller may change the results in place.
   Tensor lowest;
   Tensor highest;
 
   auto fields() { return std::tie(clouds, lowest, highest); }
 
-  // The mean of the values that tie with `extreme`.
+  // The linear function that averages the values that tie with `extreme`. Its derivatives serve as
+  // the extreme's.
   static Linear tied_with(const CloudCall& call, const Tensor& extreme) {
     const auto [ties, counts] =
         kTies->call(call.points.detach(), call.mask, call.as_groups(extreme));
@@ -30,17 +31,18 @@ struct BoundsRule {
   Tensors backward(const Tensors& gradients) const {
     const CloudCall call(clouds, lowest);
     const ScalarType type = clouds.points.type;
-    const Tensor of_lowest = call.as_groups(gradients[0]);
-    const Tensor of_highest = call.as_groups(gradients[1]);
-    if (!of_highest.defined())
-      return {call.as_points(tied_with(call, lowest).spread(of_lowest, call.shape, type))};
-    if (!of_lowest.defined())
-      return {call.as_points(tied_with(call, highest).spread(of_highest, call.shape, type))};
+    const Tensor grad_lowest = call.as_groups(gradients[0]);
+    const Tensor grad_highest = call.as_groups(gradients[1]);
+    if (!grad_highest.defined())
+      return {call.as_points(tied_with(call, lowest).spread(grad_lowest, call.shape, type))};
+    if (!grad_lowest.defined())
+      return {call.as_points(tied_with(call, highest).spread(grad_highest, call.shape, type))};
     const Linear low = tied_with(call, lowest);
     const Linear high = tied_with(call, highest);
-    return {call.as_points(kSpreadBoth->call(divided(of_lowest, *low.counts, working_type(type)),
-                                             divided(of_highest, *high.counts, working_type(type)),
-                                             call.mask, *low.ties, *high.ties, type))};
+    return {
+        call.as_points(kSpreadBoth->call(divided(grad_lowest, *low.counts, working_type(type)),
+                                         divided(grad_highest, *high.counts, working_type(type)),
+                                         call.mask, *low.ties, *high.ties, type))};
   }
 
   Tensors jvp(const Tensors& /*outputs*/) const {

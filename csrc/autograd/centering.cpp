@@ -1,13 +1,14 @@
 // The derivatives of center and normalize.
 //
-// Centering is a projection, and so its own derivative in both directions. normalize gives
-// y = (x - c) / r, where r moves with the mean of the rows that lie at it:
+// Centering is an orthogonal projection, so both its backward pass and its JVP are centering again.
+// normalize gives y = (x - c) / r, where c is the centroid and r is the distance from c to the
+// farthest rows. If several rows are equally far, r changes by the mean of their changes:
 //
 //   dc = the mean of dx      dr = the mean of y · (dx - dc) over the farthest rows
 //   dy = (dx - dc) / r - y dr / r
 //
-// The backward pass is the transpose of that. In both, y is called `scaled`, and a row's `pull` is
-// the factor of its y.
+// The backward pass is the transpose of these formulas. In the code for both modes, y is called
+// `scaled`, and a row's `pull` is the factor that multiplies the row's y, such as -dr / r above.
 #include <ATen/ops/where.h>
 #include <torch/library.h>
 
@@ -49,7 +50,7 @@ struct Normalized : CloudCall {
   Tensor radius;
   Linear farthest;
 
-  // [..., C] to [..., 1], exactly.
+  // The exact sum over the columns, from [..., C] to [..., 1].
   static Tensor across_columns(const Tensor& x) {
     return Linear{ops::by_mask(std::nullopt)}.collect(x.unsqueeze(-1), x.scalar_type());
   }
@@ -58,11 +59,11 @@ struct Normalized : CloudCall {
     return divided(x, radius.unsqueeze(-1), x.scalar_type());
   }
 
-  // Rows that are left out pass through.
+  // Calls _rescale. Rows that are not kept are copied from `x`, as normalize leaves them unchanged.
   Tensor rescaled(const Tensor& x, const Tensor& center, const Tensor& pulls,
                   const OptionalTensor& shift) const {
-    const Tensor moved = kRescale->call(x, mask, center, radius, pulls, scaled, shift);
-    return as_points(mask ? at::where(mask->unsqueeze(-1), moved, x) : moved);
+    const Tensor result = kRescale->call(x, mask, center, radius, pulls, scaled, shift);
+    return as_points(mask ? at::where(mask->unsqueeze(-1), result, x) : result);
   }
 };
 
@@ -78,32 +79,35 @@ struct NormalizeRule {
   Tensors backward(const Tensors& gradients) const {
     const Normalized call(clouds, scaled, radius, is_farthest);
     const ScalarType work = working_type(clouds.points.type);
-    const Tensor of_points = gradients[0].defined()
-                                 ? call.as_cloud(gradients[0])
-                                 : call.scaled.new_zeros({}).expand_as(call.scaled);
-    const Tensor center = call.mean().collect(of_points, work);
-    Tensor along = call.sum().weighted_by(of_points).collect(call.scaled, work);
-    // y adds up to zero until it is rounded to a half type. Its N errors must not add up here.
+    const Tensor grad_points = gradients[0].defined()
+                                   ? call.as_cloud(gradients[0])
+                                   : call.scaled.new_zeros({}).expand_as(call.scaled);
+    const Tensor center = call.mean().collect(grad_points, work);
+    Tensor projections = call.sum().weighted_by(grad_points).collect(call.scaled, work);
+    // In exact arithmetic the rows of y add up to zero, so Σ g y equals Σ (g - mean g) y for the
+    // gradient g. Once y is rounded to a half type, the first form would accumulate N rounding
+    // errors times the mean of g. So the second form is used.
     if (work != clouds.points.type)
-      along = along.sub(times(center, call.sum().collect(call.scaled, work)));
-    Tensor of_radius = call.over_radius(Normalized::across_columns(along)).neg();
-    if (gradients[2].defined()) of_radius = of_radius.add(gradients[2].unsqueeze(-1));
-    const Tensor pulls = call.farthest.spread(of_radius, call.shape, work).squeeze(-1);
-    const Tensor of_centroid = plus(call.sum().weighted_by(pulls).collect(call.scaled, work).neg(),
-                                    call.as_cloud(gradients[1]));
-    return {call.rescaled(of_points, center, pulls, call.over_count(of_centroid, work))};
+      projections = projections.sub(times(center, call.sum().collect(call.scaled, work)));
+    Tensor grad_radius = call.over_radius(Normalized::across_columns(projections)).neg();
+    if (gradients[2].defined()) grad_radius = grad_radius.add(gradients[2].unsqueeze(-1));
+    const Tensor pulls = call.farthest.spread(grad_radius, call.shape, work).squeeze(-1);
+    const Tensor grad_centroid =
+        plus(call.sum().weighted_by(pulls).collect(call.scaled, work).neg(),
+             call.as_cloud(gradients[1]));
+    return {call.rescaled(grad_points, center, pulls, call.over_count(grad_centroid, work))};
   }
 
   Tensors jvp(const Tensors& outputs) const {
     const Normalized call(clouds, scaled, radius, is_farthest);
     const Tensor tangent = call.as_cloud(clouds.points.tangent).to(clouds.points.type);
     const Tensor center = call.mean().collect(tangent, at::kDouble);
-    const Tensor growth = Normalized::across_columns(
+    const Tensor radius_tangent = Normalized::across_columns(
         call.farthest.collect(times(call.scaled, tangent.sub(center.unsqueeze(-2))), at::kDouble));
-    const Tensor pulls = call.for_each_row(call.over_radius(growth).neg());
+    const Tensor pulls = call.for_each_row(call.over_radius(radius_tangent).neg());
     return {call.rescaled(tangent, center, pulls, std::nullopt),
             call.as_points(rounded(center, clouds.points.type)),
-            rounded(growth.squeeze(-1), outputs[2].scalar_type())};
+            rounded(radius_tangent.squeeze(-1), outputs[2].scalar_type())};
   }
 };
 
@@ -119,13 +123,13 @@ struct RescaleArguments {
   auto fields() { return std::tie(points, mask, center, radius, pulls, scaled); }
 };
 
-// The same values in float64, and ready to broadcast. Only higher derivatives come here, so torch's
-// own arithmetic will do.
+// RescaleArguments converted to float64, and shaped to broadcast against the points. Only higher
+// derivatives use this struct, so torch's arithmetic is good enough.
 struct Rescaled {
   explicit Rescaled(const RescaleArguments& given)
       : mask(given.mask),
-        scales(each_cloud(given.radius).ne(0)),
-        divisor(at::where(scales, each_cloud(given.radius), 1)),
+        has_radius(each_cloud(given.radius).ne(0)),
+        divisor(at::where(has_radius, each_cloud(given.radius), 1)),
         quotients(kept(given.points.sub(given.center.unsqueeze(-2))).div(divisor)),
         pulls(given.pulls.unsqueeze(-1)),
         scaled(kept(given.scaled)) {}
@@ -139,7 +143,7 @@ struct Rescaled {
   }
 
   OptionalTensor mask;
-  Tensor scales;
+  Tensor has_radius;
   Tensor divisor;
   Tensor quotients;
   Tensor pulls;
@@ -164,7 +168,7 @@ struct RescaleRule {
     const Tensor share = gradient.div(call.divisor);
     return {share,
             share.sum(-2).neg(),
-            share.mul(call.quotients).mul(call.scales).sum({-2, -1}).neg(),
+            share.mul(call.quotients).mul(call.has_radius).sum({-2, -1}).neg(),
             gradient.mul(call.scaled).sum(-1),
             gradient.mul(call.pulls),
             shift.is_wanted ? gradient.sum(-2) : Tensor()};
@@ -172,16 +176,17 @@ struct RescaleRule {
 
   Tensors jvp(const Tensors& outputs) const {
     const Rescaled call(values);
-    Tensor moved = call.scaled.new_zeros({}).expand_as(call.scaled);
-    if (points.tangent.defined()) moved = moved.add(points.tangent);
-    if (center.tangent.defined()) moved = moved.sub(center.tangent.unsqueeze(-2));
+    Tensor result = call.scaled.new_zeros({}).expand_as(call.scaled);
+    if (points.tangent.defined()) result = result.add(points.tangent);
+    if (center.tangent.defined()) result = result.sub(center.tangent.unsqueeze(-2));
     if (radius.tangent.defined())
-      moved = moved.sub(call.quotients.mul(Rescaled::each_cloud(radius.tangent).mul(call.scales)));
-    moved = moved.div(call.divisor);
-    if (pulls.tangent.defined()) moved = moved.add(call.scaled.mul(pulls.tangent.unsqueeze(-1)));
-    if (scaled.tangent.defined()) moved = moved.add(call.pulls.mul(scaled.tangent));
-    if (shift.tangent.defined()) moved = moved.add(shift.tangent.unsqueeze(-2));
-    return {call.kept(moved).to(outputs[0].scalar_type())};
+      result =
+          result.sub(call.quotients.mul(Rescaled::each_cloud(radius.tangent).mul(call.has_radius)));
+    result = result.div(call.divisor);
+    if (pulls.tangent.defined()) result = result.add(call.scaled.mul(pulls.tangent.unsqueeze(-1)));
+    if (scaled.tangent.defined()) result = result.add(call.pulls.mul(scaled.tangent));
+    if (shift.tangent.defined()) result = result.add(shift.tangent.unsqueeze(-2));
+    return {call.kept(result).to(outputs[0].scalar_type())};
   }
 };
 
@@ -197,12 +202,14 @@ TensorTriple normalize(c10::DispatchKeySet keys, const Tensor& points,
                        bool skip_nonfinite) {
   if (!needs_derivative(points))
     return kNormalize.below_autograd(keys, points, lengths, mask, skip_nonfinite);
-  // The derivatives divide by the radius, which overflows float16 long before they underflow.
+  // The derivatives divide by the radius. A float16 radius overflows long before those quotients
+  // would underflow, so the rule saves a float32 radius.
   const bool widens = points.scalar_type() == at::kHalf;
   const auto [scaled, centroid, radius, farthest] =
       widens ? kWideNormalize->call(points, lengths, mask, skip_nonfinite)
              : kMarkedNormalize->call(points, lengths, mask, skip_nonfinite);
-  // Copies of what the rule saves, since callers jitter their clouds in place.
+  // The caller gets copies of the results that the rule saves, since callers often jitter their
+  // clouds in place.
   return {scaled.clone(), centroid, widens ? rounded(radius, at::kHalf) : radius.clone()};
 }
 

@@ -1,4 +1,5 @@
-// What the rules for clouds save, and their tensors in the shapes that the private operators take.
+// The arguments that the rules for clouds save, and their conversion to the shapes that the private
+// operators take.
 #pragma once
 
 #include <numeric>
@@ -9,7 +10,8 @@ namespace reduce::autograd {
 
 inline constexpr Operator<ops::kept> kKept{"reduce::_kept"};
 
-// The dimensions of `full` that `shape` is broadcast along, then the others.
+// Returns the dimensions of `full`, starting with those along which `shape` is broadcast, and the
+// number of such broadcast dimensions.
 inline std::pair<c10::DimVector, int64_t> broadcast_dims_first(c10::SymIntArrayRef shape,
                                                                c10::SymIntArrayRef full) {
   const size_t missing = full.size() - shape.size();
@@ -37,7 +39,8 @@ struct CloudArguments {
 
 enum class NeedsPoints : bool { kNo, kYes };
 
-// With skip_nonfinite every rule needs the points' values, as they tell which points are kept.
+// Adds the points' values to `arguments` if the rule needs them. With skip_nonfinite every rule
+// does, since the values tell which points are kept.
 inline CloudArguments saving(CloudArguments arguments, NeedsPoints needs_points) {
   if (needs_points == NeedsPoints::kYes || arguments.skip_nonfinite)
     arguments.point_values = arguments.points.argument;
@@ -46,7 +49,7 @@ inline CloudArguments saving(CloudArguments arguments, NeedsPoints needs_points)
 
 class CloudCall {
  public:
-  // `like` is on the points' device.
+  // `like` is any tensor on the points' device.
   CloudCall(const CloudArguments& arguments, const Tensor& like)
       : shape(arguments.points.shape), is_flat_(shape.size() == 1), keepdim_(arguments.keepdim) {
     if (is_flat_) shape.emplace_back(1);
@@ -62,7 +65,7 @@ class CloudCall {
 
   Shape shape;  // [..., N, C]
   Tensor points;
-  OptionalTensor mask;  // [..., N], unless every point is kept
+  OptionalTensor mask;  // [..., N], or none if every point is kept
 
   Linear sum() const { return {ops::by_mask(mask)}; }
   Linear mean() const { return {.lists = ops::by_mask(mask), .mean = true}; }
@@ -72,14 +75,15 @@ class CloudCall {
     return tensor.defined() ? tensor.expand_symint(rows_shape()) : tensor;
   }
 
-  // [..., C] over the points that are kept, or 0.
+  // Divides `x`, [..., C], by the number of kept points in each cloud. An empty cloud gives 0.
   Tensor over_count(const Tensor& x, ScalarType type) const {
     if (mask) return divided(x, mask->sum(-1, /*keepdim=*/true), type);
     return kQuotient->call(x, std::nullopt, rows_shape().back(), type);
   }
 
-  // `backward(type)` gives the gradients of the points and of a weight for each row, the second in
-  // that type. This adds those up exactly where the weights were broadcast.
+  // `backward(type)` must return the gradient of the points, and a gradient in `type` for each
+  // row's weight. This function calls it, and then sums the weights' gradient exactly over the
+  // dimensions along which the weights were broadcast.
   template <class Backward>
   Tensors with_summed_weights(const Input& weights, const Backward& backward) const {
     if (!weights.is_wanted) return backward(std::nullopt);
@@ -96,16 +100,17 @@ class CloudCall {
     return results;
   }
 
-  // Each of these four leaves an undefined tensor so.
+  // The next four functions return an undefined tensor unchanged.
 
-  Tensor as_cloud(const Tensor& own) const {
-    return is_flat_ && own.defined() ? own.unsqueeze(-1) : own;
+  // Points of shape [N] get a column dimension from as_cloud(), and lose it again in as_points().
+  Tensor as_cloud(const Tensor& tensor) const {
+    return is_flat_ && tensor.defined() ? tensor.unsqueeze(-1) : tensor;
   }
   Tensor as_points(const Tensor& cloud) const {
     return is_flat_ && cloud.defined() ? cloud.squeeze(-1) : cloud;
   }
 
-  // As [..., C].
+  // as_groups() reshapes a result of the operator to [..., C], and as_result() is its inverse.
   Tensor as_groups(const Tensor& result) const {
     return keepdim_ && result.defined() ? as_cloud(result).squeeze(-2) : as_cloud(result);
   }

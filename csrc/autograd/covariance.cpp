@@ -1,12 +1,12 @@
-// The derivatives of covariances, in float64 as the forward pass is. With offsets d from the mean,
-// weights w that add up to W, and a correction k,
+// The derivatives of covariances. Like the forward pass, they are computed in float64. With offsets
+// d from the mean, weights w that add up to W, and a correction k,
 //
 //   mean = Σ w x / W      cov = Σ w d dᵀ / (W - k)
 //
-// That is the divisor for weights that count repeats, where W is rounded before k is taken off.
-// reliability.h has the divisor for float weights. Since Σ w d is zero, the mean's own derivative
-// drops out of the matrix's. A result that was filled gets a divisor of zero here, so it gives its
-// finite rows no derivative.
+// W - k is the divisor for weights that count repeats, and W is rounded before k is subtracted.
+// reliability.h has the divisor for float weights. Since Σ w d is zero, the derivative of the mean
+// drops out of the derivative of the matrix. A result that was set to `fill` gets a divisor of zero
+// here. _quotient then gives zero, so that result adds nothing to the derivatives of finite rows.
 #include <torch/library.h>
 
 #include "autograd/cloud_call.h"
@@ -19,7 +19,8 @@ namespace {
 constexpr Operator<ops::covariance> kCovariance{"reduce::covariance"};
 constexpr Operator<ops::group_covariance> kGroupCovariance{"reduce::group_covariance"};
 
-// For clouds and groups alike. N scalars come and go as one column.
+// The derivatives of one covariance call, for clouds and groups alike. An input of shape [N]
+// (`is_flat`) is treated as [N, 1], and the added dimension is removed from the derivatives again.
 class CovarianceCall {
  public:
   CovarianceCall(Linear sum, const Tensor& x, bool is_flat, int64_t correction)
@@ -27,7 +28,7 @@ class CovarianceCall {
         x_(x.is_floating_point() ? x : x.to(at::kDouble)),
         is_flat_(is_flat),
         correction_(correction),
-        units_(sum_, is_flat ? 2 : x.dim()) {
+        scaling_(sum_, is_flat ? 2 : x.dim()) {
     if (is_flat) x_ = x_.reshape_symint({x.sym_size(0), 1});
     const ops::Lists& lists = sum_.lists;
     if (sum_.weights) {
@@ -40,21 +41,21 @@ class CovarianceCall {
     }
   }
 
-  // A result that is not wanted has no type.
+  // Returns the gradients of x and of the weights. An empty type means that gradient is not wanted.
   Tensors backward(const Tensors& gradients, OptionalType x_type, OptionalType weights_type) const {
-    const Tensor of_mean =
+    const Tensor grad_mean =
         gradients[0].defined() && is_flat_ ? gradients[0].unsqueeze(-1) : gradients[0];
     Tensors results(2);
     if (gradients[1].defined()) {
-      results = matrix_backward(of_mean, as_matrices(gradients[1]), x_type, weights_type);
+      results = matrix_backward(grad_mean, as_matrices(gradients[1]), x_type, weights_type);
     } else if (sum_.weights) {
       results = WeightedMean(sum_, x_.sym_sizes(), x_, weights_type ? mean_of(x_) : Tensor())
-                    .backward(of_mean, x_type, weights_type);
+                    .backward(grad_mean, x_type, weights_type);
     } else {
-      results[0] = unweighted_mean().spread(of_mean, x_.sym_sizes(), *x_type);
+      results[0] = unweighted_mean().spread(grad_mean, x_.sym_sizes(), *x_type);
     }
     if (is_flat_ && results[0].defined()) results[0] = results[0].squeeze(-1);
-    return {results[0], units_.of_members(results[1])};
+    return {results[0], scaling_.divide_members(results[1])};
   }
 
   Tensors jvp(const Tensor& x_tangent, Tensor weights_tangent, ScalarType type) const {
@@ -68,14 +69,15 @@ class CovarianceCall {
       matrix = cross_products(sum_, weighed(offsets, sum_.weights), offsets_of(sum_, rows, mean));
     }
     if (weights_tangent.defined()) {
-      weights_tangent = units_.of_members(weights_tangent);
-      const Linear moved = sum_.of_members().weighted_by(weights_tangent);
-      mean = plus(mean, over_total(moved.collect(offsets, at::kDouble)));
-      const Tensor of_divisor = reliability ? moved.collect(reliability->slopes(), at::kDouble)
-                                            : moved.total_of(weights_tangent, x_.dim());
-      const Tensor whole = cross_products(sum_, weighed(offsets, weights_tangent), offsets)
-                               .sub(times(covariance(), of_divisor.unsqueeze(-1)));
-      matrix = plus(matrix, whole.div(2));
+      weights_tangent = scaling_.divide_members(weights_tangent);
+      const Linear tangent_sum = sum_.of_members().weighted_by(weights_tangent);
+      mean = plus(mean, over_total(tangent_sum.collect(offsets, at::kDouble)));
+      const Tensor divisor_tangent = reliability
+                                         ? tangent_sum.collect(reliability->slopes(), at::kDouble)
+                                         : tangent_sum.total_of(weights_tangent, x_.dim());
+      const Tensor from_weights = cross_products(sum_, weighed(offsets, weights_tangent), offsets)
+                                      .sub(times(covariance(), divisor_tangent.unsqueeze(-1)));
+      matrix = plus(matrix, from_weights.div(2));
     }
     mean = rounded(mean, type);
     matrix = over_divisor(plus_transpose(matrix), reliability, type);
@@ -93,35 +95,35 @@ class CovarianceCall {
     return reliability ? reliability->center(x_) : mean_of(x_);
   }
 
-  // `of_mean` may be undefined.
-  Tensors matrix_backward(const Tensor& of_mean, const Tensor& of_matrix, OptionalType x_type,
+  // `grad_mean` may be undefined.
+  Tensors matrix_backward(const Tensor& grad_mean, const Tensor& grad_matrix, OptionalType x_type,
                           OptionalType weights_type) const {
     const std::optional<Reliability> reliability = find_reliability();
     const Tensor center = center_for(reliability);
-    const Tensor shift = of_mean.defined() ? over_total(of_mean) : Tensor();
-    const Tensor matrix = over_divisor(of_matrix, reliability, at::kDouble);
+    const Tensor shift = grad_mean.defined() ? over_total(grad_mean) : Tensor();
+    const Tensor matrix = over_divisor(grad_matrix, reliability, at::kDouble);
     Tensors results(2);
     if (x_type) {
-      Tensor mended = shift;
+      Tensor corrected_shift = shift;
       if (reliability) {
         const Tensor error = reliability->center_error(x_, center).unsqueeze(-2).expand_as(matrix);
-        const Tensor moved =
+        const Tensor shift_error =
             summed_products(plus_transpose(matrix), error, center.sym_sizes().vec(), at::kDouble);
-        mended = plus(shift, moved.neg());
+        corrected_shift = plus(shift, shift_error.neg());
       }
-      results[0] = transformed(sum_, x_, center, matrix, mended, *x_type);
+      results[0] = transformed(sum_, x_, center, matrix, corrected_shift, *x_type);
     }
     if (!weights_type) return results;
     Shape shape = matrix.sym_sizes().vec();
     shape.resize(shape.size() - 2);
-    const Tensor of_divisor = summed_products(matrix, covariance(), shape, at::kDouble).neg();
+    const Tensor grad_divisor = summed_products(matrix, covariance(), shape, at::kDouble).neg();
     if (!reliability) {
-      results[1] = quadratic_of(sum_, x_, center, matrix, shift, of_divisor, *weights_type);
+      results[1] = quadratic_of(sum_, x_, center, matrix, shift, grad_divisor, *weights_type);
       return results;
     }
     const Tensor slopes = reliability->slopes();
     const Tensor by_divisor = sum_.of_members().weighted_by(slopes).spread(
-        of_divisor.unsqueeze(-1), slopes.sym_sizes(), at::kDouble);
+        grad_divisor.unsqueeze(-1), slopes.sym_sizes(), at::kDouble);
     const Tensor by_terms = quadratic_of(sum_, x_, center, matrix, shift, {}, at::kDouble);
     results[1] = rounded(by_terms.add(by_divisor.squeeze(-1)), *weights_type);
     return results;
@@ -131,7 +133,7 @@ class CovarianceCall {
 
   Tensor as_matrices(const Tensor& x) const { return is_flat_ ? x.unsqueeze(-1).unsqueeze(-1) : x; }
 
-  // These two give zeros in place of `fill`.
+  // mean_of() and covariance() give zeros where the forward pass gave `fill`.
 
   Tensor mean_of(const Tensor& rows) const {
     return sum_.weights ? weighted_mean_of(sum_, rows)
@@ -171,8 +173,8 @@ class CovarianceCall {
   Tensor x_;
   bool is_flat_;
   int64_t correction_;
-  WeightUnits units_;
-  Tensor total_;  // as [..., 1], unless it is N for every cloud
+  WeightScaling scaling_;
+  Tensor total_;  // W as [..., 1], or undefined if W is N for every cloud
 };
 
 struct CovarianceRule {

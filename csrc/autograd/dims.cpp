@@ -1,4 +1,4 @@
-// Sums and means over dimensions, under autograd and autocast.
+// The derivatives of sums and means over dimensions, and the autocast rule of sum.
 #include "autograd/dims.h"
 
 #include <torch/library.h>
@@ -14,13 +14,13 @@ constexpr Operator<ops::sum> kSum{"reduce::sum"};
 // The input of a sum or mean over dimensions.
 struct OverDims {
   Input x;
-  std::vector<int64_t> dims;  // in rising order
+  std::vector<int64_t> dims;  // in increasing order
 
   auto fields() { return std::tie(x, dims); }
 
   bool keeps_dims(const Tensor& result) const { return result.dim() == std::ssize(x.shape); }
 
-  // All values of a result get the same share, so a view will do.
+  // All values that were reduced together get the same gradient, so an expanded view is enough.
   Tensor to_each_value(Tensor share) const {
     if (share.dim() > 0 && !keeps_dims(share)) {
       for (const int64_t d : dims) share = share.unsqueeze(d);
@@ -28,7 +28,7 @@ struct OverDims {
     return share.expand_symint(x.shape);
   }
 
-  // A 0-d input has no dimension, but the operators take dimension 0 for it.
+  // A 0-d input has no dimension to list, but the operators accept dimension 0 for such an input.
   std::vector<int64_t> dim_argument() const {
     return dims.empty() ? std::vector<int64_t>{0} : dims;
   }

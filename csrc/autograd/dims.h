@@ -1,3 +1,4 @@
+// Lets the autograd kernel of mean use the rules for sums and means over dimensions.
 #pragma once
 
 #include "autograd/rule.h"
@@ -6,7 +7,8 @@ namespace reduce::autograd {
 
 inline constexpr Operator<ops::mean> kMean{"reduce::mean"};
 
-// Gives the sum or mean of `x` over `dim`, which has been checked, its derivatives.
+// Attaches derivatives to `result`, which is the sum or mean of `x` over `dim`. The operator has
+// already checked `dim`.
 void attach_over_dims(const Tensor& x, const Tensor& result, at::OptionalIntArrayRef dim,
                       bool is_mean);
 

@@ -1,5 +1,5 @@
-// The derivatives of the operators on groups. Where a derivative needs more than the result, the
-// operator hands the call to a private one that finds both.
+// The derivatives of the operators on groups. Where a derivative needs more than the result, such
+// as the ties or a float64 mean, the call is passed to a private operator that returns both.
 #include <torch/library.h>
 
 #include "autograd/weighted_mean.h"
@@ -21,7 +21,7 @@ struct WeightedGroupsRule {
   Input x;
   Input weights;
   Linear linear;
-  // These two are there if the weights need a derivative.
+  // x_values and precise_mean are defined if the weights need a derivative.
   Tensor x_values;
   Tensor precise_mean;
 
@@ -63,15 +63,16 @@ TensorTriple find_with_ties(const Tensor& x, const ops::Lists& lists, std::strin
                          dtype, first);
 }
 
-// The extremes and their rows.
-TensorPair find_first_ties(const Tensor& x, const ops::Lists& lists, std::string_view reduce,
-                           const at::Scalar& fill) {
+// Returns the extremes and the arg-extremes. Only the arg-extremes get a derivative.
+TensorPair find_with_arg_extremes(const Tensor& x, const ops::Lists& lists, std::string_view reduce,
+                                  const at::Scalar& fill) {
   const auto [values, ties, indices] =
       find_with_ties(x, lists, reduce, fill, std::nullopt, /*first=*/true);
   return {values, indices};
 }
 
-// An extreme has the derivatives of the mean of its ties. `results` are those of ops::extremes().
+// Attaches to each extreme the derivatives of the mean of its ties. `results` come from
+// ops::extremes().
 TensorTriple with_rule_of_ties(const Tensor& x, const ops::Lists& lists, bool first,
                                TensorTriple results) {
   const auto& [values, ties, counts] = results;
@@ -80,7 +81,7 @@ TensorTriple with_rule_of_ties(const Tensor& x, const ops::Lists& lists, bool fi
   return results;
 }
 
-// `run()` is the operator itself.
+// `run()` calls the operator below autograd.
 template <class Run>
 Tensor reduce_groups(const Tensor& x, const ops::Lists& lists, std::string_view reduce,
                      const at::Scalar& fill, OptionalType dtype, const OptionalTensor& weights,
@@ -107,16 +108,16 @@ Tensor reduce_groups(const Tensor& x, const ops::Lists& lists, std::string_view 
 Tensor segment(c10::DispatchKeySet keys, const Tensor& x, const Tensor& ptr,
                std::string_view reduce, const OptionalTensor& order, const at::Scalar& fill,
                OptionalType dtype, const OptionalTensor& weights) {
-  return reduce_groups(x, ops::by_ptr(ptr, order), usual_name(reduce), fill, dtype, weights, [&] {
-    return kSegment.below_autograd(keys, x, ptr, reduce, order, fill, dtype, weights);
-  });
+  return reduce_groups(
+      x, ops::by_ptr(ptr, order), canonical_name(reduce), fill, dtype, weights,
+      [&] { return kSegment.below_autograd(keys, x, ptr, reduce, order, fill, dtype, weights); });
 }
 
 Tensor scatter(c10::DispatchKeySet keys, const Tensor& x, const Tensor& index,
                c10::SymInt num_groups, std::string_view reduce, const at::Scalar& fill,
                OptionalType dtype, const OptionalTensor& order, const OptionalTensor& weights) {
-  return reduce_groups(x, ops::by_index(index, num_groups, order), usual_name(reduce), fill, dtype,
-                       weights, [&] {
+  return reduce_groups(x, ops::by_index(index, num_groups, order), canonical_name(reduce), fill,
+                       dtype, weights, [&] {
                          return kScatter.below_autograd(keys, x, index, num_groups, reduce, fill,
                                                         dtype, order, weights);
                        });
@@ -159,16 +160,16 @@ TensorTriple strict_extremes(c10::DispatchKeySet keys, const Tensor& x, int64_t 
 }
 
 template <bool kIsMaximum>
-TensorPair pick(c10::DispatchKeySet keys, const Tensor& x, const OptionalTensor& index,
-                OptionalSize num_groups, const OptionalTensor& ptr, const OptionalTensor& order,
-                const at::Scalar& fill) {
+TensorPair group_extreme(c10::DispatchKeySet keys, const Tensor& x, const OptionalTensor& index,
+                         OptionalSize num_groups, const OptionalTensor& ptr,
+                         const OptionalTensor& order, const at::Scalar& fill) {
   if (!needs_derivative(x)) {
     return kIsMaximum ? kGroupMax.below_autograd(keys, x, index, num_groups, ptr, order, fill)
                       : kGroupMin.below_autograd(keys, x, index, num_groups, ptr, order, fill);
   }
   const ops::Lists lists = ops::by_index_or_ptr(kIsMaximum ? "group_max" : "group_min", x, index,
                                                 num_groups, ptr, order);
-  return find_first_ties(x, lists, kIsMaximum ? "max" : "min", fill);
+  return find_with_arg_extremes(x, lists, kIsMaximum ? "max" : "min", fill);
 }
 
 TensorPair strict_group_extreme(c10::DispatchKeySet keys, const Tensor& x,
@@ -178,7 +179,7 @@ TensorPair strict_group_extreme(c10::DispatchKeySet keys, const Tensor& x,
     return kStrictGroupExtreme.below_autograd(keys, x, index, num_groups, ptr, reduce);
   const ops::Lists lists =
       ops::by_index_or_ptr("_strict_group_extreme", x, index, num_groups, ptr, std::nullopt);
-  return find_first_ties(x, ops::strictly(lists), reduce, 0);
+  return find_with_arg_extremes(x, ops::strictly(lists), reduce, 0);
 }
 
 // NOLINTEND(performance-unnecessary-value-param)
@@ -202,8 +203,8 @@ TORCH_LIBRARY_IMPL(reduce, Autograd, library) {
   library.impl("segment", TORCH_FN(segment));
   library.impl("scatter", TORCH_FN(scatter));
   library.impl("gather", TORCH_FN(gather));
-  library.impl("group_min", TORCH_FN(pick<false>));
-  library.impl("group_max", TORCH_FN(pick<true>));
+  library.impl("group_min", TORCH_FN(group_extreme<false>));
+  library.impl("group_max", TORCH_FN(group_extreme<true>));
   library.impl("_extremes", TORCH_FN(extremes));
   library.impl("_precise_group_mean", TORCH_FN(precise_group_mean));
   library.impl("_strict_scatter", TORCH_FN(strict_scatter));

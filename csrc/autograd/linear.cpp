@@ -107,15 +107,16 @@ struct QuotientRule {
   Tensor quotient() const { return divided(*x_values, *divisor_values, at::kDouble); }
 
   Tensors backward(const Tensors& gradients) const {
-    const Tensor of_x = kQuotient->call(gradients[0], divisor_values, count, x.type);
-    if (!divisors.is_wanted) return {of_x};
-    return {of_x, summed_products(of_x, quotient(), divisors.shape, divisors.type).neg()};
+    const Tensor grad_x = kQuotient->call(gradients[0], divisor_values, count, x.type);
+    if (!divisors.is_wanted) return {grad_x};
+    return {grad_x, summed_products(grad_x, quotient(), divisors.shape, divisors.type).neg()};
   }
 
   Tensors jvp(const Tensors& outputs) const {
-    Tensor moved = x.tangent;
-    if (divisors.tangent.defined()) moved = plus(moved, times(quotient(), divisors.tangent).neg());
-    return {kQuotient->call(moved, divisor_values, count, outputs[0].scalar_type())};
+    Tensor numerator = x.tangent;
+    if (divisors.tangent.defined())
+      numerator = plus(numerator, times(quotient(), divisors.tangent).neg());
+    return {kQuotient->call(numerator, divisor_values, count, outputs[0].scalar_type())};
   }
 };
 

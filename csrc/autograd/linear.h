@@ -1,5 +1,6 @@
-// A grouped sum is linear in its rows, and in its weights. So it has three faces, and each one's
-// derivatives are the other two: collect(), spread() and dots().
+// The grouped sum, from which most derivative rules are built. It is linear in its rows and in its
+// weights. collect() is the sum, spread() is its adjoint in the rows, and dots() is its adjoint in
+// the weights. The derivatives of each of the three are made of the same three operators.
 #pragma once
 
 #include "autograd/rule.h"
@@ -19,11 +20,14 @@ inline Tensor divided(const Tensor& x, const Tensor& divisors, ScalarType type) 
   return kQuotient->call(x, divisors, 1, type);
 }
 
-// Ends a formula of torch's operators, whose casts may round twice and whose NaNs differ by device.
+// Rounds `x` once to `type`. A formula made of torch's operators ends with this call, because
+// torch's casts may round twice and the bits of its NaNs differ by device.
 inline Tensor rounded(const Tensor& x, ScalarType type) {
   return kQuotient->call(x, std::nullopt, 1, type);
 }
 
+// A grouped sum or mean as a linear function of the rows. The fields are the arguments of
+// ops::collect() and ops::spread().
 struct Linear {
   ops::Lists lists;
   OptionalTensor weights;
@@ -44,13 +48,14 @@ struct Linear {
 
   Linear weighted_by(const Tensor& others) const { return {lists, others}; }
 
-  // For tensors that go by member.
+  // The unweighted sum over the same groups, for tensors that already have a row for each member.
+  // It has no `order`.
   Linear of_members() const { return {{lists.form, lists.list, std::nullopt, lists.num_groups}}; }
 
   Tensor collect(const Tensor& x, ScalarType type) const {
-    const auto sum = [&](ScalarType own) {
+    const auto sum = [&](ScalarType sum_type) {
       return kCollect->call(x, lists.form, lists.list, lists.order, lists.num_groups, weights, ties,
-                            mean, own);
+                            mean, sum_type);
     };
     return counts ? divided(sum(working_type(x.scalar_type(), type)), *counts, type) : sum(type);
   }
@@ -76,12 +81,13 @@ struct Linear {
   }
 };
 
-// torch adds up a broadcast's gradient in an order of its own, so these two are a grouped sum with
-// one member. `factors` and `shape` have the rank of the others.
+// torch sums the gradient of a broadcast in an unspecified order. So times() and summed_products()
+// are written as a grouped sum with one member, whose derivatives are reproducible.
 inline Linear one_member(const Tensor& like) {
   return {ops::by_index(like.new_zeros({1}, at::kInt), 1, std::nullopt)};
 }
 
+// x * factors, where `factors` has the rank of `x` and broadcasts to it.
 inline Tensor times(const Tensor& x, const Tensor& factors) {
   return one_member(x)
       .weighted_by(factors.unsqueeze(0))
@@ -89,6 +95,7 @@ inline Tensor times(const Tensor& x, const Tensor& factors) {
       .squeeze(0);
 }
 
+// a * b, summed over the dimensions in which `shape` has size 1 or that it leaves off.
 inline Tensor summed_products(const Tensor& a, const Tensor& b, Shape shape, ScalarType type) {
   shape.insert(shape.begin(), 1);
   return one_member(a).dots(a.unsqueeze(0), b.unsqueeze(0), shape, type).squeeze(0);
@@ -103,7 +110,7 @@ Tensor add_parts(bool has_first, bool has_second, ScalarType type, const First& 
   return rounded(first(working_type(type)).add(second(working_type(type))), type);
 }
 
-// The rule of every operator that is Linear::collect() of its rows.
+// The rule for every operator whose result is Linear::collect() of its rows.
 struct CollectRule {
   static constexpr const char* kName = "ReduceGroupsBackward";
   Input x;

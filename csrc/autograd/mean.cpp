@@ -21,7 +21,7 @@ struct MeanRule {
     const Tensor gradient = call.as_groups(gradients[0]);
     const ScalarType type = clouds.points.type;
     if (call.mask) return {call.as_points(call.mean().spread(gradient, call.shape, type))};
-    // All rows get the same gradient, so a view will do.
+    // All rows get the same gradient, so an expanded view is enough.
     return {
         call.as_points(call.over_count(gradient, type).unsqueeze(-2).expand_symint(call.shape))};
   }

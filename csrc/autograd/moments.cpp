@@ -1,5 +1,5 @@
-// The derivatives of _transform and _quadratic, which are the higher ones of a covariance. The
-// first is the second's gradient in the rows.
+// The derivatives of _transform and _quadratic, which are the higher derivatives of a covariance.
+// _transform is the gradient of _quadratic with respect to the rows.
 #include "autograd/moments.h"
 
 #include <ATen/ops/zeros_like.h>
@@ -18,8 +18,8 @@ struct MomentInputs {
   auto fields() { return std::tie(x, center, matrix, shift); }
 };
 
-// The values of those inputs, and the grouping.
-struct MomentMap {
+// The values of the MomentInputs, and the grouping.
+struct MomentValues {
   Linear sum;
   Tensor x;
   Tensor center;
@@ -33,8 +33,8 @@ struct MomentMap {
     return transformed(sum.of_members(), as_members(sum, x), center, matrix, shift, at::kDouble);
   }
 
-  // The same map with the inputs' tangents in place of their values.
-  MomentMap tangents(const MomentInputs& inputs) const {
+  // A copy that holds the inputs' tangents in place of their values.
+  MomentValues tangents(const MomentInputs& inputs) const {
     const auto or_zeros = [](const Input& input, const Tensor& like) {
       return input.tangent.defined() ? input.tangent : at::zeros_like(like);
     };
@@ -47,34 +47,35 @@ struct TransformRule {
   static constexpr const char* kName = "ReduceTransformBackward";
   MomentInputs inputs;
   Input weights;
-  MomentMap map;
+  MomentValues values;
 
-  auto fields() { return std::tie(inputs, weights, map); }
+  auto fields() { return std::tie(inputs, weights, values); }
 
   Tensors backward(const Tensors& gradients) const {
-    const Tensor members = as_members(map.sum, gradients[0]);
-    const Tensor total = map.sum.collect(gradients[0], at::kDouble);
-    const Tensor offsets = weighed(offsets_of(map.sum, map.x, map.center), map.sum.weights);
-    Tensors results{transformed(map.sum, gradients[0], at::zeros_like(map.center), map.matrix,
-                                std::nullopt, inputs.x.type),
-                    total.unsqueeze(-1).mul(plus_transpose(map.matrix)).sum(-2).neg(),
-                    plus_transpose(cross_products(map.sum, offsets, members)),
+    const Tensor members = as_members(values.sum, gradients[0]);
+    const Tensor total = values.sum.collect(gradients[0], at::kDouble);
+    const Tensor offsets =
+        weighed(offsets_of(values.sum, values.x, values.center), values.sum.weights);
+    Tensors results{transformed(values.sum, gradients[0], at::zeros_like(values.center),
+                                values.matrix, std::nullopt, inputs.x.type),
+                    total.unsqueeze(-1).mul(plus_transpose(values.matrix)).sum(-2).neg(),
+                    plus_transpose(cross_products(values.sum, offsets, members)),
                     inputs.shift.is_wanted ? total : Tensor()};
-    if (weights.is_wanted) results.push_back(map.slopes().mul(members).sum(-1));
+    if (weights.is_wanted) results.push_back(values.slopes().mul(members).sum(-1));
     return results;
   }
 
   Tensors jvp(const Tensors& outputs) const {
-    const MomentMap tangents = map.tangents(inputs);
-    Tensor moved =
-        transformed(map.sum, tangents.x, tangents.center, map.matrix, tangents.shift, at::kDouble)
-            .add(transformed(map.sum, map.x, map.center, tangents.matrix, std::nullopt,
-                             at::kDouble));
+    const MomentValues tangents = values.tangents(inputs);
+    Tensor tangent = transformed(values.sum, tangents.x, tangents.center, values.matrix,
+                                 tangents.shift, at::kDouble)
+                         .add(transformed(values.sum, values.x, values.center, tangents.matrix,
+                                          std::nullopt, at::kDouble));
     if (weights.tangent.defined()) {
-      moved = moved.add(transformed(map.sum.weighted_by(weights.tangent), map.x, map.center,
-                                    map.matrix, map.shift, at::kDouble));
+      tangent = tangent.add(transformed(values.sum.weighted_by(weights.tangent), values.x,
+                                        values.center, values.matrix, values.shift, at::kDouble));
     }
-    return {rounded(moved, outputs[0].scalar_type())};
+    return {rounded(tangent, outputs[0].scalar_type())};
   }
 };
 
@@ -82,28 +83,28 @@ struct QuadraticRule {
   static constexpr const char* kName = "ReduceQuadraticBackward";
   MomentInputs inputs;
   Input constant;
-  MomentMap map;
+  MomentValues values;
 
-  auto fields() { return std::tie(inputs, constant, map); }
+  auto fields() { return std::tie(inputs, constant, values); }
 
   Tensors backward(const Tensors& gradients) const {
-    const Linear members = map.sum.of_members().weighted_by(gradients[0]);
-    const Tensor offsets = offsets_of(map.sum, map.x, map.center);
-    Tensors results{transformed(map.sum.weighted_by(gradients[0]), map.x, map.center, map.matrix,
-                                map.shift, inputs.x.type),
-                    members.collect(map.slopes(), at::kDouble).neg(),
-                    cross_products(map.sum, weighed(offsets, gradients[0]), offsets),
+    const Linear members = values.sum.of_members().weighted_by(gradients[0]);
+    const Tensor offsets = offsets_of(values.sum, values.x, values.center);
+    Tensors results{transformed(values.sum.weighted_by(gradients[0]), values.x, values.center,
+                                values.matrix, values.shift, inputs.x.type),
+                    members.collect(values.slopes(), at::kDouble).neg(),
+                    cross_products(values.sum, weighed(offsets, gradients[0]), offsets),
                     inputs.shift.is_wanted ? members.collect(offsets, at::kDouble) : Tensor()};
     if (constant.is_wanted)
-      results.push_back(members.total_of(gradients[0], map.x.dim()).squeeze(-1));
+      results.push_back(members.total_of(gradients[0], values.x.dim()).squeeze(-1));
     return results;
   }
 
   Tensors jvp(const Tensors& outputs) const {
-    const MomentMap tangents = map.tangents(inputs);
+    const MomentValues tangents = values.tangents(inputs);
     const Tensor by_rows =
-        map.slopes().mul(offsets_of(map.sum, tangents.x, tangents.center)).sum(-1);
-    return {rounded(by_rows.add(quadratic_of(map.sum, map.x, map.center, tangents.matrix,
+        values.slopes().mul(offsets_of(values.sum, tangents.x, tangents.center)).sum(-1);
+    return {rounded(by_rows.add(quadratic_of(values.sum, values.x, values.center, tangents.matrix,
                                              tangents.shift, constant.tangent, at::kDouble)),
                     outputs[0].scalar_type())};
   }

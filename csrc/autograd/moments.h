@@ -1,4 +1,5 @@
-// Rows about their groups' centers, in float64, for the derivatives of covariances.
+// Float64 operations on the offsets of rows from their groups' centers, for the derivatives of
+// covariances.
 #pragma once
 
 #include <ATen/ops/stack.h>
@@ -17,7 +18,8 @@ inline Tensor weighed(const Tensor& x, const OptionalTensor& weights) {
   return is_given(weights) ? times(x, weights->unsqueeze(-1)) : x;
 }
 
-// Source rows as members. With an order, only forward mode and higher derivatives make this copy.
+// Gathers the source rows `x` into a row for each member. With an `order` this is a copy, which
+// only forward mode and higher derivatives need.
 inline Tensor as_members(const Linear& sum, const Tensor& x) {
   return sum.lists.order ? kGather->call(x, sum.lists.order_of_kept(), 0) : x;
 }
@@ -28,7 +30,7 @@ inline Tensor offsets_of(const Linear& sum, const Tensor& x, const Tensor& cente
   return members.sub(sum.of_members().spread(center, members.sym_sizes(), at::kDouble));
 }
 
-// The exact aᵀb over each group's members.
+// For each group, the matrix aᵀb over its members, with exact sums.
 inline Tensor cross_products(const Linear& sum, const Tensor& a, const Tensor& b) {
   Tensors rows;
   for (const Tensor& column : a.unbind(-1))

@@ -1,3 +1,5 @@
+// The one autograd node that runs every rule, in eager and compiled autograd, and the setting of
+// tangents in forward mode.
 #include "autograd/rule.h"
 
 #include <torch/csrc/autograd/functions/utils.h>
@@ -38,7 +40,8 @@ class RuleNode final : public engine::Node {
  public:
   RuleNode(const ErasedRule& rule, Saved call) : rule_(rule), call_(std::move(call)) {}
 
-  // Once the outputs have this node, and their tangents.
+  // Call this only after the outputs have this node as their grad_fn and have their tangents, since
+  // a SavedVariable records both.
   void save(const Tensors& tensors, const Tensors& outputs) {
     for (const Tensor& tensor : tensors) {
       are_outputs_.push_back(is_among(tensor, outputs));
@@ -67,8 +70,9 @@ class RuleNode final : public engine::Node {
     arguments.collect(call_.types);
   }
 
-  // The graph gets a call of the rule, with what varies between runs as its arguments. The rest is
-  // in the cache's key, and so can be bound.
+  // Records a call of the rule in compiled autograd's graph. The tensors and shapes vary between
+  // runs, so they are the call's arguments. Everything else is part of the cache key, and so can be
+  // bound into the function as constants.
   Tensors apply_with_saved(const Tensors& gradients, compiler::SwapSavedVariables& swap) override {
     swap.before(variables_);
     swap.before(call_.shapes);
@@ -112,12 +116,13 @@ class RuleNode final : public engine::Node {
   }
 
   const ErasedRule& rule_;
-  Saved call_;  // without its tensors
+  Saved call_;  // without its tensors, which are in variables_
   std::vector<engine::SavedVariable> variables_;
   std::vector<bool> are_outputs_;
 };
 
-// `saved` comes without its tensors.
+// Runs the rule's JVP and gives `outputs` their tangents. `saved.tensors` is empty on entry, and is
+// filled with the primals of `tensors`.
 void set_tangents(const ErasedRule& rule, Saved saved, const Tensors& tensors,
                   const Tensors& inputs, const Tensors& outputs) {
   for (const Tensor& tensor : tensors)

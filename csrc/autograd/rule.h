@@ -1,5 +1,6 @@
-// Joins an operator's derivatives to autograd the way torch's own operators do, which is the one
-// way that serves backward mode, forward mode, torch.func and compiled autograd alike.
+// Connects an operator's derivatives to autograd with a node and tangents, as torch's built-in
+// operators do. No other way serves backward mode, forward mode, torch.func and compiled autograd
+// alike.
 #pragma once
 
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -25,18 +26,19 @@ inline bool needs_derivative(const OptionalTensor& tensor) {
   return tensor && needs_derivative(*tensor);
 }
 
-// Saves `tensor` only for the derivative of `other`.
+// Returns `tensor` if `other` needs a derivative, and else nothing. A rule uses this to avoid
+// saving a tensor that only the derivative with respect to `other` would read.
 inline OptionalTensor for_sake_of(const OptionalTensor& other, const OptionalTensor& tensor) {
   return needs_derivative(other) ? tensor : std::nullopt;
 }
 
-// Either may be undefined.
+// a + b, where an undefined tensor stands for zeros.
 inline Tensor plus(const Tensor& a, const Tensor& b) {
   if (!a.defined()) return b;
   return b.defined() ? a.add(b) : a;
 }
 
-// A rule without its C++ type, so that one kind of autograd node serves all rules.
+// A rule with its C++ type erased, so that one class of autograd node serves all rules.
 struct ErasedRule {
   const char* name;
   Tensors (*backward)(const Saved& saved, const Tensors& gradients);
@@ -53,8 +55,9 @@ void attach_erased(const ErasedRule& rule, Saved saved, const Tensors& inputs,
 //   backward(gradients)  a gradient for each Input, in the order of fields()
 //   jvp(outputs)         a tangent for each output
 //
-// Both directions are written with differentiable operators, so they nest. An undefined tensor
-// stands for zeros. At least one of the gradients, or of the inputs' tangents, is defined.
+// backward() and jvp() are written with differentiable operators, so they can be differentiated
+// again. An undefined tensor stands for zeros. At least one of the gradients, or of the inputs'
+// tangents, is defined.
 template <class Rule>
 void attach(Rule rule, const Tensors& outputs) {
   bool is_needed = false;
@@ -74,7 +77,8 @@ void attach(Rule rule, const Tensors& outputs) {
   attach_erased(kErased, std::move(writer.saved), writer.inputs, outputs);
 }
 
-// The one operator that `kKernel` serves, to be called through the dispatcher.
+// Calls the operator `name` through the dispatcher. `kKernel` is the operator's kernel, and gives
+// the signature. The handle is cached for each kernel, so a kernel must serve only one operator.
 template <auto& kKernel>
 struct Operator {
   const char* name;

@@ -12,15 +12,18 @@ namespace reduce::autograd {
 using Tensors = std::vector<Tensor>;
 using Shape = std::vector<c10::SymInt>;
 
-// A differentiable argument of a call. Its values are not kept: a rule that needs them also has the
-// tensor in another field.
+// A differentiable argument of a call. The argument's values are not saved, so a rule that needs
+// them must also hold the tensor in another field.
 struct Input {
   Input() = default;
-  // These two are implicit, so that a rule is initialised with the operator's arguments.
+  // These two constructors are implicit, so that a rule can be initialised directly with the
+  // operator's arguments.
   Input(Tensor tensor) : argument(std::move(tensor)) {}
   Input(const OptionalTensor& tensor) : argument(tensor.value_or(Tensor())) {}
 
-  Tensor argument;  // Only attach() reads this field, and it sets the others.
+  // `argument` is set only until the rule is attached. The other fields are set only in the
+  // restored rule on which backward() or jvp() runs.
+  Tensor argument;
   Shape shape;
   ScalarType type = at::kFloat;
   bool is_wanted = false;  // in backward mode
@@ -29,7 +32,8 @@ struct Input {
   OptionalType type_if_wanted() const { return is_wanted ? OptionalType(type) : std::nullopt; }
 };
 
-// Calls `visit` on each field that `rule.fields()` lists, and on those of the structs among them.
+// Calls `visit` on each field that `rule.fields()` lists. A field that has a fields() method too is
+// visited field by field.
 template <class Struct, class Visit>
 void for_each_field(Struct& rule, Visit&& visit) {
   if constexpr (requires { rule.fields(); }) {
@@ -39,20 +43,21 @@ void for_each_field(Struct& rule, Visit&& visit) {
   }
 }
 
-// A rule's fields by kind. Hooks, checkpointing and the check for in-place changes see `tensors`.
-// Compiled autograd lets `tensors` and `shapes` vary between runs, and keys its cache on the rest.
+// A rule's fields, sorted into flat lists. Saved-tensor hooks, checkpointing and the check for
+// in-place changes see `tensors`. Compiled autograd lets `tensors` and `shapes` vary between runs,
+// and keys its cache on the rest.
 struct Saved {
   Tensors tensors;
   std::vector<Shape> shapes;
   std::vector<int64_t> options;
-  // These have an entry for each Input, but `wanted` only in backward mode and `tangents` only in
-  // forward mode.
+  // The next three lists have an entry for each Input. But `wanted` is filled only in backward
+  // mode, and `tangents` only in forward mode.
   std::vector<ScalarType> types;
   std::vector<bool> wanted;
   Tensors tangents;
 };
 
-// Appends each field that it visits.
+// Appends each field that it visits to `saved`, and each Input's tensor to `inputs`.
 struct FieldWriter {
   Saved saved;
   Tensors inputs;
@@ -101,7 +106,7 @@ class FieldReader {
 
  private:
   const Saved& saved_;
-  // How many of each kind have been read.
+  // How many entries of each list have been read.
   size_t inputs_ = 0;
   size_t tensors_ = 0;
   size_t shapes_ = 0;

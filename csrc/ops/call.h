@@ -11,7 +11,8 @@
 
 namespace reduce::ops {
 
-// A tensor this large often has fresh pages, whose faults take longer than a backward pass.
+// A CPU tensor of this size often gets freshly mapped memory. Without huge pages, its page faults
+// take longer than a backward pass does.
 inline constexpr size_t kMinHugeBytes = size_t{4} << 20;
 
 inline void ask_for_huge_pages(const Tensor& fresh) {
@@ -28,7 +29,8 @@ inline Tensor new_result(const Tensor& like, c10::SymIntArrayRef shape, ScalarTy
   return result;
 }
 
-// `reduce` is a checked name, and `result` takes what it names.
+// The outputs of a job that writes the reduction named `reduce` to `result`. The caller has checked
+// the name.
 inline Outputs outputs_for(std::string_view reduce, const Tensor& result, uint64_t fill) {
   Outputs outputs{.result_dtype = *dtype_of(result.scalar_type()), .fill = fill};
   if (reduce == "min" || reduce == "max") {
@@ -53,7 +55,8 @@ class Call {
 
   Job job;
 
-  // `points` is [batch..., N, C], or [N] for one column.
+  // Makes `points` the job's values, with a padded group for each cloud. `points` is
+  // [batch..., N, C], or [N] for one column.
   void read_values(const Tensor& points) {
     const int64_t batch_dims = row_dim(points);
     job.groups = c10::multiply_integers(points.sizes().slice(0, batch_dims));
@@ -64,6 +67,8 @@ class Call {
     if (job.rows <= 1) job.values.row_stride = job.columns * job.values.column_stride;
   }
 
+  // Describes the rows of `tensor`, whose first `batch_dims` dimensions number the groups. If no
+  // single stride steps through the groups, the array gets a table of their offsets.
   RowArray row_array(const Tensor& tensor, int64_t batch_dims) {
     RowArray array{tensor.const_data_ptr(), *dtype_of(tensor.scalar_type()),
                    tensor.stride(batch_dims)};
@@ -80,19 +85,20 @@ class Call {
     return array;
   }
 
-  // The reference holds until the next call.
+  // Keeps `tensor` alive as long as this object. The returned reference is valid only until the
+  // next keep().
   const Tensor& keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
 
   c10::Device device() const { return device_; }
 
-  // Memory on the device that lives as long as the call. It is not cleared.
+  // Uninitialised device memory that lives as long as this object.
   template <class T>
   T* scratch(int64_t count) {
     const auto options = at::TensorOptions(device_).dtype(at::kByte);
     return static_cast<T*>(keep(at::empty({count, sizeof(T)}, options)).mutable_data_ptr());
   }
 
-  // Sets a byte for each row of padded groups to whether the job keeps it.
+  // For padded groups: writes a byte for each row, which is 1 if the job keeps the row and else 0.
   void mark_kept_rows(uint8_t* marks) const {
     elementwise({job, {}, 1, 1},
                 MarkKept{{{job.values}}, job.skip_nonfinite ? job.columns : 0, marks});

@@ -1,4 +1,5 @@
-// center and normalize, and the map behind the derivatives of normalize.
+// The operators center and normalize, and the elementwise operation that the derivatives of
+// normalize use.
 #include "ops/clouds.h"
 #include "ops/grouped.h"
 #include "ops/library.h"
@@ -15,6 +16,8 @@ struct Centered {
   FourTensors all() const { return {points, centroid, radius, farthest}; }
 };
 
+// How much to do after centering. To scale is to divide by the cloud's radius, to mark is to flag
+// the points that lie at the radius, and to widen is to scale but return the radius as float32.
 enum class Steps : uint8_t { kCenter, kScale, kScaleAndMark, kWidenAndMark };
 
 Centered center_clouds(Steps steps, const Tensor& points, const OptionalTensor& lengths,
@@ -39,7 +42,7 @@ Centered center_clouds(Steps steps, const Tensor& points, const OptionalTensor& 
   const Outputs outputs = outputs_for("mean", results.centroid, checks.fill_bits({}, type));
   Job& job = clouds.job;
   if (!job.has_results()) {
-    clouds.reduce(outputs);  // It checks the lengths.
+    clouds.reduce(outputs);  // There is nothing to compute, but the job checks the lengths.
     if (results.radius.defined()) results.radius.zero_();
     if (results.farthest.defined()) results.farthest.zero_();
     return results;

@@ -14,21 +14,22 @@ inline bool holds(const c10::SymBool& condition) {
   return condition.expect_true(__FILE__, __LINE__);
 }
 
-// Prints as Python spells it: torch.float32.
+// Prints a ScalarType as Python spells it, such as torch.float32.
 struct TypeName {
   ScalarType type;
 };
 
 inline std::ostream& operator<<(std::ostream& stream, TypeName name) {
-  // TorchScript passes any integer as a type.
+  // TorchScript lets any integer through as a ScalarType, so the value may name no type.
   const auto number = static_cast<int>(name.type);
   if (number < 0 || name.type >= ScalarType::Undefined) return stream << number;
   return stream << "torch." << c10::getDtypeNames(name.type).first;
 }
 
-// Empty for a type that no kernel reads.
+// Converts torch's ScalarType to the kernels' DType. The result is empty if no kernel reads that
+// type.
 inline std::optional<DType> dtype_of(ScalarType type) {
-  // In the order of Kind.
+  // The entries are in the order of DType's enumerators.
   constexpr std::array kTypes{at::kHalf, at::kBFloat16, at::kFloat,  at::kDouble, at::kBool,
                               at::kByte, at::kChar,     at::kUInt16, at::kShort,  at::kUInt32,
                               at::kInt,  at::kUInt64,   at::kLong};
@@ -37,8 +38,8 @@ inline std::optional<DType> dtype_of(ScalarType type) {
 }
 
 inline bool is_float_type(ScalarType type) {
-  const std::optional<DType> dtype = dtype_of(type);
-  return dtype && is_float(*dtype);
+  const std::optional<DType> kernel_dtype = dtype_of(type);
+  return kernel_dtype && is_float(*kernel_dtype);
 }
 
 // `list` is contiguous, and int32 or int64.
@@ -46,7 +47,8 @@ inline IndexArray index_array(const Tensor& list) {
   return {list.const_data_ptr(), list.scalar_type() == at::kLong};
 }
 
-// The checks of one call. Each names the operator and the argument.
+// The argument checks of one operator call. Each error message names the operator and the argument.
+// `input` is the main tensor argument, whose device the other tensors must share.
 class Checks {
  public:
   Checks(const char* op, const char* input_name, const Tensor& input)
@@ -131,7 +133,8 @@ class Checks {
             sizes);
   }
 
-  // Checks `reduce`, the input's type and `dtype`. `advice` ends the message for a bad `dtype`.
+  // Returns the type of the result, after checking `reduce`, the input's type, and the operator's
+  // optional `dtype` argument. `advice` is appended to the message for a bad `dtype`.
   ScalarType result_type(std::string_view reduce, OptionalType dtype,
                          const char* advice = "") const {
     require(reduce == "sum" || reduce == "mean" || is_extreme(reduce) || reduce == "mode",
@@ -153,20 +156,22 @@ class Checks {
     return integer_sum ? at::kLong : input;
   }
 
-  // The bits of `fill` in the result type. If there is none, it is NaN, or 0 for integers.
+  // The bits of `fill` in the result's `type`. The default fill is NaN for floats and 0 for
+  // integers.
   uint64_t fill_bits(const OptionalScalar& fill, ScalarType type) const {
-    const DType dtype = *dtype_of(type);
-    if (!fill) return is_float(dtype) ? format_of(dtype).nan() : 0;
+    const DType kernel_dtype = *dtype_of(type);
+    if (!fill) return is_float(kernel_dtype) ? format_of(kernel_dtype).nan() : 0;
     require(!fill->isComplex(), "fill must be a real number, but is ", *fill);
-    if (fill->isSymbolic()) return 0;  // Only tracing passes one, and it runs no kernel.
+    // A symbolic fill occurs only in tracing, which runs no kernel.
+    if (fill->isSymbolic()) return 0;
     const cpu::DefaultFloatMode mode;
     const bool is_whole = !fill->isFloatingPoint();
     bool negative = fill->toDouble() < 0;
     uint64_t magnitude = 0;
     if (is_whole) magnitude = negative ? magnitude_of(fill->toLong()) : fill->toUInt64();
-    if (is_float(dtype)) {
-      const Format format = format_of(dtype);
-      if (!is_whole) return round_to(fill->toDouble(), dtype);
+    if (is_float(kernel_dtype)) {
+      const Format format = format_of(kernel_dtype);
+      if (!is_whole) return round_to(fill->toDouble(), kernel_dtype);
       return format.sign(negative) | round_magnitude(magnitude, 0, false, format);
     }
     bool fits = true;
@@ -178,14 +183,16 @@ class Checks {
     }
     const bool is_signed = type != at::kBool && c10::isSignedType(type);
     const uint64_t most =
-        type == at::kBool ? 1 : UINT64_MAX >> (64 - 8 * size_of(dtype) + (is_signed ? 1 : 0));
+        type == at::kBool ? 1
+                          : UINT64_MAX >> (64 - 8 * size_of(kernel_dtype) + (is_signed ? 1 : 0));
     fits = fits && (negative ? is_signed && magnitude <= most + 1 : magnitude <= most);
     require(fits, "fill must fit the result type, ", TypeName{type}, ", but is ", *fill);
     return negative ? 0 - magnitude : magnitude;
   }
 
-  // Each entry of a contiguous list lies in [least, most], where `least` is 0 or INT64_MIN. CUDA's
-  // kernels check their own lists. An entry is exempt where `index` is negative.
+  // Checks that each entry of a contiguous list lies in [least, most], where `least` is 0 or
+  // INT64_MIN. `limit` tells the user what `most` stands for. Entry i is exempt if index[i] is
+  // negative. Only CPU tensors are checked here, since CUDA kernels check lists on the device.
   void entries(const char* name, const Tensor& tensor, int64_t least, int64_t most,
                const char* limit, IndexArray index = {}) const {
     const std::optional<int64_t> i = first_outside(tensor, least, most, index);
@@ -194,7 +201,8 @@ class Checks {
             least == INT64_MIN ? "be at most " : "lie in 0..", most, " (", limit, ")");
   }
 
-  // A contiguous `index` as a grouping, with its entries checked in the same way.
+  // Returns the grouping that a contiguous `index` defines. On the CPU, it checks that every entry
+  // is below `groups` and, if `is_strict`, that none is negative.
   Groups index_groups(const Tensor& index, int64_t groups, bool is_strict,
                       const char* limit) const {
     const Groups checked{groups, index.numel(), index_array(index), GroupLayout::kIndex, is_strict};
@@ -209,8 +217,10 @@ class Checks {
     return checked;
   }
 
-  // No groups is nearly always `dim=0` by habit. That is worth a wait, since an assertion on the
-  // device would leave CUDA unusable for the rest of the process.
+  // Calls index_groups() for an operator with a `num_groups` argument. A value of 0 nearly always
+  // means that the user passed `dim=0` there by habit. For that mistake it is worth waiting for a
+  // copy of the index on the host, since an assertion on the device would leave CUDA unusable for
+  // the rest of the process.
   Groups group_entries(const Tensor& index, int64_t groups, bool is_strict = false) const {
     const char* limit = "num_groups - 1; the third argument is not dim";
     if (groups == 0 && index.is_cuda() && !is_capturing(index.device()))
@@ -218,7 +228,7 @@ class Checks {
     return index_groups(index, groups, is_strict, limit);
   }
 
-  void rising(const Tensor& ptr) const {
+  void non_decreasing(const Tensor& ptr) const {
     if (!ptr.is_cpu()) return;
     index_array(ptr).visit([&](const auto* offsets) {
       const int64_t fall = std::is_sorted_until(offsets, offsets + ptr.numel()) - offsets;
@@ -236,7 +246,10 @@ class Checks {
     if (!list.is_cpu()) return std::nullopt;
     const int64_t count = list.numel();
     const int64_t i = index_array(list).visit([&](const auto* entry) -> int64_t {
-      // A pass with no branch vectorises. It raises a false alarm only near INT64_MIN.
+      // This first pass has no branches, so it vectorises. It collects the sign bits of most -
+      // entry, computed as most + 1 + ~entry, and of the entry itself if `least` is 0. So an entry
+      // out of range always sets the sign bit. A valid entry sets the bit only if it is so near
+      // INT64_MIN that the difference wraps, and the second pass then accepts the entry.
       const int64_t below_zero = least == 0 ? -1 : 0;
       int64_t signs = 0;
       for (int64_t k = 0; k < count; ++k)

@@ -10,7 +10,7 @@
 namespace reduce::ops {
 namespace {
 
-// Makes `precise` too, unless it is null.
+// Unless `precise` is null, it receives the same mean rounded to float64.
 Tensor find_mean(const Tensor& points, const OptionalTensor& lengths, const OptionalTensor& mask,
                  const OptionalTensor& weights, bool skip_nonfinite, bool keepdim,
                  const OptionalScalar& fill, OptionalType dtype, Tensor* precise) {
@@ -104,7 +104,7 @@ Tensor finish(const Tensor& state, std::string_view reduce, ScalarType dtype) {
   checks.require(state.dim() >= 1 && holds(state.sym_size(-1).sym_eq(kStateWords)),
                  "state must have shape [..., ", kStateWords, "], but has shape ",
                  state.sym_sizes());
-  reduce = usual_name(reduce);
+  reduce = canonical_name(reduce);
   checks.require(reduce == "sum" || reduce == "mean", R"(reduce must be "sum" or "mean", but is ")",
                  reduce, "\"");
   checks.result_type("mean", dtype);

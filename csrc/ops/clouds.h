@@ -1,11 +1,12 @@
-// [..., N, C] points and the ways to choose among them, checked.
+// Checks [..., N, C] clouds and the arguments that select or weight their points, and makes a job
+// of them.
 #pragma once
 
 #include "ops/call.h"
 
 namespace reduce::ops {
 
-// Meta tensors get no job.
+// For meta tensors the constructor only checks the arguments, and leaves the job empty.
 class Clouds : public Call {
  public:
   Clouds(const Checks& checks, const Tensor& points, const OptionalTensor& lengths,

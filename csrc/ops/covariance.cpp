@@ -1,4 +1,4 @@
-// The covariances of clouds and of groups, and the maps behind their gradients.
+// The covariances of clouds and of groups, and the elementwise operations that their gradients use.
 #include "job/strided_view.h"
 #include "ops/clouds.h"
 #include "ops/grouped.h"
@@ -7,19 +7,22 @@
 namespace reduce::ops {
 namespace {
 
-// For float weights and a correction. The call's job is the one for the means.
+// Computes the means and covariances for float (reliability) weights and a nonzero correction. The
+// call's job must already describe the means, and `matrices` describes the covariances.
 void divide_by_reliability(Call& call, Outputs matrices) {
   Job& job = call.job;
   matrices.divide_by = DivideBy::kReliability;
   if (!job.weight_summary) find_weight_ranges(call);
   if (has_narrow_products(job)) {
-    // These products are exact at any scale, so the loops for their means may ignore the summary.
+    // The float64 product of a narrow weight and a narrow value is exact whatever the weights'
+    // scale, so the loops that find the means may ignore job.weight_summary.
     find_weight_sums(call, nullptr);
     return run_on(call.device(), [&](Backend& backend) { backend.covariance(job, matrices); });
   }
-  // A rounded product can put the mean a last place from a point that has nearly all the weight,
-  // and the tiny divisor would magnify that offset. So the center is the mean under weights that
-  // are divided by the largest, whose product is then exact.
+  // If one point has nearly all the weight, rounding its product with that weight can put the mean
+  // an ulp away from the point, and the tiny divisor would magnify that offset. So the covariance
+  // is centered on a second mean, whose weights are divided by the largest weight. The heavy point
+  // then has weight 1, and its product is exact.
   Job centers = job;
   auto* ratios = call.scratch<double>(job.row_lists() * job.rows);
   centers.weights = {
@@ -35,7 +38,8 @@ void divide_by_reliability(Call& call, Outputs matrices) {
   call.reduce_other(job.about_means(matrices));
 }
 
-// The rest of a call whose rows are read, and whose weights are. `shape` is that of the means.
+// The part that covariance() and group_covariance() share. The call's job already has its values
+// and weights. `shape` is the shape of the means.
 TensorPair find_covariance(const Checks& checks, Call& call, Sizes shape, int64_t correction,
                            bool is_weighted, const OptionalScalar& fill, OptionalType dtype) {
   const Tensor& x = checks.input();
@@ -72,7 +76,7 @@ TensorPair find_covariance(const Checks& checks, Call& call, Sizes shape, int64_
   return {means, matrices};
 }
 
-// The arguments that both maps take, checked.
+// Checks and holds the arguments that transform() and quadratic() have in common.
 class MomentsCall : public Grouped {
  public:
   MomentsCall(const Checks& checks, const Lists& lists, const Tensor& center, const Tensor& matrix,
@@ -108,7 +112,8 @@ Lists lists_for(int64_t form, const OptionalTensor& list, const OptionalTensor& 
   return {form, list, order, center.dim() > 0 ? center.sym_size(0) : 0};
 }
 
-// The sort that sums members by their source takes more memory than this many of their columns.
+// With an `order`, transform() stores the members' rows this many columns at a time, to save
+// memory. The sort that then sums the members by source row takes more memory than such a piece.
 constexpr int64_t kPieceColumns = 4;
 
 }  // namespace
@@ -173,7 +178,7 @@ Tensor transform(const Tensor& x, int64_t form, const OptionalTensor& list,
     store(result);
     return result;
   }
-  // A source row may be read by many members, so it gets the exact sum of their rows.
+  // Many members may read one source row, so that row gets the exact sum of the members' results.
   const Lists by_source = by_index(lists.order_of_kept(), x.size(0), std::nullopt);
   for (; formula.first_column < formula.columns; formula.first_column += kPieceColumns) {
     const int64_t width = min(kPieceColumns, formula.columns - formula.first_column);

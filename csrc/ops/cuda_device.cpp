@@ -1,4 +1,4 @@
-// The torch side of CUDA: its device guard, current stream and caching allocator.
+// Connects the CUDA backend to torch's device guard, current stream and caching allocator.
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
@@ -9,8 +9,8 @@
 
 namespace reduce::ops {
 
-// Scratch is taken anew for each call. A workspace kept per stream would be shared by all graphs
-// captured on that stream, which may then be replayed at once.
+// Each call allocates new scratch memory. A workspace kept per stream would be shared by all graphs
+// captured on that stream, and those graphs may be replayed concurrently.
 void run_on_cuda(c10::Device device, BackendTask task) {
   namespace allocator = c10::cuda::CUDACachingAllocator;
   const c10::cuda::CUDAGuard guard(device);

@@ -1,3 +1,4 @@
+// Chooses the backend for a device, and connects the CPU backend to torch's thread pool.
 #include "ops/devices.h"
 
 #include <ATen/Parallel.h>
@@ -14,13 +15,14 @@
 namespace reduce::ops {
 namespace {
 
-// torch has already matched ATEN_CPU_CAPABILITY against its own build, but not against this CPU.
+// torch has checked ATEN_CPU_CAPABILITY against the instruction sets that it was built for, but not
+// against this CPU. So its answer is only an upper limit.
 const cpu::Loops& chosen_loops() {
   static const cpu::Loops& chosen = cpu::widest_loops(at::get_cpu_capability());
   return chosen;
 }
 
-// OpenMP has a pool for each thread that starts parallel work.
+// The flag is per thread because OpenMP has a pool for each thread that starts parallel work.
 thread_local bool has_used_pool = false;
 
 void launch_workers(int64_t workers, const std::function<void(int64_t)>& work) {
@@ -31,16 +33,20 @@ void launch_workers(int64_t workers, const std::function<void(int64_t)>& work) {
 }
 
 #ifdef _OPENMP
-// A forked child inherits GNU OpenMP's pool without its threads, and would wait for them for ever.
-// So the pool ends before each fork, and each process starts a new one when it next needs threads.
+// A forked child inherits GNU OpenMP's pool without the pool's threads, and would wait for them for
+// ever. So the pool is shut down before each fork, and each process starts a new pool when it next
+// needs threads.
 //
-// A process that was forked before this library was loaded may have inherited such a pool, and
-// ending that one would hang. It can have run on one thread only, and so is left alone.
-void end_pool() {
+// A process that was forked before this library was loaded may already have inherited a pool with
+// no threads, and shutting that pool down would hang. Such a process can only have been running
+// single-threaded. So the pool is left alone if OpenMP is limited to one thread and this library
+// has not used the pool.
+void shut_down_pool() {
   if (has_used_pool || omp_get_max_threads() > 1) omp_pause_resource_all(omp_pause_soft);
 }
 
-[[maybe_unused]] const int kEndsPoolBeforeFork = pthread_atfork(end_pool, nullptr, nullptr);
+[[maybe_unused]] const int kShutsDownPoolBeforeFork =
+    pthread_atfork(shut_down_pool, nullptr, nullptr);
 #endif
 
 }  // namespace

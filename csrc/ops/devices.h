@@ -1,3 +1,4 @@
+// Gives an operator the backend for its tensors' device.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -13,7 +14,8 @@ using BackendTask = c10::function_ref<void(Backend&)>;
 void run_on(c10::Device device, BackendTask task);
 void run_on_cuda(c10::Device device, BackendTask task);
 
-// Whether the device's current stream is recording a CUDA graph, so that nothing may wait for it.
+// Whether the device's current stream is capturing a CUDA graph. The host must not wait for such a
+// stream.
 bool is_capturing(c10::Device device);
 
 }  // namespace reduce::ops

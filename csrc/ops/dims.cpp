@@ -1,4 +1,4 @@
-// Sums and means over any dimensions of a view, read where it lies.
+// Sums and means over any dimensions of a tensor, which is read in place where its strides allow.
 #include "ops/dims.h"
 
 #include "ops/library.h"
@@ -7,17 +7,19 @@
 namespace reduce::ops {
 namespace {
 
-// Consecutive rows that take a good part of a cache line.
-constexpr int64_t kLineRows = 16;
+// This many consecutive rows fill a good part of a cache line.
+constexpr int64_t kCacheLineRows = 16;
 
 void run_nd(const Tensor& x, const NdLayout& nd_layout, const Outputs& outputs) {
   const Axis rows = nd_layout.rows.axis[0];
   const Axis first = nd_layout.outputs.axis[0];
-  // An output whose rows lie together gains nothing from being read beside the next, and is a group
-  // of its own. But a job that is not nested has only one stride for its groups.
+  // Usually the outputs' fastest axis becomes the job's columns, which are read side by side. That
+  // gains nothing if an output's rows lie closer together than adjacent outputs do, so each output
+  // then becomes a group with one column. If the rows have just one axis, this is done only when
+  // the outputs have one axis too, since a strided job has a single stride for its groups.
   const bool reads_alone =
       rows.size > 1 && rows.stride < first.stride &&
-      (nd_layout.rows.count > 1 ? rows.size >= kLineRows : nd_layout.outputs.count == 1);
+      (nd_layout.rows.count > 1 ? rows.size >= kCacheLineRows : nd_layout.outputs.count == 1);
   const Axis columns = reads_alone || first.size == 1 ? Axis{1, 1} : first;
   Call call(x.device());
   Job& job = call.job;
@@ -34,7 +36,8 @@ void run_nd(const Tensor& x, const NdLayout& nd_layout, const Outputs& outputs) 
   call.reduce(outputs);
 }
 
-// The result is contiguous, and has the other dimensions of `x` in their order.
+// `result` is contiguous, and has the dimensions of `x` that are not reduced, in their original
+// order.
 void fill_result(const Tensor& x, const Dims& dims, const Tensor& result, std::string_view reduce,
                  uint64_t fill) {
   if (x.numel() == 0 || (result.numel() == 1 && x.is_non_overlapping_and_dense())) {
@@ -59,7 +62,8 @@ void fill_result(const Tensor& x, const Dims& dims, const Tensor& result, std::s
   if (std::is_sorted(order.begin(), reduced))
     return run_nd(values, nd_layout, outputs_for(reduce, result, fill));
 
-  // Outputs go in the order of memory, so that neighbours read the same lines.
+  // The outputs are computed in the memory order of `x`, so that adjacent outputs read the same
+  // cache lines. They are then copied into the order of `result`.
   const Tensor permuted = result.view_symint(dims.result_shape(x.sym_sizes(), true)).permute(order);
   const Tensor outputs = new_result(x, permuted.sym_sizes(), result.scalar_type());
   run_nd(values, nd_layout, outputs_for(reduce, outputs, fill));

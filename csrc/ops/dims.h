@@ -8,7 +8,7 @@ namespace reduce::ops {
 // Which dimensions of a tensor are reduced.
 class Dims {
  public:
-  // All of them if `dim` is none. As in torch, a 0-d tensor takes 0 and -1.
+  // Without `dim`, all dimensions are reduced. As in torch, a 0-d tensor accepts 0 and -1.
   Dims(const Checks& checks, at::OptionalIntArrayRef dim)
       : is_reduced_(std::max<int64_t>(checks.input().dim(), 1), dim ? 0 : 1) {
     const auto rank = static_cast<int64_t>(is_reduced_.size());
@@ -25,7 +25,7 @@ class Dims {
 
   bool has(size_t d) const { return is_reduced_[d] != 0; }
 
-  // In rising order.
+  // The reduced dimensions, in increasing order.
   c10::DimVector list() const {
     c10::DimVector dims;
     for (int64_t d = 0; d < std::ssize(is_reduced_); ++d) {
@@ -46,7 +46,7 @@ class Dims {
   c10::DimVector is_reduced_;
 };
 
-// The "sum" or "mean" of checks.input() over `dims`, with `fill` if they are empty.
+// The "sum" or "mean" of checks.input() over `dims`. A reduction of no values gives `fill`.
 Tensor reduce_dims(const Checks& checks, const Dims& dims, bool keepdim, std::string_view reduce,
                    ScalarType type, uint64_t fill);
 

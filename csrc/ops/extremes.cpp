@@ -1,4 +1,4 @@
-// Minima and maxima with their ties or their winning rows.
+// The minima and maxima of groups, together with their ties or their arg-extremes.
 #include "ops/grouped.h"
 #include "ops/library.h"
 
@@ -10,7 +10,8 @@ Ties ties_in(const Tensor& bits, const Tensor& counts) {
           *dtype_of(counts.scalar_type())};
 }
 
-// The values, the ties if they are wanted, and the winning rows.
+// Returns the extremes, the tie bits if `wants_ties`, and the arg-extremes. Only the arg-extremes
+// have their tie bits set.
 TensorTriple with_arg_extremes(const Tensor& x, const Lists& lists, std::string_view reduce,
                                const at::Scalar& fill, bool wants_ties) {
   const Checks checks(reduce == "min" ? "group_min" : "group_max", "x", x);
@@ -33,7 +34,7 @@ TensorTriple with_arg_extremes(const Tensor& x, const Lists& lists, std::string_
   return {values, ties, indices};
 }
 
-// The values, their ties, and how many each has.
+// Returns the extremes, the tie bits, and the number of ties of each extreme.
 TensorTriple with_ties(const Tensor& x, const Lists& lists, std::string_view reduce,
                        const at::Scalar& fill, OptionalType dtype) {
   const Checks checks(lists.public_name(), "x", x);
@@ -45,26 +46,28 @@ TensorTriple with_ties(const Tensor& x, const Lists& lists, std::string_view red
   Tensor counts = new_result(x, grouped.groups_shape(), grouped.count_type());
   if (x.is_meta()) return {values, ties, counts};
 
-  // Values tie before they are rounded to another type.
-  const bool is_own = type == x.scalar_type();
-  if (!is_own) grouped.reduce_rows(x, {reduce, values, fill_bits});
-  const Tensor ends = is_own ? values : new_result(x, grouped.groups_shape(), x.scalar_type());
+  // Ties are found in the type of `x`, before any rounding. So a result of another type needs a
+  // reduction of its own.
+  const bool keeps_type = type == x.scalar_type();
+  if (!keeps_type) grouped.reduce_rows(x, {reduce, values, fill_bits});
+  const Tensor unrounded =
+      keeps_type ? values : new_result(x, grouped.groups_shape(), x.scalar_type());
   grouped.reduce_rows(x, {.reduce = reduce,
-                          .result = ends,
-                          .fill = is_own ? fill_bits : 0,
+                          .result = unrounded,
+                          .fill = keeps_type ? fill_bits : 0,
                           .ties = ties_in(ties, counts)});
   return {values, ties, counts};
 }
 
-TensorPair pick(const Tensor& x, const Lists& lists, std::string_view reduce,
-                const at::Scalar& fill) {
+TensorPair extremes_and_indices(const Tensor& x, const Lists& lists, std::string_view reduce,
+                                const at::Scalar& fill) {
   const auto [values, ties, indices] =
       with_arg_extremes(x, lists, reduce, fill, /*wants_ties=*/false);
   return {values, indices};
 }
 
-TensorTriple for_derivatives(const Tensor& x, const Lists& lists, std::string_view reduce,
-                             const at::Scalar& fill, OptionalType dtype, bool first) {
+TensorTriple extremes_for_derivatives(const Tensor& x, const Lists& lists, std::string_view reduce,
+                                      const at::Scalar& fill, OptionalType dtype, bool first) {
   Checks("_extremes", "x", x)
       .require(is_extreme(reduce) &&
                    (first ? !dtype && !lists.is(GroupLayout::kPadded) : x.is_floating_point()),
@@ -80,14 +83,14 @@ TensorTriple for_derivatives(const Tensor& x, const Lists& lists, std::string_vi
 TensorTriple extremes(const Tensor& x, int64_t form, const OptionalTensor& list,
                       const OptionalTensor& order, c10::SymInt num_groups, std::string_view reduce,
                       const at::Scalar& fill, OptionalType dtype, bool first) {
-  return for_derivatives(x, {form, list, order, num_groups}, reduce, fill, dtype, first);
+  return extremes_for_derivatives(x, {form, list, order, num_groups}, reduce, fill, dtype, first);
 }
 
 TensorTriple strict_extremes(const Tensor& x, int64_t form, const OptionalTensor& list,
                              c10::SymInt num_groups, std::string_view reduce, OptionalType dtype,
                              bool first) {
-  return for_derivatives(x, strictly({form, list, std::nullopt, num_groups}), reduce, 0, dtype,
-                         first);
+  return extremes_for_derivatives(x, strictly({form, list, std::nullopt, num_groups}), reduce, 0,
+                                  dtype, first);
 }
 
 TensorPair strict_group_extreme(const Tensor& x, const OptionalTensor& index,
@@ -95,41 +98,44 @@ TensorPair strict_group_extreme(const Tensor& x, const OptionalTensor& index,
                                 std::string_view reduce) {
   const char* name = "_strict_group_extreme";
   Checks(name, "x", x).require(is_extreme(reduce), R"(reduce must be "min" or "max")");
-  return pick(x, strictly(by_index_or_ptr(name, x, index, num_groups, ptr, std::nullopt)), reduce,
-              0);
+  return extremes_and_indices(
+      x, strictly(by_index_or_ptr(name, x, index, num_groups, ptr, std::nullopt)), reduce, 0);
 }
 
 TensorPair group_min(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,
                      const OptionalTensor& ptr, const OptionalTensor& order,
                      const at::Scalar& fill) {
-  return pick(x, by_index_or_ptr("group_min", x, index, num_groups, ptr, order), "min", fill);
+  return extremes_and_indices(x, by_index_or_ptr("group_min", x, index, num_groups, ptr, order),
+                              "min", fill);
 }
 
 TensorPair group_max(const Tensor& x, const OptionalTensor& index, OptionalSize num_groups,
                      const OptionalTensor& ptr, const OptionalTensor& order,
                      const at::Scalar& fill) {
-  return pick(x, by_index_or_ptr("group_max", x, index, num_groups, ptr, order), "max", fill);
+  return extremes_and_indices(x, by_index_or_ptr("group_max", x, index, num_groups, ptr, order),
+                              "max", fill);
 }
 
 // NOLINTEND(performance-unnecessary-value-param)
 
-TensorPair find_ties(const Tensor& points, const OptionalTensor& mask, const Tensor& end) {
+TensorPair find_ties(const Tensor& points, const OptionalTensor& mask, const Tensor& extreme) {
   const Checks checks("_find_ties", "points", points);
   checks.floats("points", points);
   Grouped grouped(checks, by_mask(mask), points.sym_sizes());
-  checks.typed("end", end, points.scalar_type(), grouped.groups_shape());
+  checks.typed("end", extreme, points.scalar_type(), grouped.groups_shape());
   Tensor bits = new_result(points, grouped.ties_shape(), at::kByte);
   Tensor counts = new_result(points, grouped.groups_shape(), grouped.count_type());
   if (points.is_meta()) return {bits, counts};
 
-  // A sum over the ties reads those of every row before it drops any.
+  // The kernel skips masked rows, but a later sum over the ties reads every row's bits before it
+  // applies the mask. So those bits must be initialised.
   if (is_given(mask)) bits.zero_();
   Job& job = grouped.job;
   grouped.read_rows(points);
   job.combine = Combine::kExtremes;
   job.result_dtype = job.values.dtype;
-  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): it is only read.
-  job.maximum = const_cast<void*>(grouped.keep(end.contiguous()).const_data_ptr());
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): find_ties only reads the extremes.
+  job.maximum = const_cast<void*>(grouped.keep(extreme.contiguous()).const_data_ptr());
   job.ties = ties_in(bits, counts);
   run_on(points.device(), [&](Backend& backend) { backend.find_ties(job); });
   return {bits, counts};

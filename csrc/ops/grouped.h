@@ -1,5 +1,5 @@
-// A checked grouping, the shapes that go with it, and its tensors as jobs and maps read them.
-// private_operators.h has the terms.
+// Checks a grouping, gives the shapes that go with it, and presents its tensors to jobs and
+// elementwise operations. private_operators.h defines source rows, members and groups.
 #pragma once
 
 #include "ops/heads.h"
@@ -9,21 +9,22 @@
 
 namespace reduce::ops {
 
-// What a reduction takes besides the rows, and where it puts what it finds.
+// The arguments of Grouped::reduce_rows() other than the rows, and the places for its results.
 struct Reduction {
   std::string_view reduce;
   Tensor result;
   uint64_t fill = 0;
   Tensor weights;
-  Tensor chosen;  // ties, in place of weights
-  Tensor precise;
-  Ties ties;
+  Tensor tie_weights;  // tie bits that are read in place of weights
+  Tensor precise;      // if defined, receives the result in float64
+  Ties ties;           // if set, receives the ties of a minimum or maximum
   ArgExtremes arg_extremes;
 };
 
 class Grouped : public Call {
  public:
-  // `shape` is that of the source rows. Meta tensors get no job.
+  // `shape` is the shape of the source rows. For meta tensors the constructor only checks the
+  // arguments, and leaves the job empty.
   Grouped(const Checks& checks, const Lists& lists, c10::SymIntArrayRef shape)
       : Call(checks.input().device()),
         checks_(checks),
@@ -40,7 +41,7 @@ class Grouped : public Call {
     if (!checks.input().is_meta()) read_lists(lists, shape[leading_ - 1].expect_int());
   }
 
-  // Of the source rows that `shares`, which goes by group, is spread to.
+  // The shape of `rows` source rows to which `shares` is spread. `shares` has a row for each group.
   static Sizes rows_shape(const Lists& lists, const Tensor& shares, const c10::SymInt& rows) {
     Sizes shape(shares.sym_sizes().begin(), shares.sym_sizes().end());
     if (lists.is(GroupLayout::kPadded)) {
@@ -62,7 +63,7 @@ class Grouped : public Call {
     return shape;
   }
 
-  // No result has more ties than there are members.
+  // The type for counts of ties. An extreme cannot have more ties than there are members.
   ScalarType count_type() const {
     return TORCH_GUARD_OR_FALSE(members_shape_[leading_ - 1].sym_lt(INT32_MAX)) ? at::kInt
                                                                                 : at::kLong;
@@ -89,7 +90,7 @@ class Grouped : public Call {
     checks_.typed("ties", ties, at::kByte, ties_shape());
   }
 
-  // The rest is for tensors that are not meta.
+  // The functions below must not be called for meta tensors.
 
   Heads heads(at::IntArrayRef weights = {}) const {
     return {c10::asIntArrayRefUnchecked(members_shape_), weights, leading_};
@@ -114,7 +115,8 @@ class Grouped : public Call {
     return {job, gather_, heads.columns(), heads.tile_span()};
   }
 
-  // For the maps that run on one column.
+  // The members, for an elementwise operation that runs once for each member and not for each
+  // column.
   Members single_column() const { return {job, gather_, 1, 1}; }
 
   void reduce_rows(const Tensor& x, const Reduction& wanted) {
@@ -124,9 +126,10 @@ class Grouped : public Call {
     job.weights = {};
     job.weight_summary = {};
     if (wanted.weights.defined()) job.weights = heads.read_weights(*this, wanted.weights);
-    job.weights_are_ties = wanted.chosen.defined();
+    job.weights_are_ties = wanted.tie_weights.defined();
     if (job.weights_are_ties) {
-      job.weights = {{row_array(keep(wanted.chosen.contiguous()), leading_ - 1), 1}, kTiesPerByte};
+      job.weights = {{row_array(keep(wanted.tie_weights.contiguous()), leading_ - 1), 1},
+                     kTiesPerByte};
     }
     const auto reduce_matrix = [&](const Tensor& matrix, const Tensor& result,
                                    const Tensor& precise) {
@@ -136,7 +139,8 @@ class Grouped : public Call {
       if (precise.defined()) outputs.precise_result = precise.mutable_data_ptr<double>();
       reduce(outputs);
     };
-    // Pieces of a row go only where nothing else is laid out by its columns.
+    // for_each_matrix() may reorder or split the columns. So it is used only if no array other than
+    // the values and the result is indexed by column.
     if (!is_clouds_ && heads.count() == 1 && !job.weights_are_ties && !job.ties &&
         !job.arg_extremes && !wanted.precise.defined()) {
       return for_each_matrix(x, wanted.result, [&](const Tensor& rows, const Tensor& groups) {
@@ -150,7 +154,7 @@ class Grouped : public Call {
     heads.copy_back(wanted.precise, precise);
   }
 
-  // As the job's values.
+  // Makes `matrix` the job's values. read_values() overwrites the grouping, which is put back.
   void read_rows(const Tensor& matrix) {
     const Groups groups = job;
     read_values(matrix);
@@ -204,25 +208,25 @@ class Grouped : public Call {
     }
     job.list = index_array(list);
     checks_.entries("ptr", list, 0, job.rows, has_order_ ? "the length of order" : "the rows of x");
-    checks_.rising(list);
+    checks_.non_decreasing(list);
   }
 
   const Checks& checks_;
   bool is_clouds_;
   bool has_order_;
-  int64_t leading_;  // the dimensions that number the members
+  int64_t leading_;  // how many leading dimensions number the members
   Sizes members_shape_;
   Sizes groups_shape_;
   Gather gather_;
 };
 
-// Maps read floats alone.
+// Converts integers and bools to float64, since the elementwise formulas read only floats.
 inline Tensor as_floats(const OptionalTensor& tensor) {
   if (!is_given(tensor)) return {};
   return tensor->is_floating_point() ? *tensor : tensor->to(at::kDouble);
 }
 
-// Each row is a group of its own.
+// Members for an elementwise operation with no grouping: each row forms a group by itself.
 inline Members each_row(int64_t rows, const Heads& heads) {
   return {{{rows, 1}}, {}, heads.columns(), heads.tile_span()};
 }
@@ -231,7 +235,7 @@ inline Destination destination(const Tensor& result, int64_t columns) {
   return {result.mutable_data_ptr(), *dtype_of(result.scalar_type()), columns};
 }
 
-// The map that stores `formula`, worked out in `work`.
+// The elementwise operation that evaluates `formula` in the type `work` and stores it in `result`.
 template <class Formula>
 ElementwiseOp storing(const Formula& formula, ScalarType work, const Destination& result) {
   if (work == at::kDouble) return Store<Formula, double>{formula, result};

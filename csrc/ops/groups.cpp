@@ -1,11 +1,13 @@
-// Sums, means, minima, maxima and modes of groups of rows, and the two ways to list them.
+// Sums, means, minima, maxima and modes of groups of rows, which an `index` or a `ptr` defines. The
+// operators group and gather are here too.
 #include "ops/grouped.h"
 #include "ops/library.h"
 
 namespace reduce::ops {
 namespace {
 
-// The second result is there if `is_precise`.
+// If `is_precise`, the second result is the same reduction rounded to float64. Otherwise it is
+// undefined.
 TensorPair reduce_groups(const Tensor& x, const Lists& lists, std::string_view reduce,
                          const at::Scalar& fill, OptionalType dtype, const OptionalTensor& weights,
                          bool is_precise = false) {
@@ -80,14 +82,14 @@ Tensor segment(const Tensor& x, const Tensor& ptr, std::string_view reduce,
                const OptionalTensor& order, const at::Scalar& fill, OptionalType dtype,
                const OptionalTensor& weights) {
   return std::get<0>(
-      reduce_groups(x, by_ptr(ptr, order), usual_name(reduce), fill, dtype, weights));
+      reduce_groups(x, by_ptr(ptr, order), canonical_name(reduce), fill, dtype, weights));
 }
 
 Tensor scatter(const Tensor& x, const Tensor& index, c10::SymInt num_groups,
                std::string_view reduce, const at::Scalar& fill, OptionalType dtype,
                const OptionalTensor& order, const OptionalTensor& weights) {
-  return std::get<0>(reduce_groups(x, by_index(index, num_groups, order), usual_name(reduce), fill,
-                                   dtype, weights));
+  return std::get<0>(reduce_groups(x, by_index(index, num_groups, order), canonical_name(reduce),
+                                   fill, dtype, weights));
 }
 
 Tensor strict_scatter(const Tensor& x, const Tensor& index, c10::SymInt num_groups,
@@ -118,7 +120,7 @@ Tensor collect(const Tensor& x, int64_t form, const OptionalTensor& list,
   grouped.reduce_rows(x, {.reduce = mean ? "mean" : "sum",
                           .result = result,
                           .weights = weights.value_or(Tensor()),
-                          .chosen = ties.value_or(Tensor())});
+                          .tie_weights = ties.value_or(Tensor())});
   return result;
 }
 

@@ -1,4 +1,5 @@
-// Rows with weights, as matrices in which each weight serves adjacent columns: a head.
+// Lays out weighted rows of any shape as a matrix in which each weight applies to a run of adjacent
+// columns. Such a run is a head.
 #pragma once
 
 #include <algorithm>
@@ -10,8 +11,9 @@ namespace reduce::ops {
 
 class Heads {
  public:
-  // Both shapes have `leading` dimensions that number the rows. The weights' others are those of
-  // `shape`, or 1, or left off.
+  // `shape` is the shape of the rows, and `weights` is the shape of their weights. In both, the
+  // first `leading` dimensions number the rows. Each later dimension of the weights has the same
+  // size as in `shape`, or has size 1, or is left off.
   Heads(at::IntArrayRef shape, at::IntArrayRef weights, int64_t leading)
       : leading_(leading), rank_(static_cast<int64_t>(shape.size())) {
     const auto varies = [&](size_t d) { return d < weights.size() && weights[d] != 1; };
@@ -29,10 +31,11 @@ class Heads {
   int64_t count() const { return count_; }
   int64_t span() const { return span_; }
   int64_t columns() const { return count_ * span_; }
-  // As Members::span.
+  // The value for Members::span, whose multiples no tile crosses.
   int64_t tile_span() const { return span_ > 1 ? span_ : count_; }
 
-  // With one dimension after the leading ones, or none. It copies rows that are not such a view.
+  // Flattens the dimensions after the leading ones, if there are any, so that each head's columns
+  // are adjacent. The rows are copied if their strides allow no such view.
   Tensor flattened(Tensor rows) const {
     if (!dims_.empty()) {
       while (rows.dim() < rank_) rows = rows.unsqueeze(-1);
@@ -51,7 +54,9 @@ class Heads {
     return {{read(call, weights)}, max<int64_t>(span_, 1)};
   }
 
-  // Contiguous `result`, or a stand-in for it with its columns in the order of flattened().
+  // The tensor that a kernel should write in place of the contiguous `result`. If flattened()
+  // reorders the columns, this is a temporary in that order, and copy_back() then fills `result`.
+  // Otherwise it is `result` itself.
   Tensor stand_in(const Tensor& result) const {
     if (dims_.empty() || !result.defined()) return result;
     return at::empty(result.permute(dims_).sizes(), result.options());
@@ -64,9 +69,10 @@ class Heads {
  private:
   int64_t leading_;
   int64_t rank_;
-  int64_t count_ = 1;
-  int64_t span_ = 1;
-  c10::DimVector dims_;  // if they must be reordered
+  int64_t count_ = 1;  // heads in a row
+  int64_t span_ = 1;   // columns in a head
+  // The permutation that makes each head's columns adjacent, or empty if they already are.
+  c10::DimVector dims_;
 };
 
 }  // namespace reduce::ops

@@ -1,3 +1,4 @@
+// Defines the operators' schemas, and the shims through which AOTInductor calls them.
 #include "ops/library.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -7,10 +8,11 @@
 namespace reduce::ops {
 namespace {
 
-// Any strides give the same bits, so a compiler is free to choose them.
+// The results' bits do not depend on the inputs' strides, so a compiler may choose any layout.
 std::vector<at::Tag> usual_tags() { return {at::Tag::flexible_layout, at::Tag::pt2_compliant_tag}; }
 
-// Calls an operator with the defaults of the arguments that it has gained since the shim was made.
+// Forwards a call of a shim to its operator. Arguments that the operator has gained since the shim
+// was defined get their defaults.
 class Shim : public c10::OperatorKernel {
  public:
   explicit Shim(const std::string& operator_name) : name_("reduce::" + operator_name) {}
@@ -35,8 +37,8 @@ std::string shim_name(const std::string& operator_name, size_t number) {
          (number == 1 ? "" : "_" + std::to_string(number));
 }
 
-// The first `count` arguments of `schema`, positional, with no defaults, and with int for
-// ScalarType.
+// A shim's schema has the first `count` arguments of `schema`. They are all positional and have no
+// defaults, and a ScalarType becomes an int.
 c10::FunctionSchema shim_schema(const c10::FunctionSchema& schema, std::string name, size_t count) {
   std::vector<c10::Argument> arguments;
   for (const c10::Argument& argument : at::ArrayRef(schema.arguments()).slice(0, count)) {
@@ -48,7 +50,7 @@ c10::FunctionSchema shim_schema(const c10::FunctionSchema& schema, std::string n
   return {std::move(name), "", std::move(arguments), schema.returns()};
 }
 
-// By operator, the shim that new packages call.
+// For each operator's name, the name of the shim that newly built packages call.
 c10::Dict<std::string, std::string>& newest_shims() {
   static c10::Dict<std::string, std::string> shims;
   return shims;

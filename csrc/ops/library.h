@@ -1,4 +1,4 @@
-// Registers operators with torch. Each source defines its operators below their kernels.
+// Registers operators with torch. Each source file defines its operators below their kernels.
 #pragma once
 
 #include <torch/library.h>
@@ -9,17 +9,18 @@
 namespace reduce::ops {
 
 struct Traits {
-  // False where one side has only integers or bools, so that there is nothing to differentiate.
+  // False if the inputs or the results are all integers or bools, so that there is nothing to
+  // differentiate.
   bool has_derivative = true;
 
-  // The results' shapes depend on the data. Such a kernel waits for the device, and takes no meta
-  // tensors.
+  // Whether the results' shapes depend on the data. Such a kernel waits for the device, and takes
+  // no meta tensors.
   bool has_dynamic_shapes = false;
 
-  // AOTInductor misreads ScalarType arguments and numeric defaults, so its packages call a shim of
-  // the operator that has neither. This lists how many of the operator's arguments each shim takes,
-  // from the oldest shim to the newest. A package passes exactly its shim's arguments, so an entry
-  // never changes: an operator that gains an argument also gains an entry.
+  // AOTInductor misreads ScalarType arguments and numeric defaults, so its packages call a shim: a
+  // forwarding operator that has neither. This field lists how many of the operator's arguments
+  // each shim takes, from the oldest shim to the newest. A package passes exactly its shim's
+  // arguments, so an entry never changes: an operator that gains an argument also gains an entry.
   std::vector<size_t> shims;
 };
 

@@ -1,4 +1,4 @@
-// The two steps with which voxel_sample finds each voxel's point nearest to its mean.
+// The two operators with which voxel_sample finds the point nearest to each voxel's mean.
 #include "ops/grouped.h"
 #include "ops/library.h"
 

@@ -1,4 +1,5 @@
-// The operators' kernels. Each one checks its arguments and serves CPU, CUDA and meta tensors.
+// Declares the kernels of the public operators. Each kernel checks its arguments, and serves CPU,
+// CUDA and meta tensors.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -21,20 +22,20 @@ using FourTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 using FiveTensors = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
 using Sizes = c10::SmallVector<c10::SymInt, 6>;
 
-// Of [batch..., N, C] or [N].
+// The position of N in the shape [batch..., N, C] or [N].
 inline int64_t row_dim(const Tensor& points) { return std::max<int64_t>(points.dim() - 2, 0); }
 
 inline bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
 
-// Derivatives work in float32, or in float64 if any of these types needs it.
+// The type in which derivatives are computed: float32 if all of `types` are narrow, else float64.
 inline ScalarType working_type(std::same_as<ScalarType> auto... types) {
   const bool is_narrow =
       ((types == at::kFloat || types == at::kHalf || types == at::kBFloat16) && ...);
   return is_narrow ? at::kFloat : at::kDouble;
 }
 
-// torch and PyG have other names for three of the reductions.
-inline std::string_view usual_name(std::string_view reduce) {
+// Translates the names that torch and PyG use for three reductions: "add", "amin" and "amax".
+inline std::string_view canonical_name(std::string_view reduce) {
   if (reduce == "add") return "sum";
   return reduce == "amin" || reduce == "amax" ? reduce.substr(1) : reduce;
 }
@@ -99,7 +100,8 @@ TensorPair group_covariance(const Tensor& x, const OptionalTensor& index, Option
 FourTensors voxelize(const Tensor& points, at::ArrayRef<double> size, const OptionalTensor& batch,
                      const OptionalTensor& origin);
 
-// For voxelize's fake kernel, which is in Python because its shapes depend on the data.
+// The argument checks of voxelize(). Its fake kernel calls them too, and is written in Python
+// because the results' shapes depend on the data.
 void check_voxelize(const Tensor& points, at::ArrayRef<double> size, const OptionalTensor& batch,
                     const OptionalTensor& origin);
 

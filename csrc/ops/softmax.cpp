@@ -1,5 +1,6 @@
-// The softmax of each column of each group: its maximum, then the exact sum of the exponentials.
-// One pass that rescales as it goes would depend on the order of the rows.
+// The softmax of each column of each group. One reduction finds the maximum, and a second finds the
+// exact sum of the exponentials. A single pass that rescales as it goes would make the result
+// depend on the order of the rows.
 #include "ops/grouped.h"
 #include "ops/library.h"
 
@@ -17,7 +18,8 @@ Tensor find_softmax(const Tensor& x, const Lists& lists) {
 
   const ScalarType work = working_type(x.scalar_type());
   const Heads heads = grouped.heads();
-  // Both reductions can share one sort, which for a small input has too many launches.
+  // With an index, both reductions can share one sort. For a small input, the sort's kernel
+  // launches cost more than sharing saves.
   std::optional<Grouped> sorted;
   if (lists.is(GroupLayout::kIndex) && x.size(0) >= kMinSharedSortRows) {
     const auto [order, offsets] = group(*lists.list, lists.num_groups);

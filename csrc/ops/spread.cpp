@@ -1,4 +1,4 @@
-// The private operators that take groups' rows back to their members.
+// The private operators that take each group's row back to the group's members, and _quotient.
 
 #include "ops/grouped.h"
 #include "ops/library.h"
@@ -10,7 +10,7 @@ ScalarType type_or_float(const Tensor& tensor) {
   return tensor.defined() ? tensor.scalar_type() : at::kFloat;
 }
 
-// Has `spread` divide by the number of each group's members.
+// Makes `spread` divide by the number of members in each group.
 void divide_by_sizes(Grouped& grouped, const Tensor& like, Spread& spread) {
   const Job& job = grouped.job;
   if (job.is_ragged()) {
@@ -34,7 +34,9 @@ TieBits bits_of(Grouped& grouped, const Tensor& ties) {
   return {grouped.keep(ties.contiguous()).const_data_ptr<uint8_t>(), ties.size(-1)};
 }
 
-// A source row may be read by many members, so it gets an exact sum of their groups' rows.
+// Spreads through an `order`. Many members may read one source row, so that row gets the exact sum
+// of the shares of those members' groups. This is a scatter in which the groups and the source rows
+// have swapped roles.
 void collect_by_source(const Checks& checks, Grouped& grouped, const Tensor& shares,
                        const Reduction& wanted) {
   const Members members = grouped.single_column();
@@ -93,9 +95,11 @@ Tensor spread(const Tensor& shares, int64_t form, const OptionalTensor& list,
       grouped.elementwise(each_row(shares.size(0), heads),
                           storing(formula, work, destination(divided, heads.columns())));
     }
-    collect_by_source(
-        checks, grouped, divided,
-        {.reduce = "sum", .result = result, .weights = factors, .chosen = ties.value_or(Tensor())});
+    collect_by_source(checks, grouped, divided,
+                      {.reduce = "sum",
+                       .result = result,
+                       .weights = factors,
+                       .tie_weights = ties.value_or(Tensor())});
     return result;
   }
   // The gradient of a sum is an expanded view, which the fast kernels do not read.
@@ -123,24 +127,27 @@ Tensor quotient(const Tensor& x, const OptionalTensor& divisors, c10::SymInt cou
   Tensor result = new_result(x, x.sym_sizes(), dtype);
   if (x.is_meta() || x.numel() == 0) return result;
 
-  Tensor below = divisors.value_or(Tensor());
-  const bool are_counts =
-      below.defined() && (below.scalar_type() == at::kInt || below.scalar_type() == at::kLong);
+  Tensor denominators = divisors.value_or(Tensor());
+  const bool are_counts = denominators.defined() && (denominators.scalar_type() == at::kInt ||
+                                                     denominators.scalar_type() == at::kLong);
   const ScalarType work =
-      working_type(x.scalar_type(), dtype, are_counts ? at::kFloat : type_or_float(below));
-  if (below.defined() && !are_counts) below = below.to(work);
-  // As one row, if the first dimension does not number rows of both.
-  const bool has_rows = x.dim() > 0 && (!below.defined() || below.size(0) == x.size(0));
+      working_type(x.scalar_type(), dtype, are_counts ? at::kFloat : type_or_float(denominators));
+  if (denominators.defined() && !are_counts) denominators = denominators.to(work);
+  // If `x` is 0-d, or the divisors broadcast along its first dimension, all of `x` counts as one
+  // row.
+  const bool has_rows =
+      x.dim() > 0 && (!denominators.defined() || denominators.size(0) == x.size(0));
   const auto as_rows = [&](const Tensor& tensor) {
     return has_rows ? tensor : tensor.unsqueeze(0);
   };
   const Tensor rows = as_rows(x);
-  const Heads heads(rows.sizes(),
-                    below.defined() ? as_rows(below).sizes().vec() : std::vector<int64_t>{}, 1);
+  const Heads heads(
+      rows.sizes(),
+      denominators.defined() ? as_rows(denominators).sizes().vec() : std::vector<int64_t>{}, 1);
   Call call(x.device());
   Spread formula{.shares = {heads.read(call, rows)},
                  .divisor = max<int64_t>(count.expect_int(), 0)};
-  if (below.defined()) formula.divisors = {heads.read_weights(call, as_rows(below))};
+  if (denominators.defined()) formula.divisors = {heads.read_weights(call, as_rows(denominators))};
   const Tensor whole = as_rows(result);
   const Tensor written = heads.stand_in(whole);
   call.elementwise(each_row(rows.size(0), heads),

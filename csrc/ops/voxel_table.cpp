@@ -1,5 +1,5 @@
-// The operators behind VoxelAccumulator, whose arrays job/voxel_table.h describes. They change
-// those in place, and are for eager calls alone.
+// The operators behind VoxelAccumulator. job/voxel_table.h and job/voxel_sums.h describe the
+// accumulator's arrays. The operators change those arrays in place, and serve only eager calls.
 #include <ATen/ops/searchsorted.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/library.h>
@@ -9,7 +9,7 @@
 namespace reduce::ops {
 namespace {
 
-// A contiguous int64 array of that rank.
+// Checks that `tensor` is contiguous int64 of the given rank, and returns its data.
 int64_t* words_of(const Checks& checks, const char* name, const Tensor& tensor, int64_t rank) {
   checks.require(tensor.dim() == rank && tensor.is_contiguous(), name,
                  " must be contiguous, and of rank ", rank);
@@ -31,7 +31,7 @@ EnterCells entry_of(const Checks& checks, const Tensor& slots, const Tensor& hel
   return step;
 }
 
-// `call` keeps what the table points to.
+// The returned table points to memory that `call` keeps alive.
 SumTable sum_table_of(const Checks& checks, Call& call, const Tensor& places,
                       at::TensorList blocks) {
   checks.require(!blocks.empty(), "blocks must not be empty");
@@ -46,9 +46,9 @@ SumTable sum_table_of(const Checks& checks, Call& call, const Tensor& places,
     for (int64_t k = 0; k < block.size(1); ++k) later.push_back({words + k, block.size(1)});
   }
   const auto count = static_cast<int64_t>(later.size());
-  const Tensor listed = at::empty({count * int64_t{sizeof(StridedWords)}}, at::kByte);
-  std::ranges::copy(later, static_cast<StridedWords*>(listed.mutable_data_ptr()));
-  const void* on_device = call.keep(listed.to(places.device())).const_data_ptr();
+  const Tensor on_host = at::empty({count * int64_t{sizeof(StridedWords)}}, at::kByte);
+  std::ranges::copy(later, static_cast<StridedWords*>(on_host.mutable_data_ptr()));
+  const void* on_device = call.keep(on_host.to(places.device())).const_data_ptr();
   return {first,
           first_width,
           static_cast<const StridedWords*>(on_device),
@@ -58,12 +58,13 @@ SumTable sum_table_of(const Checks& checks, Call& call, const Tensor& places,
           places.size(0)};
 }
 
-ListedVoxels listed_voxels_of(const Checks& checks, Call& call, const Tensor& places,
+ListedVoxels chosen_voxels_of(const Checks& checks, Call& call, const Tensor& places,
                               at::TensorList blocks, const Tensor& rows) {
   return {sum_table_of(checks, call, places, blocks), words_of(checks, "rows", rows, 1)};
 }
 
-// Whether each word has a place: bool [columns, kSuperaccumulatorWords].
+// Whether each superaccumulator word has a place in the table, as bool
+// [columns, kSuperaccumulatorWords].
 Tensor placed_words(const Tensor& places) {
   return places.ne(0).view({-1, kSuperaccumulatorWords});
 }
@@ -95,8 +96,9 @@ void run_step(const Tensor& like, int64_t items, const TableStep& step) {
   run_on(like.device(), [&](Backend& backend) { backend.for_each(items, step); });
 }
 
-// Python raises KeyboardInterrupt only between operators. So one operator makes all the changes of
-// an addition, after all its checks, and sets `applied` to tell the caller that it has run.
+// Python raises KeyboardInterrupt only between operators. So that an addition cannot be left half
+// done, a single operator runs all the checks and then makes all the changes. It sets `applied`,
+// which tells an interrupted caller that the addition was made.
 void apply_addition(const Checks& checks, const EnterCells& entry, int64_t items,
                     const TableStep& addition, const Tensor& applied) {
   checks.require(applied.is_cpu() && applied.dtype() == at::kBool && applied.numel() == 1,
@@ -120,11 +122,12 @@ void enter_cells(const Tensor& slots, const Tensor& held) {
   run_step(slots, held.size(0), entry_of(Checks("_enter_cells", "slots", slots), slots, held, 0));
 }
 
-// The blocks side by side, with zeros below and to the right. Rows are reached at random, so it
-// matters that the result gets huge pages.
+// Copies the blocks side by side into a new tensor of `shape`, with zeros below and to the right.
+// The table's rows are accessed at random, so it matters that the result gets huge pages.
 Tensor joined_blocks(at::TensorList blocks, at::IntArrayRef shape) {
   TORCH_CHECK(!blocks.empty() && shape.size() == 2, "reduce::_joined: needs blocks and two sizes");
-  // The table changes in place, which a tensor made in inference mode could not do outside it.
+  // The table is later changed in place. Outside inference mode, torch forbids that for a tensor
+  // that was made inside it.
   const c10::InferenceMode normal_tensors(false);
   Tensor result = new_result(blocks[0], c10::fromIntArrayRefSlow(shape), at::kLong);
   const Tensor top = result.narrow(0, 0, blocks[0].size(0));
@@ -165,20 +168,22 @@ void add_sums(const Tensor& counts, const Tensor& words, const Tensor& sums, con
   Call call(rows.device());
   checks.typed("sums", sums, at::kInt, {rows.numel(), words.numel()});
   checks.shape("counts", counts, rows.sym_sizes());
-  const AddSums step{listed_voxels_of(checks, call, places, blocks, rows),
+  const AddSums step{chosen_voxels_of(checks, call, places, blocks, rows),
                      words_of(checks, "counts", counts, 1),
                      call.keep(sums.contiguous()).const_data_ptr<int32_t>(),
                      words_of(checks, "words", words, 1), words.size(0)};
   apply_addition(checks, entry_of(checks, slots, held, first), rows.size(0), step, applied);
 }
 
-// The numbers of the words that these rows may need once they are carried, and those words.
+// Propagates the carries of the voxels in `rows`. Returns the numbers of the words that may then be
+// nonzero, and each voxel's values of those words. These are the words that have a place, and the
+// limb above each such limb, which takes its carry.
 std::tuple<Tensor, Tensor> carried_words(const Tensor& places, at::TensorList blocks,
                                          const Tensor& rows) {
   constexpr int kLimbs = layout_for<double>().limbs;
   const Checks checks("_carried_words", "places", places);
   Call call(places.device());
-  const ListedVoxels voxels = listed_voxels_of(checks, call, places, blocks, rows);
+  const ListedVoxels voxels = chosen_voxels_of(checks, call, places, blocks, rows);
   const Tensor needed = placed_words(places);
   needed.slice(1, 1, kLimbs).logical_or_(needed.slice(1, 0, kLimbs - 1).clone());
   Tensor numbers = numbers_of(needed);
@@ -192,7 +197,7 @@ Tensor voxel_means(const Tensor& places, at::TensorList blocks, const Tensor& ro
                    int64_t end, ScalarType dtype) {
   const Checks checks("_voxel_means", "places", places);
   Call call(places.device());
-  const ListedVoxels voxels = listed_voxels_of(checks, call, places, blocks, rows);
+  const ListedVoxels voxels = chosen_voxels_of(checks, call, places, blocks, rows);
   const Tensor placed = placed_words(places);
   checks.require(0 <= begin && begin <= end && end <= placed.size(0),
                  "begin and end must be columns of places");
@@ -214,7 +219,8 @@ TORCH_LIBRARY_FRAGMENT(reduce, library) {
     for (const auto device : {at::kCPU, at::kCUDA})
       library.impl(torch::schema(schema.c_str()).name().c_str(), device, kernel);
   };
-  // Both additions enter the rows of `held` from `first` on.
+  // The last arguments of _add_chunk and _add_sums. Both operators enter the rows of `held` from
+  // `first` on into the hash table.
   const std::string to_table =
       "Tensor(a!) slots, Tensor held, int first, Tensor places, Tensor(b!)[] blocks, "
       "Tensor(c!) applied) -> ()";

@@ -1,4 +1,5 @@
-// voxelize: checks, the range of cells, and how they pack into sort keys.
+// The voxelize operator: checks the arguments and the range of the cells, and chooses how cells are
+// packed into sort keys.
 #include "ops/call.h"
 #include "ops/library.h"
 #include "ops/private_operators.h"
@@ -23,7 +24,8 @@ void check_range(const Checks& checks, const VoxelGrid& grid, const BoundingBox&
 
 std::vector<KeyWord> key_words(const Checks& checks, const VoxelGrid& grid,
                                const BoundingBox& box) {
-  // The devices find each point's cell in this mode, and those must lie in the range.
+  // The backends compute each point's cell in the default floating-point mode. The range of cells
+  // must be computed in the same mode, or a point's cell could fall outside the range.
   const cpu::DefaultFloatMode mode;
   check_range(checks, grid, box);
   std::vector<KeyWord> words;
@@ -97,7 +99,8 @@ void check_voxelize(const Tensor& points, at::ArrayRef<double> size, const Optio
   checks.require(size.size() == 1 || holds(dimensions.sym_eq(static_cast<int64_t>(size.size()))),
                  "size must have 1 or ", dimensions, " entries, but has ", size.size());
   for (const double entry : size) {
-    // By its bits, so that a subnormal counts in any floating-point mode.
+    // The sign is tested on the bits, so that a subnormal size is positive in any floating-point
+    // mode.
     checks.require(std::bit_cast<int64_t>(entry) > 0 && is_finite(entry),
                    "size must be positive and finite, but has ", entry);
   }

@@ -1,4 +1,4 @@
-// The passes over the weights that come before a job which divides by them. See job/weights.h.
+// The passes over the weights that must run before a job divides by the weights. See job/weights.h.
 #pragma once
 
 #include "ops/call.h"
@@ -11,7 +11,8 @@ inline bool needs_scaled_weights(const Job& job) {
          (job.values.dtype == DType::kFloat64 || job.weights.dtype == DType::kFloat64);
 }
 
-// Finds the lowest and highest of the weights that each group keeps. The call has read its values.
+// Stores the lowest and highest weight of each group's kept rows in job.weight_summary. The job
+// must already have its values.
 inline void find_weight_ranges(Call& call) {
   Job& job = call.job;
   if (!job.has_results()) return;
@@ -29,24 +30,26 @@ inline void find_weight_ranges(Call& call) {
   job.weight_summary = {lowest, highest, heads};
 }
 
-// For float weights with no heads, whose ranges are known. `ratios` is as in WeightTerms.
+// Adds each group's WeightSums to job.weight_summary. The weights must be floats with no heads, and
+// find_weight_ranges() must have run. Unless `ratios` is null, it receives each weight divided by
+// the largest weight of its group.
 inline void find_weight_sums(Call& call, double* ratios) {
   constexpr int64_t kTerms = sizeof(WeightSums) / sizeof(double);
   Job& job = call.job;
   auto* sums = call.scratch<WeightSums>(job.groups);
-  // The terms are freed before the covariance takes its own scratch.
+  // A separate Call owns the terms, so that they are freed before the covariance allocates scratch.
   Call pass(call.device());
   auto* terms = pass.scratch<WeightSums>(job.row_lists() * job.rows);
   pass.elementwise({job, {}, 1, 1}, WeightTerms{{job.weights}, job.weight_summary, terms, ratios});
   const int64_t group_stride = job.layout == GroupLayout::kPadded ? job.rows * kTerms : 0;
-  // Rows that the mask drops have terms of zero, so the sum needs only the groups.
+  // Rows that the mask drops have terms of zero, so this sum needs no mask.
   pass.reduce_other({{static_cast<const Groups&>(job)},
                      {{{terms, DType::kFloat64, kTerms, group_stride}, 1}, kTerms},
                      {.result_dtype = DType::kFloat64, .result = sums}});
   job.weight_summary.sums = sums;
 }
 
-// Has `outputs` divide by the total of the job's weights, if there are any.
+// If the job has weights, makes `outputs` divide by their total.
 inline void divide_by_weights(Call& call, Outputs& outputs) {
   if (!call.job.weights) return;
   outputs.divide_by = DivideBy::kWeight;

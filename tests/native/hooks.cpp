@@ -1,6 +1,6 @@
-// Operators that only the tests use: any job, its plan on any device, and the routes that calls
-// take. They check nothing, so only a build in the checkout has them. tests/support/jobs.py wraps
-// them.
+// Operators that only the tests use. They run an arbitrary job, plan a job for an arbitrary CUDA
+// device, and force or report the routes that calls take. They do not check their arguments, so
+// only a build in the checkout includes them. tests/support/jobs.py wraps them.
 #include <torch/library.h>
 
 #include "cuda/plan.h"
@@ -16,7 +16,8 @@ namespace {
 using Arrays = c10::Dict<std::string, Tensor>;
 using Numbers = c10::Dict<std::string, int64_t>;
 
-// Both dictionaries go by the names of the job's fields. Lists and results are contiguous.
+// The keys of both dictionaries are the names of the job's fields. The tensors for lists and
+// results must be contiguous.
 Call call_of(const Arrays& arrays, const Numbers& numbers) {
   const auto data = [&](const char* name) {
     return arrays.contains(name) ? arrays.at(name).mutable_data_ptr() : nullptr;
@@ -72,7 +73,7 @@ std::vector<int64_t> plan_job(const Arrays& arrays, const Numbers& numbers, cons
   return {static_cast<int64_t>(plan.route), static_cast<int64_t>(plan.long_route)};
 }
 
-// Forces a route from now on, and returns a bit for each one taken since the last call.
+// Forces a route from now on, and returns a bit for each route taken since the last call.
 int64_t swap_routes([[maybe_unused]] int64_t forced) {
 #ifdef REDUCE_WITH_CUDA
   cuda::forced_route = static_cast<cuda::Route>(forced);
