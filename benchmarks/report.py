@@ -19,7 +19,7 @@ def figure_of(time: float) -> str:
 
 
 def memory_cell(record: Record) -> str:
-    """Ours, and that of the best peer."""
+    """Our peak memory, and the best peer's."""
     names = filter(None, ["ours", best_peer(record)])
     return ", ".join(f"{name} {figure_of(record['memory'][name] / 1e6)}" for name in names)
 
@@ -38,7 +38,7 @@ def verdicts_of(record: Record) -> str:
 
 
 def cells_of(record: Record) -> dict[str, str]:
-    """By column. Each kind of case has the columns that apply to it."""
+    """The table's cells, by column. Each kind of case has only the columns that apply to it."""
     ours = figure_of(record["ours"])
     if record.get("is_modelled"):
         return {
@@ -58,7 +58,7 @@ def cells_of(record: Record) -> dict[str, str]:
         }
     if record["ours_wall"]:
         ours += f" (wall {figure_of(record['ours_wall'])})"
-    # Every CPU time is by the clock, so there the label says nothing.
+    # Every CPU time is a wall-clock time, so the "(wall)" label says nothing there.
     label = " (wall)" if record["device"] == "cpu" else "\0"
     others = ", ".join(f"{name} {figure_of(time)}" for name, time in record["peers"].items())
     cells = {"Case": record["case"], "Ours": ours}
@@ -89,7 +89,7 @@ def header_of(record: Record) -> str:
 
 
 def speed_chart(records: list[Record], path: Path) -> None:
-    """Time against size for the plain N×3 mean."""
+    """Plots time against size for the N×3 mean with no options."""
     series: dict[str, list[tuple[int, float]]] = {}
     for record in records:
         if match := re.fullmatch(r"mean (\d+)([kM]?)x3(, [12] threads?)?", record["case"]):
@@ -125,10 +125,10 @@ def speed_chart(records: list[Record], path: Path) -> None:
 def write(records: list[Record], folder: Path) -> None:
     tables = []
     for device in dict.fromkeys(record["device"] for record in records):
-        own = [record for record in records if record["device"] == device]
-        title = "{hardware}, torch {torch}, commit {commit}. Times in µs.".format(**own[0])
+        on_device = [record for record in records if record["device"] == device]
+        title = "{hardware}, torch {torch}, commit {commit}. Times in µs.".format(**on_device[0])
         tables.append(f"{title}\n")
-        for header, alike in itertools.groupby(own, header_of):
+        for header, alike in itertools.groupby(on_device, header_of):
             tables.append("\n".join([header, *map(table_row, alike), ""]))
-        speed_chart(own, folder / f"speed_{device}.png")
+        speed_chart(on_device, folder / f"speed_{device}.png")
     (folder / "results.md").write_text("\n".join(tables))

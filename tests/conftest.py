@@ -1,3 +1,5 @@
+"""The fixtures, options and ordering that all tests share."""
+
 import os
 from pathlib import Path
 
@@ -25,7 +27,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    """The slowest go first, so that no worker is left alone with one at the end."""
+    """Puts the slow tests first, so that no worker is still running one when the rest are done."""
     items.sort(key=lambda item: item.get_closest_marker("slow") is None)
     items.sort(key=lambda item: item.path.name != "test_install.py")
 

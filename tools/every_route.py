@@ -17,7 +17,7 @@ def agree(function, *inputs):
 
 
 def trained(function):
-    """It also gives the gradient of the first input."""
+    """Wraps `function` so that it also returns the gradient of its first input."""
 
     def step(x, *others):
         x = x.detach().requires_grad_()
@@ -28,7 +28,7 @@ def trained(function):
 
 
 def run_training(rng):
-    """Whole packs take kernels of their own, on groups of every length."""
+    """Trains on groups of every length. Rows of whole 16-byte packs have separate kernels."""
     sizes = torch.tensor([*[1] * 300, 0, 70, 500, 2000])
     ptr, index = torch.cat([sizes[:1], sizes]).cumsum(0), torch.arange(304).repeat_interleave(sizes)
     for columns, dtype in [(8, torch.float32), (72, torch.float16), (3, torch.float32)]:
@@ -93,7 +93,8 @@ def run_calls():
         x = hostile.values(rng, kind, (2, 40_001, 3), torch.float32)
         agree(lambda x, lengths: (tr.sum(x), tr.mean(x, lengths)), x, torch.tensor([0, 40_001]))
         agree(lambda x: (tr.center(x), tr.center(x.view(-1, 2)[:1700].view(2, -1, 17))), x)
-    # Open outputs in each way to read along axes: redone by one warp, and by several.
+    # Undecided outputs, in each way to read along axes. The exact fallback takes one warp for some
+    # of them, and several warps for others.
     for dtype in (torch.float16, torch.float32, torch.float64):
         for layers, rows in [(2, 8), (999, 7), (5, 8000)]:
             x = hostile.values(rng, "cancelling", (layers * rows, 8), dtype)
@@ -110,7 +111,7 @@ def run_calls():
 def main():
     with jobs.routes() as met:
         run_calls()
-    # Each route also on input far smaller than it is meant for.
+    # Each route is also forced on input far smaller than it is meant for.
     rng = np.random.default_rng(1)
     ptr, index = torch.tensor([1, 1, 9, 2999]), torch.randint(-1, 3, (3000,))
     routes = jobs.routes_of_this_card()
@@ -125,7 +126,8 @@ def main():
                 agree(lambda x, ptr: tr.segment(x, ptr, "sum", weights=x[:, 0]), x, ptr)
                 agree(lambda x, index: tr.scatter(x[:, :4], index, 3), x, index)
                 agree(trained(lambda x, index: tr.scatter(x[:, 1:], index, 3, "min")), x, index)
-                # The last row ends the tensor, and three columns to a thread do not divide it.
+                # Each thread takes three columns, which do not divide the row of eight. The last
+                # row is at the end of the tensor, so a read past the row is out of bounds.
                 agree(lambda x: tr.mean(x.repeat(6, 1), weights=x[:, 0].repeat(6)), x)
                 agree(lambda x: tr.voxelize(x[:, :3].clamp(-9, 9), 0.1), x)
                 agree(lambda x, i: tr.scatter(x > 0, i, 3, "mode"), x, index)
@@ -134,10 +136,10 @@ def main():
                 agree(lambda x, index: tr.scatter(x, index, 3001), x, torch.randperm(3000) - 1)
         assert route in taken, f"{route} was forced but not taken"
         met |= taken
-    # What no operator asks for yet: ragged states.
-    for form, entries in [("index", index), ("segments", ptr)]:
+    # No operator asks for the states of segments or of an index, so these run as bare jobs.
+    for layout, entries in [("index", index), ("segments", ptr)]:
         options = {"gather": torch.randperm(3000), "weights": x[:, 0], "results": ("states",)}
-        job = jobs.Job(x, form, 3, entries, **options)
+        job = jobs.Job(x, layout, 3, entries, **options)
         oracle.assert_same_bits(job.run("cuda"), job.run("cpu"))
     assert met == routes, f"not taken: {routes - met}"
     print("all results agree, on every route")

@@ -13,7 +13,7 @@ import torch_reduce as tr
 from benchmarks.cases.case import K, M, label
 from benchmarks.measure.timing import cold_copies, device_time, wall_time
 
-# A forced route that is this much slower in one call is not timed further.
+# A forced route is not timed further if a rough timing is this many times the best so far.
 HOPELESS = 20
 
 
@@ -66,7 +66,7 @@ CALLS = [
 
 
 def times_by_routes(function, copies):
-    """Keyed by the routes that a call takes. The plan's own choice comes first."""
+    """Times keyed by the routes that a call takes. The planner's choice comes first."""
     times = {}
     for forced in [None, *ROUTES]:
         with routes(forced) as taken:

@@ -1,4 +1,4 @@
-"""Many host threads on one CUDA stream, where the kernel ahead of ours may be another thread's."""
+"""Stresses one CUDA stream from many host threads, so the kernel ahead of ours may be anyone's."""
 
 import argparse
 import os
@@ -16,7 +16,7 @@ PAIRS = 50
 
 
 def calls():
-    """Routes that overlap their launches, and those that read their input a second time."""
+    """Calls whose routes overlap their launches, or read their input a second time."""
     rng = np.random.default_rng(0)
 
     def values(kind, *shape):
@@ -36,18 +36,18 @@ def calls():
     ]
 
 
-def check(call, end):
-    """Returns how many results it made, and how many lacked the CPU's bits."""
+def check(call, deadline):
+    """Repeats `call` until `deadline`. Returns the numbers of results and of wrong results."""
     function, x, *lists = call
-    # Calls take turns on two inputs, so that what the last one left in memory is not right too.
+    # Calls alternate between two inputs, so that a stale result of the previous call is wrong.
     right = torch.stack([function(x, *lists), function(2 * x, *lists)] * PAIRS).cuda()
     pair, lists = (x.cuda(), 2 * x.cuda()), [tensor.cuda() for tensor in lists]
     made = wrong = 0
-    while made == 0 or time.monotonic() < end:
-        # Calls queue up behind this, so that their kernels run back to back.
+    while made == 0 or time.monotonic() < deadline:
+        # Calls queue up behind this sleep, so that their kernels run back to back.
         torch.cuda._sleep(5_000_000)
         # Each input is freed at once, and may become another thread's scratch.
-        results = torch.stack([function(own.clone(), *lists) for own in pair * PAIRS])
+        results = torch.stack([function(source.clone(), *lists) for source in pair * PAIRS])
         differs = results.view(torch.int32) != right.view(torch.int32)
         made, wrong = made + len(right), wrong + int(differs.view(len(right), -1).any(1).sum())
     return made, wrong
@@ -64,9 +64,9 @@ def main():
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     torch.set_num_threads(1)
     torch.cuda.init()
-    work, end = calls() * 2, time.monotonic() + seconds
+    work, deadline = calls() * 2, time.monotonic() + seconds
     with ThreadPoolExecutor(len(work)) as pool:
-        made, wrong = np.sum(list(pool.map(lambda call: check(call, end), work)), 0)
+        made, wrong = np.sum(list(pool.map(lambda call: check(call, deadline), work)), 0)
     print(f"{wrong} wrong of {made:,} calls by {len(work)} threads on one stream")
     sys.exit(int(wrong > 0))
 

@@ -18,7 +18,7 @@ from random_cases import CASES, DEVICES, check
 
 def check_seed(seed):
     torch.set_num_threads(1 + seed % 4)
-    # A few long runs fill the carry budgets and reach every stage of the grid.
+    # A few very large cases use up the room for carries, and exercise every stage of the grid.
     elements = 8_000_000 if seed % 50 == 0 else 600_000 if seed % 5 == 0 else 40_000
     route = jobs.ROUTES[seed // 3 % len(jobs.ROUTES)] if seed % 3 == 1 else None
     with jobs.routes(route), jobs.float64_speed(random.Random(seed).choice(jobs.FLOAT64_SPEEDS)):

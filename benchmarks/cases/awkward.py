@@ -40,8 +40,8 @@ def short_groups_cases(rows: int, columns: int, groups: int) -> Iterator[Case]:
             x, *lists = usual.make()
             return [FEATURES[name](x), *lists]
 
-        own_name = usual.name.replace(" groups", f" groups, {name}")
-        yield replace(usual, name=own_name, make=make, targets=[(2, usual.name)])
+        variant_name = usual.name.replace(" groups", f" groups, {name}")
+        yield replace(usual, name=variant_name, make=make, targets=[(2, usual.name)])
 
 
 def kept_rows_cases(*shape: int) -> Iterator[Case]:

@@ -1,4 +1,4 @@
-"""What describes a case, and the words in its name."""
+"""The description of a benchmark case, and helpers that format its name."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,9 +16,13 @@ K, M = 1000, 1_000_000
 
 @dataclass
 class Case:
-    """A target is (factor, what it multiplies): "limit", a peer, "best peer" or another case.
+    """One thing to time: its inputs, our function, the peers' functions, and its targets.
 
-    Peers whose names end in "(wall)" wait for the device, so they and we are timed by the clock.
+    A target is (factor, reference), and is met if our time is at most factor times the reference's.
+    The reference is "limit", a peer, "best peer" or another case.
+
+    A peer whose name ends in "(wall)" waits for the device, so it is compared with us by wall
+    clock.
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""What torch_scatter's interface adds to the time of our own call."""
+"""What torch_scatter's interface adds to the time of a direct call of our function."""
 
 from collections.abc import Iterator
 
@@ -10,20 +10,20 @@ from benchmarks.cases.training import normal
 from benchmarks.data.distributions import even
 from torch_reduce.compat import torch_scatter
 
-OWN = "own call"
+DIRECT = "own call"
 
 
 def index_case(
     reduce: str, rows: int, columns: int, groups: int, expanded: bool = False, train: bool = False
 ) -> Case:
-    """`scatter_max` also finds the rows, so it stands beside `group_max`."""
+    """`scatter_max` also finds the argmax, so it is compared with `group_max`."""
 
     def through_layer(x: Tensor, index: Tensor) -> Tensor:
         index = index[:, None].expand_as(x) if expanded else index
         result = getattr(torch_scatter, f"scatter_{reduce}")(x, index, 0, dim_size=groups)
         return result[0] if reduce == "max" else result
 
-    def own(x: Tensor, index: Tensor) -> Tensor:
+    def direct(x: Tensor, index: Tensor) -> Tensor:
         if reduce == "max":
             return torch_reduce.group_max(x, index, groups).values
         return torch_reduce.scatter(x, index, groups, reduce)
@@ -33,8 +33,8 @@ def index_case(
         "train " * train + name + ", expanded index" * expanded,
         lambda: [normal(rows, columns).requires_grad_(train), even(rows, groups)],
         through_layer,
-        {OWN: own},
-        [(1.1, OWN)],
+        {DIRECT: direct},
+        [(1.1, DIRECT)],
     )
 
 

@@ -16,13 +16,14 @@ from benchmarks.measure.forward import Record, as_list, check
 from benchmarks.measure.timing import Inputs, cold_copies, device_time
 
 BASELINE = "normal data"
-# The kinds of data in each class, and the most time that they may take over the baseline.
+# The kinds of data in each class, and the largest ratio of their time to the baseline's.
 CLASSES = {
     "ordinary": (summands.ORDINARY, 1.3),
     "cancelling": (summands.CANCELLING, 2.5),
     "hostile": (summands.HOSTILE, 5),
 }
-# Small inputs then stay in the cache, but a graph of more calls would take long on slow data.
+# With so few copies small inputs stay in the cache, but a CUDA graph of more calls would take too
+# long on slow data.
 MOST_COPIES = 32
 
 Reduction = tuple[str, Callable[[Summands], Inputs], Function]
@@ -37,7 +38,7 @@ class DataCase(Case):
 
 
 def along(shape: tuple[int, ...], dim: int, data: Summands) -> Tensor:
-    """A contiguous tensor of that shape, whose sums over `dim` are those of `data`."""
+    """A contiguous tensor of `shape`, whose sums over `dim` are the sums of `data`."""
     others = [size for d, size in enumerate(shape) if d != dim % len(shape)]
     return data(math.prod(others), shape[dim]).reshape(*others, -1).movedim(-1, dim).contiguous()
 
@@ -93,7 +94,7 @@ def cases() -> Iterator[Case]:
 
 
 def measure_on_data(case: Case, device: str, skipped: list[str]) -> Record:
-    """Our own time on normal data takes the place of a peer, so `skipped` changes nothing."""
+    """Our time on normal data takes the place of a peer, so `skipped` changes nothing."""
     assert isinstance(case, DataCase)
 
     def time_on(make: Callable[[], Inputs]) -> float:

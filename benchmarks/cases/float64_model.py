@@ -1,6 +1,6 @@
-"""A model of cards with slow float64, from the instructions that Nsight Compute counts on any card.
+"""Models the time on cards with slow float64, from instruction counts taken on any card.
 
-Run as a module, it is the program that Nsight Compute watches.
+Nsight Compute does the counting. Run as a module, this file is the program that it watches.
 """
 
 import collections
@@ -26,13 +26,14 @@ from benchmarks.cases.reductions import (
 from benchmarks.measure.forward import Record, as_list, bytes_moved
 
 METRIC = "smsp__inst_executed_pipe_fp64.sum"
-# An RTX 4090, in each microsecond.
+# The float64 warp instructions that an RTX 4090 runs, and the bytes that it moves, in one
+# microsecond.
 WARP_INSTRUCTIONS = 20.2e3
 BYTES = 1008e3
 
 
 class NoCountersError(Exception):
-    """Most users may not read them, which is no failure of the benchmark."""
+    """The user may not read the GPU's counters. That is common, and is no benchmark failure."""
 
 
 def cases() -> Iterator[Case]:
@@ -73,14 +74,15 @@ def run_each() -> None:
 @functools.cache
 def profile() -> subprocess.CompletedProcess[str]:
     options = "--csv --print-units base --profile-from-start off --nvtx --print-nvtx-rename kernel"
-    # Counts depend on neither, and the card may be shared.
+    # The counts depend on neither clocks nor caches, and the card may be shared, so leave both
+    # alone.
     options += " --clock-control none --cache-control none"
     command = ["ncu", *options.split(), "--metrics", METRIC, sys.executable, "-m", __name__]
     return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
 
 
 def instructions() -> dict[str, int]:
-    """Of each case, by its name."""
+    """The float64 warp instructions of each case, by the case's name."""
     run = profile()
     if "ERR_NVGPUCTRPERM" in run.stdout:
         raise NoCountersError("this user may not read the GPU's counters")
@@ -89,12 +91,13 @@ def instructions() -> dict[str, int]:
     counts: dict[str, int] = collections.Counter()
     for row in csv.DictReader(line for line in run.stdout.splitlines() if line.startswith('"')):
         counts[row["Kernel Name"].split("/")[0]] += int(row["Metric Value"].replace(",", ""))
-    counts = dict(counts)  # A case with no kernel is an error, and no count of 0.
+    # A case that ran no kernel must raise a KeyError, where a Counter would give 0.
+    counts = dict(counts)
     return {case.name: counts[f"case {number}"] for number, case in enumerate(cases())}
 
 
 def measure_float64(case: Case, device: str, skipped: list[str]) -> Record:
-    """It has no peers, so `skipped` changes nothing."""
+    """These cases have no peers, so `skipped` changes nothing."""
     with torch.device(device):
         inputs = case.make()
     return {

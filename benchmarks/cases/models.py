@@ -1,4 +1,4 @@
-"""Whole models after those of public libraries. Each makes its own data, and gives its loss."""
+"""Whole models based on those of public libraries. Each makes its data, and returns its loss."""
 
 import itertools
 from collections.abc import Iterator
@@ -30,7 +30,10 @@ def labels(count: int) -> Tensor:
 
 
 def classification_loss(logits: Tensor, truth: Tensor) -> Tensor:
-    """On CUDA the loss's own mean runs in one block, which would add to every toolkit's time."""
+    """Cross-entropy, with the mean taken separately.
+
+    On CUDA the loss's built-in mean runs in one block, which would add to every toolkit's time.
+    """
     return cross_entropy(logits, truth, reduction="none").mean()
 
 
@@ -165,8 +168,10 @@ class EdgeConv(Model):
 
     def forward(self, x: Tensor, source: Tensor, target: Tensor, truth: Tensor) -> Tensor:
         for layer in self.layers:
-            own, other = self.kit.gather(x, target), self.kit.gather(x, source)
-            x = self.kit.scatter(layer(torch.cat([own, other - own], 1)), target, len(x), "max")
+            center, neighbour = self.kit.gather(x, target), self.kit.gather(x, source)
+            x = self.kit.scatter(
+                layer(torch.cat([center, neighbour - center], 1)), target, len(x), "max"
+            )
         return classification_loss(self.head(x), truth)
 
 
@@ -203,7 +208,7 @@ class PointTransformer(Model):
         return classification_loss(self.head(x), truth)
 
 
-# Each model's name, and its target when it calls our own functions.
+# Each model's name, and its target when it calls our functions directly.
 MODELS: dict[Any, tuple[str, float]] = {
     PillarEncoder: ("pillar encoder, 517k points", 0.9),
     VoxelUNet: ("voxel U-Net, 295k points", 0.9),

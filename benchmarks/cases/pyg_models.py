@@ -23,7 +23,7 @@ class FilterConv(torch_geometric.nn.MessagePassing):
 
 
 class PyG(Toolkit):
-    """Outside a layer, its users gather with torch's indexing."""
+    """Outside a layer, PyG's users gather with torch's indexing."""
 
     def __init__(self) -> None:
         self.conv = FilterConv()

@@ -33,7 +33,7 @@ def with_nan_rows(rows: int) -> Inputs:
 
 
 def ragged(rows: int, columns: int, groups: int, first: int = 0) -> Inputs:
-    """x, offsets and sorted index. Rows fall into groups at random, after `first` in group 0."""
+    """x, offsets and a sorted index. The first `first` rows go to group 0, the rest at random."""
     index = torch.randint(groups, (rows,))
     index[:first] = 0
     index = index.sort().values

@@ -24,7 +24,7 @@ UNEVEN = {
     "mostly empty": distributions.mostly_empty,
     "power law": distributions.power_law,
 }
-# Autograd's engine alone takes most of this, however small the input.
+# In microseconds. Autograd's engine alone takes most of this time, however small the input.
 LAUNCH_BOUND = 150
 
 
@@ -52,7 +52,7 @@ def variant(case: Case, suffix: str) -> Case:
 
 
 def within(factor: float, reference: str, case: Case) -> Case:
-    """Whatever else the target is, no peer may be faster."""
+    """Gives `case` a target, and also the target that no peer is faster."""
     return replace(case, targets=list(dict.fromkeys([(factor, reference), (1, "best peer")])))
 
 
@@ -173,7 +173,7 @@ def group_max_case(rows: int, columns: int, groups: int) -> Case:
     case.name = case.name.replace("scatter max", "group_max")
     case.ours = lambda x, index: torch_reduce.group_max(x, index, groups).values
     case.peers["torch"] = partial(peers.first_max, groups=groups)
-    case.peers.pop("PyG", None)  # It gives no row numbers.
+    case.peers.pop("PyG", None)  # PyG gives no argmax.
     return case
 
 
@@ -214,12 +214,15 @@ def covariance_case(*shape: int) -> Case:
 
 
 def with_compile(case: Case) -> Case:
-    """For few cases, as compiling takes far longer than timing."""
+    """Adds torch.compile as a peer. Few cases do, as compiling takes far longer than timing."""
     return replace(case, peers=case.peers | {"compile": peers.compiled(case.peers["torch"])})
 
 
 def beside(usual: Case, suffix: str, case: Case) -> Case:
-    """Awkward data may double the time. Peers with a thread for each group would take seconds."""
+    """`case` as a variant on awkward data, which may take twice the time of `usual`.
+
+    Only torch stays as a peer, since the peers with a thread for each group would take seconds.
+    """
     others = {"torch": case.peers["torch"]}
     return replace(variant(case, suffix), peers=others, targets=[(2, usual.name)])
 
@@ -249,10 +252,10 @@ def cuda_cases() -> Iterator[Case]:
         yield within(0.55, "torch_scatter", scatter_case(reduce, 2 * M, 128, 100 * K))
     for reduce in ("sum", "mean", "max"):
         yield within(1, "best peer", scatter_case(reduce, 200 * K, 64, 30 * K))
-    for kind, reduce, (rows, columns) in itertools.product(
+    for make_case, reduce, (rows, columns) in itertools.product(
         (segment_case, scatter_case), ("sum", "mean", "max"), [(10 * K, 64), (20 * K, 16)]
     ):
-        case = within(1, "best peer", kind(reduce, rows, columns, rows // 10))
+        case = within(1, "best peer", make_case(reduce, rows, columns, rows // 10))
         yield replace(case, fast_enough=LAUNCH_BOUND)
     nodes = 100 * K
     neighbours = partial(neighbour_case, 2 * M, (nodes, 128))
@@ -300,8 +303,8 @@ def cpu_forward_cases() -> Iterator[Case]:
 
 def cpu_cases() -> Iterator[Case]:
     shape = 200 * K, 64, 50 * K
-    for kind, reduce in itertools.product((segment_case, scatter_case), ("mean", "max")):
-        yield on(2, within(0.6, "torch_scatter", kind(reduce, *shape)))
+    for make_case, reduce in itertools.product((segment_case, scatter_case), ("mean", "max")):
+        yield on(2, within(0.6, "torch_scatter", make_case(reduce, *shape)))
     yield on(2, within(0.4, "segment_reduce", segment_case("max", *shape, shuffled=True)))
     yield on(2, within(0.5, "segment_reduce", segment_case("mean", M, 3, 16)))
     yield on(2, within(0.7, "torch", weighted_mean_case(M, 3)))

@@ -1,4 +1,4 @@
-"""What a model's layers make of normal values. Most of these span many binades."""
+"""The values that a model's layers produce from normal input. Most span many binades."""
 
 from collections.abc import Callable
 

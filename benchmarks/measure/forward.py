@@ -19,7 +19,7 @@ def as_list(result: Any) -> list[Tensor]:
 
 
 def check(case: Case, inputs: Inputs, results: list[Tensor]) -> None:
-    """CUDA must give the CPU's bits, and the CPU what the first peer gives in float64."""
+    """CUDA must give the CPU's bits. The CPU must agree with the first peer, run in float64."""
     if inputs[0].is_cuda:
         expected = as_list(case.ours(*(tensor.cpu() for tensor in inputs)))
         torch.testing.assert_close([r.cpu() for r in results], expected, rtol=0, atol=0)
@@ -55,7 +55,7 @@ def measure(case: Case, device: str, skipped: list[str]) -> Record:
         inputs = case.make()
     results = as_list(case.ours(*inputs))
     check(case, inputs, results)
-    # A graph of so many calls hides the time that it takes to start.
+    # A CUDA graph of WARM_CALLS calls hides the time that the graph takes to start.
     copies = [inputs] * WARM_CALLS if case.is_warm else cold_copies(inputs)
 
     def time_of(function: Function, waits: bool) -> float:
@@ -79,18 +79,18 @@ def measure(case: Case, device: str, skipped: list[str]) -> Record:
 
 
 def ours_beside(record: Record, other: str) -> float:
-    """Our time, by the clock if the other's is."""
+    """Our time to compare with `other`: the wall-clock time if `other` was timed that way."""
     return ("(wall)" in other and record["ours_wall"]) or record["ours"]
 
 
 def best_peer(record: Record) -> str | None:
-    """The one beside which we do worst."""
+    """The peer against which our ratio of times is worst."""
     peers = record["peers"]
     return max(peers, key=lambda name: ours_beside(record, name) / peers[name], default=None)
 
 
 def judge(case: Case, record: Record, earlier: list[Record]) -> list[Record]:
-    """A target whose reference was not timed has no ratio."""
+    """A verdict for each target. A target whose reference was not timed has no ratio."""
     references = {r["case"]: r["ours"] for r in earlier if r["device"] == record["device"]}
     references |= record["peers"] | {"limit": record["limit"]}
     verdicts = []

@@ -1,4 +1,4 @@
-"""Microseconds and bytes for one call."""
+"""Measures the time of one call in microseconds, and its peak memory in bytes."""
 
 import itertools
 import math
@@ -82,7 +82,7 @@ def wall_time(function: Callable[..., Any], copies: list[Inputs], seconds: float
 
 
 def peak_memory(function: Callable[..., Any], inputs: Inputs) -> int:
-    """The most that a call holds on the GPU at once, with its results and without its inputs."""
+    """The most GPU memory that a call holds at once, counting its results but not its inputs."""
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     function(*inputs)

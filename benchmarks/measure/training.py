@@ -12,7 +12,8 @@ from benchmarks.measure.forward import Record, read_limit
 from benchmarks.measure.timing import Inputs, cold_copies, peak_memory, size_in_bytes, wall_times
 from torch_reduce import compat
 
-# The checks look for a wrong formula or a wrong row. The tests look at the bits.
+# The tolerances are loose, as these checks only look for a wrong formula or a wrong row. The test
+# suite checks the bits.
 TOLERANCE = 2e-3
 MODEL_TOLERANCE = 2e-2
 SECONDS = 0.08
@@ -54,11 +55,13 @@ def check(case: Case, arguments: Inputs) -> int:
     """Compares with the first peer in float64. Returns the bytes of the result and gradients."""
     ours = forward_and_backward(case.ours, *arguments)
     theirs = forward_and_backward(next(iter(case.peers.values())), *map(widened, arguments))
-    for own, other in zip(ours, theirs, strict=True):
+    for actual, other in zip(ours, theirs, strict=True):
         # Peers fill empty groups with NaN or -inf.
-        expected = other.detach().to(own.dtype).nan_to_num(0, neginf=0)
+        expected = other.detach().to(actual.dtype).nan_to_num(0, neginf=0)
         typical = expected.abs().mean().item()
-        torch.testing.assert_close(own.detach(), expected, rtol=TOLERANCE, atol=TOLERANCE * typical)
+        torch.testing.assert_close(
+            actual.detach(), expected, rtol=TOLERANCE, atol=TOLERANCE * typical
+        )
     return size_in_bytes(ours)
 
 
@@ -76,7 +79,7 @@ def measure_training(case: Case, device: str, skipped: list[str]) -> Record:
 
 
 class Trainer:
-    """A model that gives its own loss, from the same start each time. A call is one step."""
+    """Trains a model that returns its loss, always from the same start. A call is one step."""
 
     def __init__(self, build: Callable[[], nn.Module], device: str) -> None:
         torch.manual_seed(0)
@@ -103,8 +106,8 @@ def measure_model(case: Case, device: str, skipped: list[str]) -> Record:
     torch.manual_seed(0)
     with torch.device(device):
         inputs = case.make()
-    own, other = (Trainer(b, device).gradient(inputs) for b in (case.ours, case.peers["torch"]))
-    error = (own - other).norm() / other.norm()
+    actual, other = (Trainer(b, device).gradient(inputs) for b in (case.ours, case.peers["torch"]))
+    error = (actual - other).norm() / other.norm()
     assert error < MODEL_TOLERANCE, f"the gradient differs from torch's by a relative {error:.2g}"
 
     builders = {"ours": case.ours} | case.peers_without(skipped)

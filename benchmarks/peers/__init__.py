@@ -1,4 +1,4 @@
-"""The other ways to get each result."""
+"""The peers: the other ways to get each result, which we are timed against."""
 
 import ctypes
 import functools
@@ -27,7 +27,7 @@ def _kernels() -> ctypes.CDLL:
 
 
 def kernel(name: str) -> Callable[[Tensor], Tensor]:
-    """A function of `kernels.cu`. Its items are the rows of its argument."""
+    """Wraps a function of `kernels.cu`, which takes the rows of the argument as its items."""
 
     def run(x: Tensor) -> Tensor:
         scratch = torch.empty(2**18 + len(x) // 32, device=x.device)
@@ -45,7 +45,7 @@ def kernel(name: str) -> Callable[[Tensor], Tensor]:
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled on first use, for that shape alone."""
+    """`function` under torch.compile, compiled on first use for that call's shapes alone."""
 
     @functools.cache
     def optimised() -> Callable[..., Any]:
@@ -110,7 +110,7 @@ def weighted_covariance(x: Tensor, weights: Tensor) -> Tensor:
 
 
 def covariance_by_sums(x: Tensor) -> Tensor:
-    """torch.compile fuses this form, where it hands a matrix product to cuBLAS."""
+    """torch.compile fuses this form, whereas it hands a matrix product to cuBLAS."""
     centered = x - x.mean(-2, keepdim=True)
     return (centered.unsqueeze(-1) * centered.unsqueeze(-2)).sum(-3) / (x.size(-2) - 1)
 
@@ -132,7 +132,7 @@ def csr_product(x: Tensor, ptr: Tensor, source: Tensor, weights: Tensor) -> Tens
 
 
 def mean_of_each_slice() -> Callable[..., Tensor]:
-    """The lengths are copied to the host once, outside the timing, where a loader has them."""
+    """Copies the lengths to the host once, outside the timing, as a loader has them there."""
     lengths_of = functools.cache(lambda ptr: ptr.diff().tolist())
 
     def run(x: Tensor, ptr: Tensor, *_: Tensor) -> Tensor:
@@ -142,7 +142,7 @@ def mean_of_each_slice() -> Callable[..., Tensor]:
 
 
 def unique_downsample(points: Tensor, size: float) -> Tensor:
-    """Cells packed into one key, as PyG's `voxel_grid` does: far faster than `unique(dim=0)`."""
+    """Packs each cell into one key, as PyG's `voxel_grid` does: far faster than `unique(dim=0)`."""
     cells = (points / size).floor().long()
     cells -= cells.amin(0)
     extent = cells.amax(0) + 1
@@ -152,7 +152,7 @@ def unique_downsample(points: Tensor, size: float) -> Tensor:
 
 
 def open3d_downsample(size: float) -> Callable[[Tensor], Any]:
-    """The conversion to Open3D's own cloud happens once, outside the timing."""
+    """The conversion to Open3D's point cloud happens once, outside the timing."""
 
     @functools.lru_cache(maxsize=1)
     def converted(points: Tensor) -> Any:

@@ -16,14 +16,14 @@ def weighted(x: Tensor, weights: Tensor | None) -> Tensor:
 
 
 class Toolkit:
-    """Plain torch. The other toolkits replace what their library has its own way to do."""
+    """Uses torch alone. Each subclass overrides the steps that its library has a function for."""
 
     def gather(self, x: Tensor, index: Tensor) -> Tensor:
-        """As graph libraries write it."""
+        """A gather as graph libraries write it."""
         return x.index_select(0, index)
 
     def unpool(self, x: Tensor, index: Tensor) -> Tensor:
-        """The same, as point-cloud libraries write it. Its backward sorts, and has no atomics."""
+        """A gather as point-cloud libraries write it. Its backward sorts, with no atomics."""
         return x[index]
 
     def scatter(self, x: Tensor, index: Tensor, groups: int, reduce: str) -> Tensor:
@@ -97,7 +97,7 @@ class Ours(Toolkit):
 
 OURS = Ours()
 OUR_TORCH_SCATTER = TorchScatter(compat.torch_scatter)
-# Plain torch comes first, as results are checked against the first peer.
+# torch comes first, as results are checked against the first peer.
 PEERS = {"torch": Toolkit()}
 if peers.is_installed("torch_scatter"):
     PEERS["torch_scatter"] = TorchScatter(importlib.import_module("torch_scatter"))

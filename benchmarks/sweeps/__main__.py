@@ -37,10 +37,13 @@ def main() -> None:
         name, inputs, ours, theirs = point
         # Few copies keep the sweep quick; small inputs then stay in the cache for both sides.
         copies = cold_copies(inputs, most=32)
-        own, other = timer(ours, copies), timer(theirs, copies)
-        ratios.append(own / other)
-        if options.all or own > CLIFF * other:
-            print(f"{name}: {own:.1f} us, torch {other:.1f}, {own / other:.2f}x", flush=True)
+        our_time, torch_time = timer(ours, copies), timer(theirs, copies)
+        ratios.append(our_time / torch_time)
+        if options.all or our_time > CLIFF * torch_time:
+            print(
+                f"{name}: {our_time:.1f} us, torch {torch_time:.1f}, {our_time / torch_time:.2f}x",
+                flush=True,
+            )
     cliffs = sum(ratio > CLIFF for ratio in ratios)
     print(f"{len(ratios)} points: {sum(r < 1 for r in ratios)} faster, {cliffs} over {CLIFF}x")
 

@@ -34,7 +34,7 @@ LAYOUTS: list[Layout] = [
     ((32, 28, 2, 28, 2, 256), (2, 4)),
     ((16, 32, 16, 32, 64), (0, 2, 4)),
 ]
-# Types other than the first two, and results of another type, take these.
+# The layouts for the less common dtypes, and for results of another dtype than the input's.
 FEWER: list[Layout] = [
     ((6, 2**21), (0,)),
     ((4096, 768), (0,)),
@@ -45,7 +45,7 @@ FEWER: list[Layout] = [
     ((256, 50257), (1,)),
     ((64, 64, 56, 56), (0, 2, 3)),
 ]
-KINDS: list[tuple[str, torch.dtype, torch.dtype | None, list[Layout]]] = [
+REDUCTIONS: list[tuple[str, torch.dtype, torch.dtype | None, list[Layout]]] = [
     ("mean", torch.float32, None, LAYOUTS),
     ("sum", torch.bfloat16, None, LAYOUTS),
     ("sum", torch.float16, torch.float32, FEWER),
@@ -56,14 +56,14 @@ KINDS: list[tuple[str, torch.dtype, torch.dtype | None, list[Layout]]] = [
 
 
 def dim_points(most: int) -> Iterator[Point]:
-    for reduce, own, result, layouts in KINDS:
+    for reduce, dtype, result, layouts in REDUCTIONS:
         for shape, dim in layouts:
             if math.prod(shape) > most:
                 continue
-            types = f"{own}{f' to {result}' if result else ''}".replace("torch.", "")
+            types = f"{dtype}{f' to {result}' if result else ''}".replace("torch.", "")
             ours, theirs = (
                 functools.partial(getattr(library, reduce), dim=dim, dtype=result)
                 for library in (ops, torch)
             )
             name = f"{reduce} {'x'.join(map(str, shape))} {types}, dim {list(dim)}"
-            yield name, [torch.randn(shape).to(own)], ours, theirs
+            yield name, [torch.randn(shape).to(dtype)], ours, theirs

@@ -54,7 +54,7 @@ def group_points(most: int) -> Iterator[Point]:
 
 
 def operator_points(most: int) -> Iterator[Point]:
-    """Each one forward, and then forward and backward."""
+    """Yields each point twice: forward only, and then forward and backward."""
     for name, inputs, ours, theirs in itertools.chain(cloud_points(most), group_points(most)):
         yield name, inputs, ours, theirs
         incoming = torch.randn_like(theirs(*inputs))

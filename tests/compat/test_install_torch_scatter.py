@@ -1,4 +1,4 @@
-"""compat.install()."""
+"""compat.install(), which makes `import torch_scatter` give our implementation."""
 
 import importlib
 import importlib.util
@@ -108,11 +108,11 @@ def test_code_that_imports_it_runs_scripts_and_compiles(tmp_path, monkeypatch, d
         torch.tensor([[1.0], [2], [4]], device=device),
         torch.tensor([0, 1, 0], device=device),
     )
-    forms = [pool, torch.compile(pool, backend="eager", fullgraph=True)]
+    variants = [pool, torch.compile(pool, backend="eager", fullgraph=True)]
     if hasattr(torch.jit, "script"):
-        forms.append(torch.jit.script(pool))
-    for form in forms:
-        assert form(x, index).tolist() == [[9], [4]]
+        variants.append(torch.jit.script(pool))
+    for variant in variants:
+        assert variant(x, index).tolist() == [[9], [4]]
 
 
 def test_the_example_in_the_docs_runs():

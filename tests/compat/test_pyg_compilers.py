@@ -12,7 +12,7 @@ from pyg_layers import (
     Attention,
     graph,
     nn,
-    reached,
+    operators_run_by,
     result_and_gradient,
     utils,
 )
@@ -80,7 +80,7 @@ def test_an_exported_layer_keeps_our_operators(strict, device):
 
 
 @needs_script
-def test_scripted_layers_hold_the_code_of_their_time(device):
+def test_scripted_layers_keep_the_code_they_were_scripted_with(device):
     x, edges = graph(device)
     layer, file = Attention(), io.BytesIO()
     before = torch.jit.script(layer)
@@ -164,8 +164,8 @@ def test_a_traced_pool_takes_any_number_of_graphs(device):
 
 def test_heterogeneous_models_made_by_fx():
     x, edges = graph()
-    kinds = [("a", "to", "b"), ("b", "to", "a")]
+    edge_types = [("a", "to", "b"), ("b", "to", "a")]
     with patch_pyg():
-        model = nn.to_hetero(nn.GraphSAGE(4, 4, 1), (["a", "b"], kinds))
-        names = reached(model, {"a": x, "b": x}, dict.fromkeys(kinds, edges))
+        model = nn.to_hetero(nn.GraphSAGE(4, 4, 1), (["a", "b"], edge_types))
+        names = operators_run_by(model, {"a": x, "b": x}, dict.fromkeys(edge_types, edges))
     assert names == {"gather", "scatter"}

@@ -22,7 +22,7 @@ scatter, segment, softmax = pyg.utils.scatter, pyg.utils.segment, pyg.utils.soft
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 NAMES = {name: name for name in ("sum", "mean", "min", "max")}
 NAMES |= {"add": "sum", "amin": "min", "amax": "max"}
-# Group 2 is empty, and so is the last of 5.
+# Of the 5 groups, group 2 and the last are empty.
 INDEX, GROUPS = torch.tensor([3, 0, 1, 0, 3, 3, 0, 1, 3]), 5
 PTR = torch.tensor([0, 3, 5, 5, 9, 9])
 LAYOUTS = [((9,), 0), ((9,), -1), ((9, 4), -2), ((9, 2, 3), 0), ((4, 9), 1), ((2, 9, 3), -2)]
@@ -47,7 +47,7 @@ def patched(function, *args, **kwargs):
 
 
 def along(dim, reference, *tensors):
-    """`reference` works on the first dimension."""
+    """Applies `reference`, which works on the first dimension, along `dim`."""
     return reference(*(t.movedim(dim, 0) for t in tensors)).movedim(0, dim)
 
 
@@ -59,7 +59,7 @@ def outcome(function, *args, **kwargs):
 
 
 def assert_unchanged(function, *args, **kwargs):
-    """The same result or error with the patch as without it. Returns that."""
+    """Checks that the patch leaves the call's result or error unchanged, and returns it."""
     expected = outcome(function, *args, **kwargs)
     actual = patched(outcome, function, *args, **kwargs)
     if isinstance(expected, tuple):

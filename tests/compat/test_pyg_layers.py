@@ -14,8 +14,8 @@ from pyg_layers import (
     Neighbours,
     graph,
     nn,
+    operators_run_by,
     pyg,
-    reached,
     result_and_gradient,
     utils,
 )
@@ -38,24 +38,27 @@ def test_layers_built_before_or_after_the_patch(name, device):
     build, operators = LAYERS[name]
     x, edges = graph(device)
     before = build().to(device)
-    edges = utils.coalesce(edges)  # Repeated edges tie, and PyG's ties depend on its extras.
+    # Repeated edges would tie, and how PyG treats ties depends on its optional packages.
+    edges = utils.coalesce(edges)
     expected = result_and_gradient(before, x, edges)
     with patch_pyg():
         after = build().to(device)
-        assert reached(before, x, edges) == reached(after, x, edges) == operators
+        assert operators_run_by(before, x, edges) == operators_run_by(after, x, edges) == operators
         torch.testing.assert_close(result_and_gradient(before, x, edges), expected)
-    assert reached(before, x, edges) == reached(after, x, edges) == set()
+    assert operators_run_by(before, x, edges) == operators_run_by(after, x, edges) == set()
 
 
-@pytest.mark.parametrize("kind", [Neighbours, Interpreted])
+@pytest.mark.parametrize("layer_class", [Neighbours, Interpreted])
 @pytest.mark.parametrize(
     ("shape", "dim"), [((NODES, 2, 3), 0), ((2, NODES, 3), -2), ((3, NODES), -1)]
 )
-def test_a_neighbour_sum_and_its_gradient_are_exact(kind, shape, dim, device):
+def test_a_neighbour_sum_and_its_gradient_are_exact(layer_class, shape, dim, device):
     x = torch.randn(shape) * 10.0 ** torch.randint(-6, 7, shape)
     _, edges = graph()
     with patch_pyg():
-        out, gradient = result_and_gradient(kind(node_dim=dim), x.to(device), edges.to(device))
+        out, gradient = result_and_gradient(
+            layer_class(node_dim=dim), x.to(device), edges.to(device)
+        )
     assert out.is_contiguous()
     rows, (source, target) = x.movedim(dim, 0), edges
     assert_same_bits(out.movedim(dim, 0), oracle.scatter(rows[source], target, NODES, "sum"))
@@ -75,17 +78,23 @@ def test_no_bit_depends_on_the_order_of_edges(batch, aggr, device):
     assert_same_bits(first, second)
 
 
-@pytest.mark.parametrize("kind", [Neighbours, Interpreted, Attention])
-def test_every_form_of_adjacency_gives_the_same_bits(kind, device):
+@pytest.mark.parametrize("layer_class", [Neighbours, Interpreted, Attention])
+def test_every_form_of_adjacency_gives_the_same_bits(layer_class, device):
     x, edges = graph(device)
-    edges, layer = utils.coalesce(edges), kind()
+    edges, layer = utils.coalesce(edges), layer_class()
     typed = pyg.EdgeIndex(edges, sparse_size=(NODES, NODES))
     matrix = utils.to_torch_coo_tensor(edges.flip(0), size=NODES)
     with patch_pyg():
         expected = result_and_gradient(layer, x, edges)
-        for form in typed, typed.sort_by("col")[0], edges.int(), matrix, matrix.to_sparse_csr():
-            assert {"gather", "scatter"} <= reached(layer, x, form)
-            actual = result_and_gradient(layer, x, form)
+        for adjacency in (
+            typed,
+            typed.sort_by("col")[0],
+            edges.int(),
+            matrix,
+            matrix.to_sparse_csr(),
+        ):
+            assert {"gather", "scatter"} <= operators_run_by(layer, x, adjacency)
+            actual = result_and_gradient(layer, x, adjacency)
             assert type(actual[0]) is Tensor
             assert_same_bits(actual, expected)
 
@@ -101,7 +110,7 @@ def test_features_that_pyg_gathers_itself():
     for features in (x.cfloat(), (x * 10).long()):
         expected = Neighbours()(features, edges)
         with patch_pyg():
-            assert reached(Neighbours(), features, edges) == set()
+            assert operators_run_by(Neighbours(), features, edges) == set()
             assert torch.equal(Neighbours()(features, edges), expected)
 
 

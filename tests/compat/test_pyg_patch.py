@@ -16,8 +16,8 @@ from pyg_layers import (
     MessagePassing,
     graph,
     nn,
+    operators_run_by,
     pyg,
-    reached,
     utils,
 )
 
@@ -38,9 +38,9 @@ def test_every_reference_follows_the_patch(tmp_path, monkeypatch):
     references = [functools.partial(utils.scatter, dim=0), nn.global_add_pool]
     with patch_pyg():
         references.append(importlib.import_module("imported_later").add)
-        assert [reached(f, x, index) for f in references] == [{"scatter"}] * 3
+        assert [operators_run_by(f, x, index) for f in references] == [{"scatter"}] * 3
     del sys.modules["imported_later"]
-    assert [reached(f, x, index) for f in references] == [set()] * 3
+    assert [operators_run_by(f, x, index) for f in references] == [set()] * 3
 
 
 def snapshot():
@@ -66,7 +66,7 @@ def test_the_patch_lasts_until_every_call_is_undone():
     with first:
         with patch_pyg() as inner:
             assert is_patched()
-        inner.__exit__()  # A second undoing releases nobody else's hold.
+        inner.__exit__()  # Undoing the same call twice must not undo another caller's patch.
         assert is_patched()
         last = patch_pyg()
     with last:
@@ -82,8 +82,10 @@ def with_other_default(patcher):
 
 
 def with_wrapper(patcher):
-    own = utils.softmax
-    patcher.setattr(utils._softmax, "softmax", functools.wraps(own)(lambda *args: own(*args)))
+    original = utils.softmax
+    patcher.setattr(
+        utils._softmax, "softmax", functools.wraps(original)(lambda *args: original(*args))
+    )
 
 
 SURPRISES = {
@@ -126,9 +128,9 @@ def test_copies_and_pickles_hold_nothing_of_the_patch():
     unpatched = pickle.dumps(layer)
     with patch_pyg():
         patched = pickle.dumps(layer)
-        for twin in pickle.loads(unpatched), copy.deepcopy(layer):
-            assert reached(twin, x, edges) == ALL
-            assert_same_bits(twin(x, edges), layer(x, edges))
+        for duplicate in pickle.loads(unpatched), copy.deepcopy(layer):
+            assert operators_run_by(duplicate, x, edges) == ALL
+            assert_same_bits(duplicate(x, edges), layer(x, edges))
     assert b"torch_reduce" not in patched
     assert_same_bits(pickle.loads(patched)(x, edges), layer(x, edges))
 

@@ -37,7 +37,7 @@ def values(shape, device, kind="whole", dtype=torch.float32, seed=0):
 
 
 def call(case, src, reduce, out=None, by_name=False):
-    """The function that is named for `reduce`, or with `by_name` the one that takes it."""
+    """Calls a function such as `scatter_sum`, or with `by_name` such as `scatter(reduce="sum")`."""
     stem, suffix = ("scatter", "") if case.family == "scatter" else ("segment", f"_{case.family}")
     options = {"reduce": reduce} if by_name else {}
     if case.family == "scatter":
@@ -56,7 +56,7 @@ def assert_agrees(case, src, reduce, out=None):
         assert all(result.is_contiguous() for result in results)
         assert out is None or results[0] is given
         if out is not None and reduce in ("min", "max") and out.is_floating_point():
-            # A NaN that `out` held keeps its own bits.
+            # A NaN that was already in `out` keeps its bits.
             results[0] = results[0].cpu().masked_fill(results[0].isnan().cpu(), math.nan)
         assert_same_bits(results, parts(expected)[: 1 if by_name else 2], f"{reduce} {src.dtype}")
 
@@ -116,7 +116,7 @@ def test_sums_and_means_are_correctly_rounded_in_any_memory_layout(case, device)
 @cases(["first dim", "each element", "coo", "csr"])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_out_of_zeros_changes_no_bit_of_a_result_or_its_gradient(case, dtype, device):
-    # The sums of these overflow, and their means do not.
+    # The sums of these values overflow, and their means do not.
     src = (torch.rand(case.shape, dtype=torch.float64) * torch.finfo(dtype).max).to(device, dtype)
     incoming = values(case.result_shape, device, "normal", dtype)
     for reduce in ("sum", "mean"):
@@ -136,12 +136,12 @@ def test_a_half_mean_into_zeros_does_not_overflow(device):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_out_is_one_more_term_of_the_exact_sum(dtype, device):
-    big, unit = torch.finfo(dtype).max, torch.finfo(dtype).eps
+    big, ulp = torch.finfo(dtype).max, torch.finfo(dtype).eps
     # The rows of the first group overflow by themselves, and those of the second round to 1.
-    src = torch.tensor([big, big, 1, unit / 2], dtype=dtype, device=device)
-    index, start = torch.arange(4, device=device) // 2, src.new_tensor([-big, unit / 2, 3])
-    assert ts.scatter_sum(src, index, out=start.clone()).tolist() == [big, 1 + unit, 3]
-    assert ts.scatter_mean(src, index, out=start).tolist() == [big / 2, (1 + unit) / 2, 3]
+    src = torch.tensor([big, big, 1, ulp / 2], dtype=dtype, device=device)
+    index, start = torch.arange(4, device=device) // 2, src.new_tensor([-big, ulp / 2, 3])
+    assert ts.scatter_sum(src, index, out=start.clone()).tolist() == [big, 1 + ulp, 3]
+    assert ts.scatter_mean(src, index, out=start).tolist() == [big / 2, (1 + ulp) / 2, 3]
 
 
 @cases(FAMILIES)
@@ -253,10 +253,10 @@ def test_gradients_and_that_the_first_tied_row_gets_all(case, device):
         shares = incoming / counts if reduce == "mean" else incoming
         expected = scatter_oracle.gathered(case, shares, zeros)
         if reduce in ("min", "max"):
-            winners = scatter_oracle.reduced(case, src, reduce)[1]
+            arg_extremes = scatter_oracle.reduced(case, src, reduce)[1]
             positions = torch.tensor(np.indices(case.shape)[case.dim])
-            wins = scatter_oracle.gathered(case, winners, positions) == positions
-            expected = expected.where(wins, 0)
+            is_arg_extreme = scatter_oracle.gathered(case, arg_extremes, positions) == positions
+            expected = expected.where(is_arg_extreme, 0)
         for by_name in (False, True):
             result = parts(call(case, src, reduce, by_name=by_name))[0]
             (gradient,) = torch.autograd.grad(result, src, incoming.to(device))
@@ -322,7 +322,7 @@ def test_vmap_over_the_index(device):
 
 
 class Passes(TorchDispatchMode):
-    """The operators that read or write at least `size` elements."""
+    """Records the operators that read or write at least `size` elements."""
 
     def __init__(self, size):
         super().__init__()

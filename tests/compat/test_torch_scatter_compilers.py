@@ -29,7 +29,7 @@ PAST_THE_END = r"index\[\d+\] is \d+, but must be at most"
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-    # From torch 2.9 on, fullgraph implies it.
+    # From torch 2.9 on, fullgraph implies this setting.
     needed = {"capture_scalar_outputs": True} if torch.__version__ < "2.9" else {}
     with torch._dynamo.config.patch(needed):
         yield
@@ -55,14 +55,14 @@ def tied(*shape, device):
 
 
 def inputs(rows, groups, device):
-    """`[2, rows, 3]` values, and a 1-D and a batched list of each kind."""
+    """`[2, rows, 3]` values, a 1-D and a batched index, and a 1-D and a batched indptr."""
     indptr = torch.randint(rows + 1, (2, groups + 1), device=device).sort().values
     index = torch.randint(groups, (2, rows), device=device)
     return tied(2, rows, 3, device=device), index[0].clone(), index, indptr[0].clone(), indptr
 
 
 def each_path(src, index, batched, indptr, batched_indptr):
-    """Each function and layout that has code of its own, but for the composites."""
+    """Calls each function and layout that has a separate code path, except the composites."""
     rows, size = src[0], indptr.size(0) - 1
     groups = ts.segment_csr(src, batched_indptr, reduce="mean")
     return (
@@ -274,8 +274,8 @@ def test_a_compiled_function_tells_an_expanded_index_from_a_full_one(device):
 
     function = compiled(lambda *given: ts.scatter_sum(*given, 0, None, 4), backend, dynamic=True)
     src, index = tied(9, 3, device=device), torch.randint(4, (9, 3), device=device)
-    for own in (ts.utils.broadcast(index[:, 0].clone(), src, 0), index):
-        assert_same_bits(function(src, own), ts.scatter_sum(src, own, 0, dim_size=4))
+    for entries in (ts.utils.broadcast(index[:, 0].clone(), src, 0), index):
+        assert_same_bits(function(src, entries), ts.scatter_sum(src, entries, 0, dim_size=4))
     assert ranks == [2, 1]
 
 

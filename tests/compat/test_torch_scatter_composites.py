@@ -41,8 +41,8 @@ def assert_formulas_hold(case, dtype, device, **tolerances):
         expected = torch.zeros(case.shape if keeps_shape else case.result_shape).double()
         for place, members in case.members():
             if members:
-                own = tuple(torch.tensor(members).T)
-                expected[own if keeps_shape else place] = formula(src[own].double())
+                positions = tuple(torch.tensor(members).T)
+                expected[positions if keeps_shape else place] = formula(src[positions].double())
         arguments = (src.to(device), placed(case.lists, device), case.dim)
         result = getattr(ts, name)(*arguments, dim_size=SIZE, **options)
         assert result.is_contiguous()
@@ -122,7 +122,7 @@ def test_masked_and_infinite_groups_put_no_nan_in_a_gradient(eps, device):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_an_out_that_adds_nothing_changes_no_bit(dtype, device):
-    # The squares of these overflow in float16.
+    # The squares of these values overflow in float16.
     src, index = (torch.randn(40) * 300).to(device, dtype), torch.arange(40, device=device) % 4
     for function, nothing in [(ts.scatter_std, 0), (ts.scatter_logsumexp, -INF)]:
         assert_same_bits(

@@ -59,7 +59,7 @@ def test_the_error_names_the_argument(call, error, message, device):
 def test_an_entry_out_of_range_raises_on_the_cpu(name):
     size = {} if name == "gather_coo" else {"dim_size": 3}
     for entry, message in [(-1, "not be negative"), (-(2**63), "not be negative"), (3, "be below")]:
-        # In the second, the entry would otherwise name a group of the other batch.
+        # In the batched index, an unchecked entry would name a group of the other batch.
         for index in ([0, entry, 2], [[0, 1, max(entry, 0)], [min(entry, 0), 1, 2]]):
             index = torch.tensor(index)
             with pytest.raises(RuntimeError, match=f"index must {message}.* holds {entry}"):
@@ -82,7 +82,7 @@ ASSERTING_CALLS = [
     "ts.gather_coo(ones(2), tensor([0, -1]))",
     "ts.scatter(ones(2, 2), tensor([[0, 2], [0, 1]]), dim_size=2)",
     "ts.segment_csr(ones(2, 2), tensor([[0, 3], [1, 2]]))",
-    # On the routes of the sort and of digits, and in a softmax's own sort.
+    # These take the sort route, the scatter digits route, and the sort inside a softmax.
     "ts.scatter(ones(2), tensor([0, -1]), dim_size=9999)",
     "ts.scatter(ones(2**17), tensor([0] * (2**17 - 1) + [-1]), dim_size=9999)",
     "ts.scatter_softmax(ones(2**19), tensor([0] * (2**19 - 1) + [-1]), dim_size=2)",
@@ -142,10 +142,10 @@ def test_our_own_functions_still_leave_out_a_negative_entry():
     with pytest.raises(RuntimeError, match="index must not be negative"):
         ts.scatter(src, index, dim_size=2)
 
-    def own(saved):
+    def check_our_scatter(saved):
         assert torch_reduce.scatter(src, index, 2).tolist() == [1, 0]
         return saved
 
-    own(src)
-    with torch.autograd.graph.saved_tensors_hooks(own, own):
+    check_our_scatter(src)
+    with torch.autograd.graph.saved_tensors_hooks(check_our_scatter, check_our_scatter):
         assert ts.scatter(src.clone().requires_grad_(), index.abs(), dim_size=2).tolist() == [1, 1]

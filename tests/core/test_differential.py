@@ -3,7 +3,8 @@
 import pytest
 import random_cases
 
-# These, and all gradients, have slow oracles. The CPU, which CI runs, gets a third of their seeds.
+# These cases, and all gradients, have slow oracles. On the CPU, which CI runs, they therefore get
+# only a third of the seeds.
 COSTLY = {"messages", "group_extremes", "group_softmax"}
 
 

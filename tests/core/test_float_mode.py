@@ -1,4 +1,4 @@
-"""The host's floating-point mode changes no result, and no call changes anyone's mode."""
+"""The host's floating-point mode changes no result, and no call changes any thread's mode."""
 
 import contextlib
 import ctypes
@@ -28,7 +28,8 @@ def flushes():
 
 @contextlib.contextmanager
 def under(mode):
-    torch.ones(2**20).sum()  # Starts torch's threads, which would keep the mode.
+    # Starts torch's threads now, as threads started later would inherit the mode and keep it.
+    torch.ones(2**20).sum()
     try:
         assert torch.set_flush_denormal(True) if mode == "flush" else LIBM.fesetround(mode) == 0
         yield
@@ -156,8 +157,8 @@ def test_subnormals_do_not_tie_but_zeros_do(dtype, device):
     x = torch.tensor([tiny, 2 * tiny, 0, -0.0], dtype=dtype, device=device, requires_grad=True)
     ptr = torch.tensor([0, 4], device=device)
     with under("flush"):
-        ends = [*tr.bounds(x), tr.segment(x, ptr, "min"), tr.segment(x, ptr, "max")]
-        gradients = [torch.autograd.grad(end, x, retain_graph=True)[0] for end in ends]
+        extremes = [*tr.bounds(x), tr.segment(x, ptr, "min"), tr.segment(x, ptr, "max")]
+        gradients = [torch.autograd.grad(extreme, x, retain_graph=True)[0] for extreme in extremes]
     assert [g.tolist() for g in gradients] == [[0, 0, 0.5, 0.5], [0, 1, 0, 0]] * 2
 
 

@@ -1,4 +1,4 @@
-"""Every grouping with all terms and all outputs is right on each device, or is refused."""
+"""Every combination of grouping, terms and outputs is right on each device, or is refused."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ from oracle import assert_same_bits
 
 FILTERS = [(), ("mask",), ("finite",), ("mask", "finite")]
 GROUPINGS = list(itertools.product(["whole", "lengths", "segments", "index"], FILTERS))
-# The way to combine, the divisor, the correction and the results.
+# Each entry holds the way to combine, the divisor, the correction and the results.
 OUTPUTS = [
     *itertools.product(["exact sum"], jobs.DIVISORS, [0, 2, -1], [("result",)]),
     *itertools.product(["exact sum"], jobs.DIVISORS, [0], [("result", "precise_result")]),
@@ -66,7 +66,7 @@ def make_job(rng, grouping, terms, outputs, sizes, columns, dtype):
 
 
 def is_refused(job):
-    """The table of refusals in docs/architecture.md."""
+    """Whether the table of refusals in docs/architecture.md has this job."""
     bare = job.term == "value" and job.weights is None
     return (
         (job.layout == "index" and (job.mask is not None or job.skip_nonfinite))
@@ -81,12 +81,12 @@ def is_refused(job):
 
 
 def kept_rows(job, group):
-    """Their values as a tensor, and their weights as an array."""
+    """The values of a group's kept rows as a tensor, and their weights as an array."""
 
-    def own(tensor):
+    def for_group(tensor):
         return oracle.on_host(tensor[group] if job.layout == "padded" else tensor)
 
-    values = own(job.values) if job.gather is None else own(job.values)[job.gather]
+    values = for_group(job.values) if job.gather is None else for_group(job.values)[job.gather]
     numbers = torch.arange(len(values))
     if job.layout == "padded":
         kept = numbers < (len(values) if job.list is None else job.list[group])
@@ -95,10 +95,10 @@ def kept_rows(job, group):
     else:
         kept = job.list == group
     if job.mask is not None:
-        kept &= own(job.mask)
+        kept &= for_group(job.mask)
     if job.skip_nonfinite:
         kept &= values.isfinite().all(1)
-    weights = torch.ones(len(values)) if job.weights is None else own(job.weights)
+    weights = torch.ones(len(values)) if job.weights is None else for_group(job.weights)
     return values[kept], oracle.as_array(weights[kept])
 
 
@@ -152,11 +152,11 @@ def expected_results(job):
 
 
 def walk(grouping, sizes, columns, seed):
-    """Yields a job for each of the terms and outputs."""
+    """Yields a job for each combination of terms and outputs."""
     rng = np.random.default_rng([GROUPINGS.index(grouping), seed])
     all_terms = itertools.product(jobs.TERMS, [False, True], [False, True])
     for terms, outputs in itertools.product(all_terms, OUTPUTS):
-        # Bare values have tuned code for each type.
+        # Values with no formula and no weights have tuned code for each type.
         is_bare = terms[0] == "value" and not terms[2]
         for dtype in dict.fromkeys(TYPES if is_bare else [TYPES[rng.integers(len(TYPES))]]):
             yield make_job(rng, grouping, terms, outputs, sizes, columns, dtype)

@@ -1,4 +1,4 @@
-"""Layouts that only large input takes, against small calls or plain torch on whole numbers."""
+"""Layouts that only large input takes, checked against small calls, or torch on whole numbers."""
 
 import hostile
 import jobs
@@ -15,7 +15,7 @@ def whole(*shape, device):
 
 
 def test_tiny_groups_in_turns(cuda):
-    """Some of them cancel past their interval, in every turn."""
+    """In every turn, some groups cancel so far that their interval cannot decide the result."""
     x, groups = whole(1000, 64, device=cuda), 700_001
     x[:2] = x.new_tensor([[2.0**100], [-(2.0**100)]])
     sizes = torch.randint(3, (groups,), device=cuda)
@@ -58,10 +58,10 @@ def test_groups_of_one_row_at_most(dtype, repeats, rows, columns, forced, cuda):
         order[7] = order[3]
 
     def results(device):
-        own, lists = x.to(device).requires_grad_(), (ptr.to(device), "max", order.to(device))
-        highest = tr.segment(own, *lists)
-        means = tr.scatter(own[:rows], lists[2] - 2, len(x), fill=3, dtype=torch.float16)
-        return means, *torch.autograd.grad(highest, own, own.detach()[: len(highest)])
+        leaf, lists = x.to(device).requires_grad_(), (ptr.to(device), "max", order.to(device))
+        highest = tr.segment(leaf, *lists)
+        means = tr.scatter(leaf[:rows], lists[2] - 2, len(x), fill=3, dtype=torch.float16)
+        return means, *torch.autograd.grad(highest, leaf, leaf.detach()[: len(highest)])
 
     with jobs.routes(forced) as taken:
         actual = results(cuda)

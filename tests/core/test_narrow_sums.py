@@ -17,11 +17,11 @@ from oracle import FORMATS, assert_same_bits
 import torch_reduce as tr
 
 NARROW = [torch.float16, torch.bfloat16, torch.float32]
-BRACKETING = ["teams", "strided teams", "quad teams", "clusters", "strips", "axes"]
+INTERVAL_ROUTES = ["teams", "strided teams", "quad teams", "clusters", "strips", "axes"]
 
 
 def forced(routes, device):
-    """Runs a loop's body under each route, with the kernels for both kinds of card."""
+    """Runs a loop's body under each route, with the kernels for fast and for slow float64."""
     ways = itertools.product(routes, jobs.FLOAT64_SPEEDS) if device == "cuda" else [(None, None)]
     for route, speed in ways:
         with jobs.routes(route), jobs.float64_speed(speed):
@@ -29,24 +29,29 @@ def forced(routes, device):
 
 
 def pieces_of(total, dtype, count):
-    """Values of the type whose sum is as near `total` as so many can be."""
+    """`count` values of `dtype` whose sum is as near to `total` as possible."""
     pieces = []
     for _ in range(count):
         pieces.append(oracle.round_to(total - sum(map(Fraction, pieces)), dtype))
     return pieces
 
 
-def near_ties(dtype, exponents, count):
-    """Numbers on a tie of the type, or a hair beside it. Some ties are next to a power of two."""
+def near_midpoints(dtype, exponents, count):
+    """Numbers on a midpoint between two values of `dtype`, or just beside one.
+
+    Some of the midpoints are next to a power of two.
+    """
     precision, top = FORMATS[dtype]
     draw = random.Random(count)
     for _ in range(count):
         exponent = draw.choice(exponents)
-        unit = Fraction(2) ** (max(exponent, 1 - top) + 1 - precision)
-        least = max(int(2.0**exponent / unit), 1)
-        tie = unit * (draw.choice([least, 2 * least - 1, draw.randrange(least, 2 * least)]) * 2 + 1)
+        ulp = Fraction(2) ** (max(exponent, 1 - top) + 1 - precision)
+        least = max(int(2.0**exponent / ulp), 1)
+        twice_midpoint = ulp * (
+            draw.choice([least, 2 * least - 1, draw.randrange(least, 2 * least)]) * 2 + 1
+        )
         hair = draw.choice([-1, 0, 1]) * Fraction(2) ** -draw.randrange(precision + 2, 75)
-        yield draw.choice([-1, 1]) * tie / 2 * (1 + hair)
+        yield draw.choice([-1, 1]) * twice_midpoint / 2 * (1 + hair)
 
 
 def rounded(values, dtype):
@@ -55,29 +60,29 @@ def rounded(values, dtype):
 
 @pytest.mark.parametrize("dtype", NARROW)
 @pytest.mark.parametrize("count", [3, 4, 6, 7, 49, 4095, 4097, 16_383, 2**18 - 1, 2**21 - 1])
-def test_means_on_and_beside_ties(dtype, count, device):
+def test_means_on_and_beside_midpoints(dtype, count, device):
     exponents = [-24, -15, -14, -8] if dtype == torch.float16 else [-131, -120, -101, -99, 0, 100]
-    ties = near_ties(dtype, exponents, min(2000, 2**24 // count // 4 * 4))
+    ties = near_midpoints(dtype, exponents, min(2000, 2**24 // count // 4 * 4))
     columns = [pieces_of(count * tie, dtype, min(count, 6)) for tie in ties]
     expected = rounded([sum(map(Fraction, pieces)) / count for pieces in columns], dtype)
     x = torch.zeros(count, len(columns), dtype=dtype, device=device)
     x[torch.randperm(count)[:6]] = torch.tensor(columns, dtype=torch.float64).T.to(device, dtype)
-    for route in forced(BRACKETING, device):
+    for route in forced(INTERVAL_ROUTES, device):
         assert_same_bits(tr.mean(x), expected, route)
         assert_same_bits(tr.mean(x[:, :4]), expected[:4], route)
 
 
 @pytest.mark.parametrize("dtype", NARROW)
 @pytest.mark.parametrize("weight_bits", [2, 24])
-def test_weighted_means_and_sums_on_and_beside_ties(dtype, weight_bits, device):
-    """The first rows are random, and later ones with a weight of 1 bring the result to a tie."""
+def test_weighted_means_and_sums_on_and_beside_midpoints(dtype, weight_bits, device):
+    """The first rows are random. Later rows, of weight 1, bring the result to a midpoint."""
     weights = torch.ones(12)
     weights[:6] = torch.randint(1, 2**weight_bits, (6,)) / 2**weight_bits
     factors = list(map(Fraction, weights.tolist()))
     exponents = [-15, -8, 0] if dtype == torch.float16 else [-140, -120, -101, 0, 100]
     for reduce, divisor in [("sum", 1), ("mean", sum(factors))]:
         columns = []
-        for tie in near_ties(dtype, exponents, 400):
+        for tie in near_midpoints(dtype, exponents, 400):
             first = (torch.randn(6, dtype=torch.float64) * float(tie)).to(dtype).tolist()
             so_far = sum(Fraction(v) * w for v, w in zip(first, factors, strict=False))
             columns.append(first + pieces_of(tie * divisor - so_far, dtype, 6))
@@ -99,7 +104,7 @@ def test_an_overflow_on_the_way_is_no_infinity(dtype, device):
     ]
     x = torch.tensor(columns, dtype=dtype).T.contiguous()
     weights, ptr = torch.full((5,), 2.0**100), torch.tensor([0, 5])
-    for route in forced([*BRACKETING, "gathered teams", "blocks"], device):
+    for route in forced([*INTERVAL_ROUTES, "gathered teams", "blocks"], device):
         assert_same_bits(tr.mean(x.to(device)), oracle.mean(x), route)
         assert_same_bits(tr.sum(x.to(device), dim=0), oracle.total(x, dim=0), route)
         actual = tr.mean(x.to(device), weights=weights.to(device))
@@ -132,7 +137,10 @@ def test_long_weighted_means_of_any_width(columns, device):
 
 
 def test_products_at_the_top_of_their_window_do_not_overflow_it(cuda):
-    """So many groups get a block each. Its first rows place the window, and the others fill it."""
+    """With this many groups, each gets one block.
+
+    A group's first rows place the window, and its other rows fill the window.
+    """
     groups, rows, largest = 2000, 2**21, 2.0**20 - 2.0**-4
     x = torch.full((rows, 1), largest, device=cuda)
     x[:2048] *= 2.0**-10

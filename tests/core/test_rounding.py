@@ -16,7 +16,7 @@ HALVES = [torch.float16, torch.bfloat16]
 
 
 def both_routes(x, dtype=None):
-    """The mean from the quick estimate, and from the wide accumulator."""
+    """The mean from the quick estimate, and from the superaccumulator."""
     return tr.mean(x, dtype=dtype), tr.finish(tr.partial(x), "mean", dtype or x.dtype)
 
 
@@ -35,12 +35,15 @@ def test_oracle_rounds_as_the_hardware_does(value):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("hair", [-(2.0**-1070), -(2.0**-200), 0, 2.0**-200, 2.0**-1070])
-def test_every_tie_of_a_half_type(dtype, sign, hair, device):
+def test_every_midpoint_of_a_half_type(dtype, sign, hair, device):
     below = finite_magnitudes(dtype)
     above = (below.view(torch.int16) + 1).view(dtype)
     ceiling = above.double().clamp(max=2.0 ** (FORMATS[dtype][1] + 1))
-    tie = (below.double() + ceiling) / 2
-    rows = torch.stack([3 * tie, torch.full_like(tie, hair), torch.zeros_like(tie)]) * sign
+    midpoint = (below.double() + ceiling) / 2
+    rows = (
+        torch.stack([3 * midpoint, torch.full_like(midpoint, hair), torch.zeros_like(midpoint)])
+        * sign
+    )
     even = torch.where(below.view(torch.int16) % 2 == 0, below, above)
     expected = (above if hair > 0 else below if hair < 0 else even) * sign
     for result in both_routes(rows.to(device), dtype):
@@ -48,7 +51,7 @@ def test_every_tie_of_a_half_type(dtype, sign, hair, device):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_float32_means_on_and_beside_every_tie_of_a_half_type(dtype, device):
+def test_float32_means_on_and_beside_every_midpoint_of_a_half_type(dtype, device):
     ties = (finite_magnitudes(dtype).double().unfold(0, 2, 1).mean(1)).float()
     beside = torch.cat([(ties.view(torch.int32) + step).view(torch.float32) for step in (-1, 0, 1)])
     x = torch.cat([beside, -beside, torch.tensor([torch.finfo().max, math.inf])])
@@ -57,11 +60,11 @@ def test_float32_means_on_and_beside_every_tie_of_a_half_type(dtype, device):
 
 @pytest.mark.parametrize("count", [3, 4, 6, 7, 49, 1001])
 @pytest.mark.parametrize("scale", [1, -1, 2.0**-845, 2.0**-860, 2.0**975])
-def test_float64_means_on_and_beside_ties(count, scale, device):
-    """Also on each side of a power of two, where the distance between ties changes."""
-    ends = [*range(2**52, 2**52 + 8), *range(2**53 - 8, 2**53)]
-    below = [*ends, *torch.randint(2**52, 2**53, (200,)).tolist()]
-    sums = [count * Fraction(2 * units + 1, 2**53) for units in below]
+def test_float64_means_on_and_beside_midpoints(count, scale, device):
+    """Some means lie on each side of a power of two, where the spacing of midpoints changes."""
+    near_powers = [*range(2**52, 2**52 + 8), *range(2**53 - 8, 2**53)]
+    below = [*near_powers, *torch.randint(2**52, 2**53, (200,)).tolist()]
+    sums = [count * Fraction(2 * ulps + 1, 2**53) for ulps in below]
     hairs = [0, 2.0**-100, -(2.0**-100), 2.0**-200, -(2.0**-200)]
     rows = [[float(s), float(s - Fraction(float(s))), hair] for s in sums for hair in hairs]
     x = torch.tensor(rows, dtype=torch.float64) * scale
@@ -121,10 +124,10 @@ def test_division_by_any_count(dtype, values, count, device):
 
 
 def test_a_large_count_does_not_round_twice(device):
-    # The float64 quotient of these is a float32 tie; the true one lies beside it.
+    # For these counts the float64 quotient is a float32 midpoint, but the true quotient is not.
     for count in (2**40 + 1, 2**45 + 3, 2**33 + 12345, *range(2**31 - 20, 2**31)):
-        for tie in (1 + 2.0**-24, 1 + 3 * 2.0**-24):
-            total = torch.tensor([tie * count], dtype=torch.float64)
+        for midpoint in (1 + 2.0**-24, 1 + 3 * 2.0**-24):
+            total = torch.tensor([midpoint * count], dtype=torch.float64)
             state = tr.partial(total.to(device))
             state[-1] = count
             expected = oracle.round_to(Fraction(total.item()) / count, torch.float32)

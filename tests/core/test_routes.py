@@ -18,9 +18,9 @@ CARDS = {
         "multiprocessors_for_clusters": count,
         "multiprocessors": count,
         "shared_bytes_per_sm": kib << 10,
-        "reserved_bytes_per_block": own,
+        "reserved_bytes_per_block": reserved,
     }
-    for name, count, kib, own in [
+    for name, count, kib, reserved in [
         ("H100", 132, 228, 1024),
         ("RTX 4090", 128, 100, 1024),
         ("T4", 40, 64, 0),
@@ -30,7 +30,7 @@ CARDS = {
 
 
 def cloud(*shape, dtype=torch.float32):
-    """Never read, so it takes no memory."""
+    """A tensor that planning never reads, so its pages take no memory."""
     return torch.empty(shape, dtype=dtype)
 
 
@@ -43,9 +43,9 @@ def indexed(rows, columns, groups, **options):
 
 
 WEIGHTED = {"weights": cloud(1, 10**6), "divide_by": "weight"}
-CENTRING = {"epilogue": "centering", "divide_by": "count", "results": ("result", "precise_result")}
+CENTERING = {"epilogue": "centering", "divide_by": "count", "results": ("result", "precise_result")}
 MAXIMUM = {"combine": "extremes", "results": ("maximum",)}
-# A job's routes on every card, or on each in turn.
+# Each job with its expected routes: one string for all cards, or a list in the order of CARDS.
 PLANS = {
     "small cloud": (Job(cloud(1, 1024, 3)), "strided teams"),
     "lone cloud": (Job(cloud(1, 16_384, 3)), ["clusters", *["strided teams"] * 2, "strips"]),
@@ -107,9 +107,9 @@ PLANS = {
     ),
     "moments of an index": (indexed(10**6, 3, 16, epilogue="covariance"), "sort"),
     "clouds to center": (Job(cloud(32, 16_384, 3), epilogue="centering"), "centering teams"),
-    "many points to center": (Job(cloud(10**6, 32, 3), **CENTRING), "centering teams"),
-    "a scan to center": (Job(cloud(1, 10**5, 3), **CENTRING), "strips"),
-    "a survey to center": (Job(cloud(1, 10**6, 3), **CENTRING), "packed blocks"),
+    "many points to center": (Job(cloud(10**6, 32, 3), **CENTERING), "centering teams"),
+    "a scan to center": (Job(cloud(1, 10**5, 3), **CENTERING), "strips"),
+    "a large scan to center": (Job(cloud(1, 10**6, 3), **CENTERING), "packed blocks"),
     "a long cloud to center": (Job(cloud(1, 16_385, 3), epilogue="centering"), "strips"),
 }
 
@@ -180,7 +180,8 @@ def halves(rows):
     return torch.tensor([0, rows // 2, rows])
 
 
-# An operator, its arguments for a size, and the sizes from which it takes another route.
+# Each entry holds an operator, a function that makes its arguments for a size, and the sizes at
+# which the operator switches to another route.
 SWITCHES = [
     ("mean", lambda n: [torch.randn(n, 3)], [16_385, 2**24 // 9 + 1]),
     ("mean", lambda n: [torch.randn(n)], [2**25 + 1]),
@@ -211,8 +212,8 @@ def test_both_sides_of_each_switch_between_routes(device):
                 sides.append(taken)
             assert device == "cpu" or sides[0] != sides[1], f"{name} does not switch at {switch}"
             met |= sides[0] | sides[1]
-    # The oracle is too slow for lone rows, which test_large_groups.py has. The others serve one
-    # operator each, whose tests have both sides.
+    # The oracle is too slow for lone rows, which test_large_groups.py covers. The other three
+    # routes serve one operator each, and that operator's tests cover both sides of the switch.
     elsewhere = {"lone rows", "modes", "covariance teams", "centering teams"}
     assert met == (jobs.routes_of_this_card() - elsewhere if device == "cuda" else set())
 

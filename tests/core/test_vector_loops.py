@@ -19,7 +19,10 @@ def values(kind, shape, dtype):
 
 
 def before_unreadable_page(x):
-    """Sanitizers do not see masked loads, but a read past this copy would crash."""
+    """A copy of x just before an unreadable page, so that a read past its end crashes.
+
+    Sanitizers cannot catch such reads, as they do not see masked loads.
+    """
     size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
     page = ctypes.c_void_p(memory.data_ptr() + size)
@@ -91,11 +94,11 @@ def test_short_groups_whose_additions_round(reduce, dtype, kind, shape):
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("hair", [2.0**-100, 0, -(2.0**-100)])
 @pytest.mark.parametrize("hidden", [0, 2.0**40])
-def test_an_interval_with_one_end_on_a_tie(sign, hair, hidden):
+def test_an_interval_with_one_bound_on_a_midpoint(sign, hair, hidden):
     terms = [[hidden, odd, 2.0**-24, hair, -hidden] for odd in (1, 1 + 2.0**-23)]
     x = sign * torch.tensor([*terms, [1, 2.0**-90, 0, 0, 0]])[..., None]
     assert_short_groups_match(x, "sum")
-    x[1, 1] = sign * (1 + 2.0**-21)  # Five times it is still a float32.
+    x[1, 1] = sign * (1 + 2.0**-21)  # Five times this value is still exact in float32.
     assert_short_groups_match(5 * x, "mean")
 
 
@@ -132,7 +135,7 @@ def test_tables_that_round_only_as_they_merge(threads):
     ],
     ids=str,
 )
-def test_weights_that_break_a_tie_or_cancel(rows, columns, weights):
+def test_weights_that_decide_a_halfway_case_or_cancel(rows, columns, weights):
     x, padded = values("normal", (3, rows, columns), torch.float32), torch.rand(3, rows)
     x[1, :3] = torch.tensor([1, 1 + 2.0**-23, 4])[:, None]
     padded[1] = torch.tensor([*weights, *[0] * (rows - 3)])
@@ -163,7 +166,7 @@ def test_layers_of_stretches(dtype, kind, shape, threads):
     assert_same_bits(tr.sum(x), oracle.total(x))
 
 
-def test_small_terms_that_rough_sums_lose_still_break_a_tie():
+def test_small_terms_that_rough_sums_lose_still_decide_a_halfway_case():
     x = torch.full((8192, 64), 2.0**-56)
     x[::512] = 1
     x[1], x[2] = 2.0**-20, -(2.0**-44)
@@ -172,8 +175,8 @@ def test_small_terms_that_rough_sums_lose_still_break_a_tie():
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.uint16, torch.int32, torch.int64])
 def test_integer_sums_of_the_extreme_values(dtype):
-    ends = [1] if dtype == torch.bool else [torch.iinfo(dtype).min, torch.iinfo(dtype).max]
-    for value in ends:
+    extremes = [1] if dtype == torch.bool else [torch.iinfo(dtype).min, torch.iinfo(dtype).max]
+    for value in extremes:
         for count in (1, 1023, 70_001):
             x = before_unreadable_page(torch.full((count,), value, dtype=dtype))
             assert tr.sum(x).item() == (value * count + 2**63) % 2**64 - 2**63
@@ -196,8 +199,11 @@ def test_covariances_of_every_width(dtype):
 
 @pytest.mark.parametrize("rows", [32, 1024])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_products_that_float64_sums_lose_still_break_a_tie(rows, sign):
-    """The first products add up to a hair under a tie. Each later one is too small to be added."""
+def test_products_that_float64_sums_lose_still_decide_a_halfway_case(rows, sign):
+    """The first products add up to just under a midpoint.
+
+    Each later product is too small to change a float64 sum, but together they pass the midpoint.
+    """
     half = torch.zeros(rows // 2, 2)
     half[:3] = torch.tensor([[1, 1], [1, 2.0**-24], [2.0**-26, -(2.0**-25)]])
     half[3:16] = 2.0**-27
@@ -219,7 +225,7 @@ def test_short_covariances_beside_filled_and_constant_ones(correction, kind):
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_a_long_lattice_leaves_several_entries_open(count, threads):
+def test_a_long_lattice_leaves_several_entries_undecided(count, threads):
     threads(count)
     x = torch.cartesian_prod(*[torch.arange(7) * 0.1] * 4)
     for mask in (None, x[:, 0] > 0.15):

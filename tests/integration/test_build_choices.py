@@ -23,7 +23,7 @@ TOOLKITS = {
 
 @pytest.fixture
 def choose(tmp_path, monkeypatch):
-    def architectures(release, gpus=(), listed="", torch_cuda=None):
+    def architectures(release, gpus=(), arch_list="", torch_cuda=None):
         nvcc = tmp_path / "bin" / "nvcc"
         nvcc.parent.mkdir()
         known = "\n".join(f"compute_{number}" for number in TOOLKITS[release])
@@ -35,7 +35,7 @@ def choose(tmp_path, monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
         monkeypatch.setattr(torch.cuda, "get_device_capability", gpus.__getitem__)
-        monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+        monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", arch_list)
         monkeypatch.delenv("TORCH_REDUCE_CUDA", raising=False)
         return cuda_choice.architectures()
 

@@ -32,7 +32,7 @@ DYNAMIC_N = ({1: torch.export.Dim.DYNAMIC},)
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-    # From torch 2.9 on, fullgraph implies it.
+    # From torch 2.9 on, fullgraph implies this setting.
     needed = {"capture_dynamic_output_shape_ops": True} if torch.__version__ < "2.9" else {}
     with torch._dynamo.config.patch(needed):
         yield
@@ -149,7 +149,7 @@ def test_compiled_autograd(row, device):
 
 
 def test_compiled_autograd_tells_options_apart(device):
-    """Neighbours have the same nodes and shapes, so only an option keeps their graphs apart."""
+    """Adjacent calls have the same nodes and shapes, so only an option tells their graphs apart."""
     x, offsets = torch.randn(4, 3).to(device), torch.tensor([0, 1, 1, 3], device=device)
     calls = [
         *(partial(tr.segment, ptr=offsets, reduce=how) for how in ("sum", "mean", "min", "max")),
@@ -157,13 +157,16 @@ def test_compiled_autograd_tells_options_apart(device):
             partial(tr.scatter, index=offsets, reduce=how, weights=x[:, 0])
             for how in ("sum", "mean")
         ),
-        *(lambda x, end=end: end(x, offsets).values for end in (tr.group_min, tr.group_max)),
+        *(
+            lambda x, extreme=extreme: extreme(x, offsets).values
+            for extreme in (tr.group_min, tr.group_max)
+        ),
         *(lambda x, n=n: tr.covariance(x, correction=n).cov for n in (0, 1)),
         partial(tr.group_softmax, index=offsets),
         partial(tr.group_softmax, ptr=offsets),
     ]
     for function in calls:
-        # Autograd's own cache of graphs is the one under test, so they need no compiler.
+        # Compiled autograd's cache of graphs is what is under test, so no real compiler is needed.
         assert_same_bits(compiled_gradient(function, x, lambda graph: graph), gradient(function, x))
 
 

@@ -1,4 +1,4 @@
-"""Real processes, over loopback."""
+"""Reductions across ranks, in real processes that talk over loopback."""
 
 import contextlib
 import copy
@@ -42,12 +42,16 @@ def check_empty_ranks(rank, ranks, device):
     points = hostile.values(np.random.default_rng(2), "band", (2, 9, 3), torch.float16)
     has_points = rank == ranks - 1
     for nothing in (torch.tensor([]), torch.empty(0, 2).double(), torch.empty(0, 3).int()):
-        own, whole = ((x if has_points else nothing).to(device) for x in (points, torch.arange(9)))
-        assert_same_bits(tr.distributed.mean(own), oracle.mean(points))
-        assert_same_bits(tr.distributed.sum(own), oracle.total(points))
+        local, whole = (
+            (x if has_points else nothing).to(device) for x in (points, torch.arange(9))
+        )
+        assert_same_bits(tr.distributed.mean(local), oracle.mean(points))
+        assert_same_bits(tr.distributed.sum(local), oracle.total(points))
         assert_same_bits(tr.distributed.sum(whole), torch.tensor(36))
         assert (
-            tr.distributed.sum(whole).device.type == tr.distributed.mean(own).device.type == device
+            tr.distributed.sum(whole).device.type
+            == tr.distributed.mean(local).device.type
+            == device
         )
 
     for is_updated in (has_points, True):
@@ -70,7 +74,7 @@ def check_empty_ranks(rank, ranks, device):
 
 
 def reduced(accumulator, *chunk):
-    """A failure must leave the accumulator as it was."""
+    """Adds `chunk` and all-reduces. A failure must leave the accumulator as it was."""
     if chunk:
         accumulator.update(*chunk)
     before = accumulator.state_dict()
@@ -108,7 +112,7 @@ def check_disagreements(is_odd, device):
 
 
 def check_threads(rank, ranks, device):
-    """An update made while the ranks exchange their data neither waits for them nor is lost."""
+    """An update made during the ranks' exchange neither waits for the exchange nor is lost."""
     for make, count in [
         (tr.Accumulator, lambda a: a.count),
         (lambda: tr.VoxelAccumulator([1] * 4), lambda a: a.result().counts.sum()),
@@ -159,10 +163,10 @@ def check_all(rank, ranks, device):
 
     first_only = dist.new_group([0])
     assert tr.distributed.sum(torch.ones(5 + rank, device=device), first_only).item() == 5 + rank
-    own = tr.VoxelAccumulator(1)
-    own.update(torch.full((1, 1), rank, device=device))
-    own.all_reduce(first_only)
-    assert own.result().cells.tolist() == [[rank]]
+    local = tr.VoxelAccumulator(1)
+    local.update(torch.full((1, 1), rank, device=device))
+    local.all_reduce(first_only)
+    assert local.result().cells.tolist() == [[rank]]
 
 
 @contextlib.contextmanager
@@ -195,7 +199,7 @@ def test_a_group_for_the_cpu_takes_data_from_any_device(backend, device, tmp_pat
 
 @pytest.mark.parametrize("backend", [None, "nccl", "cpu:gloo,cuda:nccl"])
 def test_a_group_for_the_gpu_takes_data_from_any_device(backend, cuda, tmp_path):
-    """None is a plain `init_process_group()`, whose backend is called "undefined"."""
+    """None stands for `init_process_group()` with no backend, which torch calls "undefined"."""
     with joined(0, 1, backend, tmp_path / "store"):
         for device in DEVICES:
             check_all(0, 1, device)

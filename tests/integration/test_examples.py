@@ -1,3 +1,5 @@
+"""The programs in examples/, apart from those for LAS files."""
+
 import re
 import shutil
 
@@ -107,7 +109,7 @@ def test_align_scans(tmp_path):
 def test_align_two_parts_of_a_real_scan(name, shift, tolerance, data, tmp_path):
     cloud = np.load(data / f"{name}.npy")
     west, east = np.nanquantile(cloud[:, 0], [0.15, 0.85])
-    # They share no row, and keep the NaN rows.
+    # The two parts share no row, and the NaN rows stay in.
     chosen = np.random.default_rng(0).random(len(cloud)) < 0.5
     source, target = cloud[chosen, :3].astype(np.float64), cloud[~chosen]
     source, target = source[~(source[:, 0] > east)], target[~(target[:, 0] < west)]

@@ -1,4 +1,4 @@
-"""A graph works out anew each size and number that came from its inputs, or it is refused."""
+"""A recorded graph recomputes each size and number that came from its inputs, or is refused."""
 
 import pytest
 import torch
@@ -74,17 +74,19 @@ def test_an_origin_listed_from_tensors_follows_the_input(record, device):
 
 
 @pytest.mark.parametrize("record", [exported, made_fx])
-@pytest.mark.parametrize("form", [lambda size: size * 2, lambda size: [size[0], 1.0]])
-def test_a_voxel_size_from_the_inputs_is_refused_where_it_would_be_fixed(form, record):
+@pytest.mark.parametrize("size_from", [lambda size: size * 2, lambda size: [size[0], 1.0]])
+def test_a_voxel_size_from_the_inputs_is_refused_where_it_would_be_fixed(size_from, record):
     with pytest.raises(RuntimeError, match="size must be a constant"):
-        record(lambda x, size: tr.voxelize(x, form(size)).cells, torch.ones(3, 2), torch.ones(2))
+        record(
+            lambda x, size: tr.voxelize(x, size_from(size)).cells, torch.ones(3, 2), torch.ones(2)
+        )
 
 
 @needs_jit
-@pytest.mark.parametrize("form", [lambda size: size[0] * 2, lambda size: [size[0], 1.5]])
-def test_a_traced_voxel_size_follows_the_input(form, device):
+@pytest.mark.parametrize("size_from", [lambda size: size[0] * 2, lambda size: [size[0], 1.5]])
+def test_a_traced_voxel_size_follows_the_input(size_from, device):
     def voxels(points, size):
-        size = form(size)
+        size = size_from(size)
         reduced = tr.voxel_downsample(points, size, points)
         cells, sampled = tr.voxelize(points, size).cells, tr.voxel_sample(points, size)
         spread = tr.covariance(points, correction=points.size(0) - 1).cov

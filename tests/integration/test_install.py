@@ -16,7 +16,7 @@ from torch_reduce._library import build_record
 
 pytestmark = pytest.mark.slow
 RELEASE = ".".join(torch.__version__.split(".")[:2])
-# The CPU-only build takes the same route in half the time.
+# A CPU-only build goes through the same steps as a CUDA build, in half the time.
 OUTSIDE = {"PYTHONPATH": None, "VIRTUAL_ENV": None, "TORCH_REDUCE_CUDA": "0"}
 
 
@@ -38,11 +38,11 @@ def source(request, tmp_path):
 
 
 def environment_with_torch(prefix):
-    """A new environment's Python. It borrows this one's packages, to spare the download."""
+    """The Python of a new environment, which borrows the current packages to spare the download."""
     python("-m", "venv", "--without-pip", prefix)
     (packages,) = prefix.glob("lib/*/site-packages")
     for entry in Path(torch.__file__).parents[1].iterdir():
-        # uv does not count a package whose record is a link.
+        # uv does not see a package whose .dist-info folder is a link.
         borrow = shutil.copytree if entry.suffix == ".dist-info" else os.symlink
         borrow(entry, packages / entry.name)
     return prefix / "bin" / "python"
@@ -56,7 +56,7 @@ def demonstrate(interpreter, folder):
 
 
 def uv_install(*arguments, folder, active=None, on_path=None, check=True):
-    """As from a shell in `folder`, in which at most the environment `active` is activated."""
+    """Runs uv as from a shell in `folder`, with no environment activated except `active`."""
     uv = pytest.importorskip("uv").find_uv_bin()
     path = [p for p in os.get_exec_path() if not (Path(p).parent / "pyvenv.cfg").exists()]
     shell = OUTSIDE | {"PWD": str(folder), "CONDA_PREFIX": None, "UV_CACHE_DIR": str(folder / "uv")}
@@ -71,9 +71,10 @@ def packages_changed(output):
     return re.findall(r"^ [-+~] ([\w-]+)", output, re.M)
 
 
-# The longest test comes first. No other worker can take the one after it, so that is a short one.
+# The longest test comes first. The test after it is bound to the same worker, so that test should
+# be a short one.
 def test_a_git_url_brings_a_torch(source, tmp_path):
-    """With free-threaded Python, if there is one."""
+    """Uses free-threaded Python, if it is installed."""
     run(shutil.which("python3.14t") or sys.executable, "-m", "venv", tmp_path / "env")
     interpreter = tmp_path / "env" / "bin" / "python"
     run(interpreter, "-m", "pip", "install", f"git+file://{source}", cwd=tmp_path, **OUTSIDE)

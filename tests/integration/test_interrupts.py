@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from accumulators import check_interrupts, plain, traced
+from accumulators import check_interrupts, comparable, traced
 
 import torch_reduce as tr
 import torch_reduce.numpy as trn
@@ -12,7 +12,8 @@ from torch_reduce._voxels import table
 
 # After these two chunks a voxel table has spare rows.
 EARLIER = [torch.arange(6.0)[:, None], torch.tensor([[6.0]])]
-# An old voxel and a new one, both with new words, and a point that is left out.
+# A point in an old voxel and a point in a new one, both of which need words that the table's sums
+# do not have yet, and a point that is left out.
 CHUNK = torch.tensor([[1e-20], [7.5], [math.nan]])
 
 
@@ -70,11 +71,11 @@ def test_a_signal_handler_may_save_but_not_change(holding):
     expected = {2: holding(*EARLIER), 3: holding(*EARLIER, CHUNK)}
 
     def save():
-        seen.setdefault(accumulator.revision, []).append(plain(accumulator.state_dict()))
+        seen.setdefault(accumulator.revision, []).append(comparable(accumulator.state_dict()))
 
     traced(lambda: accumulator.update(CHUNK), save)
     for revision, reference in expected.items():
-        assert seen[revision] == [plain(reference.state_dict())] * len(seen[revision])
+        assert seen[revision] == [comparable(reference.state_dict())] * len(seen[revision])
 
     def change():
         try:
@@ -85,4 +86,4 @@ def test_a_signal_handler_may_save_but_not_change(holding):
     traced(lambda: accumulator.update(CHUNK), change)
     assert refusals and all("signal handler" in refusal for refusal in refusals)
     whole = holding(*EARLIER, CHUNK.repeat(accumulator.revision - 2, 1))
-    assert plain(accumulator.state_dict()) == plain(whole.state_dict())
+    assert comparable(accumulator.state_dict()) == comparable(whole.state_dict())

@@ -1,3 +1,5 @@
+"""The examples that read and write LAS and LAZ files."""
+
 import itertools
 import json
 import os
@@ -78,7 +80,10 @@ def output(tmp_path):
 
 @pytest.fixture
 def tiles(tmp_path):
-    """They overlap, and differ in all that may differ. The second rank starts in the uneven one."""
+    """Tiles that overlap, and differ in every way that tiles may.
+
+    With two ranks, the second starts inside the tile of uneven chunks.
+    """
     shifted = {"offsets": (500_000.7, 4_999_999.9, 0.13)}
     return [
         write_las(tmp_path / "a.laz", 900, withheld=np.arange(900) % 9 == 0),
@@ -166,7 +171,7 @@ with las_reading.joined_ranks():
 
 def test_a_torch_without_distributed(output, tmp_path, monkeypatch):
     tile = write_las(tmp_path / "a.las", 9)
-    # Such a build has the module, with nothing in it but `is_available`.
+    # A torch built without distributed has this module, with nothing in it but `is_available`.
     with monkeypatch.context() as patches:
         for name in dir(torch.distributed):
             if not name.startswith("_"):
@@ -246,8 +251,15 @@ def test_colours_of_8_and_16_bits(output, tmp_path):
 )
 def test_a_voxel_keeps_its_most_frequent_class(first, second, expected, output, tmp_path):
     files = [
-        write_las(tmp_path / f"{kind}.las", len(c), "1.4", kind, offsets=[5] * 3, classification=c)
-        for kind, c in [(1, first), (6, second)]
+        write_las(
+            tmp_path / f"{point_format}.las",
+            len(c),
+            "1.4",
+            point_format,
+            offsets=[5] * 3,
+            classification=c,
+        )
+        for point_format, c in [(1, first), (6, second)]
     ]
     downsample(output, *files, "--chunk-points", 2, voxel=10)
     assert list(laspy.read(output).classification) == [expected]
@@ -271,7 +283,7 @@ def edited(record, old, new):
 
 
 NAVD88_FEET = wkt_record("EPSG:26910+6360")
-# Each row spells one CRS in several ways, and no two rows mean the same.
+# Each row spells one CRS in several ways, and no two rows mean the same CRS.
 SPELLINGS = [
     [[], [laspy.VLR("LASF_Projection", 2112, "", b"\0")]],
     [
@@ -358,15 +370,15 @@ def test_crs_records_are_copied_as_bytes(output, tmp_path):
 
 
 def test_the_limits_of_int32(output, tmp_path):
-    ends = write_las(tmp_path / "ends.las", 2, X=[-(2**31), 2**31 - 1])
-    downsample(output, ends)
-    assert_downsampled(output, [ends], 0.3)
+    limits = write_las(tmp_path / "ends.las", 2, X=[-(2**31), 2**31 - 1])
+    downsample(output, limits)
+    assert_downsampled(output, [limits], 0.3)
     fine = write_las(tmp_path / "fine.las", 9, scale=0.001)
-    assert f"{ends}: its coordinates do not fit int32" in refusal(output, ends, fine)
+    assert f"{limits}: its coordinates do not fit int32" in refusal(output, limits, fine)
     # An offset of 0 would overflow at the finer scale, but the other tile's does not.
-    plain = write_las(tmp_path / "0.las", 1, offsets=[0] * 3, X=[5 * 10**7], Y=[5 * 10**8])
-    downsample(output, plain, fine)
-    assert_downsampled(output, [plain, fine], 0.3)
+    zero_offset = write_las(tmp_path / "0.las", 1, offsets=[0] * 3, X=[5 * 10**7], Y=[5 * 10**8])
+    downsample(output, zero_offset, fine)
+    assert_downsampled(output, [zero_offset, fine], 0.3)
 
 
 def test_bad_arguments(output, tmp_path):
@@ -473,7 +485,8 @@ def test_a_wrong_number_of_vlrs(output, tmp_path):
 def test_a_cut_tile_is_refused(name, output, tmp_path):
     tile = LAYOUTS[name](tmp_path / name)
     whole = tile.read_bytes()
-    # In the header, before its point count, in the points, and in the EVLR's header and text.
+    # The cuts fall in the header, before its point count, in the points, and in the EVLR's header
+    # and text.
     for end in [0, 100, 240, len(whole) // 2, -len(WKT.record_data) - 30, -5]:
         tile.write_bytes(whole[:end])
         assert_both_refuse([tile], f"cannot read {tile}: it", output)
@@ -483,7 +496,8 @@ def test_a_damaged_chunk_table_is_refused(output, tmp_path):
     tile = write_las(tmp_path / "a.laz", 200)
     whole, start = tile.read_bytes(), laspy.read(tile).header.offset_to_point_data
     table = int.from_bytes(whole[start : start + 8], "little")
-    # An interrupted writer leaves the first two. lazrs would abort the process on the third.
+    # An interrupted writer leaves the first two kinds of damage. On the third, lazrs would abort
+    # the process.
     for place, value in [(start, 0), (start, start), (table + 4, 2**32 - 1), (table + 4, 0)]:
         tile.write_bytes(whole)
         assert_both_refuse([patch(tile, place, "<I", value)], "its chunk table is", output)
@@ -518,7 +532,7 @@ def test_a_failed_write_leaves_the_older_output(output, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupt_leaves_the_older_output(number, output, tmp_path, monkeypatch, request):
     tile = write_las(tmp_path / "a.laz", 9)
-    # As in a terminal, whatever started the tests.
+    # Sets the handler that a program has in a terminal, whatever the tests inherited.
     usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
     inherited = signal.signal(number, usual)
     request.addfinalizer(lambda: signal.signal(number, inherited))

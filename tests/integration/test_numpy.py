@@ -1,3 +1,5 @@
+"""torch_reduce.numpy: the same functions and bits, on arrays."""
+
 import inspect
 import pickle
 
@@ -58,9 +60,9 @@ def test_random_calls_give_the_bits_of_tensors(name):
 
 
 def field_of(array, padding):
-    records = np.zeros(len(array), [("before", "u1", padding), ("own", array.dtype, 3)])
-    records["own"] = array
-    return records["own"]
+    records = np.zeros(len(array), [("before", "u1", padding), ("xyz", array.dtype, 3)])
+    records["xyz"] = array
+    return records["xyz"]
 
 
 def mapped(array, folder):
@@ -68,7 +70,8 @@ def mapped(array, folder):
     return np.load(folder / "points.npy", mmap_mode="r")
 
 
-# Each keeps the values, and says whether torch can view them.
+# Each entry holds a function that stores the same values in another way, and whether torch can view
+# the result without a copy.
 FORMS = {
     "plain": (lambda a, _: a, True),
     "Fortran": (lambda a, _: np.asfortranarray(a), True),
@@ -181,7 +184,7 @@ class Scans(torch.utils.data.Dataset):
 @pytest.mark.filterwarnings("ignore:.*(fork|worker)")
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_in_the_workers_of_a_data_loader(start, threads):
-    """The parent has used its threads by then, which a forked child does not have."""
+    """The parent has used its thread pool by the time it forks, and a child lacks those threads."""
     threads(2)
     scans = Scans(trn.normalize)
     expected = [torch.from_numpy(scans[number]) for number in range(2)]

@@ -1,3 +1,5 @@
+"""Export to standard ONNX operators, and the results of the exported graphs."""
+
 import io
 import math
 

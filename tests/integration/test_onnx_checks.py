@@ -10,7 +10,7 @@ from torch_reduce.compat import torch_scatter as ts
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
-# Each takes four rows and one list. An index has three groups.
+# Each function takes four rows and one list. An index has three groups.
 CALLS = {
     "index": {
         "scatter": lambda x, index: tr.scatter(x, index, 3),

@@ -22,10 +22,13 @@ def assert_same_values(actual, expected):
     assert_same_bits(tree_map(lambda x: x if x is None else torch.as_tensor(x), actual), expected)
 
 
-@pytest.mark.parametrize("kind", ["torch", "numpy"])
-def test_the_pickles_of_version_0_1_go_on(kind):
-    """Those with points hold the first 12 rows. The file is released, so never regenerate it."""
-    stored = pickle.loads((FIXTURES / "accumulators_0_1.pickle").read_bytes())[kind]
+@pytest.mark.parametrize("library", ["torch", "numpy"])
+def test_the_pickles_of_version_0_1_can_be_updated(library):
+    """The pickled accumulators that have points hold the first 12 rows of POINTS.
+
+    A release saved the fixture, so never regenerate it.
+    """
+    stored = pickle.loads((FIXTURES / "accumulators_0_1.pickle").read_bytes())[library]
     assert {accumulator.revision for accumulator in stored.values()} == {0}
 
     # The first five rows came as float32.
@@ -46,19 +49,19 @@ def test_the_pickles_of_version_0_1_go_on(kind):
 
 
 @pytest.mark.parametrize("make", [tr.Accumulator, lambda: tr.VoxelAccumulator([1] * 4)])
-def test_a_copy_keeps_its_revision_and_attributes_and_goes_its_own_way(make):
+def test_a_copy_keeps_its_revision_and_attributes_and_is_independent(make):
     original = make()
     original.name = "tile"
     original.update(POINTS)
     before = original.state_dict()["checksum"]
-    for twin in (
+    for duplicate in (
         copy.copy(original),
         copy.deepcopy(original),
         pickle.loads(pickle.dumps(original)),
     ):
-        assert twin.state_dict()["checksum"] == before
-        twin.update(POINTS)
-        assert (twin.name, twin.revision) == ("tile", 2)
+        assert duplicate.state_dict()["checksum"] == before
+        duplicate.update(POINTS)
+        assert (duplicate.name, duplicate.revision) == ("tile", 2)
     assert (original.state_dict()["checksum"], original.revision) == (before, 1)
 
 

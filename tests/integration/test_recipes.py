@@ -23,7 +23,7 @@ def python_blocks(text):
 
 
 def clouds_at(pos, size=0.16, lengths=None):
-    """The names that the page uses."""
+    """The variables that the recipes in docs/recipes.md use."""
     lengths = torch.tensor(lengths or [len(pos)])
     offset = lengths.cumsum(0)
     return SimpleNamespace(
@@ -76,19 +76,19 @@ def keys_of(cells, fastest_first, batch=0):
 
 def test_every_recipe_against_their_formula(clouds, device):
     pos, x, batch, step, w = clouds.pos, clouds.x, clouds.batch, clouds.step, clouds.w
-    centered, ends, cov = (
+    centered, box, cov = (
         pos - pos.mean(0),
         torch.stack(pos.aminmax(dim=0)),
         pos.T.cov(correction=0),
     )
     unpadded = [cloud[:length] for cloud, length in zip(clouds.padded, clouds.lengths, strict=True)]
-    pyg = keys_of((pos - ends[0]) / step, [0, 1, 2], batch)
+    pyg = keys_of((pos - box[0]) / step, [0, 1, 2], batch)
     pointcept = keys_of((pos - by_key(pos, batch, torch.amin)[batch]) / step, [0, 1, 2], batch)
     pooled = by_key(x, pointcept, torch.amax)
     ranged = ((pos - clouds.low) / step).floor()
     inside = ((ranged >= 0) & (ranged < clouds.grid)).all(1)
     pcdet = keys_of(ranged, [2, 1, 0], batch)[inside]
-    open3d = keys_of((pos.double() - (ends[0].double() - 0.08)) / 0.16, [2, 1, 0])
+    open3d = keys_of((pos.double() - (box[0].double() - 0.08)) / 0.16, [2, 1, 0])
     messages = x[clouds.source] * clouds.a[:, None]
     expected = {
         "x[source]": torch.zeros_like(x).index_add(0, clouds.target, messages),
@@ -102,11 +102,11 @@ def test_every_recipe_against_their_formula(clouds, device):
         "wmean": (clouds.padded * w[..., None]).sum(1, keepdim=True) / w.sum(1)[:, None, None],
         "get_bounding_boxes": torch.stack([torch.stack(c.aminmax(dim=0), 1) for c in unpadded]),
         "get_center": pos.mean(0),
-        "get_min_bound": ends,
+        "get_min_bound": box,
         "compute_mean_and_covariance": cov,
         "voxel_down_sample": by_key(pos, open3d, torch.mean),
         "compute3DCentroid": pos.mean(0),
-        "getMinMax3D": ends,
+        "getMinMax3D": box,
         "computeCovarianceMatrixNormalized": cov,
         "demeanPointCloud": centered,
         "VoxelGrid": by_key(pos, keys_of(pos * (1 / step), [0, 1, 2]), torch.mean),
@@ -163,10 +163,10 @@ def test_against_the_voxels_of_pyg(clouds, device):
         pytest.skip(str(error))
     # Pointcept pools on this grid too.
     shifted = pos - pyg.utils.scatter(pos, batch, reduce="min")[batch]
-    own_cluster = pyg.nn.voxel_grid(shifted, clouds.size, batch, start=0)
+    shifted_cluster = pyg.nn.voxel_grid(shifted, clouds.size, batch, start=0)
     expected = {
         "avg_pool_x": pyg.nn.avg_pool_x(cluster, x, batch)[0],
-        "GridPool": pyg.nn.max_pool_x(own_cluster, x, batch)[0],
+        "GridPool": pyg.nn.max_pool_x(shifted_cluster, x, batch)[0],
     }
     compare(expected, clouds, device)
 
@@ -187,7 +187,7 @@ def test_against_pytorch3d(clouds, device):
 def compare_with_open3d(clouds, device):
     open3d = pytest.importorskip("open3d")
     theirs = open3d.geometry.PointCloud(open3d.utility.Vector3dVector(clouds.pos.double().numpy()))
-    # Their voxels have no order, so both sides get one.
+    # Open3D's voxels come in no fixed order, so both sides are sorted.
     voxels = torch.tensor(np.asarray(theirs.voxel_down_sample(clouds.size).points)).float()
     actual = ours("voxel_down_sample", clouds, device)
     assert len(actual) == len(voxels)
@@ -205,7 +205,7 @@ def test_against_open3d(clouds, device):
     compare(expected, clouds, device)
 
 
-def test_open3d_finds_as_many_voxels_in_a_survey(data, device):
+def test_open3d_finds_as_many_voxels_in_a_real_scan(data, device):
     clouds = clouds_at(torch.from_numpy(np.load(data / "isprs_samp12_utm_f32.npy")), 1.3)
     assert len(ours("voxel_down_sample", clouds, device)) == 32_229
     compare_with_open3d(clouds, device)

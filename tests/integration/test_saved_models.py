@@ -1,4 +1,4 @@
-"""These files were saved by a release. They must go on loading, so never regenerate them."""
+"""Models that a release saved must go on loading, so never regenerate their fixtures."""
 
 import platform
 
@@ -32,7 +32,7 @@ def test_torchscript_models():
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="torch opens no export of a later torch")
 def test_exported_models():
-    """The last takes gradients, and so calls the private operators of derivatives."""
+    """The last model takes gradients, and so calls the private operators of derivatives."""
     check_first_release(torch.export.load(FIXTURES / "every_operator.pt2").module())
     check_grouped(torch.export.load(FIXTURES / "grouped_operators.pt2").module())
     check_grouped(torch.export.load(FIXTURES / "forces.pt2").module(), "forces")
@@ -43,7 +43,7 @@ def test_exported_models():
     reason="they hold machine code for torch 2.11 on x86-64",
 )
 def test_aotinductor_packages():
-    """They call the shims of their day, whatever arguments the operators have gained since."""
+    """Old packages call the shims they were built with, even after operators gain arguments."""
     stored = stored_in("every_twin")
     model = torch._inductor.aoti_load_package(str(FIXTURES / "every_twin.pt2"))
     assert_same_bits(model(*stored["inputs"]), stored["results"])

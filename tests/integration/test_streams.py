@@ -10,7 +10,8 @@ from processes import python
 
 import torch_reduce as tr
 
-# One launch, and the kernels that pass partial results through scratch memory.
+# The small size takes one launch. The large size takes the kernels that pass partial results
+# through scratch memory.
 sizes = pytest.mark.parametrize("points", [100, 200_000])
 
 

@@ -92,7 +92,7 @@ def test_threads_lose_no_point_and_read_whole_chunks(make, count, device):
 
 @both
 def test_merges_in_every_direction_at_once(make, count):
-    """Both start with one point, so every mean stays that point however the merges interleave."""
+    """Both accumulators start with the same point, so no order of merges changes a mean."""
     first, second, point = make(trn), make(trn), np.array([[0.1, -7.3]])
     for accumulator in (first, second):
         accumulator.update(point)
@@ -109,7 +109,7 @@ def test_merges_in_every_direction_at_once(make, count):
 
 
 def in_a_fork(function):
-    """What the function returns in a forked child, which inherits it and its data."""
+    """What `function` returns in a forked child, which inherits the function and its data."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe()
     child = context.Process(target=lambda: sender.send_bytes(pickle.dumps(function())))

@@ -1,3 +1,5 @@
+"""Scripted and traced models."""
+
 import pytest
 import torch
 from model_table import cloud, gradient, rows

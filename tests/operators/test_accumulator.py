@@ -1,3 +1,5 @@
+"""Accumulator, and the states of partial and finish."""
+
 import io
 import math
 from fractions import Fraction
@@ -102,7 +104,7 @@ def test_points_can_be_chosen():
     assert (accumulator.count.tolist(), accumulator.mean().tolist()) == ([1, 3], [[1], [4]])
 
 
-def test_one_never_updated():
+def test_an_accumulator_that_was_never_updated():
     fresh, used = saved_and_loaded(tr.Accumulator()), holding(torch.ones(2, 3))
     for method in (fresh.sum, fresh.mean):
         with pytest.raises(RuntimeError, match="never updated"):
@@ -168,7 +170,7 @@ def test_a_state_dict_is_a_copy():
 
 
 def test_a_state_saved_in_format_1():
-    # Saved by a release from the rows below, so never regenerate it.
+    # A release saved the fixture from the rows below, so never regenerate it.
     rows = [[1e300, 5e-324, math.inf], [0.1, -3.0, 1.0], [-1e300, 3.0, 1.0]]
     accumulator = tr.Accumulator()
     path = FIXTURES / "accumulator_format_1.pt"

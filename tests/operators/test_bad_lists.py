@@ -1,6 +1,6 @@
-"""A bad entry in a list is named in backward as in forward, and is never followed.
+"""A bad entry in a list is reported in the backward pass as in the forward, and is never followed.
 
-A write through `.data` is one that autograd's version counters do not notice.
+The tests damage a list through `.data`, since autograd's version counters miss such a write.
 """
 
 import pytest

@@ -1,3 +1,5 @@
+"""center and normalize."""
+
 import itertools
 import math
 
@@ -15,7 +17,7 @@ import torch_reduce as tr
 
 
 def routes_on(device):
-    """Teams take every step at once. Any other route leaves them a launch each."""
+    """Centering teams do every step in one kernel. Forcing "teams" gives each step a launch."""
     return [None, "teams"] if device == "cuda" else [None]
 
 
@@ -68,7 +70,7 @@ def test_a_subnormal_radius_is_rounded_up(device):
 def test_a_radius_too_large_for_the_type_still_scales(dtype, device):
     far = torch.finfo(dtype).max * 0.75
     diagonal = torch.tensor([[far, far], [-far, -far]], dtype=dtype)
-    # Here the first point's offset overflows too.
+    # In this cloud, the first point's offset from the mean overflows too.
     line = torch.tensor([[far], [-far], [-far], [-far], [-far]], dtype=dtype)
     cases = [(diagonal, diagonal.sign().double() * 0.5**0.5), (line, [[1], *[[-0.25]] * 4])]
     for (points, expected), route in itertools.product(cases, routes_on(device)):
@@ -88,7 +90,10 @@ def test_a_radius_too_large_for_the_type_still_scales(dtype, device):
     ],
 )
 def test_an_offset_that_only_just_overflows(column, device):
-    """In the first the mean's low part makes it overflow, and in the second its high part."""
+    """The mean is subtracted as a high and a low float32 part.
+
+    In the first column the low part makes the offset overflow, and in the second the high part.
+    """
     points = torch.nn.functional.pad(torch.tensor(column)[:, None], (0, 2))
     actual = tr.normalize(points.to(device))
     assert (actual.points[0].tolist(), actual.radius.item()) == ([1, 0, 0], math.inf)
@@ -111,7 +116,7 @@ def test_derivatives_where_a_float16_radius_overflows(device):
 
 @pytest.mark.parametrize("dtype", FLOATS[:3])
 @pytest.mark.parametrize("kind", ["normal", "offset", "band", "subnormal", "saturating"])
-def test_centered_points_lie_within_a_last_place_of_the_float64_offset(kind, dtype, device):
+def test_centered_points_lie_within_an_ulp_of_the_float64_offset(kind, dtype, device):
     points = hostile.values(np.random.default_rng(1), kind, (40, 101, 3), dtype)
     expected = points.double() - oracle.mean(points, keepdim=True, dtype=torch.float64)
     actual = tr.center(points.to(device)).cpu()
@@ -130,7 +135,7 @@ def test_a_float32_utm_cloud_ends_up_centered(rows, device):
 
 @pytest.mark.parametrize("shape", [(3, 700, 3), (2, 300, 17), (2, 30_000, 2)])
 @pytest.mark.parametrize("kind", ["band", "cancelling", "special"])
-def test_float64_means_that_no_interval_settles(kind, shape, device):
+def test_float64_means_that_no_interval_decides(kind, shape, device):
     """The last point is its cloud's float32 mean, so its offset shows the mean's lowest bits."""
     points = hostile.values(np.random.default_rng(2), kind, shape, torch.float32)
     points[:, -1] = oracle.mean(points[:, :-1])
@@ -140,7 +145,7 @@ def test_float64_means_that_no_interval_settles(kind, shape, device):
             assert_same_bits(tr.center(points.to(device)), expected, route)
 
 
-def test_a_centroid_whose_float64_mean_is_a_tie(device):
+def test_a_centroid_whose_float64_mean_is_a_halfway_case(device):
     points = torch.tensor([4, 2.0**-22, 2.0**-70, 0], device=device)
     for route in routes_of_means(device):
         with jobs.routes(route):
@@ -164,14 +169,14 @@ def test_scalars(device):
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (2, 0, 3), (0, 4, 3), (2, 4, 0), (0,)])
-def test_nothing(shape, device):
+def test_empty_input(shape, device):
     points = torch.ones(shape, device=device, requires_grad=True)
     assert_same_bits(tr.normalize(points), cloud_oracle.normalize(points))
     total = tr.normalize(points).points.sum() + tr.center(points).sum()
     assert torch.autograd.grad(total, points)[0].shape == shape
 
 
-def test_a_cloud_of_one_place_has_a_finite_gradient(device):
+def test_a_cloud_of_equal_points_has_a_finite_gradient(device):
     points = torch.ones(2, 4, 3, device=device, requires_grad=True)
     tr.normalize(points, torch.tensor([4, 0], device=device)).points.square().sum().backward()
     assert points.grad.isfinite().all()

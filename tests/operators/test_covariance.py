@@ -1,3 +1,5 @@
+"""covariance and group_covariance."""
+
 import itertools
 import math
 
@@ -51,7 +53,7 @@ def test_integer_weights_count_repeats(device):
         ([-1, -1], 0, 2, 7),
     ],
 )
-def test_what_weights_leave_to_fill(weights, correction, mean, cov, device):
+def test_which_weights_give_fill(weights, correction, mean, cov, device):
     x, weights = (
         torch.tensor(t, device=device).float().requires_grad_() for t in ([1, 3], weights)
     )
@@ -113,12 +115,17 @@ def test_gradients_through_neighbours_match_torchs(columns, results, device):
 
     expected = gradients(in_torch(x[neighbours], weights))
     assert_close(gradients(tr.covariance(x[neighbours], weights=weights)), expected)
-    listed = tr.group_covariance(x, ptr=ptr, order=neighbours.flatten(), weights=weights.flatten())
-    assert_close(gradients(listed), expected)
+    gathered = tr.group_covariance(
+        x, ptr=ptr, order=neighbours.flatten(), weights=weights.flatten()
+    )
+    assert_close(gradients(gathered), expected)
 
 
 def test_neighbourhoods_are_not_copied(cuda):
-    """Forward takes its results and their centers, and backward a few words for each neighbour."""
+    """The forward pass needs memory for its results and their centers, not for gathered rows.
+
+    The backward pass needs only a few words for each neighbour.
+    """
     with torch.device(cuda):
         x = torch.randn(20_000, 16, requires_grad=True)
         order, ptr = torch.randint(len(x), (2000 * 1024,)), torch.arange(2001) * 1024

@@ -1,4 +1,4 @@
-"""`dim` in sum and mean. The random cases and the model suites have it too."""
+"""`dim` in sum and mean. The random cases and the model suites also cover it."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ def subsets(rank):
 
 
 def along(rng, kind, shape, dim, dtype):
-    """Contiguous, with the kind's pattern along the reduced dimensions."""
+    """A contiguous tensor whose data's pattern runs along the reduced dimensions."""
     kept = [d for d in range(len(shape)) if d not in dim]
     matrix = [math.prod(shape[d] for d in part) for part in (dim, kept)]
     rows = hostile.values(rng, kind, matrix, dtype).reshape([shape[d] for d in (*dim, *kept)])
@@ -54,12 +54,13 @@ def test_right_values(device):
     assert tr.mean(x[:, :0], dim=1).isnan().all()
     assert tr.sum(x[:, :0], dim=1).tolist() == [0, 0]
     assert tr.sum(x > 1, dim=0).tolist() == [1, 1, 1]
-    # Without dim, mean keeps its own axis.
+    # Without `dim`, mean reduces the axis of the points.
     assert_same_bits(tr.mean(x), tr.mean(x, dim=0))
 
 
-# Each way to read: packs of rows with and without edges, packs of outputs, and single values. Each
-# with a lane for a unit, a warp, several warps, and several blocks.
+# These cover each way to read along axes: packs of rows with and without leftover values at their
+# edges, packs of outputs, and single values. They also cover each number of threads that can share
+# a unit: one lane, a warp, several warps, and several blocks.
 LAYOUTS = [
     ((300, 8), (1,)),
     ((9, 1003), (1,)),
@@ -82,23 +83,23 @@ LAYOUTS = [
 def test_hard_values_in_each_layout(shape, dim, device, threads):
     threads(3)
     rng = np.random.default_rng(0)
-    types = [*((own, None) for own in oracle.FLOATS), (torch.bfloat16, torch.float32)]
-    for (own, result), kind in itertools.product(types, ["cancelling", "ties", "special"]):
-        x = along(rng, kind, shape, dim, own)
+    types = [*((dtype, None) for dtype in oracle.FLOATS), (torch.bfloat16, torch.float32)]
+    for (dtype, result), kind in itertools.product(types, ["cancelling", "ties", "special"]):
+        x = along(rng, kind, shape, dim, dtype)
         expected = oracle.total(x, result, dim), oracle.mean(x, dtype=result, dim=dim)
         for route in {None, "axes" if device == "cuda" else None}:
             with jobs.routes(route):
                 actual = [each(x.to(device), dtype=result, dim=dim) for each in (tr.sum, tr.mean)]
-            assert_same_bits(actual, expected, (own, result, kind, route))
-    for own, result in [(torch.int64, None), (torch.bool, None), (torch.int32, torch.float32)]:
-        x = along(rng, "normal", shape, dim, own)
-        assert_same_bits(tr.sum(x.to(device), result, dim), oracle.total(x, result, dim), own)
+            assert_same_bits(actual, expected, (dtype, result, kind, route))
+    for dtype, result in [(torch.int64, None), (torch.bool, None), (torch.int32, torch.float32)]:
+        x = along(rng, "normal", shape, dim, dtype)
+        assert_same_bits(tr.sum(x.to(device), result, dim), oracle.total(x, result, dim), dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("outputs", [2, 600])
-def test_an_open_output_with_more_terms_than_a_digit_has_room_for(outputs, dtype, cuda):
-    """A warp alone reads each of many outputs again, and helpers read each of a few."""
+def test_an_undecided_output_with_more_terms_than_a_digit_has_room_for(outputs, dtype, cuda):
+    """With many outputs, one warp reads each again. With few, several helpers share each."""
     value = 2 - torch.finfo(dtype).eps
     x = torch.full((2, outputs, 2**25 // outputs // 8 * 8), value, dtype=dtype, device=cuda)
     x[0, :, 0], x[1, :, 0] = 2.0**120, -(2.0**120)
@@ -159,7 +160,7 @@ def test_half_types_under_autocast_add_as_torchs_do(cuda):
         assert_same_bits(tr.sum(x, dim=0), x.sum(0))
 
 
-@pytest.mark.parametrize("where", ["own", "meta"])
+@pytest.mark.parametrize("where", ["real", "meta"])
 @pytest.mark.parametrize("function", [tr.sum, tr.mean, ops.sum, ops.mean])
 @pytest.mark.parametrize(
     ("dim", "message"),
@@ -173,7 +174,7 @@ def test_half_types_under_autocast_add_as_torchs_do(cuda):
 )
 def test_a_bad_dim(function, dim, message, where, device):
     with pytest.raises(RuntimeError, match=message):
-        function(torch.ones(4, 3, device=device if where == "own" else where), dim=dim)
+        function(torch.ones(4, 3, device=device if where == "real" else where), dim=dim)
 
 
 @pytest.mark.parametrize("name", ["lengths", "mask", "weights", "skip_nonfinite"])

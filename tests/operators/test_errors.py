@@ -1,4 +1,4 @@
-"""Bad input names its argument, on real and on fake tensors."""
+"""The error for bad input names the argument, on real and on fake tensors."""
 
 import contextlib
 import math

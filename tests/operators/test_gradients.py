@@ -1,3 +1,5 @@
+"""Derivatives, vmap and autograd's modes, mostly over the models of model_table.py."""
+
 import inspect
 import itertools
 
@@ -61,7 +63,7 @@ def test_per_sample_gradients(row, device):
 
 
 def random_arguments():
-    """For 9 rows, 7 members and 3 groups, with ties, rows left out and empty groups."""
+    """Arguments for 9 rows, 7 members and 3 groups, with ties, rows left out and empty groups."""
     return {
         "x": torch.randn(9, 2, 3).round(),
         "weights": torch.rand(7, 2),
@@ -75,7 +77,7 @@ def random_arguments():
     }
 
 
-# Each names the entries of random_arguments() that it takes.
+# The parameters of each function name the entries of random_arguments() that it takes.
 CALLS = {
     "mean": lambda x, lengths, mask, masses: tr.mean(x.transpose(0, 1), lengths, mask, masses),
     "mean of scalars": lambda x, mask, masses: tr.mean(x[:, 0, 0], None, mask, masses),
@@ -204,7 +206,7 @@ def test_the_count_divides_in_float32(dtype, result, device):
         assert_close(actual, torch.full_like(x, 3e-5), rtol=1e-6, atol=0)
 
 
-def test_a_plain_mean_keeps_no_input_and_its_gradient_is_a_view():
+def test_a_mean_without_options_keeps_no_input_and_its_gradient_is_a_view():
     leaf = torch.randn(1000, 3, requires_grad=True)
     x = leaf + 1
     mean = tr.mean(x)
@@ -229,10 +231,10 @@ def test_ties_share_the_gradient_as_in_amax(device):
     assert_close(gradient(lambda x: tr.scatter(x, zeros, 1, "max"), x), expected)
 
 
-@pytest.mark.parametrize("unit", [5e-324, 1e-310, 1.0, 2.0**1022])
-def test_the_scale_of_the_weights_changes_no_gradient(unit, device):
+@pytest.mark.parametrize("scale", [5e-324, 1e-310, 1.0, 2.0**1022])
+def test_the_scale_of_the_weights_changes_no_gradient(scale, device):
     x = torch.tensor([0.25, 0.5, 0.125], dtype=torch.float64, device=device)
-    weights = x.new_tensor([unit, 3 * unit, 0])
+    weights = x.new_tensor([scale, 3 * scale, 0])
     for jacobian in (torch.func.jacrev, torch.func.jacfwd):
         assert_close(
             jacobian(lambda x: tr.mean(x, weights=weights))(x), x.new_tensor([0.25, 0.75, 0])
@@ -244,5 +246,6 @@ def test_half_gradients_are_summed_in_float32(function, device):
     x = (torch.randn(70_000, 3, device=device) / 100).half().requires_grad_()
     result = function(x)
     assert_same_bits(result, function(x.detach()))
-    # Both results add up to zero wherever the points lie.
+    # Centered and normalized points both add up to zero for any input, so the true gradient is
+    # zero.
     assert torch.autograd.grad(result.sum(), x)[0].abs().max() < 0.1

@@ -22,7 +22,7 @@ def t(device):
 
 @pytest.fixture(params=["index", "ptr"])
 def together(request, t):
-    """The arguments that put so many members in group 0, and leave group 1 empty."""
+    """A function that gives the arguments to put all `members` in group 0, and none in group 1."""
     if request.param == "ptr":
         return lambda members: {"ptr": t([0, members, members])}
     return lambda members: {"index": t([0] * members), "num_groups": 2}
@@ -71,7 +71,9 @@ def test_segment_after_group_is_scatter(reduce, device):
         ([-INF, -INF], 0, 0),
     ],
 )
-def test_the_lowest_row_that_holds_the_extreme_wins(values, lowest, highest, dtype, together, t):
+def test_the_arg_extreme_is_the_lowest_row_that_holds_the_extreme(
+    values, lowest, highest, dtype, together, t
+):
     x = t(values, dtype).requires_grad_()
     for function, row in [(tr.group_min, lowest), (tr.group_max, highest)]:
         result = function(x, **together(len(x)), fill=9)
@@ -89,7 +91,7 @@ def test_indices_count_rows_of_x_even_with_order(together, t):
     assert x.grad.tolist() == [0, 1, 0, 0]
 
 
-def test_a_row_that_wins_several_groups_gets_the_exact_sum(t):
+def test_the_arg_extreme_of_several_groups_gets_the_exact_sum(t):
     x = t([1.0, 2.0]).requires_grad_()
     values = tr.group_max(x, t([0, 1, 2, 2]), 3, order=t([1, 1, 1, 0])).values
     values.backward(t([2.0**100, 1, -(2.0**100)]))
@@ -143,12 +145,12 @@ def test_softmax_keeps_groups_and_columns_apart(t):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "reach"), [*zip(FLOATS, [18, 105, 105, 750], strict=True)], ids=str
+    ("dtype", "largest_gap"), [*zip(FLOATS, [18, 105, 105, 750], strict=True)], ids=str
 )
 @pytest.mark.parametrize("top", [0, 0.3, 77.7])
-def test_softmax_over_the_whole_range_of_exp(dtype, reach, top, t, device):
+def test_softmax_over_the_whole_range_of_exp(dtype, largest_gap, top, t, device):
     """Each column is a group of two, down to where the smaller share underflows."""
-    lower = top - torch.linspace(0, reach, 20_001, dtype=torch.float64)
+    lower = top - torch.linspace(0, largest_gap, 20_001, dtype=torch.float64)
     x, ptr = torch.stack([lower, torch.full_like(lower, top)]).to(dtype), torch.tensor([0, 2])
     actual = tr.group_softmax(x.to(device), ptr=ptr.to(device))
     oracle.group_softmax(x, ptr=ptr).assert_holds(actual)

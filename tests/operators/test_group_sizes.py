@@ -1,6 +1,6 @@
 """Results and gradients for any distribution of groups, down to none at all.
 
-The values are small whole numbers, so that plain float64 sums are exact and most values tie.
+The values are small whole numbers, so that ordinary float64 sums are exact and most values tie.
 """
 
 import math
@@ -35,7 +35,7 @@ def whole(*shape, lowest=-4):
 
 
 def activations(*shape):
-    """As a ReLU leaves them, with zeros of both signs and a few NaNs."""
+    """Values such as a ReLU gives, with zeros of both signs and a few NaNs."""
     x = whole(*shape).relu()
     x[:, 0, 0] = 0
     x[(x == 0) & (torch.rand(shape) < 0.5)] = -0.0
@@ -43,29 +43,31 @@ def activations(*shape):
     return x
 
 
-def grouping(distribution, form, is_ordered):
+def grouping(distribution, layout, is_ordered):
     """The arguments that choose members, the shape of x, and the number of members."""
     sizes, trailing = DISTRIBUTIONS[distribution]
     ptr = torch.tensor([5, *sizes]).cumsum(0)
     members = int(ptr[-1]) + 3
     arguments = {"ptr": ptr}
-    if form == "index":
+    if layout == "index":
         index = torch.from_numpy(Members.of(range(members), ptr=ptr).groups)
         arguments = {"index": index[torch.randperm(members)].int(), "num_groups": len(sizes)}
     rows = 300 if is_ordered else members
-    if is_ordered:  # Half of the members read row 7, and none the last.
+    if is_ordered:  # Half of the members read row 7, and none reads the last row.
         arguments["order"] = torch.randint(rows - 1, (members,)).where(torch.rand(members) < 0.5, 7)
     return arguments, (rows, *trailing), members
 
 
 def extremes(x, members, reduce):
-    """Each group's value, and the lowest row that holds it."""
+    """Each group's extreme, and the lowest row that holds it."""
     values = oracle.rows_of(x, x.dtype)[members.rows]
     keys = np.where((values == 0) & np.signbit(values), -0.5, values)
-    ends = grouped_by({"min": np.minimum, "max": np.maximum}[reduce], keys, members)
-    holds = (keys == spread(ends, members)) | np.isnan(keys)
+    extreme_keys = grouped_by({"min": np.minimum, "max": np.maximum}[reduce], keys, members)
+    holds = (keys == spread(extreme_keys, members)) | np.isnan(keys)
     rows = grouped_by(np.minimum, np.where(holds, members.rows[:, None], len(x)), members)
-    return np.where(ends == -0.5, -0.0, ends), np.where(members.counts()[:, None] > 0, rows, -1)
+    return np.where(extreme_keys == -0.5, -0.0, extreme_keys), np.where(
+        members.counts()[:, None] > 0, rows, -1
+    )
 
 
 def sums(x, members, reduce, weights):
@@ -89,17 +91,17 @@ def assert_gradients(call, incoming, expected):
 
 @distributions
 @pytest.mark.parametrize(
-    ("form", "is_ordered"), [("ptr", 0), ("index", 0), ("ptr", 1), ("index", 1)]
+    ("layout", "is_ordered"), [("ptr", 0), ("index", 0), ("ptr", 1), ("index", 1)]
 )
 @pytest.mark.parametrize("reduce", ["weighted sum", "mean", "weighted mean", "min", "max"])
-def test_reductions(distribution, form, is_ordered, reduce, device):
-    arguments, shape, count = grouping(distribution, form, is_ordered)
+def test_reductions(distribution, layout, is_ordered, reduce, device):
+    arguments, shape, count = grouping(distribution, layout, is_ordered)
     x = activations(*shape) if reduce in ("min", "max") else whole(*shape)
     members = Members.of(x, **arguments)
     weights = whole(count, shape[1], lowest=1) if reduce.startswith("weighted") else None
     reduce = reduce.removeprefix("weighted ")
     arguments |= {"x": x, "reduce": reduce, "weights": weights}
-    name = "segment" if form == "ptr" else "scatter"
+    name = "segment" if layout == "ptr" else "scatter"
     call, incoming = Call(getattr(tr, name), arguments), whole(members.num_groups, *shape[1:])
     is_sum = reduce in ("sum", "mean")
     expected = sums(x, members, reduce, weights) if is_sum else extremes(x, members, reduce)[0]
@@ -110,11 +112,11 @@ def test_reductions(distribution, form, is_ordered, reduce, device):
 
 @distributions
 @pytest.mark.parametrize(
-    ("form", "is_ordered", "reduce"),
+    ("layout", "is_ordered", "reduce"),
     [("ptr", 0, "max"), ("index", 0, "min"), ("ptr", 1, "min"), ("index", 1, "max")],
 )
-def test_extremes_with_their_rows(distribution, form, is_ordered, reduce, device):
-    arguments, shape, _ = grouping(distribution, form, is_ordered)
+def test_extremes_with_their_rows(distribution, layout, is_ordered, reduce, device):
+    arguments, shape, _ = grouping(distribution, layout, is_ordered)
     x = activations(*shape)
     members = Members.of(x, **arguments)
     values, rows = extremes(x, members, reduce)
@@ -122,14 +124,14 @@ def test_extremes_with_their_rows(distribution, form, is_ordered, reduce, device
     indices = torch.from_numpy(rows).reshape(incoming.shape)
     call = Call(getattr(tr, f"group_{reduce}"), arguments | {"x": x}).to(device)
     assert_results(call, (stored(values, incoming), indices))
-    gradients = gradient_oracle.winners(incoming, x, indices, is_ordered)
+    gradients = gradient_oracle.of_arg_extremes(incoming, x, indices, is_ordered)
     assert_gradients(call, [incoming, None], gradients)
 
 
 @distributions
-@pytest.mark.parametrize("form", ["ptr", "index"])
-def test_softmax(distribution, form, device):
-    arguments, shape, _ = grouping(distribution, form, is_ordered=False)
+@pytest.mark.parametrize("layout", ["ptr", "index"])
+def test_softmax(distribution, layout, device):
+    arguments, shape, _ = grouping(distribution, layout, is_ordered=False)
     arguments["x"], incoming = activations(*shape), whole(*shape)
     call = Call(tr.group_softmax, arguments)
     result = call()
@@ -161,7 +163,7 @@ def test_bounds_of_padded_clouds_with_ties(rows, columns, device):
 
 
 def empty_calls(rows, members, groups, columns):
-    """Every grouped call on these sizes in which no member has a group, and its oracle."""
+    """Every grouped call on these sizes in which no member has a group, each with its oracle."""
     x = torch.ones(rows, 2, columns)
     order, index = torch.zeros(members).long(), torch.full((members,), -1)
     yield tr.gather, oracle.gather, {"x": x, "index": index, "fill": 5}

@@ -200,7 +200,7 @@ def test_a_piece_whose_result_is_not_aligned(t, device):
 @pytest.mark.parametrize("byte", [2, 255])
 def test_any_byte_but_zero_in_a_mask_keeps_its_point(byte, t, device):
     x = torch.randn(2, 100, 3, device=device, requires_grad=True)
-    plain = torch.rand(2, 100, device=device) < 0.5
+    keep = torch.rand(2, 100, device=device) < 0.5
     for function in [
         lambda mask: tr.mean(x, mask=mask),
         lambda mask: tr.mean(x, t([90, 7]), mask, x[..., 0].abs()),
@@ -209,7 +209,7 @@ def test_any_byte_but_zero_in_a_mask_keeps_its_point(byte, t, device):
         lambda mask: tr.center(x, mask=mask),
         lambda mask: tr.normalize(x, t([90, 7]), mask, True).points,
     ]:
-        results = [function(mask) for mask in ((plain.byte() * byte).view(torch.bool), plain)]
+        results = [function(mask) for mask in ((keep.byte() * byte).view(torch.bool), keep)]
         assert_same_bits(*[(r, *torch.autograd.grad(r.sin().sum(), x)) for r in results])
 
 
@@ -264,7 +264,7 @@ def test_ties_of_a_few_columns_in_a_heavy_group_among_many(columns, device):
 
 
 @pytest.mark.parametrize("reduce", ["min", "max"])
-def test_special_ends_of_a_few_columns_in_many_groups(reduce, device):
+def test_special_extremes_of_a_few_columns_in_many_groups(reduce, device):
     values = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1, -1])
     x, index = values[torch.randint(8, (6000, 3))], torch.randint(-1, 3000, (6000,))
     actual = tr.scatter(x.to(device), index.to(device), 3000, reduce, fill=7)

@@ -110,10 +110,10 @@ def test_weights_that_add_up_to_zero_give_a_mean_no_gradient(one_group, t):
     assert x.grad.tolist() == weights.grad.tolist() == [0, 0]
 
 
-@pytest.mark.parametrize("unit", [5e-324, 1e-310, 2.0**1022])
-def test_the_scale_of_the_weights_changes_no_gradient_of_x(unit, t):
+@pytest.mark.parametrize("scale", [5e-324, 1e-310, 2.0**1022])
+def test_the_scale_of_the_weights_changes_no_gradient_of_x(scale, t):
     x = t([0.25, 0.5, 0.125, 1, 1], torch.float64).requires_grad_()
-    weights = t([unit, 3 * unit, 0, 1, 1], torch.float64)
+    weights = t([scale, 3 * scale, 0, 1, 1], torch.float64)
     tr.segment(x, t([0, 3, 5]), weights=weights).sum().backward()
     assert x.grad.tolist() == [0.25, 0.75, 0, 0.5, 0.5]
 
@@ -128,7 +128,7 @@ def test_the_result_has_the_type_of_x(one_group, t):
 @pytest.mark.parametrize("shape", [(), (1,), (3,), (1, 1), (3, 1), (1, 3), (3, 3)], ids=str)
 @pytest.mark.parametrize("reduce", ["sum", "mean"])
 def test_weights_line_up_with_the_leading_dimensions(shape, reduce, device):
-    """Every size is 3, so that lining them up from the right would also fit."""
+    """Every size is 3, so that broadcasting the weights from the right would also fit."""
     x, weights = torch.randn(3, 3, 3), torch.rand(3, *shape)
     index, order = torch.tensor([1, 0, 1]), torch.tensor([2, 2, 0])
     full = weights.reshape(3, *shape, *[1] * (2 - len(shape))).expand(3, 3, 3)
@@ -176,7 +176,7 @@ def test_message_passing_makes_no_tensor_of_all_messages(reduce, by_ptr, device)
 
 
 @pytest.mark.parametrize("reduce", ["max", "group_max"])
-def test_nor_does_the_largest_message(reduce, device):
+def test_the_extreme_message_makes_no_tensor_of_all_messages(reduce, device):
     nodes, edges = (1000, 1_000_000) if device == "cuda" else (100, 10_000)
     with torch.device(device):
         x = torch.randn(nodes, 256, requires_grad=True)
@@ -208,7 +208,7 @@ def peak_bytes(function, device):
 @pytest.mark.parametrize("weights_shape", [(), (2,), None], ids=["row", "head", "element"])
 @pytest.mark.parametrize("zeros", [0, 600])
 def test_products_that_cancel_past_any_interval(columns, weights_shape, zeros, one_group, device):
-    """Their float64 sum is 0 rounded to nearest, and other numbers rounded up and down."""
+    """The products' float64 sum is 0 if rounded to nearest, and differs if rounded up or down."""
     x = torch.tensor([2.0**60, 3, 2.0**60], device=device)[:, None, None].repeat(1, 2, columns)
     order = torch.tensor([0, 1, 2, *[1] * zeros], device=device)
     weights = torch.tensor([2.0**40, 5, -(2.0**40), *[0] * zeros], device=device)

@@ -1,3 +1,5 @@
+"""reduce="mode": the most frequent value of each group."""
+
 import numpy as np
 import oracle
 import pytest
@@ -9,7 +11,7 @@ import torch_reduce as tr
 INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
 
-def test_the_commonest_label_and_the_smallest_on_a_tie(device):
+def test_the_commonest_label_and_the_smallest_if_counts_are_equal(device):
     with torch.device(device):
         labels = torch.tensor([[2, 9], [2, -4], [8, 5], [7, 7]])
         index = torch.tensor([0, 0, 0, -1])
@@ -17,7 +19,7 @@ def test_the_commonest_label_and_the_smallest_on_a_tie(device):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
-def test_the_ends_of_each_type(dtype, device):
+def test_the_extremes_of_each_type(dtype, device):
     lowest, highest = torch.iinfo(dtype).min, torch.iinfo(dtype).max
     rows = [highest, lowest, highest, *[highest, lowest] * 20]
     x = torch.from_numpy(np.array(rows, str(dtype).removeprefix("torch."))).to(device)

@@ -12,7 +12,7 @@ NODES = 50
 
 
 def values(*shape):
-    """Over enough binades that a sum in floating point depends on its order."""
+    """Values that span enough binades for a floating-point sum to depend on its order."""
     return torch.randn(shape, dtype=torch.float64) * 2.0 ** torch.randint(-6, 2, shape)
 
 
@@ -42,7 +42,7 @@ def by_ptr(x, index, num_groups, order, weights, reduce):
     return tr.segment(x, ptr, reduce, order[edges], weights=tr.gather(weights, edges))
 
 
-# Their higher derivatives keep the promise too.
+# The second derivatives of these calls are reproducible too.
 SUMS = {
     "gather": lambda n: Call(tr.gather, {"x": values(NODES, 12), "index": nodes(n, -NODES)}),
     "sum": lambda n: rows_call(tr.scatter, n, reduce="sum"),
@@ -97,7 +97,10 @@ def problem(name, rows, dtype):
 
 
 def second_derivatives(call, incoming, tangents):
-    """Of the gradients along the tangents: by each float argument, and by the incoming gradient."""
+    """The gradients, and the derivatives of their product with the tangents.
+
+    Those derivatives are with respect to each float argument, and to the incoming gradient.
+    """
     leaves, given = call.leaves(), incoming[0].detach().requires_grad_()
     inputs = list(leaves.values())
     first = torch.autograd.grad(call(**leaves), inputs, given, create_graph=True)
@@ -178,19 +181,19 @@ def test_a_gradient_has_the_same_bits_when_it_is_differentiable(name, device):
 
 
 def differences(function, arguments, tangents, step=2.0**-24):
-    """Central ones in float64, of each float tensor that `function(arguments)` gives."""
+    """Central differences in float64 of each float tensor that `function(arguments)` gives."""
     wide = mapped(lambda t: t.double() if t.is_floating_point() else t, arguments)
-    ends = [
+    sides = [
         function(wide | {k: wide[k] + side * t.double() for k, t in tangents.items()})
         for side in (step, -step)
     ]
-    return [(a - b) / (2 * step) for a, b in zip(*ends, strict=True) if a.is_floating_point()]
+    return [(a - b) / (2 * step) for a, b in zip(*sides, strict=True) if a.is_floating_point()]
 
 
 def assert_near(actual, expected):
-    for own, reference in zip(actual, expected, strict=True):
+    for found, reference in zip(actual, expected, strict=True):
         slack = 1e-5 * float(reference.abs().max()) + 1e-7
-        assert_close(own.double().cpu(), reference, rtol=0, atol=slack)
+        assert_close(found.double().cpu(), reference, rtol=0, atol=slack)
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -1,3 +1,5 @@
+"""sum and mean of whole tensors and clouds, on hard data and in every layout."""
+
 from fractions import Fraction
 
 import hostile
@@ -66,7 +68,7 @@ def test_runs_that_fill_every_carry_budget(dtype, device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_runs_that_fill_a_slice_of_the_window(dtype, cuda):
-    """One of these has low bits just under half of what the first slice rounds to."""
+    """One of the values has low bits just under half of the step that the first slice rounds to."""
     last_bit = 2.0 ** (1 - oracle.FORMATS[dtype][0])
     for low_bits in range(2, 16):
         value = 1 + (2**low_bits - 1) * last_bit
@@ -77,7 +79,7 @@ def test_runs_that_fill_a_slice_of_the_window(dtype, cuda):
 @pytest.mark.parametrize("dtype", FLOATS[1:])
 @pytest.mark.parametrize("columns", [1, 60])
 def test_long_runs_that_no_window_holds(dtype, columns, device):
-    """Large values that cancel send every small one to the wide accumulator."""
+    """Large values that cancel send every small value to the superaccumulator."""
     small = (2 - 2.0 ** (1 - oracle.FORMATS[dtype][0])) * 2.0**-100
     pattern = torch.tensor([2.0**100, -(2.0**100), *[small] * 5], dtype=dtype, device=device)
     repeats = (60_000_000 if device == "cuda" else 500_000) // columns
@@ -97,7 +99,7 @@ def test_medium_clouds_of_any_length(dtype, kind, device):
 
 @pytest.mark.parametrize("shape", [(2**23, 1), (2**23 + 2, 1), (2**20, 3), (5000, 16)])
 def test_mirrored_clouds_leave_only_their_last_point(shape, device):
-    """No float64 sum holds these, so every column is read twice."""
+    """No float64 sum of these values is exact, so every column is read twice."""
     half = torch.full((shape[0] // 2 - 1, shape[1]), 2 - 2.0**-23, device=device)
     half[::1000] *= 2.0**-80
     last = torch.full((1, shape[1]), 2.0**-100, device=device)

@@ -1,3 +1,5 @@
+"""VoxelAccumulator: any split of the points gives the bits of one call."""
+
 import copy
 import io
 import itertools
@@ -239,7 +241,7 @@ def fixture_chunk():
 
 
 def test_format_1():
-    """The file is released, so never regenerate it."""
+    """A release saved the fixture, so never regenerate it."""
     stored = torch.load(FIXTURES / "voxel_accumulator_format_1.pt", weights_only=True)
     (points, features), origin = fixture_chunk(), torch.tensor([0.5, -1])
     accumulator = tr.VoxelAccumulator([2, 0.5], origin)
@@ -282,7 +284,10 @@ def test_wider_features_take_no_more_steps_in_python():
 
 
 def test_an_update_leaves_the_other_voxels_where_they_are():
-    """Its time follows the chunk, since the table is copied only when it has grown by half."""
+    """An update's time depends on the chunk and not on the table.
+
+    That holds because the table is copied only when it has grown by half.
+    """
     accumulator, places = tr.VoxelAccumulator(1), []
     for first in range(0, 20_000, 100):
         accumulator.update(torch.arange(first, first + 100)[:, None])

@@ -1,3 +1,5 @@
+"""voxelize, voxel_downsample and voxel_sample."""
+
 import math
 
 import cloud_oracle
@@ -27,8 +29,11 @@ def test_the_widest_grid(device):
 
 @pytest.mark.parametrize("size", [1e-9, 1e-4, 0.02, 0.3, 50])
 def test_each_way_to_sort_on_cuda(size, cuda):
-    """One launch takes tiles of 2,048 rows, up to one for each multiprocessor. Where `inverse`
-    overflows the cache, rows look up their voxels unless those are many."""
+    """The sizes lie on both sides of each switch between the ways to sort.
+
+    The single-launch sort takes tiles of 2,048 rows, up to one for each multiprocessor. Where
+    `inverse` does not fit the cache, each row looks up its voxel, unless the voxels are many.
+    """
     most = 2048 * torch.cuda.get_device_properties().multi_processor_count
     for rows in (2047, 2048, 2049, most, most + 1, 4_000_000):
         points, batch = torch.randn(rows, 3), torch.randint(-1, 2, (rows,)) if rows % 2 else None
@@ -40,7 +45,7 @@ def test_each_way_to_sort_on_cuda(size, cuda):
         )
 
 
-def test_small_clouds_in_the_ways_of_large_ones(cuda):
+def test_small_clouds_through_the_kernels_for_large_ones(cuda):
     with jobs.routes("teams"):
         for seed in range(60):
             random_cases.check("voxelize", seed, 30_000, [cuda])
@@ -102,8 +107,8 @@ def test_integers_floor_exactly(device):
 @pytest.mark.parametrize("size", [1, 3, 2**53 - 1, 2.0**54, 2.0**70])
 @pytest.mark.parametrize("corner", [0, 2**53, 1 - 2**53])
 def test_integers_whose_differences_pass_float64(size, corner, device):
-    ends = torch.tensor([-(2**53), -3, 2**53 - 6])
-    points, origin = (ends[:, None] + torch.arange(7)).view(-1, 1), torch.tensor([corner])
+    starts = torch.tensor([-(2**53), -3, 2**53 - 6])
+    points, origin = (starts[:, None] + torch.arange(7)).view(-1, 1), torch.tensor([corner])
     expected = cloud_oracle.voxelize(points, [size], origin=origin)
     for given in (corner, origin.to(device)):
         assert_same_bits(tr.voxelize(points.to(device), size, origin=given), expected)
@@ -198,7 +203,7 @@ def test_the_nearest_point_and_the_smallest_on_a_tie(device):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.int32])
 @pytest.mark.parametrize("size", [2, 4, 64])
 def test_ties_on_a_lattice_do_not_depend_on_the_order_of_rows(size, dtype, device, threads):
-    """Each place holds two points, so the lowest row decides in the end."""
+    """Each position holds two points, so the last tie-break, by lowest row, decides."""
     threads(3)
     lattice = torch.cartesian_prod(*[torch.arange(32)] * 3).repeat(2, 1)
     points = lattice[torch.randperm(len(lattice))].to(dtype)
@@ -218,7 +223,7 @@ def test_a_random_point_is_uniform_and_follows_the_seed(device):
     assert torch.equal(draws[0], draws[1])
     assert not torch.equal(draws[0], draws[2])
     assert (draws[0] % 3000).tolist() == list(range(3000))
-    # Four standard deviations.
+    # The bound is four standard deviations.
     assert ((draws[0] // 3000).bincount() - 1000).abs().max() < 104
 
 

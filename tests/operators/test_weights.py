@@ -151,7 +151,7 @@ def test_weights_of_zero_and_one_are_a_mask(dtype, device):
 @pytest.mark.parametrize("ratio", [1, 1e-3, 1e-12, 1e-15, 1e-40])
 @pytest.mark.parametrize("scale", [1, 2.0**-900, 2.0**1020])
 def test_derivatives_of_two_points_ignore_their_weights(start, ratio, scale, device):
-    """Their variance is (a - b)² / 2, whatever the weights."""
+    """The variance of two points a and b is (a - b)² / 2, whatever their weights."""
     x = torch.tensor([start, start + 1.4], dtype=DOUBLE, device=device)
     weights = x.new_tensor([0.7, ratio]) * scale
 
@@ -160,7 +160,7 @@ def test_derivatives_of_two_points_ignore_their_weights(start, ratio, scale, dev
 
     of_x, of_weights = torch.func.grad(variance, (0, 1))(x, weights)
     assert_close(of_x, x.new_tensor([-1.4, 1.4]))
-    if scale >= 1:  # Otherwise the last place of the gradient is past float64's range.
+    if scale >= 1:  # Otherwise an ulp of the gradient is past float64's range.
         assert_close(of_weights * weights, torch.zeros_like(x))
     tangents = x.new_tensor([1, 3]), weights * x.new_tensor([2, -5])
     assert_close(torch.func.jvp(variance, (x, weights), tangents)[1].item(), 2.8)

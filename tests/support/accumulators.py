@@ -12,18 +12,21 @@ import torch_reduce
 PACKAGE = str(Path(torch_reduce.__file__).parent)
 
 
-def plain(state):
+def comparable(state):
     arrays = (torch.Tensor, np.ndarray)
     return {k: (v.dtype, v.tolist()) if isinstance(v, arrays) else v for k, v in state.items()}
 
 
 def assert_same_state(actual, expected):
     """Every array of a state holds integers, so equal values have equal bits."""
-    assert plain(actual) == plain(expected)
+    assert comparable(actual) == comparable(expected)
 
 
 def traced(call, at_each_step):
-    """Calls `at_each_step` at each of the package's lines, and each bytecode of its guard."""
+    """Runs `call` under a tracer that calls `at_each_step` before each line of the package.
+
+    In guard.py and locks.py, each bytecode instruction is a step too.
+    """
 
     def trace(frame, event, _):
         name = frame.f_code.co_filename
@@ -57,22 +60,26 @@ def is_interrupted(call, step):
 
 
 def check_interrupts(make, change):
-    """Wherever Ctrl-C lands, `revision` tells whether `change` took effect, and retries work."""
+    """Interrupts `change` at every step in turn, as Ctrl-C could.
+
+    Each time, `revision` must tell whether the change took effect, and a retry must work.
+    """
     accumulator = make()
-    first, old = accumulator.revision, plain(accumulator.state_dict())
+    first, old = accumulator.revision, comparable(accumulator.state_dict())
     change(accumulator)
-    new, outcomes = plain(accumulator.state_dict()), set()
+    new, outcomes = comparable(accumulator.state_dict()), set()
     accumulator = make()
-    # An accumulator that is left as it was takes the next interrupt too, so any damage adds up.
+    # An accumulator that an interrupt left unchanged is used for the next interrupt too, so that
+    # any hidden damage adds up.
     for step in itertools.count():
         if not is_interrupted(lambda each=accumulator: change(each), step):
             break
         outcome = accumulator.revision - first
-        assert plain(accumulator.state_dict()) == {0: old, 1: new}[outcome], step
+        assert comparable(accumulator.state_dict()) == {0: old, 1: new}[outcome], step
         outcomes.add(outcome)
         if outcome:
             # This raises if the thread still holds the lock.
             accumulator.merge(accumulator)
             accumulator = make()
     assert outcomes == {0, 1}
-    assert plain(accumulator.state_dict()) == new
+    assert comparable(accumulator.state_dict()) == new

@@ -17,11 +17,11 @@ def parts(results):
 
 
 def placed(tensor, device, layout="contiguous"):
-    """A copy in that layout. An expanded tensor stays expanded."""
+    """A copy of `tensor` on `device` and in `layout`. An expanded tensor stays expanded."""
     if tensor.dim() == 0:
         return tensor.to(device)
-    own = tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
-    return hostile.laid_out(own.to(device), layout).expand(tensor.shape)
+    unexpanded = tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
+    return hostile.laid_out(unexpanded.to(device), layout).expand(tensor.shape)
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Call:
         return {k: self.arguments[k].detach().requires_grad_() for k in names}
 
     def gradients(self, incoming, names=None, layout="contiguous"):
-        """By argument name. `incoming` has a gradient or None for each result."""
+        """The gradients by argument name. `incoming` has a gradient, or None, for each result."""
         leaves = self.leaves(names)
         pairs = [
             (result, placed(gradient, result.device, layout))

@@ -1,4 +1,4 @@
-"""The contract of covariances, centering and voxels, on top of the oracle's exact sums."""
+"""Reference results for covariances, centering and voxels, built on the oracle's exact sums."""
 
 import math
 from fractions import Fraction
@@ -10,9 +10,11 @@ from oracle import as_array, as_tensor, exact_sum, round_to
 
 
 def reliability_divisor(scaled, is_highest, correction):
-    """In the float64 steps of the library. test_weights.py holds it to the true value.
+    """The covariance's divisor for reliability weights, and an extra shift for those weights.
 
-    It also gives the binades by which a lone heavy point lifts all weights.
+    This follows the library's float64 steps, and test_weights.py compares the outcome with the true
+    value. The extra shift is 300 binades where `correction` is 1 and one weight dwarfs all the
+    others, and is otherwise 0.
     """
     count, top, rest = int(is_highest.sum()), float(scaled.max()), scaled[~is_highest]
     others, squares = (round_to(exact_sum(terms), torch.float64) for terms in (rest, rest * rest))
@@ -24,7 +26,10 @@ def reliability_divisor(scaled, is_highest, correction):
 
 
 def divisor_of(weights, is_reliability, correction):
-    """The divisor for scaled weights, and their shift. It is NaN if a weight is not finite."""
+    """A covariance's divisor for scaled weights, and the exponent of their scale.
+
+    The divisor is NaN if a weight is not finite.
+    """
     shift = oracle.weight_shift(weights)
     scaled = np.ldexp(weights, shift)
     total = exact_sum(scaled)
@@ -66,7 +71,7 @@ def stacked_moments(x, weights, groups, shape, correction, fill, dtype):
     is_reliability = weights is not None and weights.is_floating_point() and correction != 0
     are_narrow = is_reliability and {x.dtype, weights.dtype} <= set(oracle.FLOATS[:3])
     options = (is_reliability, are_narrow, correction, fill, dtype)
-    found = [moments(rows, own, *options) for rows, own in groups]
+    found = [moments(rows, group_weights, *options) for rows, group_weights in groups]
     return (
         as_tensor([mean for mean, _ in found], dtype, shape),
         as_tensor([matrix for _, matrix in found], dtype, (*shape, *x.shape[1:][-1:])),
@@ -84,7 +89,7 @@ def covariance(
     fill=None,
 ):
     clouds = oracle.kept_clouds(points, lengths, mask, skip_nonfinite, weights)
-    groups = ((rows, None if weights is None else own) for rows, own in clouds)
+    groups = ((rows, None if weights is None else factors) for rows, factors in clouds)
     return stacked_moments(
         points, weights, groups, oracle.cloud_shape(points, False), correction, fill, dtype
     )
@@ -107,8 +112,8 @@ def group_covariance(
     )
     factors = None if weights is None else as_array(weights)
     groups = (
-        (rows[members.rows[own]], None if factors is None else factors[own])
-        for own in members.split()
+        (rows[members.rows[positions]], None if factors is None else factors[positions])
+        for positions in members.split()
     )
     return stacked_moments(
         x, weights, groups, (members.num_groups, *x.shape[1:]), correction, fill, dtype
@@ -116,15 +121,15 @@ def group_covariance(
 
 
 def distance(row):
-    """Of Fractions, as float64 would give it with no limit to its exponent."""
+    """The length of a row of Fractions, as float64 would give it with no limit to its exponent."""
     if not any(row):
         return Fraction(0)
     largest = max(map(abs, row))
-    unit = Fraction(2) ** (largest.numerator.bit_length() - largest.denominator.bit_length())
+    scale = Fraction(2) ** (largest.numerator.bit_length() - largest.denominator.bit_length())
     squares = 0.0
     for value in row:
-        squares += float(value / unit) * float(value / unit)
-    return Fraction(math.sqrt(squares)) * unit
+        squares += float(value / scale) * float(value / scale)
+    return Fraction(math.sqrt(squares)) * scale
 
 
 def rounded_up(value, dtype):
@@ -138,7 +143,10 @@ def in_53_bits(value):
 
 
 def scaled(offsets, values, parts):
-    """The kept rows of a cloud over their radius, and that radius. `parts` add up to the mean."""
+    """Divides a cloud's centered rows by their radius, and returns them with that radius.
+
+    `values` are the rows before centering, and `parts` add up to their mean.
+    """
     if offsets.isnan().any():
         return offsets * math.nan, math.nan
 
@@ -149,8 +157,8 @@ def scaled(offsets, values, parts):
         return max(first, in_53_bits(first - Fraction(low)), key=abs)
 
     rows = [
-        list(map(unbounded, own, row, *parts))
-        for own, row in zip(offsets.tolist(), values.tolist(), strict=True)
+        list(map(unbounded, row_offsets, row, *parts))
+        for row_offsets, row in zip(offsets.tolist(), values.tolist(), strict=True)
     ]
     farthest = max(map(distance, rows), default=0)
     radius = rounded_up(farthest, offsets.dtype)
@@ -163,11 +171,14 @@ def scaled(offsets, values, parts):
 
 
 def centered(points, scales, lengths=None, mask=None, skip_nonfinite=False):
-    """In torch's own arithmetic, whose differences and quotients are correctly rounded."""
+    """Centers the points, and with `scales` also normalizes them.
+
+    This uses torch's arithmetic, whose differences and quotients are correctly rounded.
+    """
     _, kept = oracle.kept_points(points, lengths, mask, skip_nonfinite)
     cloud = points.detach().cpu().reshape(*kept.shape, 1 if points.dim() == 1 else points.size(-1))
     choice = {"lengths": lengths, "mask": mask, "skip_nonfinite": skip_nonfinite}
-    centroid, mean = (oracle.mean(cloud, **choice, dtype=own) for own in (None, torch.float64))
+    centroid, mean = (oracle.mean(cloud, **choice, dtype=dtype) for dtype in (None, torch.float64))
     parts = [mean]
     if cloud.dtype != torch.float64:
         parts = [mean.float(), (mean - mean.float()).float().where(mean.isfinite(), 0)]
@@ -176,8 +187,8 @@ def centered(points, scales, lengths=None, mask=None, skip_nonfinite=False):
         moved = moved - part.unsqueeze(-2)
     moved = moved.to(cloud.dtype)
     for batch in np.ndindex(*kept.shape[:-1]) if scales else []:
-        own, means = torch.from_numpy(kept[batch]), [part[batch].tolist() for part in parts]
-        moved[batch][own], radius = scaled(moved[batch][own], cloud[batch][own], means)
+        is_kept, means = torch.from_numpy(kept[batch]), [part[batch].tolist() for part in parts]
+        moved[batch][is_kept], radius = scaled(moved[batch][is_kept], cloud[batch][is_kept], means)
         radii.append(radius)
     bits = oracle.BITS[cloud.element_size()]
     moved = as_tensor(moved, cloud.dtype, cloud.shape).view(bits)
@@ -244,7 +255,7 @@ def voxel_means(points, size, features=None, origin=None):
 
 
 def voxel_downsample(points, size, batch=None, origin=None):
-    """Without the fields that may be None."""
+    """The fields of `voxel_downsample`'s result, without those that may be None."""
     _, inverse, order, ptr = voxelize(points, size, batch, origin)
     dtype = points.dtype if points.is_floating_point() else torch.float64
     return oracle.segment(points, ptr, "mean", order, dtype=dtype), inverse, ptr.diff()
@@ -254,10 +265,10 @@ def voxel_sample(points, size, keep="nearest", batch=None, origin=None):
     _, inverse, order, ptr = voxelize(points, size, batch, origin)
     means = oracle.segment(points, ptr, "mean", order, dtype=torch.float64).numpy()
     rows, indices = as_array(points), []
-    for mean, own in zip(means, order.split(ptr.diff().tolist()), strict=True):
-        squares = np.zeros(len(own))
-        for offsets in (rows[own.numpy()] - mean).T if keep == "nearest" else []:
+    for mean, members in zip(means, order.split(ptr.diff().tolist()), strict=True):
+        squares = np.zeros(len(members))
+        for offsets in (rows[members.numpy()] - mean).T if keep == "nearest" else []:
             squares += offsets * offsets
-        tied = own[squares == squares.min()].tolist()
+        tied = members[squares == squares.min()].tolist()
         indices.append(min(tied, key=lambda row: rows[row].tolist() if keep == "nearest" else []))
     return torch.tensor(indices, dtype=torch.int64), inverse, ptr.diff()

@@ -28,7 +28,7 @@ class Draw:
         return bool(self.rng.random() < probability)
 
     def size(self, most):
-        """Even on a log scale, and often next to a power of two."""
+        """A size up to `most`, uniform on a log scale, and often next to a power of two."""
         size = int(np.exp(self.rng.uniform(0, np.log(most + 2)))) - 1
         if self.chance(0.3):
             size = 2 ** size.bit_length() // 2 + self.pick([-1, 0, 1])
@@ -76,7 +76,7 @@ class Draw:
         return case, rows, self.size(MOST_RESULTS // columns)
 
     def skewed(self, size):
-        """In [0, 1): even, or crowded so that groups differ greatly in length."""
+        """Numbers in [0, 1): uniform, or crowded near 0 so that groups differ greatly in length."""
         return self.rng.random(size) ** self.pick([1, 1, 4, 40])
 
     def ptr(self, rows, groups):
@@ -97,7 +97,7 @@ class Draw:
         return {"index": self.index(rows, groups), "num_groups": groups}
 
     def rows(self, rows, trailing, integers=False, dtype=None):
-        """`[rows, *trailing]`, with the pattern of its kind along the rows."""
+        """Values of shape `[rows, *trailing]`, whose pattern runs along the rows."""
         return self.values((rows, math.prod(trailing)), integers, dtype).reshape(rows, *trailing)
 
     def features(self, integers=False):
@@ -111,7 +111,7 @@ class Draw:
         return self.indices((self.skewed(self.size(most) if rows else 0) * rows).astype(np.int64))
 
     def like(self, tensor):
-        """An incoming gradient or a tangent, which may be expanded."""
+        """An incoming gradient or a tangent for `tensor`. It is sometimes an expanded view."""
         expands = self.chance(0.2)
         shape = [min(size, 1) if expands and self.chance(0.6) else size for size in tensor.shape]
         rows = self.rows(math.prod(shape[:1]), shape[1:], dtype=tensor.dtype)
@@ -121,5 +121,5 @@ class Draw:
         return self.pick(["contiguous"] * 4 + list(hostile.LAYOUTS))
 
     def some(self, options):
-        """At least one of them, and most often all."""
+        """All of the options, or less often a single one."""
         return options if self.chance(0.6) else [self.pick(options)]

@@ -17,7 +17,10 @@ def example(name):
 
 
 def run_example(name, *arguments, check=True):
-    """As `processes.run`: returns what it printed on both streams, and checks how it ended."""
+    """Returns what the script printed on both streams, and checks its exit status.
+
+    As in `processes.run`, `check` says whether the script should succeed.
+    """
     output, status = io.StringIO(), None
     with (
         mock.patch.object(sys, "argv", [name, *map(str, arguments)]),

@@ -1,7 +1,8 @@
-"""The arithmetic of each backward pass, on whole NumPy arrays.
+"""Reference gradients: the arithmetic of each backward pass, on whole NumPy arrays.
 
-Each function takes the incoming gradient `g` and the operator's arguments, and gives the gradients
-by argument name. One that is missing, or `Near`, has bits that only have to be the same everywhere.
+Each operator's function takes the incoming gradient `g` and the operator's arguments, and gives the
+gradients by argument name. A gradient that is missing, or is a `Near`, has no specified bits, but
+must have the same bits on every device and in every layout.
 """
 
 import functools
@@ -16,16 +17,19 @@ quiet = np.errstate(all="ignore")
 DOUBLE = torch.float64
 
 
-def in_last_places(values, dtype):
+def in_ulps(values, dtype):
     precision, top = FORMATS[dtype]
     exponents = np.maximum(np.frexp(values)[1] - 1, 1 - top) - precision + 1
     return np.ldexp(values, -exponents), exponents
 
 
 def stored(values, like):
-    """Rounded once, which torch's cast from float64 to a half type is not."""
-    places, exponents = in_last_places(values.astype(np.float64), like.dtype)
-    return oracle.as_tensor(np.ldexp(np.rint(places), exponents), like.dtype, like.shape)
+    """`values` in the dtype and shape of `like`.
+
+    They are rounded once, whereas torch's cast from float64 to a half type rounds twice.
+    """
+    ulps, exponents = in_ulps(values.astype(np.float64), like.dtype)
+    return oracle.as_tensor(np.ldexp(np.rint(ulps), exponents), like.dtype, like.shape)
 
 
 def nearest_sum(terms):
@@ -36,7 +40,10 @@ def nearest_sum(terms):
 
 
 def exact_sums(terms, members, dtype):
-    """Each group's sums of `[M, C]` terms, as float64 that rounds to `dtype` as exact sums do."""
+    """Each group's sums of `[M, C]` terms, in float64.
+
+    Rounding one of these sums to `dtype` gives the same result as rounding the exact sum.
+    """
     counts = members.counts()
     ends, ordered = counts.cumsum(), terms[members.by_group()].astype(np.float64)
     sums = np.zeros((len(counts), terms.shape[1]))
@@ -46,9 +53,11 @@ def exact_sums(terms, members, dtype):
     for c in range(terms.shape[1]):
         column = ordered[:, c].tolist()
         found = np.array([nearest_sum(column[span]) for span in spans])
-        for tie in np.flatnonzero(in_last_places(found, dtype)[0] % 1 == 0.5):
-            rest = nearest_sum([*column[spans[tie]], -found[tie]])
-            found[tie] = math.nextafter(found[tie], rest * math.inf) if rest else found[tie]
+        for halfway in np.flatnonzero(in_ulps(found, dtype)[0] % 1 == 0.5):
+            rest = nearest_sum([*column[spans[halfway]], -found[halfway]])
+            found[halfway] = (
+                math.nextafter(found[halfway], rest * math.inf) if rest else found[halfway]
+            )
         sums[several, c] = found
     return sums + 0.0
 
@@ -59,13 +68,13 @@ def working_type(*tensors):
 
 
 def is_tame(*tensors):
-    """Far from where float64 overflows or underflows, even in a product of several."""
+    """Whether all values are so moderate that a product of several stays in float64's range."""
     sizes = np.concatenate([abs(as_array(t)).flatten() for t in tensors if t is not None])
     return bool(((sizes == 0) | ((sizes > 2.0**-150) & (sizes < 2.0**150))).all())
 
 
 def spread(results, members):
-    """Each member's row of `[G, C]` results, or zeros."""
+    """For each member, its group's row of the `[G, C]` results, or zeros if it has no group."""
     return np.concatenate([results, np.zeros((1, results.shape[1]), results.dtype)])[members.groups]
 
 
@@ -78,24 +87,27 @@ def grouped_by(operation, values, members):
 
 
 def shares(g, values, members, reduce):
-    """What each member gets of its group's gradient, which is `[G, C]` in the working type."""
+    """Each member's share of its group's gradient. `g` is `[G, C]`, in the working type."""
     if reduce == "sum":
         return spread(g, members)
     if reduce == "mean":
         return spread(g / members.counts()[:, None].astype(g.dtype), members)
-    ends = grouped_by({"min": np.minimum, "max": np.maximum}[reduce], values, members)
-    ties = (values == spread(ends, members)) | np.isnan(values)
+    extremes = grouped_by({"min": np.minimum, "max": np.maximum}[reduce], values, members)
+    ties = (values == spread(extremes, members)) | np.isnan(values)
     counts = grouped_by(np.add, ties.astype(np.int64), members)
     return np.where(ties, spread(g / counts.astype(g.dtype), members), 0)
 
 
 def head_sums(terms, heads, count):
-    """Adds the columns of each of `count` heads: 32 running sums, and then those in pairs."""
+    """Adds up the columns of each of `count` heads, in the library's order of additions.
+
+    Column c of a head goes to running sum c % 32, and the running sums are then added in pairs.
+    """
     width = len(heads) // max(count, 1)
     terms = terms[:, np.argsort(heads, kind="stable")].reshape(len(terms), count, width)
     if width == 1:
         return terms[..., 0]
-    # Running sums past these stay +0, and change nothing.
+    # A head of under 32 columns leaves the later running sums at +0, so they can be left out.
     lanes = min(32, 1 << max(width - 1, 0).bit_length())
     sums = np.zeros((len(terms), count, lanes), terms.dtype)
     for start in range(0, width, 32):
@@ -112,14 +124,14 @@ def weighted_means(values, factors, members):
         return sums / totals + 0.0
     means = [
         oracle.weighted_mean(column, weights, DOUBLE, 0)
-        for own in members.split()
-        for column, weights in zip(values[own].T, factors[own].T, strict=True)
+        for positions in members.split()
+        for column, weights in zip(values[positions].T, factors[positions].T, strict=True)
     ]
     return np.array(means).reshape(members.num_groups, values.shape[1])
 
 
 def weighted_shares(g, values, factors, heads, members, reduce):
-    """Each member's share before its weight, and the gradient of its `[M, heads]` weights."""
+    """Each member's share of `g` before weighting, and the `[M, heads]` gradient of the weights."""
     if reduce == "sum":
         share = spread(g, members)
         terms = share * values.astype(g.dtype)
@@ -181,8 +193,8 @@ def gather(g, x, index, **_):
 
 
 @quiet
-def winners(g, x, indices, is_ordered):
-    """The gradient of group_min or group_max, given the rows that won."""
+def of_arg_extremes(g, x, indices, is_ordered):
+    """The gradient of group_min or group_max, given the arg-extremes in `indices`."""
     incoming, rows = rows_of(g, DOUBLE), indices.cpu().numpy().reshape(rows_of(g, DOUBLE).shape)
     places = np.where(rows < 0, -1, rows * rows.shape[1] + np.arange(rows.shape[1])).flatten()
     if is_ordered:
@@ -195,7 +207,7 @@ def winners(g, x, indices, is_ordered):
 
 def group_extreme(reduce, g, x, order=None, **others):
     indices = oracle.group_extreme(reduce, x, order=order, **others)[1]
-    return winners(g[0], x, indices, order is not None)
+    return of_arg_extremes(g[0], x, indices, order is not None)
 
 
 group_min = functools.partial(group_extreme, "min")
@@ -213,12 +225,12 @@ def group_softmax(g, x, result, index=None, num_groups=None, ptr=None):
 
 @quiet
 def to_each_value(share, x, dim):
-    dims = oracle.listed_dims(x, dim)
+    dims = oracle.reduced_dims(x, dim)
     return share.reshape([1 if d in dims else x.size(d) for d in range(x.dim())]).expand_as(x)
 
 
 def total(g, x, dim=None, **_):
-    """A gradient of x's type is passed on as a view, so a NaN keeps its bits."""
+    """A gradient that has x's type is passed on as a view, so a NaN keeps its bits."""
     share = g if g.dtype == x.dtype else stored(as_array(g), x.new_empty(g.shape))
     return {"x": to_each_value(share, x, dim)}
 
@@ -241,7 +253,7 @@ def cloud_shares(g, points, values, members, reduce):
 def mean(g, points, weights=None, dim=None, **choice):
     if dim is not None:
         work = working_type(points, g)
-        count = math.prod(points.size(d) for d in oracle.listed_dims(points, dim))
+        count = math.prod(points.size(d) for d in oracle.reduced_dims(points, dim))
         share = np.asarray(as_array(g).astype(work) / work(count))
         return {"points": to_each_value(stored(share, points.new_empty(g.shape)), points, dim)}
     values, members, shape = as_groups(points, **choice)
@@ -265,8 +277,12 @@ def mean(g, points, weights=None, dim=None, **choice):
 @quiet
 def bounds(g, points, **choice):
     values, members, _ = as_groups(points, **choice)
-    ends = [(own, end) for own, end in zip(g, ("min", "max"), strict=True) if own is not None]
-    both = [cloud_shares(own, points, values, members, end) for own, end in ends]
+    wanted = [
+        (incoming, reduce)
+        for incoming, reduce in zip(g, ("min", "max"), strict=True)
+        if incoming is not None
+    ]
+    both = [cloud_shares(incoming, points, values, members, reduce) for incoming, reduce in wanted]
     return {"points": stored(functools.reduce(np.add, both), points)}
 
 
@@ -280,16 +296,16 @@ def covariance(g, points, correction=1, weights=None, **choice):
     clouds, columns = members.num_groups, values.shape[1]
     shapes = [(clouds, columns), (clouds, columns, columns)]
     of_mean, of_matrix = (
-        np.zeros(shape) if own is None else as_array(own).reshape(shape)
-        for own, shape in zip(g, shapes, strict=True)
+        np.zeros(shape) if incoming is None else as_array(incoming).reshape(shape)
+        for incoming, shape in zip(g, shapes, strict=True)
     )
     gradient, scale = np.zeros(values.shape), np.zeros(values.shape)
-    for cloud, own in enumerate(members.split()):
-        center = [oracle.combine(column, "mean", DOUBLE, 0) for column in values[own].T]
-        offsets, divisor = values[own] - center, len(own) - correction
+    for cloud, rows in enumerate(members.split()):
+        center = [oracle.combine(column, "mean", DOUBLE, 0) for column in values[rows].T]
+        offsets, divisor = values[rows] - center, len(rows) - correction
         matrix = of_matrix[cloud] / divisor if divisor > 0 else np.zeros((columns, columns))
-        gradient[own] = offsets @ (matrix + matrix.T) + of_mean[cloud] / len(own)
-        scale[own] = abs(offsets) @ (abs(matrix) + abs(matrix.T)) + abs(of_mean[cloud]) / len(own)
+        gradient[rows] = offsets @ (matrix + matrix.T) + of_mean[cloud] / len(rows)
+        scale[rows] = abs(offsets) @ (abs(matrix) + abs(matrix.T)) + abs(of_mean[cloud]) / len(rows)
     info = torch.finfo(points.dtype)
     slack = scale * 1e-14 + np.where(scale > 0, np.maximum(abs(gradient), info.tiny) * info.eps, 0)
     slack[abs(gradient) + slack > info.max] = math.nan

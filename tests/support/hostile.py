@@ -12,7 +12,7 @@ def _signs(rng, shape):
 
 
 def _between(rng, shape, lowest, highest):
-    """Full mantissas, either sign, and exponents in the range."""
+    """Random values with full mantissas, either sign, and exponents from `lowest` to `highest`."""
     exponents = rng.integers(lowest, highest + 1, shape)
     return np.ldexp(_signs(rng, shape) * rng.uniform(1, 1.99, shape), exponents)
 
@@ -26,8 +26,8 @@ def _cancelling(rng, shape, precision, top):
     return rng.permutation(values)
 
 
-def _ties(rng, shape, precision, top):
-    """A sum and a mean that lie on a tie, or a hair to one side of it."""
+def _halfway_cases(rng, shape, precision, top):
+    """Columns whose sum or mean is a halfway case for rounding, or lies just beside one."""
     values = np.zeros(shape)
     scale = rng.choice([1, shape[0]]) * _signs(rng, shape[1]) if top > 15 else 1
     hair = 2.0 ** -rng.integers(precision + 1, top + precision - 1, shape[1])
@@ -60,7 +60,7 @@ def _centered(rng, shape, precision, top):
 
 
 def _saturating(rng, shape, precision, top):
-    """Equal all-ones mantissas fill every carry budget the fastest."""
+    """Equal values with all-ones mantissas, which use up the room for carries the fastest."""
     value = np.ldexp(2 - 2.0 ** (1 - precision), rng.integers(1 - top, top + 1))
     return np.broadcast_to(value * _signs(rng, shape[1]), shape)
 
@@ -74,7 +74,7 @@ KINDS = {
     "subnormal": lambda rng, shape, p, top: _between(rng, shape, 1 - top - p, 2 - top),
     "huge": lambda rng, shape, p, top: _between(rng, shape, top - 3, top),
     "cancelling": _cancelling,
-    "ties": _ties,
+    "ties": _halfway_cases,
     "special": _special,
     "outlier": _outlier,
     "rising": _rising,
@@ -84,7 +84,10 @@ KINDS = {
 
 
 def values(rng, kind, shape, dtype):
-    """A contiguous CPU tensor. The kind's pattern runs along dimension -2, or the only one."""
+    """A contiguous CPU tensor of one of the `KINDS` of data.
+
+    The data's pattern runs along dimension -2, or along the only dimension.
+    """
     if not dtype.is_floating_point:
         if dtype == torch.bool:
             # Any byte but 0 is true. Pillow's 1-bit images hold 255.

@@ -1,8 +1,8 @@
-"""Plays the worst other thread on the stream, by being the allocator.
+"""Checks overlapping launches with an allocator that acts as a hostile thread on the same stream.
 
-Before each allocation of a call, that thread launches a slow sum of the very memory that is about
-to be handed out, and then frees it. Allocators may do this, as they reuse memory in stream order.
-A kernel that writes its scratch too early spoils that sum.
+Before each allocation of a call, the allocator launches a slow sum of the very memory that it is
+about to hand out, and then frees that memory. Real allocators may do this, as they reuse memory in
+stream order. A kernel that writes its scratch too early spoils the slow sum.
 """
 
 import ctypes
@@ -14,17 +14,18 @@ import torch
 import torch_reduce as tr
 
 ARENA_BYTES = 2**32
-# The sum lets its successor start at once. It cancels, so one warp then reads it twice more.
+# The kernel that sums this tensor lets its successor start at once. The values cancel, so the sum
+# is undecided, and one warp reads the tensor twice more.
 VICTIM = torch.ones(16384)
 VICTIM[-2:] = torch.tensor([2.0**100, -(2.0**100)])
 
 
 class Allocator:
-    """Hands out each byte once."""
+    """A bump allocator, which hands out each byte only once."""
 
     def __init__(self):
         self.next = ctypes.c_void_p()
-        self.victim = None  # set while it intrudes
+        self.victim = None  # VICTIM on the GPU while the allocator intrudes, and otherwise None
         self.sums = []
         self.callbacks = (
             ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(self.allocate),
@@ -49,7 +50,7 @@ class Allocator:
 
 
 def calls():
-    """Each route with an overlapping launch, and its arguments."""
+    """Yields a function and its arguments for each route that has an overlapping launch."""
     x, wide = torch.randn(200_000, 3), torch.randn(20_000, 40)
     few, many = torch.tensor([0, 5, 16_384, 200_000]), torch.tensor([*range(3000), 200_000])
     index = torch.randint(5000, (len(x),))
@@ -75,7 +76,8 @@ def main():
     for number, (function, *inputs) in enumerate(calls()):
         on_device = [tensor.cuda() for tensor in inputs]
         function(*on_device)  # Loading a kernel waits for the device.
-        torch.cuda._sleep(200_000_000)  # So that everything is queued before anything runs.
+        # Stalls the stream, so that every kernel is queued before any runs.
+        torch.cuda._sleep(200_000_000)
         allocator.victim, allocator.sums = victim, []
         result = function(*on_device)
         allocator.victim = None

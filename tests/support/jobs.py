@@ -1,4 +1,7 @@
-"""Jobs and routes themselves, below the operators. tests/native/hooks.cpp is the other side."""
+"""Runs and plans jobs, and forces routes, below the level of the operators.
+
+The C++ side of these hooks is tests/native/hooks.cpp.
+"""
 
 import contextlib
 import re
@@ -10,7 +13,7 @@ from torch import Tensor
 from torch_reduce._library import build_record
 
 HOOKS = torch.ops.reduce_tests
-# Each in the order of its enum.
+# Each list is in the order of the matching C++ enum.
 LAYOUTS = ["padded", "segments", "index"]
 TERMS = ["value", "outer"]
 COMBINES = ["exact sum", "extremes", "integer sum", "mode"]
@@ -32,7 +35,7 @@ def code_of(route):
 
 @dataclass
 class Job:
-    """`values` is [groups, N, C] for padded groups, and else [N, C]."""
+    """Describes a C++ `Job`. `values` is [groups, N, C] for padded groups, and otherwise [N, C]."""
 
     values: Tensor
     layout: str = "padded"
@@ -49,7 +52,7 @@ class Job:
     correction: int = 0
     results: tuple[str, ...] = ("result",)
     dtype: torch.dtype | None = None
-    epilogue: str | None = None  # only for a plan
+    epilogue: str | None = None  # used only by `plan`
     fill: int = field(default=1, init=False)
 
     def __post_init__(self):
@@ -58,11 +61,14 @@ class Job:
 
     def arguments(self, device):
         shape = (self.groups, *[self.values.size(-1)] * (2 if self.term == "outer" else 1))
-        kinds = {"precise_result": (shape, torch.float64), "states": ((*shape, 72), torch.int64)}
+        special_results = {
+            "precise_result": (shape, torch.float64),
+            "states": ((*shape, 72), torch.int64),
+        }
         arrays = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
         for name in self.results:
-            own_shape, dtype = kinds.get(name, (shape, self.dtype))
-            arrays[name] = torch.full(own_shape, 77, dtype=dtype, device=device)
+            result_shape, dtype = special_results.get(name, (shape, self.dtype))
+            arrays[name] = torch.full(result_shape, 77, dtype=dtype, device=device)
         arrays["fill"] = torch.tensor(self.fill, dtype=self.dtype)
         return arrays, {
             "layout": LAYOUTS.index(self.layout),
@@ -81,14 +87,14 @@ class Job:
         return [arrays[name] for name in self.results]
 
     def plan(self, card, forced=None):
-        """The routes on a card of this description. No value is read."""
+        """The routes that the job would take on the GPU that `card` describes. No value is read."""
         codes = HOOKS.plan_job(*self.arguments("cpu"), card, code_of(forced))
         return [ROUTES[code - 1] for code in codes if code]
 
 
 @contextlib.contextmanager
 def float64_speed(speed):
-    """CUDA calls take the kernels for cards whose float64 is "fast", or "slow"."""
+    """Makes CUDA calls take the kernels meant for cards whose float64 is "fast", or "slow"."""
     HOOKS.force_fast_float64(speed == "fast")
     try:
         yield
@@ -98,7 +104,10 @@ def float64_speed(speed):
 
 @contextlib.contextmanager
 def routes(forced=None):
-    """Gives a set, which on leaving holds the routes that CUDA calls took meanwhile."""
+    """Records the routes that CUDA calls take, and forces the route `forced` where it can be taken.
+
+    The set that this yields is filled when the `with` block exits.
+    """
     taken = set()
     HOOKS.swap_routes(code_of(forced))
     try:
@@ -109,7 +118,7 @@ def routes(forced=None):
 
 
 def routes_of_this_card():
-    """Clusters need Hopper or newer, and a build for it."""
+    """The routes that can run here. Clusters need Hopper or newer, and a build for such a card."""
     is_built = re.search(r"\b(9|1\d)\.", build_record()["architectures"])
     has_clusters = is_built and torch.cuda.get_device_capability() >= (9, 0)
     return set(ROUTES) - (set() if has_clusters else {"clusters"})

@@ -47,7 +47,7 @@ def write_las(
 
 
 def write_uneven_laz(path, chunk_sizes, **options):
-    """Compressed in chunks of their own sizes, as COPC is. laspy alone writes no such file."""
+    """Writes a LAZ file with variable-size chunks, as COPC has. laspy alone cannot write one."""
     write_las(path, sum(chunk_sizes), **options)
     las = laspy.read(path)
     vlr = lazrs.LazVlr.new_for_compression(las.point_format.id, 0, use_variable_size_chunks=True)
@@ -79,7 +79,7 @@ def wkt_record(crs, version="WKT1_GDAL"):
 
 
 def key_records(keys, text=b"a name|\0"):
-    """GeoTIFF's three records for a dict of keys, whose floats go among the doubles."""
+    """GeoTIFF's three records for a dict of keys. Float values go in the record of doubles."""
     entries, doubles = [1, 1, 0, len(keys) + 1, 1026, 34737, len(text) - 1, 0], []
     for key, value in keys.items():
         if isinstance(value, float):
@@ -104,7 +104,7 @@ def in_units(lengths):
 
 
 def crs_of(path):
-    """The VLRs and the EVLRs that are neither COPC's nor the compressor's, as they are stored."""
+    """The raw VLRs and EVLRs of a file, without those that belong to COPC or the compressor."""
     with mock.patch("laspy.vlrs.vlrlist.vlr_factory", lambda raw: raw), laspy.open(path) as reader:
         return [
             [
@@ -118,13 +118,13 @@ def crs_of(path):
 
 def most_frequent_classes(points, edges, classes):
     votes = defaultdict(Counter)
-    for cell, kind in zip((points // edges).tolist(), classes.tolist(), strict=True):
-        votes[tuple(cell)][kind] += 1
+    for cell, label in zip((points // edges).tolist(), classes.tolist(), strict=True):
+        votes[tuple(cell)][label] += 1
     return [max(sorted(votes[cell]), key=votes[cell].get) for cell in sorted(votes)]
 
 
 def assert_downsampled(output, files, voxel):
-    """Checks against voxels of whole numbers, counted from the zero of the CRS."""
+    """Compares `output` with voxels computed in integers, on a grid from the CRS's origin."""
     las, tiles = laspy.read(output), [tile for tile in map(laspy.read, files) if len(tile)]
     points = [
         stored(tile) * in_units(tile.header.scales) + in_units(tile.header.offsets)

@@ -1,4 +1,7 @@
-"""The table behind the model suites. An operator joins them all with a row."""
+"""Small models that the suites of gradients, scripting, export and streams all run.
+
+An operator joins all those suites by adding a row to `ROWS`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,17 +25,17 @@ def mask_of(x: Tensor) -> Tensor:
 
 
 def index_of(x: Tensor) -> Tensor:
-    """Leaves rows out, and leaves group 3 of 4 empty."""
+    """An index that leaves some rows out, and leaves the last of 4 groups empty."""
     return torch.arange(x.size(1), device=x.device) % 4 - 1
 
 
 def ptr_of(x: Tensor) -> Tensor:
-    """Has an empty group, and rows outside every group."""
+    """Offsets with an empty group, and with rows outside every group."""
     return (torch.arange(4, device=x.device) - 1).clamp(min=0) * (x.size(1) - 2) // 2 + 1
 
 
 def order_of(x: Tensor) -> Tensor:
-    """Repeats rows, skips some, and is shorter than N."""
+    """An order that repeats some rows, skips others, and is shorter than N."""
     return torch.arange(1, x.size(1), device=x.device).flip(0) // 2 * 2
 
 
@@ -40,7 +43,7 @@ def joined(parts: list[Tensor]) -> Tensor:
     return torch.cat([part.flatten() for part in parts])
 
 
-# Each takes float `[2, N, 3]` and gives one tensor. All compile with TorchScript.
+# Each model below takes a float `[2, N, 3]` tensor, returns one tensor, and can be scripted.
 
 
 def flat_sum(x: Tensor) -> Tensor:
@@ -73,8 +76,8 @@ def weighted_mean(x: Tensor) -> Tensor:
 
 
 def bounds(x: Tensor) -> Tensor:
-    ends = tr.bounds(x, mask=mask_of(x))
-    return torch.stack([ends.min, ends.max])
+    box = tr.bounds(x, mask=mask_of(x))
+    return torch.stack([box.min, box.max])
 
 
 def covariance(x: Tensor) -> Tensor:
@@ -145,7 +148,7 @@ def voxel_downsample(x: Tensor) -> Tensor:
 
 
 def voxel_sample(x: Tensor) -> Tensor:
-    """Each point takes its voxel's results, as torch 2.8's Inductor cannot join unknown lengths."""
+    """Gives each point its voxel's results: torch 2.8's Inductor cannot join unknown lengths."""
     nearest, first = tr.voxel_sample(x[0], 2), tr.voxel_sample(x[0], 2, "first")
     voxels = tr.voxelize(x[0], 2)
     labelled = tr.voxel_downsample((x[0] * 9).int(), 18, x[1] > 0, reduce="mode")
@@ -177,7 +180,7 @@ def states(x: Tensor) -> Tensor:
 class Row:
     function: Callable[[Tensor], Tensor]
     differentiable: bool = True
-    fixed_shapes: bool = True  # and so it runs under vmap and in CUDA graphs
+    fixed_shapes: bool = True  # needed for vmap and CUDA graphs
     onnx_refuses: str | None = None
 
     def module(self):
@@ -194,7 +197,7 @@ class Model(torch.nn.Module):
 
 
 class Trainable(Model):
-    """Its operators' inputs need gradients, for which autograd may call private operators."""
+    """A model whose operators' inputs need gradients, so autograd may call private operators."""
 
     def __init__(self, function):
         super().__init__(function)
@@ -242,7 +245,7 @@ def cloud(device, points=11, dtype=torch.float32):
 
 
 def loss_of(result: Tensor) -> Tensor:
-    """Its gradient varies from entry to entry, and has the same bits on every device."""
+    """A loss whose gradient varies from entry to entry, and has the same bits on every device."""
     return (result + 1).square().sum()
 
 
@@ -252,10 +255,10 @@ def gradient(function, x, **options):
 
 
 def traced_gradients(functions, x):
-    """A graph of their gradients, as a force model has. It calls the private operators."""
+    """A graph of the functions' gradients, as a force model has, which calls private operators."""
     return make_fx(lambda x: [gradient(each, x) for each in functions], tracing_mode="symbolic")(x)
 
 
 def every_row(x: Tensor) -> list[Tensor]:
-    """For checks too slow to repeat for each row."""
+    """All the models in one function, for checks that are too slow to repeat for each row."""
     return [row.function(x) for row in ROWS]

@@ -1,4 +1,7 @@
-"""The contract in rational arithmetic. It shares no code and no method with the library."""
+"""The operators' reference results, in rational arithmetic.
+
+It shares no code and no method with the library.
+"""
 
 import functools
 import math
@@ -25,14 +28,14 @@ def round_to(value, dtype):
     precision, top = FORMATS[dtype]
     exponent = size.numerator.bit_length() - size.denominator.bit_length()
     exponent -= size < Fraction(2) ** exponent
-    unit = Fraction(2) ** (max(exponent, 1 - top) - precision + 1)
-    rounded = round(size / unit) * unit  # Python rounds ties to even.
+    ulp = Fraction(2) ** (max(exponent, 1 - top) - precision + 1)
+    rounded = round(size / ulp) * ulp  # Python rounds ties to even.
     result = math.inf if rounded >= 2 ** (top + 1) else float(rounded)
     return -result if value < 0 else result
 
 
 def exact_sum(values):
-    """A Fraction, or the float NaN or infinity. `values` is a 1-D float64 array."""
+    """The sum of a 1-D float64 array as a Fraction, or as a float if it is NaN or infinite."""
     finite = np.isfinite(values)
     if not finite.all():
         return sum(set(values[~finite].tolist()))
@@ -42,7 +45,8 @@ def exact_sum(values):
     mantissas, exponents = np.frexp(values)
     integers = np.ldexp(mantissas, 53).astype(np.int64)
     total = 0
-    # Thirds of 18 bits, summed for each exponent, stay exact in bincount's float64.
+    # Each significand is cut into three parts of 18 bits. The sums of those parts for each exponent
+    # are small enough to stay exact in bincount's float64.
     for shift, third in [
         (36, integers >> 36),
         (18, integers >> 18 & 0x3FFFF),
@@ -63,7 +67,7 @@ def as_array(tensor):
 
 
 def as_tensor(values, dtype, shape):
-    """`values` are numbers of `dtype`. A NaN becomes the one with sign and payload clear."""
+    """`values` must be representable in `dtype`. Each NaN becomes the positive default NaN."""
     if dtype not in FORMATS:
         return torch.tensor(values, dtype=dtype).reshape(shape)
     result = torch.as_tensor(values, dtype=torch.float64).to(dtype).reshape(shape)
@@ -123,13 +127,13 @@ def rows_of(x, dtype):
     return as_array(rows) if dtype in FORMATS else rows.numpy().astype(object)
 
 
-def listed_dims(x, dim):
+def reduced_dims(x, dim):
     named = range(x.dim()) if dim is None else [dim] if isinstance(dim, int) else dim
     return sorted(each % x.dim() for each in named if x.dim())
 
 
 def over_dims(x, reduce, dim, keepdim, dtype, fill):
-    dims = listed_dims(x, dim)
+    dims = reduced_dims(x, dim)
     kept = [d for d in range(x.dim()) if d not in dims]
     sizes = [math.prod(x.size(d) for d in part) for part in (kept, dims)]
     rows = rows_of(on_host(x).permute(kept + dims).reshape(sizes), dtype)
@@ -167,13 +171,13 @@ def cloud_shape(points, keepdim):
 
 
 def weight_shift(weights):
-    """The power of two that brings the largest into (1/2, 1]."""
+    """The exponent of the power of two that scales the largest |weight| into (1/2, 1]."""
     fraction, exponent = math.frexp(abs(weights).max(initial=0))
     return (fraction == 0.5) - exponent
 
 
 def scaled_products(terms, weights, shift):
-    """Each is rounded once, also where its scaled weight alone would underflow."""
+    """terms * weights * 2**shift, rounded once even where a scaled weight alone would underflow."""
     scaled = np.ldexp(weights, shift)
     with np.errstate(all="ignore"):
         products = terms * scaled
@@ -232,12 +236,16 @@ def column_results(reduce, points, lengths, mask, skip_nonfinite, fill, dtype, k
 def bounds(points, lengths=None, mask=None, skip_nonfinite=False, keepdim=False, fill=None):
     if points.is_floating_point():
         options = (skip_nonfinite, math.nan if fill is None else fill, points.dtype, keepdim)
-        return tuple(column_results(end, points, lengths, mask, *options) for end in ("min", "max"))
+        return tuple(
+            column_results(reduce, points, lengths, mask, *options) for reduce in ("min", "max")
+        )
     values, kept = kept_points(points, lengths, mask)
     whole = on_host(points).numpy().astype(object).reshape(values.shape)
     columns = [c for batch in np.ndindex(*kept.shape[:-1]) for c in whole[batch][kept[batch]].T]
-    ends = ([combine(c, end, points.dtype, fill or 0) for c in columns] for end in ("min", "max"))
-    return tuple(as_tensor(end, points.dtype, cloud_shape(points, keepdim)) for end in ends)
+    extremes = (
+        [combine(c, reduce, points.dtype, fill or 0) for c in columns] for reduce in ("min", "max")
+    )
+    return tuple(as_tensor(side, points.dtype, cloud_shape(points, keepdim)) for side in extremes)
 
 
 @dataclass
@@ -255,15 +263,15 @@ class Members:
             groups = np.maximum(index.cpu().long().numpy(), -1)
             found = int(groups.max(initial=-1)) + 1
             return cls(rows, groups, found if num_groups is None else num_groups)
-        ends, groups = ptr.cpu().numpy(), np.full(len(rows), -1)
-        groups[ends[0] : ends[-1]] = np.repeat(np.arange(len(ends) - 1), np.diff(ends))
-        return cls(rows, groups, len(ends) - 1)
+        offsets, groups = ptr.cpu().numpy(), np.full(len(rows), -1)
+        groups[offsets[0] : offsets[-1]] = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+        return cls(rows, groups, len(offsets) - 1)
 
     def counts(self):
         return np.bincount(self.groups + 1, minlength=self.num_groups + 1)[1:]
 
     def by_group(self):
-        """The positions of the members that have a group, sorted by it."""
+        """The positions of the members that have a group, sorted by group."""
         return np.argsort(self.groups, kind="stable")[(self.groups < 0).sum() :]
 
     def split(self):
@@ -288,12 +296,12 @@ def grouped(x, members, reduce, fill, dtype, weights=None):
     if weights is not None:
         factors, heads = rows_of(weights, torch.float64), heads_of(weights, x)
         weighted = {"sum": weighted_sum, "mean": weighted_mean}[reduce]
-    for own in members.split():
+    for positions in members.split():
         results += [
             combine(column, reduce, dtype, fill)
             if weights is None
-            else weighted(column, factors[own, heads[c]], dtype, fill)
-            for c, column in enumerate(rows[members.rows[own]].T)
+            else weighted(column, factors[positions, heads[c]], dtype, fill)
+            for c, column in enumerate(rows[members.rows[positions]].T)
         ]
     return as_tensor(results, dtype, (members.num_groups, *x.shape[1:]))
 
@@ -307,7 +315,7 @@ def scatter(x, index, num_groups=None, reduce="mean", fill=0, dtype=None, order=
 
 
 def gather(x, index, fill=0):
-    """A copy, so a NaN keeps its bits."""
+    """Gathering copies bits, so a NaN keeps its sign and payload."""
     filler = as_tensor(combine([], None, x.dtype, fill), x.dtype, ()).expand(1, *x.shape[1:])
     bits = BITS[x.element_size()]
     table = torch.cat([x.detach().cpu().view(bits), filler.view(bits)])
@@ -324,14 +332,14 @@ def group(index, num_groups=None):
 def group_extreme(reduce, x, index=None, num_groups=None, ptr=None, order=None, fill=0):
     members = Members.of(x, index, num_groups, ptr, order)
     values = grouped(x, members, reduce, fill, x.dtype)
-    rows, ends = rows_of(x, x.dtype), rows_of(values, x.dtype)
-    indices = np.full(ends.shape, -1)
-    for g, own in enumerate(members.split()):
-        numbers = np.unique(members.rows[own])
+    rows, extremes = rows_of(x, x.dtype), rows_of(values, x.dtype)
+    indices = np.full(extremes.shape, -1)
+    for g, positions in enumerate(members.split()):
+        numbers = np.unique(members.rows[positions])
         if len(numbers):
-            holds = rows[numbers] == ends[g]
+            holds = rows[numbers] == extremes[g]
             if x.is_floating_point():
-                holds &= np.signbit(rows[numbers]) == np.signbit(ends[g])
+                holds &= np.signbit(rows[numbers]) == np.signbit(extremes[g])
                 holds |= np.isnan(rows[numbers])
             indices[g] = numbers[holds.argmax(0)]
     return values, torch.from_numpy(indices).reshape(values.shape)
@@ -343,7 +351,10 @@ group_max = functools.partial(group_extreme, "max")
 
 @dataclass
 class Near:
-    """Stands for a result whose bits the contract leaves open. NaN `slack` accepts anything."""
+    """An expected result whose bits are not specified: it may differ from `values` by `slack`.
+
+    Where `slack` is NaN, any result is accepted.
+    """
 
     values: np.ndarray
     slack: np.ndarray
@@ -366,13 +377,13 @@ def group_softmax(x, index=None, num_groups=None, ptr=None):
     values, slack = np.zeros(rows.shape), np.zeros(rows.shape)
     relative, smallest = (1e-12, 2.0**-1022) if x.dtype == torch.float64 else (1e-5, 2.0**-126)
     info = torch.finfo(x.dtype)
-    for own in Members.of(x, index, num_groups, ptr).split():
+    for positions in Members.of(x, index, num_groups, ptr).split():
         with np.errstate(all="ignore"):
-            powers = np.exp(rows[own] - rows[own].max(0, initial=-math.inf))
+            powers = np.exp(rows[positions] - rows[positions].max(0, initial=-math.inf))
             # Along a contiguous axis, NumPy adds pairwise.
-            values[own] = shares = powers / np.ascontiguousarray(powers.T).sum(1)
+            values[positions] = shares = powers / np.ascontiguousarray(powers.T).sum(1)
         allowed = np.where(shares < smallest, smallest, shares * relative)
         if x.element_size() == 2:
             allowed += np.maximum(shares, info.tiny) * info.eps / 2
-        slack[own] = np.where(np.isfinite(rows[own]), np.nan_to_num(allowed), 0)
+        slack[positions] = np.where(np.isfinite(rows[positions]), np.nan_to_num(allowed), 0)
     return Near(values.reshape(x.shape), slack.reshape(x.shape), x.dtype)

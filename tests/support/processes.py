@@ -1,4 +1,4 @@
-"""Other processes, for what cannot be tested inside this one."""
+"""Runs subprocesses, for what cannot be tested inside the test process."""
 
 import os
 import subprocess

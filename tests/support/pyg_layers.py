@@ -28,7 +28,7 @@ class Operators(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def reached(function, *args):
+def operators_run_by(function, *args):
     """The names of our operators that a call runs."""
     with Operators() as operators:
         function(*args)
@@ -47,7 +47,7 @@ def result_and_gradient(layer, x, edges):
 
 
 class Attention(MessagePassing):
-    """Has gathers of both ends, an edge update and a softmax, and no sum of torch's."""
+    """Gathers source and target nodes, and has an edge update and a softmax, but no torch sum."""
 
     def __init__(self, node_dim=-2, aggr="sum"):
         super().__init__(aggr, node_dim=node_dim)
@@ -71,7 +71,7 @@ class Neighbours(MessagePassing):
 
 
 class Interpreted(Neighbours):
-    """PyG generates no code for a layer with a `propagate` of its own."""
+    """PyG generates no code for a layer that overrides `propagate`."""
 
     def propagate(self, edge_index, **kwargs):
         return MessagePassing.propagate(self, edge_index, **kwargs)

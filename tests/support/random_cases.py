@@ -66,7 +66,7 @@ def mean_case(draw):
 
 
 def dims_case(draw):
-    """The kind's pattern runs along the reduced dimensions, taken together."""
+    """A sum or mean over `dim`. The data's pattern runs along all the reduced dimensions."""
     rank, integers = draw.pick([1, 2, 2, 3, 3, 3, 4, 4, 5, 6]), draw.chance(0.12)
     order = draw.rng.permutation(rank).tolist()
     reduced = draw.pick(range(1, rank + 1))
@@ -126,7 +126,7 @@ def group_covariance_case(draw):
 
 
 def centering_case(draw):
-    draw.elements //= 4  # The oracle takes each row by itself.
+    draw.elements //= 4  # The oracle is slow here, as it works on one row at a time.
     name = draw.pick(["center", "normalize", "normalize"])
     return getattr(torch_reduce, name), getattr(cloud_oracle, name), draw.clouds(65)[0]
 
@@ -275,7 +275,8 @@ BACKWARD = {
     torch_reduce.group_min: gradient_oracle.group_min,
     torch_reduce.group_max: gradient_oracle.group_max,
     torch_reduce.group_softmax: gradient_oracle.group_softmax,
-    # Their own tests compare these with torch's. Here they must have the same bits everywhere.
+    # Other tests compare the gradients of these three with torch's. Here the gradients only have to
+    # have the same bits on every device and in every layout.
     **dict.fromkeys(
         [torch_reduce.group_covariance, torch_reduce.center, torch_reduce.normalize],
         lambda *_, **arguments: {},
@@ -283,26 +284,30 @@ BACKWARD = {
 }
 
 
-def assert_matches(actual, expected, plain, context):
-    """Where the oracle leaves the bits open, they are those of `plain()`."""
+def assert_matches(actual, expected, baseline, context):
+    """Where the oracle does not fix the bits, `actual` must have the bits of `baseline()`."""
     if isinstance(expected, oracle.Near):
         expected.assert_holds(actual, context)
-    is_open = expected is None or isinstance(expected, oracle.Near)
-    oracle.assert_same_bits(actual, plain() if is_open else expected, context)
+    is_unspecified = expected is None or isinstance(expected, oracle.Near)
+    oracle.assert_same_bits(actual, baseline() if is_unspecified else expected, context)
 
 
-def check_derivatives(draw, plain, calls, results):
-    """`plain` is the call on contiguous CPU tensors, and `calls` has the others by context."""
-    names = draw.some(float_arguments(plain.arguments))
+def check_derivatives(draw, baseline, calls, results):
+    """Checks the gradients, and sometimes the JVP, of each of `calls`.
+
+    `baseline` is the call on contiguous CPU tensors. `calls` holds the same call on each device,
+    keyed by the text to show if it fails.
+    """
+    names = draw.some(float_arguments(baseline.arguments))
     if isinstance(results, torch.Tensor):
         incoming = draw.like(results)
     else:
         chosen = draw.some([i for i, part in enumerate(results) if part.is_floating_point()])
         incoming = [draw.like(part) if i in chosen else None for i, part in enumerate(results)]
-    saved = {"result": results} if plain.function is torch_reduce.group_softmax else {}
-    expected = BACKWARD[plain.function](incoming, **plain.arguments, **saved)
+    saved = {"result": results} if baseline.function is torch_reduce.group_softmax else {}
+    expected = BACKWARD[baseline.function](incoming, **baseline.arguments, **saved)
     layout = draw.layout()
-    tangents = {k: draw.like(plain.arguments[k]) for k in names} if draw.chance(0.2) else None
+    tangents = {k: draw.like(baseline.arguments[k]) for k in names} if draw.chance(0.2) else None
     for context, call in calls.items():
         # A call that will be differentiated may take other kernels.
         oracle.assert_same_bits(call(**call.leaves(names)), results, f"{context}, training")
@@ -310,16 +315,16 @@ def check_derivatives(draw, plain, calls, results):
             assert_matches(
                 gradient,
                 expected.get(k),
-                lambda k=k: plain.gradients(incoming, names)[k],
+                lambda k=k: baseline.gradients(incoming, names)[k],
                 f"{context}, gradient of {k} from a {layout} one",
             )
         if tangents:
-            own = call.jvp(tangents, layout)
-            oracle.assert_same_bits(own, plain.jvp(tangents), f"{context}, JVP along {names}")
+            actual = call.jvp(tangents, layout)
+            oracle.assert_same_bits(actual, baseline.jvp(tangents), f"{context}, JVP along {names}")
 
 
 def with_wild_order(draw, case):
-    """Where the index is negative, the order may hold any number."""
+    """Puts out-of-range entries in `order` where `index` is negative, which is allowed."""
     if "order" not in case or "index" not in case:
         return case
     limits = torch.iinfo(case["order"].dtype)
@@ -331,7 +336,7 @@ def check(name, seed, elements, devices=DEVICES, derivatives=True):
     """Runs one case and its derivatives on each device, and counts its rounded results."""
     draw = Draw(np.random.default_rng([seed, list(CASES).index(name)]), elements)
     function, reference, case = CASES[name](draw)
-    plain, expected = Call(function, case), reference(**case)
+    baseline, expected = Call(function, case), reference(**case)
     tensors = {k: v for k, v in case.items() if isinstance(v, torch.Tensor)}
     layouts = {k: draw.layout() for k in tensors}
     described = case | {k: (v.dtype, tuple(v.shape), layouts[k]) for k, v in tensors.items()}
@@ -341,10 +346,10 @@ def check(name, seed, elements, devices=DEVICES, derivatives=True):
         for device in devices
     }
     for context, call in calls.items():
-        assert_matches(call(), expected, plain, context)
+        assert_matches(call(), expected, baseline, context)
     if derivatives and function in BACKWARD and float_arguments(case):
-        results = plain() if isinstance(expected, oracle.Near) else expected
-        check_derivatives(draw, plain, calls, results)
+        results = baseline() if isinstance(expected, oracle.Near) else expected
+        check_derivatives(draw, baseline, calls, results)
     if name in NOT_ROUNDED:
         return 0
     return sum(part.numel() for part in (expected if isinstance(expected, tuple) else [expected]))

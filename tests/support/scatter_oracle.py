@@ -1,4 +1,4 @@
-"""torch_scatter's conventions, one group of one line at a time, and the layouts of its indices."""
+"""A reference for torch_scatter's conventions, and the layouts of indices to try it on."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import torch
 
-SIZE = 5  # groups along dim. The index leaves the second and the last empty.
+SIZE = 5  # The number of groups along `dim`. An index leaves the second and the last group empty.
 
 
 @dataclass
@@ -26,11 +26,11 @@ class Case:
         return (*self.shape[: self.dim], SIZE, *self.shape[self.dim + 1 :])
 
     def members(self):
-        """Yields each result's place, and the places of its values."""
+        """Yields the position of each result, with the positions of the values that it reduces."""
         for place in np.ndindex(*self.result_shape):
             before, after = place[: self.dim], place[self.dim + 1 :]
-            line = [(*before, n, *after) for n in range(self.shape[self.dim])]
-            yield place, [member for member in line if self.groups[member] == place[self.dim]]
+            along_dim = [(*before, n, *after) for n in range(self.shape[self.dim])]
+            yield place, [member for member in along_dim if self.groups[member] == place[self.dim]]
 
 
 def _spread(array, shape):
@@ -112,8 +112,11 @@ def _total(values, start, reduce, dtype, family):
     return oracle.round_to(total if reduce == "sum" else total / count, dtype)
 
 
-def _winner(values, start, reduce):
-    """The first best value's number, or None. NaN beats all, and -0 is below +0."""
+def _arg_extreme(values, start, reduce):
+    """The position of the first extreme, or None if there is no value or none beats `start`.
+
+    NaN beats every number, and -0 is below +0.
+    """
     sign = 1 if reduce == "max" else -1
 
     def merit(value):
@@ -136,7 +139,7 @@ def reduced(case, src, reduce, out=None):
         if reduce in ("sum", "mean"):
             results.append(_total(values, start, reduce, src.dtype, case.family))
             continue
-        best = _winner(values, start, reduce)
+        best = _arg_extreme(values, start, reduce)
         results.append((0 if start is None else start) if best is None else values[best])
         positions.append(case.shape[case.dim] if best is None else members[best][case.dim])
     results = oracle.as_tensor(results, src.dtype, case.result_shape)

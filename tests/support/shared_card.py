@@ -1,6 +1,6 @@
-"""Runs the operators on a card that they do not have to themselves, through the CUDA driver.
+"""Runs the operators on a GPU that they do not have to themselves, set up through the CUDA driver.
 
-Each check is a process of its own, since one that fails may never return.
+Each check runs in a separate process, since a check that fails may never return.
 """
 
 import ctypes
@@ -31,7 +31,8 @@ again:
 """
 MAX_DYNAMIC_SHARED_BYTES, SM_RESOURCE, DEFAULT_STREAM, NON_BLOCKING = 8, 1, 1, 1
 
-# The calls that have clusters or several phases. All but the last can be captured.
+# The calls that launch clusters or have several phases. All but the last can be captured in a CUDA
+# graph.
 CALLS = [
     lambda x, index: tr.mean(x[:4096, :3]),
     lambda x, index: tr.scatter(x, index, 50_000, "sum"),
@@ -53,7 +54,7 @@ def made_by(name, *arguments):
 
 
 def stream_with(multiprocessors, without_clusters):
-    """A stream of a green context."""
+    """A stream of a green context, which may use only so many of the card's multiprocessors."""
     whole, part, rest = (ctypes.create_string_buffer(1024) for _ in range(3))
     driver("cuDeviceGetDevResource", 0, whole, SM_RESOURCE)
     one = ctypes.byref(ctypes.c_uint(1))
@@ -86,19 +87,19 @@ def beside_a_waiting_kernel(inputs, expected):
     flags = torch.zeros(2, dtype=torch.int32).pin_memory()
     address = ctypes.c_void_p(flags.data_ptr())
     parameters = (ctypes.c_void_p * 1)(ctypes.addressof(address))
-    side, own = torch.cuda.Stream(), torch.cuda.Stream()
-    with torch.cuda.stream(own):
+    side, ours = torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(ours):
         # Loading a kernel or allocating for the first time may wait for the whole card.
         for _ in range(2):
             results = [call(*inputs) for call in CALLS]
         del results
-        own.synchronize()
+        ours.synchronize()
         stream = ctypes.c_void_p(side.cuda_stream)
         driver("cuLaunchKernel", kernel, 1, 1, 1, 32, 1, 1, room, stream, parameters, None)
         while not flags[1]:
             pass
         results = [call(*inputs) for call in CALLS]
-        own.synchronize()
+        ours.synchronize()
     assert not side.query(), "the other kernel did not wait"
     flags[0] = 1
     assert_same_bits(results, expected)
