@@ -25,7 +25,8 @@ NVCC_FLAGS = ["-std=c++20", "-O3", "--fmad=false", "-Xcompiler=-ffp-contract=off
 HIDDEN = "-fvisibility=hidden"
 # conda's Python passes on -flto, with which the linker compiles everything again, on one core.
 NO_LTO = "-fno-lto"
-# Symbols and line numbers, for debuggers, profilers and sanitizers. The code stays optimised.
+# A debug build adds symbols and line numbers, for debuggers, profilers and sanitizers. The code
+# stays optimised.
 DEBUG = os.environ.get("TORCH_REDUCE_DEBUG") == "1"
 
 
@@ -49,17 +50,21 @@ def library(with_cuda: bool) -> Extension:
             "nvcc": [*NVCC_FLAGS, f"-Xcompiler={HIDDEN}", *(["-g", "-lineinfo"] if DEBUG else [])],
         },
         extra_link_args=["-fopenmp", *([] if DEBUG else ["-s"])],
-        # Without it the library would link libtorch_python, and C++ programs could not load it.
+        # Without this option the library would link libtorch_python, and C++ programs could not
+        # load it.
         py_limited_api=True,
     )
     return extension
 
 
 class BuildLibrary(cpp_extension.BuildExtension):
-    """Also records which torch the library was built for, so that the import can check it."""
+    """Builds the library, and records for which torch, so that the import can check the version."""
 
     def sources_to_compile(self) -> list[str]:
-        """Those that know torch become one, since reading its headers takes most of their time."""
+        """The sources, with all that include torch's headers joined into one file.
+
+        Parsing those headers takes most of the time that such a source needs to compile.
+        """
         sources = self.extensions[0].sources
         joined = [name for name in sources if Path(name).parent.name in ("ops", "autograd")]
         # Only a build in the checkout gets the tests' operators, which check nothing.
@@ -76,7 +81,8 @@ class BuildLibrary(cpp_extension.BuildExtension):
         kernels = f"CPU only, as {NO_CUDA}" if NO_CUDA else f"with CUDA for {ARCHITECTURES}"
         print(f"torch_reduce: {kernels}", file=sys.stderr)
         self.extensions[0].sources = self.sources_to_compile()
-        # A switch to a build without CUDA leaves no source newer than the old library.
+        # Always rebuild the library: after a switch to a build without CUDA, no source is newer
+        # than the old library.
         self.force = True
         super().run()
         record = {
@@ -90,7 +96,7 @@ class BuildLibrary(cpp_extension.BuildExtension):
 
 
 class WheelForAnyPython(bdist_wheel):
-    """The library links no Python, so one wheel serves all of them, free-threaded ones too."""
+    """The library links no Python, so one wheel serves every version, even free-threaded."""
 
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]

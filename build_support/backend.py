@@ -1,7 +1,7 @@
 """setuptools' build backend, made to build against the torch that the user already has.
 
 Installers build in an isolated environment. Listing torch as a build requirement would fetch the
-newest one there, and the result would not load with the user's, or would replace it.
+newest torch there. The library would then not load with the user's torch, or would replace it.
 """
 
 import importlib.util
@@ -26,14 +26,18 @@ UNKNOWN_TARGET = (
 
 
 def likely_interpreters() -> list[Path]:
-    """pip builds with the target's interpreter. uv and `build` use a temporary one."""
+    """The interpreters that may belong to the environment that is being installed into.
+
+    pip builds with that environment's interpreter, but uv and `build` use a temporary one.
+    """
     if "pip-build-env" in os.environ.get("PYTHONPATH", ""):
         return [Path(sys.executable)]
     # uv overwrites VIRTUAL_ENV, but an activated environment shows in PATH too.
     on_path = [Path(folder).parent for folder in os.get_exec_path()]
     others = [prefix for prefix in on_path if prefix.resolve() != Path(sys.prefix).resolve()]
     prefixes = [prefix for prefix in others if (prefix / "pyvenv.cfg").exists()][:1]
-    # Without the prompt, nothing says that uv took that one and not conda's or the nearest .venv.
+    # Activating an environment sets VIRTUAL_ENV_PROMPT. Without that variable, uv may have chosen
+    # conda's environment or the nearest .venv in place of the environment on PATH.
     if not prefixes or "VIRTUAL_ENV_PROMPT" not in os.environ:
         started_in = Path(os.environ.get("PWD", "."))
         nearby = [folder / ".venv" for folder in (started_in, *started_in.parents)]
@@ -56,7 +60,8 @@ def expose_installed_torch() -> bool:
         subprocess.check_output([interpreter, "-c", DESCRIBE], env=outside, text=True).splitlines()
         for interpreter in likely_interpreters()
     ]
-    # A temporary environment is made from the same Python as the target.
+    # A temporary environment is made from the same base Python as the target, which rules out the
+    # candidates with another base.
     origins = {origin for *_, base, origin in answers if base == os.path.realpath(sys.base_prefix)}
     if len(origins) != 1 and "UV" in os.environ:
         sys.exit(UNKNOWN_TARGET)
@@ -76,6 +81,6 @@ get_requires_for_build_sdist = get_requires_for_build_wheel
 
 
 def __getattr__(name: str) -> Any:
-    """Every other hook is setuptools' own."""
+    """Passes every other hook on to setuptools."""
     expose_installed_torch()
     return getattr(build_meta, name)

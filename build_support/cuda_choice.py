@@ -13,8 +13,9 @@ from torch.utils import cpp_extension
 Version = tuple[int, int]
 
 OLDEST_TOOLKIT = (12, 4)  # for __maxnreg__
-OLDEST_GPU = (7, 0)  # for __grid_constant__, and lanes of a warp that run apart
-# For a build that sees no GPU, as in an image. Jetson's 8.7 and 11.0 run no other's machine code.
+OLDEST_GPU = (7, 0)  # for __grid_constant__ and independent thread scheduling
+# The architectures for a build that sees no GPU, as in a container image. Jetson's 8.7 and 11.0 are
+# included because they run no other architecture's machine code.
 USUAL_GPUS = [(7, 5), (8, 0), (8, 7), (9, 0), (10, 0), (11, 0), (12, 0)]
 # The names that TORCH_CUDA_ARCH_LIST also takes, with the meaning that torch gives them.
 NAMED = {
@@ -36,7 +37,7 @@ NAMED = {
 
 
 class NoCudaError(Exception):
-    """Its text is the reason."""
+    """CUDA code cannot be built. The message gives the reason."""
 
 
 def dotted(version: Version) -> str:
@@ -48,7 +49,7 @@ def versions_in(text: str, pattern: str) -> list[Version]:
 
 
 def toolkit_architectures() -> list[Version]:
-    """Those that both the toolkit and our code support, oldest first."""
+    """The architectures that both the toolkit and our code support, oldest first."""
     if torch.version.cuda is None:
         raise NoCudaError(f"torch {torch.__version__} has no CUDA support")
     home = cpp_extension.CUDA_HOME
@@ -76,9 +77,14 @@ def wanted_architectures(offered: list[Version]) -> list[str]:
 
 
 def nearest(entry: str, offered: list[Version]) -> str | None:
-    """What serves an entry of the list: itself, older code that the driver compiles, or nothing."""
+    """What to build for an entry of TORCH_CUDA_ARCH_LIST.
+
+    That is the entry itself if the toolkit offers it, or else the PTX of the newest older
+    architecture, which the driver compiles. Gives None if there is no older architecture.
+    """
     gpus = versions_in(entry, r"^(\d+)\.(\d)")
-    if not gpus or gpus[0] in offered:  # torch refuses what is no architecture.
+    # An entry that names no architecture is passed on, and torch refuses it.
+    if not gpus or gpus[0] in offered:
         return entry
     older = [gpu for gpu in offered if gpu < gpus[0]]
     return f"{dotted(older[-1])}+PTX" if older else None
@@ -90,7 +96,9 @@ def architectures() -> str:
         raise NoCudaError("TORCH_REDUCE_CUDA is 0")
     offered = toolkit_architectures()
     served = {entry: nearest(entry, offered) for entry in wanted_architectures(offered)}
-    dropped = " ".join(entry.removesuffix("+PTX") for entry, own in served.items() if own is None)
+    dropped = " ".join(
+        entry.removesuffix("+PTX") for entry, choice in served.items() if choice is None
+    )
     oldest = dotted(offered[0])
     reason = f"GPU architecture {dropped} is too old; with this toolkit, {oldest} is the oldest"
     if not any(served.values()):

@@ -1,7 +1,8 @@
 """Refuses build flags that change floating-point results.
 
-`exact/portability.h` stops the host compiler, however a flag reaches it. It cannot see nvcc's
-flags, nor the linker's, where fast math adds code that makes the whole process flush subnormals.
+`csrc/exact/portability.h` stops the host compiler, however a flag reaches it. But that header sees
+neither nvcc's flags nor the linker's. Given fast math, the linker adds code that makes the whole
+process flush subnormals.
 """
 
 import os

@@ -13,7 +13,7 @@ from torch.utils.cpp_extension import CUDA_HOME, include_paths
 
 
 def is_clean(sources: list[str]) -> bool:
-    """They are read as one."""
+    """Whether clang-tidy passes `sources`, which it reads as one translation unit."""
     *others, source = sources
     system = [*include_paths(), f"{CUDA_HOME}/include"]
     flags = ["-std=c++20", "-Wall", "-Icsrc", *(f"-isystem{path}" for path in system)]
@@ -27,7 +27,8 @@ def is_clean(sources: list[str]) -> bool:
 
 if __name__ == "__main__":
     sources = [name for name in sys.argv[1:] if name.endswith(".cpp")]
-    # As in the build, since reading torch's headers takes most of their time.
+    # The sources that include torch's headers are joined, as in the build, since parsing those
+    # headers takes most of their time.
     joined = [name for name in sources if re.search("/ops/|/autograd/|/hooks", name)]
     units = [joined] * bool(joined) + [[name] for name in sources if name not in joined]
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -78,7 +78,7 @@ def pairs_of(source: Surface, target: Surface, motion: Motion, reach: float) -> 
     rows = np.flatnonzero(distances < reach)
     nearest = nearest[rows]
     normals = target.normals[nearest]
-    # An even power, since a normal's sign is arbitrary.
+    # The power is even, since a normal's sign is arbitrary.
     parallel = np.einsum("ij,ij->i", source.normals[rows] @ motion.rotation.T, normals) ** 8
     near = (1 - (distances[rows] / reach) ** 2) ** 2
     trust = parallel * near * source.flatness[rows] * target.flatness[nearest]
@@ -92,7 +92,7 @@ def pairs_of(source: Surface, target: Surface, motion: Motion, reach: float) -> 
 
 def kabsch(points: np.ndarray, goals: np.ndarray, weights: np.ndarray) -> Motion:
     """The rigid motion of the points with the least weighted squared distance from their goals."""
-    # Weights count repeats, so the default correction would leave nothing of a total of 1.
+    # The rotation does not depend on the covariance's scale, so no correction is needed.
     mean, cov = tr.covariance(
         np.hstack([points, goals]), weights=weights / tr.sum(weights), correction=0
     )
@@ -104,10 +104,14 @@ def kabsch(points: np.ndarray, goals: np.ndarray, weights: np.ndarray) -> Motion
 
 
 def fit_to_planes(pairs: Pairs, weights: np.ndarray, motion: Motion) -> Motion:
-    """Two scans never hit the same spots, so each point's goal is its foot on the plane."""
+    """Refines `motion` by moving each point towards its foot: its projection onto its plane.
+
+    The foot is a better goal than the paired point, since two scans never hit the same spots.
+    """
     moved = previous = motion.of(pairs.points)
     for fit in range(FITS_PER_SEARCH):
-        # Feet hold a scan back from sliding along the ground. Nesterov's momentum overcomes that.
+        # Fitting to the feet resists sliding along the ground, so it converges slowly. Nesterov's
+        # momentum overcomes that.
         ahead = moved + fit / (fit + 3) * (moved - previous)
         feet = ahead - pairs.heights(ahead)[:, None] * pairs.normals
         motion = kabsch(pairs.points, feet, weights)
@@ -129,8 +133,8 @@ def align(source: Surface, target: Surface, voxel: float, reach: float) -> Motio
     for search in range(SEARCHES):
         pairs = pairs_of(source, target, motion, reach)
         before = motion.of(pairs.points)
-        # Geman-McClure weights. They narrow step by step, or the ground, which fits from the
-        # start, would make outliers of the walls.
+        # These are Geman-McClure weights. Their width shrinks step by step. Otherwise the ground,
+        # which fits from the start, would make outliers of the walls.
         narrowest = max(5 * pairs.residual(motion), voxel / 100)
         width = max(reach / 2**search, narrowest)
         weights = pairs.trust / (1 + (pairs.heights(before) / width) ** 2) ** 2
@@ -192,7 +196,7 @@ def plot(
         above.legend(markerscale=4, loc="upper right")
         above.set_title(f"{when}, from above")
         side.set_title(f"{when}, cut along the dashed line")
-    # A few far returns would shrink all the rest.
+    # The limits come from quantiles, since a few far points would shrink the rest of the picture.
     low, high = np.quantile(np.vstack([source.points, target.points]), [0.02, 0.98], axis=0)
     middle, radius = (low + high) / 2, 0.6 * (high - low)[:2].max()
     for name, axes in panels.items():

@@ -24,7 +24,7 @@ Keys = dict[int, Any]
 
 
 class Meaning(NamedTuple):
-    """A CRS in the parts that compare alike, whether they came from WKT or from GeoTIFF keys."""
+    """A CRS split into parts that can be compared, whether it came from WKT or GeoTIFF keys."""
 
     name: str
     horizontal: pyproj.CRS
@@ -43,7 +43,10 @@ class Meaning(NamedTuple):
 
 
 def unbound(crs: pyproj.CRS) -> pyproj.CRS:
-    """TOWGS84 and geoid grids say how to leave a CRS, and do not change its coordinates."""
+    """The CRS without TOWGS84 or geoid grids.
+
+    Both only say how to transform to another CRS, and do not change the coordinates in this CRS.
+    """
     return crs.source_crs if crs.is_bound and crs.source_crs else crs
 
 
@@ -70,11 +73,12 @@ def meaning_of(
     if metres_per_z:
         name += f", z in units of {metres_per_z:.8g} m"
     horizontal = with_axes(horizontal, metres_per_xy if horizontal.is_projected else None)
-    # Heights without a unit of their own have the horizontal one, or metres beside degrees.
+    # Heights that name no unit have the horizontal unit, or metres if the horizontal unit is an
+    # angle.
     axis = (vertical or horizontal).axis_info[-1]
     is_angle = horizontal.is_geographic and not vertical
     metres_per_z = metres_per_z or (1.0 if is_angle else axis.unit_conversion_factor)
-    # GDAL and PDAL give heights that have only a unit a datum named "unknown".
+    # If the heights have a unit but no datum, GDAL and PDAL write a datum named "unknown".
     if vertical and vertical.datum and vertical.datum.name.lower() == "unknown":
         vertical = None
     return Meaning(name, horizontal, vertical and with_axes(vertical, 1.0), metres_per_z)
@@ -87,7 +91,10 @@ def meaning_of_wkt(wkt: str) -> Meaning:
 
 
 def meaning_of_keys(keys: Keys) -> Meaning:
-    """laspy's `parse_crs` ignores heights and units, and takes a custom projection for degrees."""
+    """The CRS that the GeoTIFF keys describe.
+
+    laspy's `parse_crs` would ignore heights and units, and mistake a custom projection for degrees.
+    """
     is_projected = keys.get(MODEL) == PROJECTED_MODEL or PROJECTED_CRS in keys
     code = keys.get(PROJECTED_CRS if is_projected else GEODETIC_CRS, USER_DEFINED)
     heights = keys.get(VERTICAL_CRS, USER_DEFINED)
@@ -116,7 +123,7 @@ def keys_in(directory: bytes, doubles: bytes) -> Keys:
 
 
 class Crs(NamedTuple):
-    """What a file says of its CRS. Either spelling may be empty."""
+    """What a file says of its CRS, as WKT and as GeoTIFF keys. Either may be empty."""
 
     wkt: str
     keys: Keys
@@ -136,7 +143,8 @@ class Crs(NamedTuple):
             by_wkt = meaning_of_wkt(self.wkt)
         with contextlib.suppress(CRSError, KeyError):
             by_keys = meaning_of_keys(self.keys)
-        # The keys count where the header does not point to the WKT, but often leave out heights.
+        # The keys take precedence unless the header points to the WKT. But keys often leave out the
+        # heights, so a WKT that has heights is used if it agrees horizontally.
         if by_keys and by_wkt and by_wkt.vertical and not by_keys.vertical:
             return by_wkt if by_wkt.equals_horizontally(by_keys) else by_keys
         return by_keys or by_wkt

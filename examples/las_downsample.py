@@ -4,9 +4,10 @@ python examples/las_downsample.py tiles/*.laz --voxel 0.5 --output thin.laz
 torchrun --standalone --nproc-per-node 4 examples/las_downsample.py tiles/*.laz ...
 
 Each voxel gives one point, with the mean position, intensity and colour of its points, and their
-most frequent class, the smallest on a tie. Withheld points are left out. Times and other fields
-have no mean, and are not kept. Voxels are aligned with the zero of the CRS, and the result does not
-depend on the chunk size, the order of the files or the number of ranks. Memory follows the voxels.
+most frequent class, or the smallest of equally frequent classes. Withheld points are left out.
+Times and other fields have no mean, and are not kept. Voxels are aligned with the zero of the CRS,
+and the result does not depend on the chunk size, the order of the files or the number of ranks.
+Memory grows with the number of voxels.
 
 The output has the tiles' CRS, scale and offset. Where scales differ it has the finest, and where
 offsets differ, the one nearest to the middle of the points. Needs laspy[lazrs], pyproj and tqdm.
@@ -37,9 +38,10 @@ INT32 = np.iinfo(np.int32)
 
 
 def in_steps(lengths: np.ndarray, header: laspy.LasHeader, slack: float = 0) -> np.ndarray:
-    """Lengths in steps of the output's scale. 0.3 is 3 steps of 0.1, though not in float64.
+    """Lengths in steps of the output's scale, rounded where they are nearly whole.
 
-    With whole steps, a point on a voxel's face lands in the same voxel from any tile.
+    For example, 0.3 is 3 steps of 0.1, although float64 division does not give 3. With whole steps,
+    a point on a voxel's face lands in the same voxel from any tile.
     """
     steps = lengths / header.scales
     return np.where(np.isclose(steps, steps.round(), rtol=1e-14, atol=slack), steps.round(), steps)
@@ -63,7 +65,10 @@ def positions_of(points: Points, header: laspy.LasHeader) -> np.ndarray:
 
 
 class Voxels:
-    """Each voxel's sums, and its count of each class, for which the class is a fourth axis."""
+    """Each voxel's sums, and its count of each class.
+
+    The classes are counted in a second grid, which has the class as a fourth axis.
+    """
 
     def __init__(self, header: laspy.LasHeader, edges: np.ndarray) -> None:
         self.header = header
@@ -81,7 +86,8 @@ class Voxels:
 
     def most_frequent_classes(self) -> np.ndarray:
         cells, _, _, counts = self.classes.result()
-        # The cells are sorted and lexsort is stable, so the smallest class leads on a tie.
+        # The cells are sorted and lexsort is stable, so the smallest of equally frequent classes
+        # comes first.
         cells = cells[np.lexsort([-counts, *cells.T[2::-1]])]
         leads = np.ones(len(cells), bool)
         leads[1:] = (cells[1:, :3] != cells[:-1, :3]).any(axis=1)

@@ -20,9 +20,10 @@ def is_modern(tile: Tile) -> bool:
 
 
 def colour_depth(tile: Tile) -> int | None:
-    """No header tells 8-bit colours from the standard's 16, so the first points must.
+    """Whether the tile has 8-bit colours or the standard's 16 bits, judged by its first points.
 
-    Black is the same in both, and gives None.
+    No header field tells the two apart. Gives None if those points are all black, which is the same
+    at both depths.
     """
     sample = range(min(COLOUR_SAMPLE, tile.header.point_count))
     with exit_on_failure(f"read {tile.path}"):
@@ -43,7 +44,7 @@ def require_like_colours(tiles: list[Tile]) -> None:
 
 
 def point_format_for(tiles: list[Tile], keep_colours: bool) -> int:
-    """The smallest format that holds all the tiles' classes. The old ones end at class 31."""
+    """The smallest format that holds all the tiles' classes. The old formats end at class 31."""
     has_colours = keep_colours and has(tiles[0], "red")
     if not any(map(is_modern, tiles)):
         return 2 if has_colours else 0
@@ -53,7 +54,10 @@ def point_format_for(tiles: list[Tile], keep_colours: bool) -> int:
 
 
 def central_offsets(headers: list[laspy.LasHeader]) -> np.ndarray:
-    """On each axis, the tiles' offset that leaves int32 the most room."""
+    """On each axis, the offset of a tile that lies nearest to the middle of all the points.
+
+    That offset leaves the int32 coordinates the most room.
+    """
     corners = np.array([[header.mins, header.maxs] for header in headers])
     middle = (corners.min((0, 1)) + corners.max((0, 1))) / 2
     offsets = np.sort([header.offsets for header in headers], axis=0)
@@ -61,7 +65,11 @@ def central_offsets(headers: list[laspy.LasHeader]) -> np.ndarray:
 
 
 def common_header(tiles: list[Tile], keep_colours: bool) -> laspy.LasHeader:
-    """Keeps only the CRS of the tiles' records. Others, such as COPC's, describe the old points."""
+    """The output's header.
+
+    Of the tiles' records it keeps only the CRS. Other records, such as COPC's, describe the old
+    points.
+    """
     if keep_colours:
         require_like_colours(tiles)
     headers = [tile.header for tile in tiles]

@@ -1,7 +1,7 @@
 """Checks a LAS file's header against what the file holds, and reads its records as bytes.
 
-laspy trusts the header. It takes whatever follows the points for more points, and a cut record for
-a shorter one. It also rewrites the records that it parses.
+laspy trusts the header. It mistakes whatever follows the points for more points, and a truncated
+record for a shorter record. It also rewrites the records that it parses.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from typing import BinaryIO
 import laspy
 import lazrs
 
-# These skip to the header's size, the offset of the points and the number of VLRs.
+# The fields of the LAS header that hold its size, the offset of the points and the number of VLRs.
 VLR_PLACES = struct.Struct("<94xHII")
 VLR_HEADER = struct.Struct("<2x16sHH32s")
 EVLR_HEADER = struct.Struct("<2x16sHQ32s")
@@ -44,7 +44,10 @@ def fields_at(file: BinaryIO, start: int, layout: struct.Struct) -> tuple:
 def records_at(
     file: BinaryIO, start: int, count: int, layout: struct.Struct, owners: tuple[str, ...]
 ) -> Iterator[laspy.VLR]:
-    """Checks that all the records are whole, and reads only these owners', as some are huge."""
+    """The records whose user ID is in `owners`.
+
+    All records are checked to be whole, but the others are not read, as some are huge.
+    """
     for _ in range(count):
         user_id, record_id, length, description = fields_at(file, start, layout)
         start += layout.size + length
@@ -58,14 +61,15 @@ def records_at(
 def read_header(
     file: BinaryIO, owners: tuple[str, ...]
 ) -> tuple[laspy.LasHeader, list[laspy.VLR], list[laspy.VLR]]:
-    """The header, once its count is known to be right, and these owners' VLRs and EVLRs."""
+    """The header, with its count of points checked, and the VLRs and EVLRs of `owners`."""
     if file.read(4) != b"LASF":
         raise ValueError("it is not a LAS or LAZ file")
     header_size, start_of_points, vlr_count = fields_at(file, 0, VLR_PLACES)
     front = bytes_at(file, 0, start_of_points)
     if header_size + vlr_count * VLR_HEADER.size > start_of_points:
         raise ValueError(f"its header and its {vlr_count} VLRs overlap its points")
-    # Some writers count more VLRs than they write. The zeros make those blank, as in laspy.
+    # Some writers count more VLRs than they write. Padding with zeros makes the missing VLRs blank,
+    # as they are in laspy.
     padded = io.BytesIO(front + bytes(vlr_count * VLR_HEADER.size))
     vlrs = list(records_at(padded, header_size, vlr_count, VLR_HEADER, owners))
     file.seek(0)
@@ -73,7 +77,7 @@ def read_header(
     evlrs = list(
         records_at(file, header.start_of_first_evlr, header.number_of_evlrs, EVLR_HEADER, owners)
     )
-    held = (compressed_count if header.are_points_compressed else plain_count)(file, header)
+    held = (compressed_count if header.are_points_compressed else uncompressed_count)(file, header)
     if held != header.point_count:
         raise ValueError(
             f"its header says {header.point_count} points, "
@@ -91,7 +95,7 @@ def end_of_points(file: BinaryIO, header: laspy.LasHeader) -> int:
     return max(min(ends), header.offset_to_point_data)
 
 
-def plain_count(file: BinaryIO, header: laspy.LasHeader) -> int:
+def uncompressed_count(file: BinaryIO, header: laspy.LasHeader) -> int:
     start, size = header.offset_to_point_data, header.point_format.size
     held = (end_of_points(file, header) - start) // size
     if held < header.point_count:
@@ -111,7 +115,10 @@ def laszip_of(header: laspy.LasHeader) -> lazrs.LazVlr:
 
 
 def chunk_table(file: BinaryIO, header: laspy.LasHeader) -> list[tuple[int, int]]:
-    """Each chunk's points and bytes. lazrs would abort the process on a table of absurd length."""
+    """Each chunk's number of points and of bytes.
+
+    The table's length is checked first, since an absurd length makes lazrs abort the process.
+    """
     start = header.offset_to_point_data + TABLE_OFFSET.size
     (end,) = fields_at(file, header.offset_to_point_data, TABLE_OFFSET)
     if end == -1:  # A writer that cannot seek puts the offset last.
@@ -128,7 +135,7 @@ def chunk_table(file: BinaryIO, header: laspy.LasHeader) -> list[tuple[int, int]
 
 
 def compressed_count(file: BinaryIO, header: laspy.LasHeader) -> int | None:
-    """Gives None if the header's count is wrong and the right one is not stored."""
+    """The number of points, or None if the header's count is wrong and no other is stored."""
     if end_of_points(file, header) == header.offset_to_point_data and not header.point_count:
         return 0
     laszip, size = laszip_of(header), header.point_format.size
@@ -149,7 +156,11 @@ def compressed_count(file: BinaryIO, header: laspy.LasHeader) -> int | None:
 
 
 def pointwise_count(last_chunk: bytes, before: int, header: laspy.LasHeader) -> int | None:
-    """Such a chunk stores no count, so the counts that the header suggests are tried on it."""
+    """The number of points in a file of pointwise chunks, or None if no candidate fits.
+
+    A pointwise chunk stores no count, so the counts that the header suggests are tried on the last
+    chunk. `before` is the number of points in the earlier chunks.
+    """
     laszip, count = laszip_of(header), header.point_count
     # Points on a regular grid take so few bits that several counts can give the same bytes. The
     # header's counts by return and its bounds then decide.
@@ -167,7 +178,7 @@ def pointwise_count(last_chunk: bytes, before: int, header: laspy.LasHeader) -> 
 
 
 def points_filling(chunk: bytes, count: int, laszip: lazrs.LazVlr) -> bytearray | None:
-    """The chunk's first `count` points, if compressing them again ends where the chunk does."""
+    """The chunk's first `count` points, if compressing them again gives the same chunk."""
     if not 0 < count <= laszip.chunk_size():
         return None
     points = bytearray(count * laszip.item_size())

@@ -44,7 +44,7 @@ def parse_with_files(parser: argparse.ArgumentParser) -> argparse.Namespace:
 
 @contextlib.contextmanager
 def exit_on_failure(action: str) -> Iterator[None]:
-    """A rank that fails leaves at once, and torchrun then stops the others."""
+    """Turns an error into an exit with a message. torchrun then stops the other ranks."""
     try:
         yield
     except (KeyboardInterrupt, SystemExit):
@@ -53,7 +53,7 @@ def exit_on_failure(action: str) -> Iterator[None]:
         sys.exit(f"cannot {action}: {str(error) or type(error).__name__}")
 
 
-def own_rank() -> tuple[int, int]:
+def rank_and_world_size() -> tuple[int, int]:
     """This process's rank and the number of ranks, which are 0 and 1 without torchrun."""
     is_joined = dist.is_available() and dist.is_initialized()
     return (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
@@ -61,16 +61,19 @@ def own_rank() -> tuple[int, int]:
 
 @contextlib.contextmanager
 def joined_ranks() -> Iterator[int]:
-    """Gives this process's rank. Ranks join before any can fail, so none waits for one in vain."""
+    """Joins torchrun's process group, if there is one, and gives this process's rank.
+
+    The ranks join before any of them can fail, so that no rank waits in vain for another to join.
+    """
     with contextlib.ExitStack() as cleanup:
         if dist.is_available() and dist.is_torchelastic_launched() and not dist.is_initialized():
             dist.init_process_group("gloo")
             cleanup.callback(dist.destroy_process_group)
-        yield own_rank()[0]
+        yield rank_and_world_size()[0]
 
 
 def identity_of(path: Path) -> tuple[int, int]:
-    """The same for all the names and links of one file."""
+    """The device and inode, which are the same for all the names and links of one file."""
     status = path.stat()
     return status.st_dev, status.st_ino
 
@@ -89,8 +92,8 @@ def open_tile(path: Path) -> Tile:
 def open_tiles(paths: list[Path]) -> list[Tile]:
     """Checks all the files before their points are read, which may take hours.
 
-    Tiling tools often leave the header of an empty tile blank, so such tiles are left out, unless
-    one must stand for all. The result does not depend on the order of the paths.
+    Tiling tools often leave the header of an empty tile blank, so such tiles are left out. If all
+    tiles are empty, one is kept. The result does not depend on the order of the paths.
     """
     seen: dict[tuple[int, int], Tile] = {}
     for path in paths:
@@ -111,7 +114,10 @@ def open_tiles(paths: list[Path]) -> list[Tile]:
 
 
 def shares_of(counts: list[int], rank: int, ranks: int) -> list[range]:
-    """The point numbers that this rank reads in each file: one stretch of the files end to end."""
+    """The point numbers that this rank reads in each file.
+
+    The files are taken end to end, and each rank gets one contiguous range of that sequence.
+    """
     start, stop = sum(counts) * rank // ranks, sum(counts) * (rank + 1) // ranks
     return [
         range(max(start, first) - first, min(stop, end) - first)
@@ -144,7 +150,7 @@ def chunks_of(tile: Tile, share: range, chunk_points: int) -> Iterator[Points]:
 
 def read_tiles(tiles: list[Tile], chunk_points: int, add: Callable[[Points], None]) -> None:
     """Calls `add` with this rank's share of the points. Withheld points count as deleted."""
-    rank, ranks = own_rank()
+    rank, ranks = rank_and_world_size()
     shares = shares_of([tile.header.point_count for tile in tiles], rank, ranks)
     with tqdm(
         total=sum(map(len, shares)), unit=" points", unit_scale=True, disable=rank > 0
@@ -157,7 +163,7 @@ def read_tiles(tiles: list[Tile], chunk_points: int, add: Callable[[Points], Non
 
 
 def merge_ranks(*accumulators: Accumulator | VoxelAccumulator) -> None:
-    if own_rank()[1] > 1:
+    if rank_and_world_size()[1] > 1:
         with exit_on_failure("merge with the other ranks"):
             for accumulator in accumulators:
                 accumulator.all_reduce()

@@ -40,7 +40,8 @@ def replacing(target: Path, overwrite: bool) -> Iterator[BinaryIO]:
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, lambda received, _: sys.exit(128 + received))
                 cleanup.callback(signal.signal, number, signal.SIG_DFL)
-        # In a folder of its own the file gets the usual permissions, which mkstemp's would not.
+        # The file is made in a temporary folder so that it gets the usual permissions, which a file
+        # from mkstemp would not have.
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=target.parent))
         temporary = Path(folder, "unfinished")
         with temporary.open("wb") as file:

@@ -75,7 +75,7 @@ class Potential(nn.Module):
         super().__init__()
         self.embedding = nn.Parameter(torch.randn(ELEMENTS, WIDTH))
         self.interactions = nn.ModuleList([Interaction(), Interaction()])
-        self.head = nn.Linear(WIDTH, 1)
+        self.readout = nn.Linear(WIDTH, 1)
 
     def forward(self, batch: Batch) -> Tensor:
         centers = torch.linspace(0, 3, GAUSSIANS, device=batch.positions.device)
@@ -83,7 +83,7 @@ class Potential(nn.Module):
         x = tr.gather(self.embedding, batch.elements)
         for interaction in self.interactions:
             x = interaction(x, basis, batch)
-        return tr.scatter(self.head(x).squeeze(1), batch.molecule, MOLECULES, "sum")
+        return tr.scatter(self.readout(x).squeeze(1), batch.molecule, MOLECULES, "sum")
 
 
 def train(device: str) -> Tensor:
@@ -108,8 +108,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     device = parser.parse_args().device
-    # A GPU's backward thread numbers its nodes apart from this one. In a double backward, the order
-    # in which torch adds a tensor's gradients would then depend on what the process did before.
+    # Autograd's thread for a GPU numbers its nodes separately from the main thread. In a double
+    # backward, the order in which torch adds a tensor's gradients would then depend on what the
+    # process did before.
     with torch.autograd.set_multithreading_enabled(False):
         first, second = train(device), train(device)
     if not torch.equal(first, second):

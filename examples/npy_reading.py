@@ -9,7 +9,10 @@ from torch import Tensor
 
 
 def load(path: Path) -> np.ndarray:
-    """A view of the file. A depth camera's H×W×3 is a cloud too, and columns may follow xyz."""
+    """A memory-mapped view of the file's xyz columns.
+
+    A depth camera's H×W×3 array is a cloud too, and further columns may follow xyz.
+    """
     array = np.load(path, mmap_mode="r")
     if not isinstance(array, np.ndarray):
         raise ValueError("it is an archive, not one array")

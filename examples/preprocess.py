@@ -23,7 +23,7 @@ def hills() -> Tensor:
 
 
 class Clouds(Dataset[tuple[Tensor, Tensor]]):
-    """Gives the points of each cloud as they are stored, and as a model would take it."""
+    """Gives each cloud twice: as it is stored, and downsampled and normalised for a model."""
 
     def __init__(self, files: list[Path], voxels_across: int) -> None:
         self.files = files

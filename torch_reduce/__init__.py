@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch_reduce import compat, distributed, onnx
 from torch_reduce._library import library_path
 
-# Importing these registers their rules with torch.
+# Importing these modules registers their rules with torch.
 from torch_reduce._transforms import aoti as _aoti  # noqa: F401
 from torch_reduce._transforms import vmap as _vmap  # noqa: F401
 from torch_reduce._transforms import voxel_shapes as _voxel_shapes  # noqa: F401

@@ -12,7 +12,7 @@ from torch import Tensor
 import torch_reduce
 from torch_reduce._library import build_record
 
-# Coordinates lie on this grid, so integer arithmetic gives the true sums independently.
+# All coordinates lie on this grid, so integer arithmetic gives the exact sums without the library.
 STEPS_PER_METRE = 64
 
 
@@ -33,7 +33,7 @@ def describe() -> list[str]:
     return ["cpu", "cuda"] if build["cuda"] else ["cpu"]
 
 
-def survey_cloud(points: int) -> Tensor:
+def utm_cloud(points: int) -> Tensor:
     """A square kilometre in UTM coordinates, as float32."""
     corner = torch.tensor([512_000, 5_403_000, 300]) * STEPS_PER_METRE
     generator = torch.Generator().manual_seed(0)
@@ -59,7 +59,7 @@ def main() -> None:
     if points < 1:
         parser.error(f"--points must be positive, but is {points}")
     devices = describe()
-    cloud = survey_cloud(points)
+    cloud = utm_cloud(points)
     sums = (cloud * STEPS_PER_METRE).long().sum(0).double() / STEPS_PER_METRE
     rows: list[tuple[str, Callable[[Tensor], Tensor], Tensor]] = [
         ("reduce.mean", torch.ops.reduce.mean, sums / points),

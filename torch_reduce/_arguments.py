@@ -1,6 +1,7 @@
-"""Arguments as eager Python passes them. TorchScript skips all this, as it checks types itself.
+"""Checks and converts the arguments that eager Python passes.
 
-torch.compile traces it, and with torch 2.8 cannot trace a `|` in `isinstance`.
+TorchScript skips this module's functions, as it checks types itself. torch.compile does trace them,
+and in torch 2.8 it cannot trace a `|` in `isinstance`, so the types there are tuples.
 """
 
 import numbers
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     _Entry = TypeVar("_Entry")
     BroadcastingList1: TypeAlias = _Entry | Sequence[_Entry]
 else:
-    # The forms that TorchScript can take.
+    # At run time the annotations name only the types that TorchScript can take.
     from torch._jit_internal import BroadcastingList1  # noqa: F401
 
     Size = float | int | list[float]
@@ -80,7 +81,8 @@ def check_groups(x: Any, index: Any, ptr: Any, order: Any = None) -> None:
 
 def check_sum(x: Any, dtype: Any) -> None:
     check_tensor("x", x)
-    # The operator would read some integers as the codes of types.
+    # An integer here is probably meant as `dim`, but the operator would take some integers for the
+    # codes of dtypes.
     if dtype is not None and not _is_tensor(dtype) and _could_be_dim(dtype):
         advice = ". The second argument is not dim: pass that by name"
         raise _wrong_type("dtype", "a torch.dtype", dtype, advice)
@@ -91,7 +93,11 @@ def _holds_tensor(given: Any) -> bool:
 
 
 def _as_scalars(given: Sequence[Any], device: torch.device | None) -> list[Tensor]:
-    """Each number as a 0-d float64 tensor. A graph follows the entries that are tensors already."""
+    """Each entry as a 0-d float64 tensor.
+
+    An entry that is a tensor already is converted with torch's operators, so that a recorded graph
+    keeps its dependence on that tensor.
+    """
     return [
         entry.to(device, torch.float64).squeeze()
         if isinstance(entry, Tensor)
@@ -102,7 +108,8 @@ def _as_scalars(given: Sequence[Any], device: torch.device | None) -> list[Tenso
 
 def _sizes_of_tensors(size: Any) -> list[Any]:
     if torch.jit.is_tracing():
-        # The operator reads these tensors as numbers, and `keep_traced` then links them.
+        # The operator reads only the values of these tensors. `keep_traced` then connects the
+        # tensors to the operator's node in the trace.
         return _as_scalars(size.flatten().unbind() if isinstance(size, Tensor) else size, None)
     parts = [size] if isinstance(size, Tensor) else size
     if any(isinstance(part, Tensor) and varies_with_inputs(part) for part in parts):
@@ -110,17 +117,17 @@ def _sizes_of_tensors(size: Any) -> list[Any]:
             "size must be a constant in an exported graph, but is computed from the graph's "
             "inputs or buffers; pass Python numbers"
         )
-    return _plain_sizes(size)
+    return _sizes_as_floats(size)
 
 
-def _plain_sizes(size: Any) -> list[float]:
-    plain = size.squeeze().tolist() if hasattr(size, "squeeze") else size
-    entries = plain if isinstance(plain, Sequence) and not isinstance(plain, str) else [plain]
+def _sizes_as_floats(size: Any) -> list[float]:
+    values = size.squeeze().tolist() if hasattr(size, "squeeze") else size
+    entries = values if isinstance(values, Sequence) and not isinstance(values, str) else [values]
     return [float(entry) for entry in entries]
 
 
 def _sizes(size: Any) -> list[float]:
-    """What is left as it is may be symbolic, under a tracer."""
+    """`size` as a list. Entries that may be symbolic under a tracer are not made Python floats."""
     if isinstance(size, (int, float, torch.SymFloat, torch.SymInt)):
         return [torch.sym_float(size)]
     if isinstance(size, (list, tuple)) and all(
@@ -129,34 +136,40 @@ def _sizes(size: Any) -> list[float]:
         return list(size)
     if isinstance(size, Tensor) or _holds_tensor(size):
         return _sizes_of_tensors(size)
-    return _plain_sizes(size)
+    return _sizes_as_floats(size)
 
 
 def _are_integers(points: Any) -> bool:
     return isinstance(points, Tensor) and not points.is_floating_point()
 
 
-def _corner(points: Tensor, origin: Any) -> Tensor:
+def _origin_tensor(points: Tensor, origin: Any) -> Tensor:
     if isinstance(origin, Tensor):
-        # Only for integer points does the operator have to see that it is exact.
+        # With integer points an integer origin keeps its dtype, so that the operator can check that
+        # float64 holds the origin exactly.
         is_whole = not origin.is_floating_point() and not origin.is_complex()
         return origin.double() if is_whole and not _are_integers(points) else origin
-    if _holds_tensor(origin) and may_be_recorded():  # `torch.tensor` would record their values.
+    # `torch.tensor` would record the values of the tensors in `origin` as constants.
+    if _holds_tensor(origin) and may_be_recorded():
         return torch.stack(_as_scalars(origin, points.device))
-    # torch takes no reversed or big-endian array, and torch.compile no list made from an array.
+    # An array becomes a list, since torch takes no reversed or big-endian array. Under
+    # torch.compile it stays an array, since the compiler takes no list that is made from an array.
     if not torch.compiler.is_compiling() and hasattr(origin, "tolist"):
         origin = origin.tolist()
     return torch.tensor(origin, dtype=torch.float64, device=points.device)
 
 
-def _no_numbers(name: str, given: Any) -> ArgumentTypeError:
+def _not_numbers_error(name: str, given: Any) -> ArgumentTypeError:
     return ArgumentTypeError(
         f"{name} must be a real number, or one for each axis, but is {given!r}"
     )
 
 
 def _check_exact(name: str, given: Any) -> None:
-    """Integer points are divided exactly, but these numbers go to the operator as float64."""
+    """Refuses an integer in `size` or `origin` that float64 might not hold exactly.
+
+    Integer points are divided exactly, but these numbers reach the operator as float64.
+    """
     if hasattr(given, "tolist") and not torch.compiler.is_compiling():
         given = None if isinstance(given, Tensor) and name == "origin" else given.tolist()
     for entry in given if isinstance(given, (list, tuple)) else [given]:
@@ -164,7 +177,7 @@ def _check_exact(name: str, given: Any) -> None:
             raise RuntimeError(f"an integer {name} must not pass 2^53 in size, but has {entry}")
 
 
-def plain_grid(points: Tensor, size: Size, origin: Origin) -> tuple[list[float], Tensor | None]:
+def grid_arguments(points: Tensor, size: Size, origin: Origin) -> tuple[list[float], Tensor | None]:
     """`size` and `origin` as the operator takes them."""
     if _are_integers(points):
         _check_exact("size", size)
@@ -172,11 +185,11 @@ def plain_grid(points: Tensor, size: Size, origin: Origin) -> tuple[list[float],
     try:
         sizes = _sizes(size)
     except (TypeError, ValueError):
-        raise _no_numbers("size", size) from None
+        raise _not_numbers_error("size", size) from None
     if origin is None:
         return sizes, None
     try:
-        corner = _corner(points, origin)
+        corner = _origin_tensor(points, origin)
     except (TypeError, ValueError):
-        raise _no_numbers("origin", origin) from None
+        raise _not_numbers_error("origin", origin) from None
     return sizes, corner.expand(points.shape[-1:]) if corner.dim() == 0 else corner

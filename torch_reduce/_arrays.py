@@ -1,4 +1,4 @@
-"""NumPy arrays as tensors and back, sharing their memory wherever torch can."""
+"""Converts NumPy arrays to tensors and back, sharing their memory wherever torch can."""
 
 import functools
 import inspect
@@ -11,11 +11,15 @@ from torch import Tensor
 
 from torch_reduce._arguments import ArgumentTypeError
 
-_LISTS = {"index", "ptr", "order", "lengths", "batch"}
+_INDEX_ARGUMENTS = {"index", "ptr", "order", "lengths", "batch"}
 
 
 class _Writable:
-    """torch warns of read-only memory, though no operator writes to its inputs."""
+    """Presents an array's memory as writable.
+
+    torch warns of read-only memory, but the warning is needless here, as no operator writes to its
+    inputs.
+    """
 
     def __init__(self, array: np.ndarray) -> None:
         self.array = array
@@ -54,12 +58,13 @@ def _array(name: str, value: Any) -> np.ndarray:
 def as_tensor(name: str, value: Any) -> Tensor:
     array = _array(name, value)
     dtype = array.dtype.newbyteorder("=")
-    # Labels and neighbour lists come in any integer type, and NumPy takes [] for floats.
-    is_narrow = dtype.kind in "iu" and dtype != np.int32 and np.can_cast(dtype, np.int64)
-    if name in _LISTS and (is_narrow or array.size == 0):
+    # The operators take indices as int32 or int64. Labels and neighbour lists come in any integer
+    # type, and NumPy gives an empty list a float type.
+    needs_widening = dtype.kind in "iu" and dtype != np.int32 and np.can_cast(dtype, np.int64)
+    if name in _INDEX_ARGUMENTS and (needs_widening or array.size == 0):
         dtype = np.dtype(np.int64)
-    has_steps = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
-    if dtype != array.dtype or not has_steps or not array.flags.aligned:
+    torch_takes_strides = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+    if dtype != array.dtype or not torch_takes_strides or not array.flags.aligned:
         array = array.astype(dtype, order="C")
     return torch.from_numpy(np.asarray(_Writable(array)))
 
@@ -78,7 +83,8 @@ def _for_torch(parameter: inspect.Parameter, value: Any) -> Any:
         return None
     if parameter.name == "dtype":
         return _torch_type(value)
-    # For one cloud, mean(x, 0) would quietly keep no point.
+    # NumPy's users expect an axis here. For one cloud, mean(x, 0) would instead mean a length of 0,
+    # and silently keep no point.
     if parameter.name == "lengths" and isinstance(value, int | np.integer | tuple):
         raise ArgumentTypeError(
             f"lengths must be an array or a list, but is {value!r}. The second argument is not "
@@ -94,12 +100,13 @@ def _for_torch(parameter: inspect.Parameter, value: Any) -> Any:
 def as_arrays(result: Any) -> Any:
     if isinstance(result, tuple):
         return type(result)(*map(as_arrays, result))
-    # An accumulator that got all its points from other ranks has them on the group's device.
+    # An accumulator that got all its points from other ranks holds its sums on the process group's
+    # device, which may be a GPU.
     return result.cpu().numpy() if isinstance(result, Tensor) else result
 
 
 def on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The same function or method, with arrays in place of tensors."""
+    """Wraps a function or method so that it takes and returns arrays in place of tensors."""
     signature = inspect.signature(function)
 
     @functools.wraps(function, assigned=("__name__", "__qualname__", "__doc__"), updated=())
@@ -109,7 +116,7 @@ def on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
             function(**{k: _for_torch(signature.parameters[k], v) for k, v in given.items()})
         )
 
-    # Where pickle looks for it, when a DataLoader sends it to a worker.
+    # pickle looks the function up in this module, as when a DataLoader sends it to a worker.
     wrapped.__module__ = "torch_reduce.numpy"
     bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
     wrapped.__dict__["__signature__"] = inspect.Signature(bare)

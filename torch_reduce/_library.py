@@ -29,7 +29,7 @@ def build_record() -> dict[str, Any]:
     return record
 
 
-def _leading(version: str, parts: int) -> str:
+def _version_prefix(version: str, parts: int) -> str:
     return ".".join(version.split(".")[:parts])
 
 
@@ -38,10 +38,13 @@ def _load() -> None:
     built = record["torch"] + (f" with CUDA {record['cuda']}" if record["cuda"] else "")
     running = torch.__version__ + (f" with CUDA {torch.version.cuda}" if torch.version.cuda else "")
     advice = f"torch_reduce was built for torch {built}, but this is torch {running}. {REBUILD}"
-    same_cuda = not record["cuda"] or _leading(record["cuda"], 1) == _leading(
+    same_cuda = not record["cuda"] or _version_prefix(record["cuda"], 1) == _version_prefix(
         torch.version.cuda or "", 1
     )
-    if _leading(record["torch"], 2) != _leading(torch.__version__, 2) or not same_cuda:
+    if (
+        _version_prefix(record["torch"], 2) != _version_prefix(torch.__version__, 2)
+        or not same_cuda
+    ):
         raise ImportError(advice)
     try:
         torch.ops.load_library(library_path())

@@ -8,16 +8,17 @@ from torch import Tensor
 
 from torch_reduce._streaming import state_format
 from torch_reduce._streaming.column_sums import ColumnSums, over_ranks, shard_of
-from torch_reduce._streaming.guard import Guard, updated
+from torch_reduce._streaming.guard import Guard, require_updated
 from torch_reduce._streaming.ranks import Group, Ranks, exchange
 
 
 class Accumulator:
-    """Each column's sum and mean over chunks, with the bits of one call on all of them.
+    """Each column's sum and mean over chunks, with the same bits as one call on all the data.
 
-    Chunks may differ in type and device, and integers count as float64. Results lie on the first
-    one's device. Any threads may share it. A call that raises an error leaves it as it was, and one
-    that Ctrl-C interrupts has all of its effect or none; `revision` tells which.
+    Chunks may differ in dtype and device, and integers count as float64. Results lie on the first
+    chunk's device. Threads may share an accumulator. A call that raises an error leaves the
+    accumulator as it was. A call that Ctrl-C interrupts has all of its effect or none, and
+    `revision` tells which.
     """
 
     def __init__(self) -> None:
@@ -44,7 +45,7 @@ class Accumulator:
     def all_reduce(self, group: Group = None) -> None:
         """Merges the accumulators of all ranks into each. A rank may have had no update.
 
-        If those that hold points differ in shape, every rank raises ValueError.
+        If the accumulators that hold points differ in shape, every rank raises ValueError.
         """
         exchange("Accumulator.all_reduce", group, lambda: shard_of(self._sums()), self._add_ranks)
 
@@ -60,12 +61,12 @@ class Accumulator:
         return torch.zeros((), dtype=torch.int64) if sums is None else sums.counts()
 
     def sum(self, dtype: torch.dtype | None = None) -> Tensor:
-        """`[..., C]`, in `dtype` or else the promotion of the types seen."""
-        return updated(self._sums(), "Accumulator").rounded("sum", dtype)
+        """The sums, `[..., C]`, in `dtype` or else in the promotion of the chunks' dtypes."""
+        return require_updated(self._sums(), "Accumulator").rounded("sum", dtype)
 
     def mean(self, dtype: torch.dtype | None = None) -> Tensor:
-        """As `sum`. A cloud with no point gives NaN."""
-        return updated(self._sums(), "Accumulator").rounded("mean", dtype)
+        """The means, with the shape and dtype that `sum` gives. A cloud with no point gives NaN."""
+        return require_updated(self._sums(), "Accumulator").rounded("mean", dtype)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy that `torch.save` can store and that loads with `weights_only=True`."""
@@ -81,7 +82,8 @@ class Accumulator:
         loaded = _sums_of(*state_format.decode(state_dict))
         self._guard.change(lambda _: loaded)
 
-    # Stored pickles have these keys, and those of version 0.1 have no revision.
+    # Stored pickles have the keys below, so the keys must not change. Pickles of version 0.1 have
+    # no "_revision".
 
     def __getstate__(self) -> dict[str, Any]:
         sums, revision = self._guard.read(lambda sums: (sums, self.revision))
@@ -103,7 +105,8 @@ class Accumulator:
         return self._guard.read(lambda sums: sums)
 
     def _add_ranks(self, ranks: Ranks, sent: ColumnSums | None) -> None:
-        # As in `merge`, the type of an empty accumulator of the right shape has been seen too.
+        # Every rank with the agreed shape takes part in the promotion of dtypes, even if it holds
+        # no point, as it would in `merge`.
         shape = ranks.agreed()[0]["shape"]
         headers = [header for header in ranks.headers if header.get("shape") == shape]
         total = over_ranks(ranks, headers, sent, ranks.device if sent is None else sent.device)
@@ -111,7 +114,8 @@ class Accumulator:
         def with_total(sums: ColumnSums | None) -> ColumnSums:
             if sums is sent:
                 return total
-            # Another thread has changed the accumulator since it was sent, and that change stays.
+            # Another thread has changed the accumulator since its sums were sent. To keep that
+            # change, take what was sent out of the total, and add the rest to the current sums.
             others = total.state
             if sent is not None and sent.shape == shape:
                 others = others - state_format.carried(sent.state)

@@ -1,7 +1,8 @@
-"""Results over every rank's shard, on every rank, with the bits of one call on all the data.
+"""Sums and means of data that is sharded over the ranks of a process group.
 
-An empty shard adds nothing, whatever its shape and type. If the other shards disagree, or any rank
-has a bad argument, every rank raises ValueError. Neither function is differentiable.
+Every rank gets the result, with the same bits as one call on all the data. An empty shard adds
+nothing, whatever its shape and dtype. If the other shards disagree, or any rank has a bad argument,
+every rank raises ValueError. Neither function is differentiable.
 """
 
 from dataclasses import replace
@@ -16,7 +17,10 @@ from torch_reduce._streaming.ranks import Group, Holds, Ranks, Shard, exchange
 
 
 def sum(x: Tensor, group: Group = None) -> Tensor:
-    """The sum of all elements of all shards, which have any shapes, and all floats or none."""
+    """The sum of all elements of all shards.
+
+    The shards may have any shapes. Either all of them hold floats, or none does.
+    """
 
     def take_shard() -> Shard[ColumnSums | None]:
         check_tensor("x", x)

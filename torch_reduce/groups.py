@@ -1,4 +1,7 @@
-"""The operators on groups of rows. They all compile with TorchScript, so none has a `*`."""
+"""The operators on groups of rows.
+
+All of these functions compile with TorchScript, so none has keyword-only parameters.
+"""
 
 from typing import NamedTuple
 
@@ -22,12 +25,16 @@ class Extreme(NamedTuple):
 
 
 def count_groups(index: Tensor, num_groups: int | None) -> int:
-    """`num_groups` or, without it, the largest entry plus one. In a trace it may be a tensor."""
+    """`num_groups` if it is given, or else the largest entry of `index` plus one.
+
+    Under torch.jit.trace the result may be a tensor.
+    """
     if num_groups is not None:
         if isinstance(num_groups, Tensor) and not torch.jit.is_tracing():
             return num_groups.item()  # Unlike `int`, this lets a graph keep the number symbolic.
         return num_groups
-    # torch has no maximum for some types, and the operator refuses all others by name.
+    # The operator will refuse this dtype with a clear message, so any count will do. For some such
+    # dtypes `index.max()` would fail first.
     if index.dtype != torch.int32 and index.dtype != torch.int64:
         return 0
     if not torch.jit.is_scripting() and may_be_recorded():
@@ -35,7 +42,7 @@ def count_groups(index: Tensor, num_groups: int | None) -> int:
     return 0 if index.numel() == 0 else max(int(index.max()) + 1, 0)
 
 
-def _groups_of(index: Tensor | None, num_groups: int | None) -> int | None:
+def _count_groups_if_indexed(index: Tensor | None, num_groups: int | None) -> int | None:
     return num_groups if index is None else count_groups(index, num_groups)
 
 
@@ -82,13 +89,14 @@ def segment(
         x: the rows.
         ptr: G + 1 offsets that do not decrease.
         reduce: "sum", "mean", "min" or "max". Integers and bool also take "mode": the most
-            frequent value, and the smallest on a tie. "add", "amin" and "amax" are other names
-            for "sum", "min" and "max".
-        order: M row numbers; the result is that of `x[order]`, without the copy.
+            frequent value, and the smallest of equally frequent values. "add", "amin" and "amax"
+            are other names for "sum", "min" and "max".
+        order: M row numbers; the rows `x[order]` are reduced, without making that copy.
         fill: the result of a group with no row, and of a mean whose weights add up to zero.
         dtype: the result's type.
         weights: for a sum or mean. It has the shape of the rows that are reduced, `x` or
-            `x[order]`, but any dimension after the first may be 1 or left off the end.
+            `x[order]`, but any dimension after the first may be 1, and trailing dimensions may be
+            missing.
     """
     if not torch.jit.is_scripting():
         check_tensor("x", x)
@@ -110,10 +118,10 @@ def scatter(
 ) -> Tensor:
     """Reduces the rows that share an entry of `index`; a negative entry leaves its row out.
 
-    `index` has an entry for each row of `x`, or of `x[order]`, so one round of message passing
-    is `scatter(x, target, n, "sum", order=source, weights=w)`. Where `index` is negative, `order`
-    may hold any number. Without `num_groups` it is the largest entry plus one, which waits for
-    the device. Other arguments are as in `segment`.
+    `index` has an entry for each row of `x`, or of `x[order]`, so one round of message passing is
+    `scatter(x, target, n, "sum", order=source, weights=w)`. Where `index` is negative, `order` may
+    hold any number. `num_groups` defaults to the largest entry of `index` plus one, and finding
+    that entry waits for the device. Other arguments are as in `segment`.
     """
     if not torch.jit.is_scripting():
         check_tensor("x", x)
@@ -137,7 +145,8 @@ def group_min(
 ) -> Extreme:
     """Each group's minimum in each column, and the row that holds it.
 
-    It takes either `index` and `num_groups`, as `scatter` does, or `ptr`, as `segment` does.
+    Give the groups either by `index` and `num_groups`, as in `scatter`, or by `ptr`, as in
+    `segment`.
 
     Returns:
         values: `[G, ...]`, with `fill` for an empty group.
@@ -146,7 +155,7 @@ def group_min(
     """
     if not torch.jit.is_scripting():
         check_groups(x, index, ptr, order)
-    num_groups = _groups_of(index, num_groups)
+    num_groups = _count_groups_if_indexed(index, num_groups)
     values, indices = torch.ops.reduce.group_min(x, index, num_groups, ptr, order, fill)
     if isinstance(num_groups, Tensor):
         keep_traced(values, "num_groups", num_groups)
@@ -164,7 +173,7 @@ def group_max(
     """Each group's maximum in each column, and the row that holds it, as in `group_min`."""
     if not torch.jit.is_scripting():
         check_groups(x, index, ptr, order)
-    num_groups = _groups_of(index, num_groups)
+    num_groups = _count_groups_if_indexed(index, num_groups)
     values, indices = torch.ops.reduce.group_max(x, index, num_groups, ptr, order, fill)
     if isinstance(num_groups, Tensor):
         keep_traced(values, "num_groups", num_groups)
@@ -184,7 +193,7 @@ def group_softmax(
     """
     if not torch.jit.is_scripting():
         check_groups(x, index, ptr)
-    num_groups = _groups_of(index, num_groups)
+    num_groups = _count_groups_if_indexed(index, num_groups)
     shares = torch.ops.reduce.group_softmax(x, index, num_groups, ptr)
     if isinstance(num_groups, Tensor):
         keep_traced(shares, "num_groups", num_groups)
@@ -211,7 +220,7 @@ def group_covariance(
     if not torch.jit.is_scripting():
         check_groups(x, index, ptr, order)
         check_optional_tensor("weights", weights)
-    num_groups = _groups_of(index, num_groups)
+    num_groups = _count_groups_if_indexed(index, num_groups)
     means, matrices = torch.ops.reduce.group_covariance(
         x, index, num_groups, ptr, order, weights, correction, fill, dtype
     )

@@ -1,6 +1,6 @@
 """The functions and accumulators of torch_reduce, with NumPy arrays in and out.
 
-They take whatever `numpy.asarray` does, but for masked arrays. `dtype` is NumPy's too.
+They take whatever `numpy.asarray` takes, except masked arrays. A `dtype` argument is a NumPy dtype.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ voxel_sample = on_arrays(torch_reduce.voxel_sample)
 
 
 class _Accumulating:
-    """What both accumulators do alike."""
+    """The methods that both accumulators share. `_tensors` is the accumulator for tensors."""
 
     _tensors: Any
 
@@ -63,18 +63,24 @@ class _Accumulating:
         return self._tensors.revision
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy in the format of the accumulator for tensors, with arrays in their place."""
+        """A copy of the state in torch_reduce's format, with arrays in place of tensors."""
         return {key: as_arrays(value) for key, value in self._tensors.state_dict().items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Replaces the contents with a state of either kind. A damaged one raises ValueError."""
+        """Replaces the contents with a state that holds arrays or tensors.
+
+        A damaged state raises ValueError.
+        """
         if isinstance(state_dict, Mapping):
             state_dict = {key: _on_host(key, value) for key, value in state_dict.items()}
         self._tensors.load_state_dict(state_dict)
 
 
 def _on_host(key: str, value: Any) -> Any:
-    """What is no array of numbers is left for the checks of the format."""
+    """An entry of a state as a CPU tensor, if it is a numeric array or a CUDA tensor.
+
+    Any other value is returned as it is, and `load_state_dict` checks it.
+    """
     with contextlib.suppress(TypeError):
         if isinstance(value, np.ndarray):
             return as_tensor(key, value)
@@ -82,7 +88,7 @@ def _on_host(key: str, value: Any) -> Any:
 
 
 class Accumulator(_Accumulating):
-    """As `torch_reduce.Accumulator`."""
+    """`torch_reduce.Accumulator` for NumPy arrays."""
 
     def __init__(self) -> None:
         self._tensors = torch_reduce.Accumulator()
@@ -104,7 +110,7 @@ class Accumulator(_Accumulating):
 
 
 class VoxelAccumulator(_Accumulating):
-    """As `torch_reduce.VoxelAccumulator`."""
+    """`torch_reduce.VoxelAccumulator` for NumPy arrays."""
 
     def __init__(self, size: Any, origin: Any = None) -> None:
         self._tensors = _voxel_accumulator(size, origin)

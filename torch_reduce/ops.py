@@ -1,4 +1,7 @@
-"""The operators on whole clouds. They all compile with TorchScript, so none has a `*`."""
+"""The operators on whole clouds.
+
+All of these functions compile with TorchScript, so none has keyword-only parameters.
+"""
 
 from typing import NamedTuple, Optional
 
@@ -13,7 +16,7 @@ from torch_reduce._arguments import (
     check_optional_tensor,
     check_sum,
     check_tensor,
-    plain_grid,
+    grid_arguments,
 )
 from torch_reduce._transforms.tracing import keep_traced
 
@@ -35,7 +38,8 @@ class Voxels(NamedTuple):
     ptr: Tensor
 
 
-# TorchScript takes an int, a list or a tuple only where the type of `dim` is spelled out so.
+# TorchScript takes an int, a list or a tuple for `dim` only if the annotation is spelled out like
+# this, with `Optional`.
 def sum(
     x: Tensor,
     dtype: torch.dtype | None = None,
@@ -44,7 +48,7 @@ def sum(
 ) -> Tensor:
     """The exact sum, rounded once to `dtype`. Integers give int64.
 
-    It adds all elements, or those along `dim`. `dim` and `keepdim` are as in `torch.sum`.
+    The sum is over all elements, or along `dim`. `dim` and `keepdim` are as in `torch.sum`.
     """
     if not torch.jit.is_scripting():
         check_sum(x, dtype)
@@ -72,7 +76,7 @@ def mean(
         skip_nonfinite: keeps the points whose C values are all finite.
         keepdim: gives `[..., 1, C]`.
         fill: the result where no point is kept or the weights add up to zero; NaN by default.
-        dtype: the result's float type. Integer points need it.
+        dtype: the result's float type, which must be given for integer points.
         dim: the dimensions to reduce in place of N, as in `torch.mean`. It does not combine with
             `lengths`, `mask`, `weights` or `skip_nonfinite`.
     """
@@ -125,8 +129,8 @@ def covariance(
 
     The sum of products is divided by the number of points less `correction`. Integer and bool
     weights count repeats. With float weights the divisor is Σw - correction * Σw² / Σw, as with
-    `aweights` in `torch.cov`. Where the divisor is not positive, the covariance is `fill`. N
-    scalars give a 0-d mean and variance. Other arguments are as in `mean`.
+    `aweights` in `torch.cov`. Where the divisor is not positive, the covariance is `fill`. A 1-D
+    tensor of N scalars gives a 0-d mean and variance. Other arguments are as in `mean`.
     """
     if not torch.jit.is_scripting():
         check_clouds(points, lengths, mask, weights)
@@ -139,14 +143,19 @@ def covariance(
 
 
 class AxesError(ValueError, RuntimeError):
-    """Accumulators raise ValueError for a chunk of the wrong width, and operators RuntimeError."""
+    """The error of `check_axes`, which both accumulators and operators call.
+
+    It is a ValueError, which accumulators raise for a chunk of the wrong width, and a RuntimeError,
+    which operators raise.
+    """
 
 
-@torch.fx.wrap  # It cannot trace a choice by shape.
+@torch.fx.wrap  # torch.fx cannot trace a branch on a shape.
 def check_axes(points: Tensor, sizes: list[float]) -> Tensor:
-    """The fourth column of a scan is far more often an intensity than a coordinate.
+    """Refuses points with four columns if there is only one size.
 
-    It returns `points`, since a trace records only calls that give a tensor.
+    The fourth column of a scan is far more often an intensity than a coordinate. The function
+    returns `points`, since a trace records only calls that give a tensor.
     """
     if len(sizes) == 1 and points.dim() == 2 and points.size(1) == 4:
         raise AxesError(
@@ -158,17 +167,21 @@ def check_axes(points: Tensor, sizes: list[float]) -> Tensor:
 
 @torch.jit.unused
 def _trace_axes_check(points: Tensor, sizes: int) -> None:
-    """A trace holds a scripted function whole, and so checks each later input too."""
+    """Puts `check_axes` into the trace as a scripted function.
+
+    A trace keeps the branches of a scripted function, and so checks each later input too.
+    """
     torch.jit.script(check_axes)(points, [1.0] * sizes)
 
 
 def checked_grid(
     points: Tensor, size: Size, batch: Tensor | None, origin: Origin
 ) -> tuple[list[float], Tensor | None]:
+    """Checks the arguments of a voxel grid, and gives the operator's `size` and `origin`."""
     if not torch.jit.is_scripting():
         check_tensor("points", points)
         check_optional_tensor("batch", batch)
-        sizes, corner = plain_grid(points, size, origin)
+        sizes, corner = grid_arguments(points, size, origin)
     else:
         sizes = size if isinstance(size, list) else [float(size)]  # type: ignore[arg-type]
         if origin is None:

@@ -36,7 +36,7 @@ def center(
     mask: Tensor | None = None,
     skip_nonfinite: bool = False,
 ) -> Tensor:
-    """`points` less their float64 mean, to within a last place of each result.
+    """`points` less their float64 mean, to within one ulp of each result.
 
     Points left out pass through unchanged. Arguments are as in `mean`.
     """
@@ -73,14 +73,19 @@ def point_mean_type(points: torch.dtype) -> torch.dtype:
 
 
 def feature_mean_type(features: torch.dtype) -> torch.dtype:
-    """float32 holds integers of up to 16 bits, but would put a time stamp seconds off."""
+    """The default dtype of the features' mean.
+
+    float32 is enough for integers of up to 16 bits. Wider integers get float64, since float32 would
+    put a time stamp seconds off.
+    """
     is_short = features in [torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16]
     return torch.float32 if is_short else point_mean_type(features)
 
 
-@torch.fx.wrap  # It cannot trace a choice by type.
+@torch.fx.wrap  # torch.fx cannot trace a branch on a dtype.
 def _mean_points(points: Tensor, ptr: Tensor, order: Tensor) -> Tensor:
-    # Floats name no type, so that a traced model still serves the other float types.
+    # For float points the dtype stays None, so that a traced model still serves the other float
+    # types.
     dtype = None if points.is_floating_point() else point_mean_type(points.dtype)
     return torch.ops.reduce.segment(points, ptr, "mean", order, 0, dtype)
 
@@ -114,7 +119,7 @@ def voxel_downsample(
     Integer points give float64. `features` is `[N, ...]`, and takes `reduce` and `dtype` as in
     `segment`; "mode" suits labels. Without `dtype`, the mean of integer features is float64, or
     float32 if they have 16 bits at most. `inverse` is each input point's row in the result, or -1,
-    and `counts` the points in each voxel.
+    and `counts` is the number of points in each voxel.
     """
     if not torch.jit.is_scripting():
         check_optional_tensor("features", features)
@@ -135,7 +140,8 @@ def voxel_downsample(
             dtype = feature_mean_type(features.dtype)
         features = torch.ops.reduce.segment(features, ptr, reduce, order, 0, dtype)
     elif reduce != "mean" or dtype is not None:
-        # No rows cost nothing, and get the same errors for both.
+        # Reducing no rows costs nothing, and checks `reduce` and `dtype` with the errors that they
+        # would give with features.
         torch.ops.reduce.segment(order[:0], ptr[:1], reduce, None, 0, dtype)
     if batch is not None:
         batch = cells[:, 0].contiguous()
@@ -153,7 +159,7 @@ def voxel_sample(
 
     `keep` is "nearest" to the voxel's float64 mean; "first", the lowest row; or "random", from
     torch's generator. Of equally near points it takes the lexicographically smallest, and then the
-    lowest row. The rest is as in `voxel_downsample`.
+    lowest row. Other arguments and results are as in `voxel_downsample`.
     """
     if keep not in ["nearest", "first", "random"]:
         raise ValueError(f'keep must be "nearest", "first" or "random", but is "{keep}"')

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce._arguments import Origin, Size, check_optional_tensor, check_tensor
-from torch_reduce._streaming.guard import Guard, InPlace, updated
+from torch_reduce._streaming.guard import Guard, InPlace, require_updated
 from torch_reduce._streaming.ranks import Group, Ranks, Shard, exchange
 from torch_reduce._voxels import shards, state_format
 from torch_reduce._voxels.layout import Grid
@@ -25,11 +25,12 @@ class VoxelMeans(NamedTuple):
 
 
 class VoxelAccumulator:
-    """Downsamples a cloud chunk by chunk, with the bits of one call on all of it.
+    """Downsamples a cloud chunk by chunk, with the same bits as one call on the whole cloud.
 
-    `size` and `origin` are as in `voxelize`, so `[N, 4]` points need four sizes. Memory follows the
-    voxels, and the time of an update follows its chunk. Chunks may lie on any device; results lie
-    on the first one's. Threads, errors and Ctrl-C are as for `Accumulator`.
+    `size` and `origin` are as in `voxelize`, so `[N, 4]` points need four sizes. Memory grows with
+    the number of voxels, and the time of an update with the size of its chunk. Chunks may lie on
+    any device; results lie on the first chunk's device. Threads, errors and Ctrl-C are handled as
+    in `Accumulator`.
     """
 
     def __init__(self, size: Size, origin: Origin = None) -> None:
@@ -43,10 +44,11 @@ class VoxelAccumulator:
         chunk = Chunk.of(self._grid, points, features)
 
         def with_chunk(table: VoxelTable | None) -> InPlace[VoxelTable]:
-            # A loaded state may have four axes and one size, so only a first chunk is checked.
+            # Only a first chunk is checked, since a loaded state may have four axes and one size,
+            # and must take further chunks.
             if table is None:
                 check_axes(points, list(self._grid.size))
-            return self._fitting(table, chunk, "this chunk").plus_chunk(chunk)
+            return self._table_for(table, chunk, "this chunk").plus_chunk(chunk)
 
         self._guard.change(with_chunk)
 
@@ -55,18 +57,20 @@ class VoxelAccumulator:
         if not isinstance(other, VoxelAccumulator):
             raise TypeError(f"other must be a VoxelAccumulator, but is a {type(other).__name__}")
         self._grid.require_same(other._grid, "other")
-        # The copy spares holding both locks, which two opposite merges would take in either order.
+        # Copying the sums avoids holding both locks at once. `a.merge(b)` and `b.merge(a)` would
+        # take the locks in opposite orders, and could deadlock.
         sums = other._guard.read(lambda table: None if table is None else table.sums())
 
         def with_sums(table: VoxelTable | None) -> InPlace[VoxelTable] | VoxelTable | None:
-            return table if sums is None else self._fitting(table, sums, "other").plus_sums(sums)
+            return table if sums is None else self._table_for(table, sums, "other").plus_sums(sums)
 
         self._guard.change(with_sums)
 
     def all_reduce(self, group: Group = None) -> None:
         """Merges the accumulators of all ranks into each. A rank may have had no update.
 
-        If their grids differ, or the chunks of those with points, every rank raises ValueError.
+        Every rank raises ValueError if the grids differ, or if the ranks that hold points differ in
+        the dtypes or columns of their chunks.
         """
         exchange("VoxelAccumulator.all_reduce", group, self._shard, self._add_ranks)
 
@@ -76,11 +80,13 @@ class VoxelAccumulator:
         return self._guard.revision
 
     def result(self, dtype: torch.dtype | None = None) -> VoxelMeans:
-        """The `cells` of `voxelize`, and the rest as `voxel_downsample` gives them.
+        """The `cells` that `voxelize` gives, and the means and counts of `voxel_downsample`.
 
-        As there, `dtype` is that of the features' means.
+        As in `voxel_downsample`, `dtype` is the dtype of the features' means.
         """
-        return self._guard.read(lambda table: _means(updated(table, "VoxelAccumulator"), dtype))
+        return self._guard.read(
+            lambda table: _means(require_updated(table, "VoxelAccumulator"), dtype)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """A copy that `torch.save` can store and that loads with `weights_only=True`."""
@@ -88,7 +94,7 @@ class VoxelAccumulator:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replaces the contents. A damaged or newer state, or another grid's, raises ValueError."""
-        loaded = self._table_in(state_dict)
+        loaded = self._decoded_table(state_dict)
         self._guard.change(lambda _: loaded)
 
     # Copies and pickles go through the stored format, so they share nothing and stay readable.
@@ -106,18 +112,20 @@ class VoxelAccumulator:
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         self._grid = Grid(*state.pop("_grid"))
-        self._guard = Guard(self._table_in(state.pop("_table")), state.pop("_revision", 0))
+        self._guard = Guard(self._decoded_table(state.pop("_table")), state.pop("_revision", 0))
         vars(self).update(state)
 
-    def _table_in(self, state_dict: Mapping[str, Any]) -> VoxelTable | None:
+    def _decoded_table(self, state_dict: Mapping[str, Any]) -> VoxelTable | None:
         grid, sums = state_format.decode(state_dict)
         self._grid.require_same(grid, "state_dict")
         if sums is None:
             return None
-        return self._fitting(None, sums, "state_dict").plus_sums(sums).written()
+        return self._table_for(None, sums, "state_dict").plus_sums(sums).written()
 
-    def _fitting(self, table: VoxelTable | None, added: Chunk | VoxelSums, name: str) -> VoxelTable:
-        """The table if `added` fits it, or the first table for `added`."""
+    def _table_for(
+        self, table: VoxelTable | None, added: Chunk | VoxelSums, name: str
+    ) -> VoxelTable:
+        """`table`, checked to fit `added`, or a new empty table if `table` is None."""
         self._grid.require_axes(added.columns, name)
         if table is None:
             return VoxelTable.empty(added.columns, added.cells.device)

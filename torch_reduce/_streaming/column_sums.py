@@ -1,4 +1,4 @@
-"""What an Accumulator holds, and how ranks add theirs up."""
+"""The sums that an Accumulator holds, and how the sums of several ranks are added."""
 
 import functools
 from collections.abc import Sequence
@@ -12,17 +12,21 @@ from torch_reduce._streaming.state_format import FLOAT_TYPES, WORDS, carried, ty
 from torch_reduce.ops import finish, partial
 from torch_reduce.preprocessing import point_mean_type
 
-# Far below the 2^30 states that may add up, so that any two accumulators can merge.
+# Up to 2^30 states may be added without propagating carries. Staying far below that limit lets any
+# two accumulators merge.
 _SUMMANDS_BEFORE_CARRY = 2**16
 
 
 @dataclass(frozen=True)
 class ColumnSums:
-    """The state is never changed in place, so accumulators may share one."""
+    """Each column's sum and count.
+
+    `state` is never changed in place, so accumulators may share a ColumnSums.
+    """
 
     state: Tensor  # As `partial` gives it.
     dtype: torch.dtype  # The promotion of the types seen.
-    summands: int = 1  # The states added since the last carry.
+    summands: int = 1  # The number of states added since the carries were last propagated.
 
     @staticmethod
     def of(

@@ -1,4 +1,4 @@
-"""Keeps an accumulator's contents whole under threads, CUDA streams, Ctrl-C and forks.
+"""Keeps an accumulator's contents consistent under threads, CUDA streams, Ctrl-C and forks.
 
 A change is prepared beside the old contents, and takes effect in one step that Python cannot
 interrupt: one assignment, or one operator.
@@ -27,16 +27,17 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class InPlace(Generic[_Contents]):
-    """New contents that share memory with the old ones, and become right when `write` has run.
+    """New contents that share memory with the old contents, and are valid once `write` has run.
 
     `write` calls one operator, which makes all the changes and sets the flag that it is given.
+    After an interrupt, that flag tells whether the old or the new contents are valid.
     """
 
     contents: _Contents
     write: Callable[[Tensor], None]
 
     def written(self) -> _Contents:
-        """For contents that no guard holds yet."""
+        """Runs `write` and gives the contents. Only for contents that no guard holds yet."""
         self.write(_new_flag())
         return self.contents
 
@@ -52,7 +53,10 @@ class _Version(Generic[_Contents]):
 
 
 class Guard(Generic[_Contents]):
-    """The contents are None until the first update. No callback may use another guard."""
+    """Holds an accumulator's contents, which are None until the first update.
+
+    A callback of `read` or `change` must not use another guard, as it runs under this guard's lock.
+    """
 
     def __init__(self, contents: _Contents | None = None, revision: int = 0) -> None:
         self._lock = fork_safe_lock()
@@ -93,12 +97,17 @@ class Guard(Generic[_Contents]):
         return pending[1] if pending is not None and pending[0].item() else self._version
 
     def _on_this_stream(self) -> _Version[_Contents]:
-        """The lock orders the launches of two threads, but not the kernels on their streams."""
+        """The latest version, made safe to use on the current CUDA stream.
+
+        The lock orders the launches of two threads, but not the kernels on their streams. So the
+        current stream waits for the stream that last used the contents.
+        """
         version = self._latest()
         stream = _current_stream(version.contents)
         if version.contents is None or stream is None or version.stream is None:
             return version
-        # A capture may not wait for work outside it, and torch.cuda.graph has waited already.
+        # A CUDA graph capture may not wait for work outside the capture, and need not, since
+        # torch.cuda.graph synchronises before it starts.
         if stream != version.stream and not torch.cuda.is_current_stream_capturing():
             stream.wait_stream(version.stream)
             for tensor in version.contents.tensors():
@@ -107,7 +116,7 @@ class Guard(Generic[_Contents]):
         return version
 
 
-def updated(contents: _Result | None, owner: str) -> _Result:
+def require_updated(contents: _Result | None, owner: str) -> _Result:
     if contents is None:
         raise RuntimeError(
             f"this {owner} was never updated, so it has no shape; "

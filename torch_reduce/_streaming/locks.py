@@ -11,23 +11,28 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 
-# A fork waits for all of these locks, so that the child inherits no change that is half made.
-# Unrelated accumulators may share one of them, which spares a registry of locks and its own lock.
+# A fork waits for all of these locks, so that the child inherits no change that is half made. The
+# pool is fixed and unrelated accumulators may share a lock, since a registry of each accumulator's
+# lock would itself need a lock.
 _FORK_SAFE = [threading.RLock() for _ in range(64)]
 _turns = itertools.count()
 for _lock in _FORK_SAFE:
-    # Ctrl-C can end the wait but not the fork, so the child resets a lock whoever holds it.
+    # Ctrl-C can interrupt the wait for a lock, but the fork still goes ahead. So the child resets
+    # each lock, whichever thread holds it.
     _reset = _lock._at_fork_reinit  # type: ignore[attr-defined]
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_reset)
 
 
 def fork_safe_lock() -> "RLock":
-    """Other objects may get the same lock, so its holder must not wait for another thread."""
+    """A lock from the shared pool.
+
+    Other objects may get the same lock, so its holder must not wait for another thread.
+    """
     return _FORK_SAFE[next(_turns) % len(_FORK_SAFE)]
 
 
 def is_held(lock: "RLock") -> bool:
-    """Whether this thread holds the lock. threading.Condition asks in the same way."""
+    """Whether this thread holds the lock, by the private method that threading.Condition uses."""
     return lock._is_owned()  # type: ignore[attr-defined]
 
 

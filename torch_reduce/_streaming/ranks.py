@@ -1,7 +1,7 @@
 """How the ranks of a group come to agree before any of them sends data.
 
 Each rank first sends every other a header that describes its data, or the error that it has met.
-All ranks then judge the same headers, so all raise or none does, and the group stays in step.
+All ranks then check the same headers, so all raise or none does, and the group stays in step.
 """
 
 import enum
@@ -27,33 +27,39 @@ Header: TypeAlias = dict[str, Any]
 _Data = TypeVar("_Data")
 _Result = TypeVar("_Result")
 
-# Nearly every header fits this many bytes, and then one collective carries them all.
+# Nearly every header fits into this many bytes. If all do, one collective carries the headers.
 _HEADER_BYTES = 512
 # An exchange is several collectives, which must not interleave with those of another thread.
 _group_locks: "weakref.WeakKeyDictionary[Any, RLock]" = weakref.WeakKeyDictionary()
 
 
 class RankError(ArgumentTypeError, ValueError):
-    """What the rank with a bad argument raises. The other ranks raise ValueError, so it is one."""
+    """The error on the rank that has a bad argument.
+
+    It is also a ValueError, since that is what the other ranks raise.
+    """
 
 
 class Holds(enum.IntEnum):
-    """Only the ranks at the highest of these levels must agree, and they shape the result."""
+    """How much data a rank has.
+
+    Only the ranks at the highest level that occurs must agree, and they decide the result's shape.
+    """
 
     NOTHING = 0  # The rank was never updated.
     EMPTY_LIST = 1  # The rank has `torch.tensor([])`, whose shape and type mean nothing.
-    EMPTY_SHAPE = 2
+    EMPTY_SHAPE = 2  # The rank has no points, but its shape and type are meaningful.
     POINTS = 3
 
 
 @dataclass(frozen=True)
 class Shard(Generic[_Data]):
-    """One rank's data, and what the other ranks are told of them."""
+    """One rank's data, and the description that the other ranks get in its header."""
 
     data: _Data
     holds: Holds = Holds.NOTHING
     device: torch.device | None = None
-    # What ranks must agree in, in the words of an error message.
+    # What the ranks must agree in, worded so that an error message can quote it.
     layout: str = ""
     details: Header = field(default_factory=dict)
 
@@ -65,14 +71,15 @@ class Ranks:
         self._group = group
         # As with torch's collectives, a rank outside the group keeps its own data.
         self._is_outside = dist.get_rank(group) < 0
-        self.own = max(dist.get_rank(group), 0)
+        self.rank = max(dist.get_rank(group), 0)
         self.device = torch.device("cpu")
         if self._is_outside:
             self.headers = [header]
             return
 
-        # All ranks must use one type of device, wherever each has its data. That is the data's type
-        # if the ranks share it and the group takes it, and otherwise the CPU if the group takes it.
+        # All ranks must communicate on one type of device, wherever each has its data. They use the
+        # data's device type if all ranks share that type and the backend supports it. Otherwise
+        # they use the CPU, if the backend supports the CPU.
         types = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
         usable = device if device is not None and device.type in types else None
         if "cpu" not in types:
@@ -85,33 +92,33 @@ class Ranks:
     def agreed(self) -> list[Header]:
         """The headers of the ranks at the highest level of `Holds`. Their layouts must agree."""
         most = max(header["holds"] for header in self.headers)
-        leading = {rank: h for rank, h in enumerate(self.headers) if h["holds"] == most}
+        deciding = {rank: h for rank, h in enumerate(self.headers) if h["holds"] == most}
         if most == Holds.NOTHING:
             raise RuntimeError(
                 "the accumulator was never updated on any rank, so it has no shape; "
                 "if there are no points, update it with an empty chunk"
             )
-        first = min(leading)
-        for rank, header in leading.items():
-            if header["layout"] != leading[first]["layout"]:
+        first = min(deciding)
+        for rank, header in deciding.items():
+            if header["layout"] != deciding[first]["layout"]:
                 raise ValueError(
-                    f"{header['call']}: rank {rank} must have {leading[first]['layout']}, "
+                    f"{header['call']}: rank {rank} must have {deciding[first]['layout']}, "
                     f"as rank {first} has, but has {header['layout']}"
                 )
-        return list(leading.values())
+        return list(deciding.values())
 
     def add_up(self, words: Tensor) -> Tensor:
-        """The sum of each rank's integers, on the device of this rank's."""
+        """The sum of `words` over all ranks, on the device of this rank's `words`."""
         total = words.to(self.device, copy=True, memory_format=torch.contiguous_format)
         if not self._is_outside:
             dist.all_reduce(total, group=self._group)
         return total.to(words.device)
 
     def send(self, tensor: Tensor) -> None:
-        """Every other rank must call `receive`."""
+        """Broadcasts `tensor`. Every other rank must call `receive`."""
         if not self._is_outside and tensor.numel():
             message = tensor.to(self.device).contiguous()
-            dist.broadcast(message, group=self._group, group_src=self.own)
+            dist.broadcast(message, group=self._group, group_src=self.rank)
 
     def receive(self, rank: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         message = torch.empty(shape, dtype=dtype, device=self.device)
@@ -120,7 +127,10 @@ class Ranks:
         return message
 
     def _gathered(self, header: Header) -> list[Header]:
-        """torch's all_gather_object would need NumPy, and unpickle what other ranks send."""
+        """Every rank's header, sent as JSON.
+
+        torch's all_gather_object would need NumPy, and would unpickle what other ranks send.
+        """
         text = json.dumps(header).encode()
         texts = self._gathered_bytes(len(text).to_bytes(8, "little") + text, 8 + _HEADER_BYTES)
         longest = max(int.from_bytes(start[:8], "little") for start in texts)
@@ -144,9 +154,10 @@ def exchange(
     combine: Callable[[Ranks, _Data], _Result],
     argument: object = None,
 ) -> _Result:
-    """Calls `combine` on every rank, unless `take_shard` raises on any of them.
+    """Calls `combine` on every rank, unless `take_shard` raises on any rank.
 
-    If it does, and the rank's `argument` is a tensor, NCCL sends the error from that tensor's card.
+    A rank whose `take_shard` raises has no shard to name a device. If its `argument` is a tensor,
+    NCCL then sends the error from that tensor's GPU.
     """
     if not (dist.is_available() and dist.is_initialized()):
         take_shard()  # A bad argument is the first thing to report.
@@ -161,7 +172,7 @@ def exchange(
         except Exception as error:
             device = argument.device if isinstance(argument, Tensor) else None
             ranks = Ranks(group, device, {"call": call, "error": str(error)})
-            raise RankError(f"{call} failed on rank {ranks.own}: {error}") from error
+            raise RankError(f"{call} failed on rank {ranks.rank}: {error}") from error
         header = {"call": call, "holds": shard.holds, "layout": shard.layout, **shard.details}
         ranks = Ranks(group, shard.device, header)
         for rank, header in enumerate(ranks.headers):

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Signed 32-bit limbs, lowest first; then how often NaN, +inf and -inf were seen; then the count.
+# The words of a state are the signed 32-bit limbs, lowest first; then how often NaN, +inf and -inf
+# were seen; then the count.
 LIMBS = 68
 WORDS = LIMBS + 4
 FLOAT_TYPES = {
@@ -24,7 +25,11 @@ def type_name(dtype: torch.dtype | None) -> str | None:
 
 
 def carried(state: Tensor) -> Tensor:
-    """The same sums with words as small as a single state's, ready for 2^30 more additions."""
+    """A copy of `state` with its carries propagated.
+
+    The sums are the same, but the words are as small as a single state's, so the copy is ready for
+    2^30 more additions.
+    """
     state = state.clone()
     carry = (state[..., : LIMBS - 1] + 2**31) >> 32
     state[..., : LIMBS - 1] -= carry << 32

@@ -1,7 +1,8 @@
-"""Sends AOTInductor to the operators' shims, which take plain positional integers.
+"""Makes AOTInductor call the operators' shims, which take dtypes as positional integers.
 
-Its runtime reads a dtype argument as another type, so float32 would silently become float64,
-and it fails on integer keyword defaults. Every other tracer sees the public operators.
+AOTInductor's runtime decodes a dtype argument as another dtype, so float32 would silently become
+float64. It also fails on keyword arguments with integer defaults. Every other tracer sees the
+public operators.
 """
 
 import sys
@@ -12,7 +13,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from torch_reduce import _library  # noqa: F401
 
-# By operator, the shim that has all of its arguments.
+# For each operator, the name of its newest shim, which has all of the operator's arguments.
 SHIMS: dict[str, str] = torch.ops.reduce._newest_shims()
 # The values of c10::ScalarType.
 _TYPE_CODES = {
@@ -25,7 +26,7 @@ _TYPE_CODES = {
 
 
 def _is_compiling_ahead_of_time() -> bool:
-    # Importing Inductor takes seconds, and if nobody has, it is not running.
+    # Importing Inductor takes seconds. If it has not been imported, it cannot be running.
     inductor = sys.modules.get("torch._inductor.virtualized")
     return inductor is not None and inductor.V.aot_compilation is True
 
@@ -35,9 +36,9 @@ def _trace(mode: Any, operator: Any, types: Any, args: tuple[Any, ...], kwargs: 
         return mode.__torch_dispatch__(operator, types, args, kwargs)
     rest = operator._schema.arguments[len(args) :]
     values = [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
-    plain = tuple(_TYPE_CODES[v] if isinstance(v, torch.dtype) else v for v in values)
+    positional = tuple(_TYPE_CODES[v] if isinstance(v, torch.dtype) else v for v in values)
     shim = getattr(torch.ops.reduce, SHIMS[operator._opname]).default
-    return mode.__torch_dispatch__(shim, types, plain, {})
+    return mode.__torch_dispatch__(shim, types, positional, {})
 
 
 for _name in SHIMS:

@@ -38,13 +38,17 @@ def is_in_make_fx() -> bool:
 
 
 def require_example_shapes(*tensors: Tensor | None) -> None:
-    """Makes a graph of make_fx refuse other shapes than those that its code was chosen for."""
+    """Makes a graph from make_fx fail on inputs whose shapes differ from the example's.
+
+    The caller chooses its code by these shapes, and make_fx would not check them.
+    """
     if not is_in_make_fx():
         return
     for tensor in tensors:
         if tensor is not None:
             for dim, size in enumerate(tensor.shape):
-                # This view fails for any other size. torch's assertion takes no symbolic shape.
+                # `split` fails if the dimension has any other size. torch's assertion on a tensor's
+                # shape would not take a symbolic size.
                 tensor.split([size], dim)
 
 
@@ -56,7 +60,7 @@ def _holds_for_all_sizes(condition: bool) -> bool:
 
 
 def surely(condition: bool) -> bool:
-    """False for a condition on symbolic sizes that holds only for the example."""
+    """Whether `condition` is true. On symbolic sizes it must hold for all, not only the example."""
     if torch.jit.is_scripting():
         return condition
     return _holds_for_all_sizes(condition) if isinstance(condition, torch.SymBool) else condition
@@ -98,8 +102,9 @@ def stays_expanded(tensor: Tensor) -> bool:
     In a graph that checks no strides, that holds only if the graph itself expands the tensor.
     """
     if torch.compiler.is_dynamo_compiling():
-        # Dynamo shows no graph. In the versions of torch that have this flag, it may also take
-        # `is_exporting()` to be true under torch.compile.
+        # Dynamo offers no graph to inspect, so the strides are trusted unless this is an export. In
+        # the versions of torch that have `_is_exporting_flag`, Dynamo may take `is_exporting()` to
+        # be true under torch.compile as well, so the flag is read too.
         return not (
             torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
         )
@@ -118,7 +123,10 @@ def varies_with_inputs(tensor: Tensor) -> bool:
 
 
 def largest_size(sizes: Tensor) -> int:
-    """The largest entry, or 0, as a size that a graph works out anew. It waits for the device."""
+    """The largest entry of `sizes`, or 0, as a size that a recorded graph computes on each run.
+
+    Reading the entry waits for the device.
+    """
     largest = torch.nn.functional.pad(sizes.flatten(), (1, 0)).max()
     if torch.jit.is_scripting():
         return int(largest)

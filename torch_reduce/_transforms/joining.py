@@ -1,6 +1,7 @@
-"""Joins a batch of lists into one, so that one call to a grouped operator serves every sample.
+"""Joins a batch of lists into one list, so that one call to an operator serves every sample.
 
-Each list comes with the batch first. A bad entry stays bad, so the operator still refuses it.
+A list is an `index`, a `ptr` or an `order`, and comes with its batch dimension first. An invalid
+entry stays invalid in the joined list, so the operator still refuses it.
 """
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from torch_reduce import _library  # noqa: F401
 
-# The `form` of a private operator, as in csrc/job/grouping.h.
+# The values of a private operator's `form` argument: GroupLayout in csrc/job/grouping.h.
 CLOUDS, PTR, INDEX = range(3)
 
 
@@ -19,6 +20,7 @@ def starts(lists: Tensor, stride: int) -> Tensor:
 
 
 def _joined(lists: Tensor, stride: int, limit: int, otherwise: Tensor | int) -> Tensor:
+    """Adds `b * stride` to sample b's entries. An entry outside [0, limit) becomes `otherwise`."""
     lists = lists.long()
     is_good = (lists >= 0) & (lists < limit)
     return torch.where(is_good, lists + starts(lists, stride), otherwise).flatten()
@@ -33,19 +35,24 @@ def joined_index(index: Tensor, groups: int) -> Tensor:
 
 
 def joined_ptr(ptr: Tensor, members: int) -> Tensor:
-    """An index, since offsets cannot skip the rows between one sample's groups and the next's."""
+    """Joins the samples' offsets, and gives the result as an index.
+
+    One list of offsets could not skip the rows that lie between one sample's last group and the
+    next sample's first group.
+    """
     size, groups = ptr.size(0), ptr.size(1) - 1
     offsets = _joined(ptr, members, members + 1, -1)
     offsets = torch.cat([offsets, offsets.new_full((1,), size * members)])
     numbers = torch.arange(size * groups, dtype=torch.float64, device=ptr.device)
     labels = torch.nn.functional.pad(numbers.view(size, groups) + 1, (0, 1)).flatten()
-    # Unlike searchsorted, this checks the offsets. Rows of no group get 0.
+    # Each row gets its group's number plus one, or 0 if it has no group. Unlike searchsorted,
+    # `_spread` also checks the offsets.
     spread: Tensor = torch.ops.reduce._spread(
         labels, PTR, offsets, None, size * members, None, None, None, False, torch.float64
     )
     return spread.long() - 1
 
 
-def own_rows(numbers: Tensor, rows: int) -> Tensor:
-    """Row numbers of the joined batch, as each sample counts them. A -1 stays."""
+def rows_within_sample(numbers: Tensor, rows: int) -> Tensor:
+    """Turns row numbers of the joined batch into row numbers within each sample. A -1 stays."""
     return torch.where(numbers < 0, numbers, numbers - starts(numbers, rows))

@@ -1,7 +1,7 @@
-"""Keeps torch.jit.trace from fixing what it saw in its example inputs.
+"""Keeps torch.jit.trace from recording the sizes of its example inputs as constants.
 
-In a trace a size is a tensor. torch's own operators record where such a number came from, but a
-custom operator or a scripted function records only its value.
+In a trace a size is a tensor. torch's built-in operators record where such a number came from, but
+a custom operator or a scripted function records only its value.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,7 +31,8 @@ def _producer(result: Tensor) -> Node:
     return node.input().node() if node.kind() == "prim::TupleUnpack" else node
 
 
-def _follow(node: Node, place: int, given: Tensor | Sequence[Tensor]) -> None:
+def _connect_input(node: Node, place: int, given: Tensor | Sequence[Tensor]) -> None:
+    """Replaces the constant that is input `place` of `node` with the traced value of `given`."""
     if isinstance(given, Tensor):
         value = _as_number(node, given, "aten::Int", torch.IntType.get())
     else:
@@ -44,23 +45,25 @@ def _follow(node: Node, place: int, given: Tensor | Sequence[Tensor]) -> None:
 def keep_traced(result: Tensor, name: str, given: Any) -> None:
     """Makes the operator that has just given `result` read its argument `name` from the trace.
 
-    `given` is what was passed for an integer or a list of floats. Only tensors vary in a trace.
+    `given` is the value that was passed for that argument, which the schema declares as an integer
+    or a list of floats. Nothing changes unless `given` is a tensor or a list of tensors, since only
+    tensors vary in a trace.
     """
     if torch.jit.is_tracing() and isinstance(given[0] if type(given) is list else given, Tensor):
         node = _producer(result)
         names = [argument.name for argument in torch._C.parse_schema(node.schema()).arguments]
-        _follow(node, names.index(name), given)
+        _connect_input(node, names.index(name), given)
 
 
 def scripted_call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Records the whole of `function`, with its branches, in place of the path that one call takes.
+    """Records the whole of `function`, with its branches, and not only the path of this call.
 
-    So a trace chooses by the sizes, strides and types of each input, as eager code does.
+    The trace then branches on the sizes, strides and dtypes of each input, as eager code does.
     """
     script = torch.jit.script(function)
     results = script(*arguments)
     node = _producer(results if isinstance(results, Tensor) else results[0])
     for place, (given, wanted) in enumerate(zip(arguments, script.schema.arguments, strict=True)):
         if isinstance(given, Tensor) and torch.IntType.get().isSubtypeOf(wanted.type):
-            _follow(node, 1 + place, given)  # The node's first input is the function.
+            _connect_input(node, 1 + place, given)  # The node's first input is the function.
     return results

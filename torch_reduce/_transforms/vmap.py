@@ -1,4 +1,8 @@
-"""The vmap rules. Each serves the whole batch in one call, and finds its arguments by name."""
+"""The vmap rules.
+
+Each rule serves the whole batch in one call, and finds the operator's arguments by their names in
+its schema.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +17,7 @@ from torch_reduce._transforms.joining import (
     joined_index,
     joined_order,
     joined_ptr,
-    own_rows,
+    rows_within_sample,
 )
 
 Arguments = dict[str, Any]
@@ -31,7 +35,8 @@ class _Call:
 
     def __init__(self, name: str, size: int, given: Arguments, dims: dict[str, int]) -> None:
         self.name, self.size, self.given, self.dims = name, size, given, dims
-        # One sample without data gives the usual errors, and the shapes of the results.
+        # Running one sample as meta tensors raises the errors of an unbatched call, and gives the
+        # shapes of the results.
         sample = {
             key: torch.empty(value.shape[1:], dtype=value.dtype, device="meta")
             for key, value in self.batch_at(0).items()
@@ -40,7 +45,10 @@ class _Call:
         self.shapes = [result.shape for result in _run(name, given | sample)]
 
     def batch_at(self, place: int, but: tuple[str, ...] = ()) -> Arguments:
-        """The arguments, with a batch dimension at `place` in each tensor. All are views."""
+        """The arguments, with each tensor as a view that has a batch dimension at `place`.
+
+        The arguments that `but` names stay as they are.
+        """
         moved = dict(self.given)
         for key, value in self.given.items():
             if isinstance(value, Tensor) and key not in but:
@@ -57,12 +65,13 @@ class _Call:
 
 
 def _clouds(call: _Call) -> Batched:
-    """The batch is one more leading dimension."""
+    """The rule for padded clouds, which treats the batch as one more leading dimension."""
     arguments = call.batch_at(0)
     if "points" in arguments:
         if arguments["points"].dim() == 2:
             arguments["points"] = arguments["points"].unsqueeze(-1)
-        # Masks and weights broadcast from the right, so their batch needs lining up.
+        # Masks and weights broadcast from the right, so they need dimensions of size 1 after their
+        # batch dimension to line it up with the points'.
         rank = arguments["points"].dim() - 1
         for key in ("mask", "weights"):
             while arguments.get(key) is not None and arguments[key].dim() < rank:
@@ -71,7 +80,7 @@ def _clouds(call: _Call) -> Batched:
 
 
 def _joined_groups(call: _Call) -> Batched:
-    """The samples' rows and groups follow one another in one index."""
+    """The rule that puts the samples' rows and groups one after another, under one index."""
     batch = call.batch_at(0)
     rows = batch["num_rows"] if "num_rows" in batch else batch["x"].size(1)
     order = batch.get("order")
@@ -98,16 +107,17 @@ def _joined_groups(call: _Call) -> Batched:
         elif key not in joined:
             joined[key] = value.flatten(0, 1) if isinstance(value, Tensor) else value
     name = "scatter" if call.name == "segment" else call.name
-    results = call.unflattened(_run(name, {key: joined[key] for key in _names(name)}))
+    results = call.unflattened(_run(name, {key: joined[key] for key in _argument_names(name)}))
     if name in ("group_min", "group_max") or batch.get("first"):
-        results[-1] = own_rows(results[-1], rows)
+        results[-1] = rows_within_sample(results[-1], rows)
     return results, 0
 
 
 def _groups(call: _Call) -> Batched:
     if call.given.get("form") == CLOUDS:
         return _clouds(call)
-    # Samples that share their lists are just more columns, but ties pack a row's columns together.
+    # If all samples share their lists, the batch can be treated as more columns. That does not work
+    # with ties, whose bits are packed across the columns of a row.
     has_ties = call.name == "_extremes" or call.given.get("ties") is not None
     if has_ties or any(key in call.dims for key in _LISTS):
         return _joined_groups(call)
@@ -115,7 +125,7 @@ def _groups(call: _Call) -> Batched:
 
 
 def _whole_rows(call: _Call) -> Batched:
-    """Its columns act on each other, so samples cannot be more of them."""
+    """The rule for operators whose columns interact, so that the batch cannot be more columns."""
     return _clouds(call) if call.given.get("form") == CLOUDS else _joined_groups(call)
 
 
@@ -131,15 +141,18 @@ def _gather(call: _Call) -> Batched:
 
 def _group(call: _Call) -> Batched:
     index, groups = call.batch_at(0)["index"].long(), call.given["num_groups"]
-    # Each sample's rows of no group form one more group. An entry past the end stays past it.
+    # Each sample gets one more group, for its rows with a negative entry. An entry that was too
+    # large is moved past that group, so that the operator still refuses it.
     index = torch.where(index < 0, groups, torch.where(index < groups, index, groups + 1))
     order, ptr = torch.ops.reduce.group(joined_index(index, groups + 1), call.size * (groups + 1))
-    return [own_rows(result, index.size(1)) for result in call.unflattened([order, ptr[:-1]])], 0
+    return [
+        rows_within_sample(result, index.size(1)) for result in call.unflattened([order, ptr[:-1]])
+    ], 0
 
 
 def _over_dims(call: _Call) -> Batched:
-    """The batch is one more dimension that is kept."""
-    arguments, name = call.batch_at(0), _names(call.name)[0]
+    """The rule for a sum or mean over `dim`, which keeps the batch as one more dimension."""
+    arguments, name = call.batch_at(0), _argument_names(call.name)[0]
     if arguments[name].dim() == 1:
         arguments[name] = arguments[name].unsqueeze(1)
     rank = arguments[name].dim() - 1
@@ -151,7 +164,7 @@ def _mean(call: _Call) -> Batched:
     return _clouds(call) if call.given["dim"] is None else _over_dims(call)
 
 
-def _names(operator: str) -> list[str]:
+def _argument_names(operator: str) -> list[str]:
     return [each.name for each in getattr(torch.ops.reduce, operator).default._schema.arguments]
 
 

@@ -1,4 +1,4 @@
-"""What torch's transforms need to know of voxelize, whose shapes depend on the data."""
+"""Registers the fake results of voxelize, whose shapes depend on the data, and refuses vmap."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""The parts of a VoxelAccumulator."""
+"""The parts of a VoxelAccumulator: its grid, its table of sums, and their stored format."""

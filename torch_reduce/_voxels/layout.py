@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_reduce._arguments import Origin, Size, plain_grid
+from torch_reduce._arguments import Origin, Size, grid_arguments
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Each field has an entry for each axis, or one for all of them."""
+    """A voxel grid. Each field has an entry for each axis, or one entry for all axes."""
 
     size: tuple[float, ...]
     origin: tuple[float, ...]
@@ -19,28 +19,35 @@ class Grid:
     @staticmethod
     def of(size: Size, origin: Origin) -> "Grid":
         no_points = torch.empty(0, 4, dtype=torch.int64, device="cpu")
-        sizes, corner = plain_grid(no_points[:, :1], size, origin)
+        sizes, corner = grid_arguments(no_points[:, :1], size, origin)
         corner = no_points.new_zeros(1) if corner is None else corner.detach().cpu()
         axes = max(len(sizes), corner.numel())
-        # A call without points makes all the checks.
+        # Calling the operator with no points runs all its checks of `size` and `origin`.
         each_axis = corner.expand(axes) if corner.shape == (1,) else corner
         torch.ops.reduce.voxelize(no_points[:, :axes], sizes, None, each_axis)
         return Grid(tuple(map(float, sizes)), tuple(map(float, corner.tolist())))
 
     def cells_of(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """`cells` and `inverse`, from the operator, since a state may have 4 axes and one size."""
+        """The `cells` and `inverse` of `voxelize`.
+
+        This calls the operator directly, since the Python function refuses four axes with one size,
+        which a loaded state may have.
+        """
         origin = self.origin[0] if len(self.origin) == 1 else list(self.origin)
-        sizes, corner = plain_grid(points, list(self.size), origin)
+        sizes, corner = grid_arguments(points, list(self.size), origin)
         cells, inverse, _, _ = torch.ops.reduce.voxelize(points, sizes, None, corner)
         return cells, inverse
 
-    def shortest(self) -> "Grid":
-        """Equal for all ways to write one grid. Adding zero takes the sign off a -0."""
+    def canonical(self) -> "Grid":
+        """The shortest way to write this grid, which is equal for all ways to write it.
+
+        Adding zero turns an origin of -0 into 0.
+        """
         fields = (self.size, tuple(entry + 0.0 for entry in self.origin))
-        return Grid(*(own[:1] if len(set(own)) == 1 else own for own in fields))
+        return Grid(*(entries[:1] if len(set(entries)) == 1 else entries for entries in fields))
 
     def require_same(self, other: "Grid", name: str) -> None:
-        if self.shortest() != other.shortest():
+        if self.canonical() != other.canonical():
             raise ValueError(f"{name} must have this accumulator's {self}, but has {other}")
 
     def require_axes(self, columns: "Columns", name: str) -> None:
@@ -53,7 +60,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Columns:
-    """What all chunks agree in."""
+    """The dtypes and shapes of points and features, in which all chunks must agree."""
 
     point_type: torch.dtype
     dimensions: int

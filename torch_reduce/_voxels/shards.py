@@ -1,4 +1,7 @@
-"""Merges the voxels of all ranks. They broadcast in turn, so none holds all shards at once."""
+"""Merges the voxels of all ranks.
+
+The ranks broadcast in turn, so that no rank holds all shards at once.
+"""
 
 import torch
 
@@ -19,7 +22,7 @@ def shard_of(grid: Grid, table: VoxelTable | None) -> Shard[VoxelSums | None]:
 
 
 def of_other_ranks(ranks: Ranks, grid: Grid, sent: VoxelSums | None) -> VoxelTable:
-    """The voxels of all ranks but this one, which sends them its own."""
+    """A table of the voxels of all other ranks. On its turn, this rank broadcasts `sent`."""
     for rank, header in enumerate(ranks.headers):
         grid.require_same(grid_in(header), f"rank {rank}")
     columns = columns_in(ranks.agreed()[0])
@@ -31,7 +34,7 @@ def of_other_ranks(ranks: Ranks, grid: Grid, sent: VoxelSums | None) -> VoxelTab
     for rank, header in enumerate(ranks.headers):
         if header["holds"] != Holds.POINTS:
             continue
-        if rank == ranks.own and sent is not None:
+        if rank == ranks.rank and sent is not None:
             for tensor in (sent.cells, sent.counts, sent.words, sent.sums):
                 ranks.send(tensor)
             continue

@@ -20,7 +20,7 @@ _ARRAYS = {"cells": torch.int64, "counts": torch.int64, "sums": torch.int32}
 
 
 def header_of(grid: Grid, columns: Columns | None) -> dict[str, Any]:
-    """The grid and the columns, in values that JSON holds."""
+    """The grid and the columns, as values that JSON can hold."""
     header = dict.fromkeys(_HEADER) | {"size": list(grid.size), "origin": list(grid.origin)}
     if columns is None:
         return header
@@ -58,11 +58,15 @@ def _checksum(stored: Mapping[str, Any]) -> int:
 
 
 def encode(grid: Grid, sums: VoxelSums | None) -> dict[str, Any]:
-    """The same points give the same state, however they came, if the cells are sorted."""
+    """The state dict of `sums`.
+
+    If the cells are sorted, the same points give the same state dict, whatever their order and
+    chunks.
+    """
     if sums is None:
-        stored = header_of(grid.shortest(), None) | dict.fromkeys(_ARRAYS)
+        stored = header_of(grid.canonical(), None) | dict.fromkeys(_ARRAYS)
     else:
-        stored = header_of(grid.shortest(), sums.columns) | {
+        stored = header_of(grid.canonical(), sums.columns) | {
             "words": sums.words.tolist(),
             "cells": sums.cells,
             "counts": sums.counts,
@@ -71,8 +75,8 @@ def encode(grid: Grid, sums: VoxelSums | None) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, **stored, "checksum": _checksum(stored)}
 
 
-def _is_list(value: Any, kind: type) -> bool:
-    return isinstance(value, list) and set(map(type, value)) <= {kind}
+def _is_list(value: Any, entry_type: type) -> bool:
+    return isinstance(value, list) and set(map(type, value)) <= {entry_type}
 
 
 def _checked_sums(state: StoredState) -> VoxelSums:

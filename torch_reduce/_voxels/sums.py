@@ -9,13 +9,14 @@ from torch_reduce._streaming.state_format import WORDS
 from torch_reduce._voxels.layout import Columns, Grid
 from torch_reduce.preprocessing import check_features
 
-# A state's words without its count. Word k of column c has the number c * SUM_WORDS + k.
+# The words of one superaccumulator, which is a `partial` state without its count. Word k of column
+# c has the number c * SUM_WORDS + k.
 SUM_WORDS = WORDS - 1
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """The part of an update that needs no table, and so no lock."""
+    """A chunk of points with their cells. Finding the cells needs no table, and so no lock."""
 
     columns: Columns
     cells: Tensor  # int64 [V, D], all distinct
@@ -44,5 +45,5 @@ class VoxelSums:
     columns: Columns
     cells: Tensor  # int64 [V, D], all distinct
     counts: Tensor  # int64 [V]
-    words: Tensor  # int64 [K]: the rising numbers of the words that are not zero in every voxel
-    sums: Tensor  # int32 [V, K]: those words, carried
+    words: Tensor  # int64 [K]: the numbers, ascending, of the words that are nonzero in some voxel
+    sums: Tensor  # int32 [V, K]: the values of those words, with the carries propagated

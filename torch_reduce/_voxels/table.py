@@ -1,4 +1,7 @@
-"""What a VoxelAccumulator holds. csrc/job/voxel_table.h has the steps that run on the device."""
+"""The table that a VoxelAccumulator holds.
+
+csrc/job/voxel_table.h and csrc/job/voxel_sums.h have the steps that run on the device.
+"""
 
 import functools
 from dataclasses import dataclass, replace
@@ -11,7 +14,8 @@ from torch_reduce._streaming.guard import InPlace
 from torch_reduce._voxels.layout import Columns
 from torch_reduce._voxels.sums import SUM_WORDS, Chunk, VoxelSums
 
-# Each summand changes a word by less than 2^32, so the carry of this many still fits one word.
+# Each summand changes a word by less than 2^32. After this many summands a word is below 2^62, so
+# its carry still fits into 32 bits.
 _MOST_SUMMANDS = 2**30
 
 
@@ -19,20 +23,21 @@ _MOST_SUMMANDS = 2**30
 class VoxelTable:
     """The sums of each voxel, in rows that a hash table finds.
 
-    An addition gives a new table, which shares all arrays that still have room. The old table stays
-    right until the addition is written.
+    An addition gives a new table, which shares with the old table all arrays that still have room.
+    The old table stays valid until the addition's `write` runs.
     """
 
     columns: Columns
-    voxels: int  # `cells` and `blocks` have spare rows after these.
+    voxels: int  # The number of rows in use. `cells` and `blocks` have spare rows after them.
     summands: int  # No word is larger than this many times 2^32.
     cells: Tensor
-    slots: Tensor
-    # Side by side, the blocks have each voxel's count and then its words. New words get a new
-    # block, and the blocks are joined when they run out of rows.
+    slots: Tensor  # The hash table, which finds a cell's row.
+    # Placed side by side, the blocks form one matrix with a row for each voxel: its count, then its
+    # words. Words that are used for the first time get a new block, which avoids a copy. The blocks
+    # are joined into one when they run out of rows.
     blocks: tuple[Tensor, ...]
-    places: Tensor  # For each word's number, its column in the blocks side by side, or 0.
-    width: int  # The columns of all blocks.
+    places: Tensor  # For each word's number, its column in that matrix, or 0 if it has none.
+    width: int  # The number of columns of that matrix.
 
     @staticmethod
     def empty(columns: Columns, device: torch.device) -> "VoxelTable":
@@ -66,7 +71,7 @@ class VoxelTable:
         return gather(self.cells, rows), gather(self.blocks[0][:, 0], rows)
 
     def means(self, rows: Tensor, begin: int, end: int, dtype: torch.dtype) -> Tensor:
-        """The means of the columns from `begin` to `end` in those rows, each rounded once."""
+        """The means of the columns from `begin` to `end` in `rows`, each rounded once."""
         return torch.ops.reduce._voxel_means(self.places, self.blocks, rows, begin, end, dtype)
 
     def sums(self, rows: Tensor | None = None) -> VoxelSums:
@@ -80,7 +85,7 @@ class VoxelTable:
 
     def plus_chunk(self, chunk: Chunk) -> "InPlace[VoxelTable]":
         if len(chunk.points) > _MOST_SUMMANDS:
-            return self.plus_sums(_sums_of_long(chunk))
+            return self.plus_sums(_sums_of_long_chunk(chunk))
         cells, inverse, points, features, marks = self._on_device(
             chunk.cells, chunk.inverse, chunk.points, chunk.features, chunk.marks
         )
@@ -101,7 +106,10 @@ class VoxelTable:
         return [tensor.to(self.device) for tensor in tensors]
 
     def _addition(self, table: "VoxelTable", add: Any, *added: Tensor) -> "InPlace[VoxelTable]":
-        """The operator `add` also enters the cells that `table` has beyond this table's."""
+        """The change from this table to `table`, which the operator `add` writes.
+
+        Besides adding to the sums, `add` enters the new cells of `table` into the hash table.
+        """
         held = table.cells[: table.voxels]
         arrays = table.slots, held, self.voxels, table.places, table.blocks
         return InPlace(table, functools.partial(add, *added, *arrays))
@@ -109,7 +117,12 @@ class VoxelTable:
     def _with_room(
         self, cells: Tensor, marks: Tensor, summands: int
     ) -> tuple["VoxelTable", Tensor]:
-        """A table with rows for these distinct cells and places for these words, and those rows."""
+        """A table with room for an addition, and the row of each of `cells` in that table.
+
+        The new table has a row for each of `cells`, which must be distinct, and a column for each
+        word that `marks` selects. If `summands` more summands would be too many, the carries are
+        propagated first.
+        """
         old = self if self.summands + summands <= _MOST_SUMMANDS else VoxelTable.of(self.sums())
         held = old.cells[: old.voxels]
         rows = torch.ops.reduce._find_cells(old.slots, held, cells)
@@ -140,8 +153,11 @@ class VoxelTable:
         return table, rows
 
 
-def _sums_of_long(chunk: Chunk) -> VoxelSums:
-    """A chunk that needs carries on the way is summed apart, so that it is still added at once."""
+def _sums_of_long_chunk(chunk: Chunk) -> VoxelSums:
+    """The sums of a chunk that has too many points to add without propagating carries.
+
+    The pieces go into a separate table, so that the accumulator still takes the chunk in one step.
+    """
     table = VoxelTable.empty(chunk.columns, chunk.cells.device)
     arrays = (chunk.inverse, chunk.points, chunk.features)
     for inverse, points, features in zip(*(a.split(_MOST_SUMMANDS) for a in arrays), strict=True):
@@ -151,5 +167,9 @@ def _sums_of_long(chunk: Chunk) -> VoxelSums:
 
 
 def _zeros(like: Tensor, rows: int, columns: int) -> Tensor:
-    """Unlike `new_zeros`, this gives an array with huge pages that inference mode does not mark."""
+    """Zeros with the dtype and device of `like`.
+
+    Unlike the result of `new_zeros`, the array uses huge pages, and is not an inference tensor even
+    if it is made in inference mode.
+    """
     return torch.ops.reduce._joined([like.new_empty(0, 0)], [rows, columns])

@@ -1,8 +1,9 @@
-"""The operators by an index, for libraries that refuse a negative entry where we leave its row out.
+"""The operators that take an index, made to refuse a negative entry, as other libraries do.
 
-An eager call takes a `_strict_*` operator, which refuses it at no cost. A graph cannot hold those,
-so there the entry is moved past the last group, which every operator refuses. An assertion would
-not do: TorchScript drops it, and so does Inductor in torch 2.8.
+The public operators leave such an entry's row out. An eager call takes a `_strict_*` operator,
+which refuses the entry at no cost. A graph cannot hold those operators, so in a graph the entry is
+moved past the last group, where every operator refuses it. An assertion would not do: TorchScript
+drops assertions, and so does Inductor in torch 2.8.
 """
 
 import torch
@@ -13,7 +14,7 @@ from torch_reduce._transforms.graphs import may_be_recorded
 
 @torch.jit.unused
 def is_eager(index: Tensor) -> bool:
-    """Not compiled, fake, traced or under torch.func."""
+    """Whether the call is eager: not compiled, traced, on fake tensors or under torch.func."""
     return not (
         may_be_recorded()
         or type(index) is not Tensor
@@ -51,10 +52,13 @@ def gather(x: Tensor, index: Tensor) -> Tensor:
     return torch.ops.reduce.gather(x, negatives_past_end(index, x.size(0)))
 
 
-def group_end(
+def group_extreme(
     x: Tensor, entries: Tensor, is_ptr: bool, size: int, reduce: str, is_strict: bool
 ) -> tuple[Tensor, Tensor, bool]:
-    """`group_min` or `group_max`, and whether an empty group's row is `x.size(0)` and not -1."""
+    """The values and rows of `group_min` or `group_max`, and a flag.
+
+    The flag is true if an empty group's row is `x.size(0)`, and false if that row is -1.
+    """
     index: Tensor | None = None if is_ptr else entries
     ptr: Tensor | None = entries if is_ptr else None
     if not torch.jit.is_scripting():

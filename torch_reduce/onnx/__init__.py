@@ -1,4 +1,7 @@
-"""Export to ONNX. Exactness ends there: the graph adds in float64, in the runtime's order."""
+"""Export to ONNX.
+
+An exported graph is not exact: it adds in float64, in the order that the runtime chooses.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +12,8 @@ import torch
 def translation_table() -> dict[Any, Callable[..., Any]]:
     """The `custom_translation_table` for `torch.onnx.export`. It needs onnxscript.
 
-    `voxelize`, `partial`, `finish` and "mode" have no standard form, and are refused by name.
+    `voxelize`, `partial`, `finish` and "mode" have no equivalent in standard ONNX operators.
+    Exporting one of them raises an error that names it.
     """
     from torch_reduce.onnx._rules import RULES
 

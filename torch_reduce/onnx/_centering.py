@@ -1,4 +1,7 @@
-"""center and normalize in standard ONNX operators. Offsets and radii round to the points' type."""
+"""`center` and `normalize` in standard ONNX operators.
+
+Offsets and radii are rounded to the points' dtype.
+"""
 
 import math
 
@@ -8,8 +11,8 @@ from torch_reduce.onnx._clouds import ROWS, Clouds
 from torch_reduce.onnx._graph import DOUBLE, Value, constant, op
 from torch_reduce.onnx._grouping import Padded
 
-# Each narrow type's unit at 1, and its smallest number.
-_UNITS = {
+# For each narrow type, the ulp of 1 and the smallest positive number.
+_SPACINGS = {
     ir.DataType.FLOAT: (2.0**-23, 2.0**-149),
     ir.DataType.FLOAT16: (2.0**-10, 2.0**-24),
     ir.DataType.BFLOAT16: (2.0**-7, 2.0**-133),
@@ -23,10 +26,12 @@ def _rounded(values: Value, dtype: ir.DataType) -> Value:
 def _rounded_up(values: Value, dtype: ir.DataType) -> Value:
     if dtype == DOUBLE:
         return values
-    unit, smallest = _UNITS[dtype]
+    ulp_at_one, smallest = _SPACINGS[dtype]
     nearest = _rounded(values, dtype)
-    # Between 5/8 and 5/4 of a unit, so the sum rounds to the next number. ONNX has no nextafter.
-    step = op.Max(op.Mul(nearest, constant(0.625 * unit)), constant(smallest))
+    # ONNX has no nextafter. For a normal number, `nearest * ulp_at_one` is between one and two ulps
+    # of `nearest`, so the step is between 5/8 and 5/4 of an ulp, and the sum rounds to the next
+    # number. For a subnormal number or 0, the step is `smallest`, which is one ulp.
+    step = op.Max(op.Mul(nearest, constant(0.625 * ulp_at_one)), constant(smallest))
     return op.Where(op.Less(nearest, values), _rounded(op.Add(nearest, step), dtype), nearest)
 
 
@@ -40,7 +45,8 @@ class _Centered(Clouds):
         self.dtype = points.dtype
         self.mean = op.Div(self.total(self.values), self.count)
         exact = self.only(op.Sub(self.values, self.mean))
-        # An offset that overflows the type keeps its size, by which the cloud is then scaled.
+        # An offset that overflows the points' dtype keeps its float64 value, so that `normalize`
+        # can still scale the cloud by it.
         self.offsets = _finite_or(_rounded(exact, self.dtype), exact)
 
     def as_points(self, moved: Value) -> Value:
@@ -48,7 +54,7 @@ class _Centered(Clouds):
         return op.Cast(op.Squeeze(moved, [-1]) if self.is_flat else moved, to=self.dtype)
 
     def scaled_distances(self) -> tuple[Value, Value]:
-        """A scale that keeps a cloud's squares in range, and `[..., N, 1]` distances times it."""
+        """A scale that keeps a cloud's squares in range, and the scaled distances `[..., N, 1]`."""
         largest = op.ReduceMax(op.Abs(self.offsets), [-2, -1])
         scale = op.Where(op.Less(largest, constant(2.0**-450)), constant(2.0**600), constant(1.0))
         scale = op.Where(op.Greater(largest, constant(2.0**450)), constant(2.0**-600), scale)
@@ -74,7 +80,7 @@ def marked_normalize(
     scale, distances = clouds.scaled_distances()
     largest = op.Max(op.ReduceMax(distances, ROWS), constant(0.0))
     farthest = op.Equal(clouds.only(distances, -1.0), largest)
-    # ONNX leaves open what a maximum does with NaN.
+    # ONNX does not specify what a maximum does with NaN.
     largest = op.Where(op.IsNaN(op.ReduceSum(distances, ROWS)), constant(math.nan), largest)
     distance = op.Div(largest, scale)
     radius = _rounded_up(distance, clouds.dtype)

@@ -56,7 +56,8 @@ class Clouds:
 
     def for_each_row(self, column: Value) -> Value:
         shape = op.Concat(op.Shape(self.values, end=-1), constant([1], INT64), axis=0)
-        # Expand also stretches a 1 in `shape`, and Reshape refuses the column that this gives.
+        # Expand broadcasts both ways, so it accepts a column that is larger than `shape` where
+        # `shape` has a 1. Reshape then refuses such a column.
         return op.Reshape(expanded(column, shape), shape, allowzero=1)
 
     def only(self, values: Value, otherwise: float = 0.0) -> Value:
@@ -69,7 +70,7 @@ class Clouds:
         return op.ReduceMax(self.only(sizes), ROWS)
 
     def spread(self, row: Value) -> Value:
-        """A cloud's row broadcasts to its points as it is."""
+        """A cloud's result already broadcasts to the cloud's points, so nothing needs doing."""
         return row
 
     def result(self, row: Value, count: Value, fill: float | None, keepdim: bool, to: int) -> Value:
@@ -132,16 +133,16 @@ def mean(
 def _integer_bounds(
     points: Value, clouds: Clouds, keepdim: bool, fill: float
 ) -> tuple[Value, Value]:
-    """In int64, since float64 does not hold all of those."""
+    """The minima and maxima of integers, in int64, since float64 does not hold every int64."""
     values = op.Reshape(op.Cast(points, to=INT64), op.Shape(clouds.values), allowzero=1)
     is_empty = op.Equal(clouds.count, constant(0.0))
 
-    def end(reduce: Callable[..., Value], neutral: int) -> Value:
+    def extreme(reduce: Callable[..., Value], neutral: int) -> Value:
         kept = values if clouds.kept is None else op.Where(clouds.kept, values, whole(neutral))
         row = op.Where(is_empty, filler(fill, INT64), reduce(kept, ROWS))
         return clouds.shaped(row, keepdim, points.dtype)
 
-    return end(op.ReduceMin, 2**63 - 1), end(op.ReduceMax, -(2**63))
+    return extreme(op.ReduceMin, 2**63 - 1), extreme(op.ReduceMax, -(2**63))
 
 
 def bounds(
@@ -155,12 +156,12 @@ def bounds(
     clouds = Clouds(points, lengths, mask, skip_nonfinite)
     if not points.dtype.is_floating_point():
         return _integer_bounds(points, clouds, keepdim, fill or 0)
-    # ONNX leaves open what a minimum does with NaN.
+    # ONNX does not specify what a minimum or maximum does with NaN.
     has_nan = op.Greater(_count(op.IsNaN(clouds.only(clouds.values)), ROWS), constant(0.0))
 
-    def end(reduce: Callable[..., Value], neutral: float) -> Value:
+    def extreme(reduce: Callable[..., Value], neutral: float) -> Value:
         row = reduce(clouds.only(clouds.values, neutral), ROWS)
         row = op.Where(has_nan, constant(math.nan), row)
         return clouds.result(row, clouds.count, fill, keepdim, points.dtype)
 
-    return end(op.ReduceMin, math.inf), end(op.ReduceMax, -math.inf)
+    return extreme(op.ReduceMin, math.inf), extreme(op.ReduceMax, -math.inf)

@@ -6,12 +6,12 @@ from onnxscript import ir
 
 from torch_reduce.onnx._clouds import Clouds
 from torch_reduce.onnx._graph import DOUBLE, Value, constant, op, result_type, transposed
-from torch_reduce.onnx._grouping import Grouping, Listed, grouping_of
+from torch_reduce.onnx._grouping import Grouping, Indexed, grouping_of
 from torch_reduce.onnx._weights import Rows, over_largest, reliability_divisor, scaled
 
 
 class _Moments:
-    """All of a covariance but its sums of products, for clouds or groups."""
+    """Everything that a covariance needs except its sums of products, for clouds or groups."""
 
     def __init__(
         self, rows: Rows, values: Value, factors: Value, weights: Value, correction: int
@@ -28,7 +28,7 @@ class _Moments:
         self.offsets = op.Sub(values, rows.spread(self.mean))
 
     def finished(self, products: Value, fill: float | None) -> tuple[Value, Value]:
-        """The mean and the matrix, from sums of products that have one dimension more."""
+        """The mean and the matrix. `products` has one more dimension than the mean."""
         filler = constant(math.nan if fill is None else float(fill))
         is_empty = op.Equal(self.total, constant(0.0))
         divisor = op.Unsqueeze(op.Where(is_empty, self.total, self.divisor), [-1])
@@ -78,21 +78,23 @@ def of_groups(
     dtype: int | None = None,
 ) -> tuple[Value, Value]:
     matrix = op.Unsqueeze(x, [-1]) if len(x.shape) == 1 else x
-    rows = Listed(matrix, DOUBLE, index, num_groups, ptr, order, rank=2)
+    rows = Indexed(matrix, DOUBLE, index, num_groups, ptr, order, rank=2)
     factors = rows.for_each_value(constant([1.0])) if weights is None else rows.factors(weights)
     moments = _Moments(rows, rows.values, factors, weights, correction)
     weighted = op.Mul(moments.offsets, moments.factors)
     terms = op.Mul(op.Unsqueeze(weighted, [-1]), op.Unsqueeze(moments.offsets, [-2]))
-    products = Listed(terms, DOUBLE, rows.index, rows.count, rank=3).total(terms)
+    products = Indexed(terms, DOUBLE, rows.index, rows.count, rank=3).total(terms)
     return _shaped(x, moments.finished(products, fill), dtype)
 
 
 def _times_matrix(rows: Grouping, offsets: Value, matrix: Value, shift: Value) -> Value:
     """Each row of `offsets` times its group's matrix, plus its group's shift."""
-    if isinstance(rows, Listed):
+    if isinstance(rows, Indexed):
         columns = op.Expand(op.Unsqueeze(offsets, [-1]), op.Shape(offsets, start=1))
-        own = Listed(columns, DOUBLE, rows.index, rows.count, rank=3)
-        moved = op.ReduceSum(op.Mul(own.values, own.spread(matrix)), [-2], keepdims=0)
+        matrix_rows = Indexed(columns, DOUBLE, rows.index, rows.count, rank=3)
+        moved = op.ReduceSum(
+            op.Mul(matrix_rows.values, matrix_rows.spread(matrix)), [-2], keepdims=0
+        )
     else:
         moved = op.MatMul(offsets, matrix)
     return moved if shift is None else op.Add(moved, rows.spread(shift))

@@ -1,6 +1,7 @@
-"""The private operators in standard ONNX operators, for models that take a gradient, as of forces.
+"""The private operators in standard ONNX operators.
 
-csrc/ops/private_operators.h says what each one means.
+They occur in models that take a gradient, such as forces from an energy.
+csrc/ops/private_operators.h says what each operator means.
 """
 
 import math
@@ -121,7 +122,7 @@ def extremes(
     dtype: int | None,
     first: bool,
 ) -> tuple[Value, Value, Value]:
-    """Whatever would read the ties or their counts is refused, so they are only stand-ins."""
+    """The ties and their counts are placeholders, since every rule that would read them refuses."""
     if first:
         index, ptr = index_and_ptr(form, entries)
         values, indices = groups.extreme(reduce, x, index, num_groups, ptr, order, fill)

@@ -1,4 +1,4 @@
-"""What the ONNX rules build their graphs from (opset 18)."""
+"""The constants, types and helpers from which the ONNX rules build their graphs (opset 18)."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def whole(number: int | list[int]) -> Value:
 
 
 def size(number: Value) -> Value:
-    """A size, which may be symbolic, as a list of one."""
+    """A size, which may be symbolic, as an int64 tensor of shape [1]."""
     return whole([number]) if isinstance(number, int) else op.Reshape(number, [1])
 
 
@@ -27,7 +27,11 @@ def filler(fill: float, working: ir.DataType) -> Value:
 
 
 def expanded(values: Value, shape: Value) -> Value:
-    """onnxruntime's optimiser drops an Expand from a size of 1 to 0, unless it adds a dimension."""
+    """`values` broadcast to `shape`.
+
+    onnxruntime's optimiser drops an Expand from a size of 1 to 0, unless the Expand also adds a
+    dimension. So this adds a dimension, and removes it again.
+    """
     return op.Squeeze(op.Expand(values, op.Concat(whole([1]), shape, axis=0)), [0])
 
 
@@ -36,6 +40,7 @@ def transposed(matrices: Value, rank: int) -> Value:
 
 
 def result_type(x: Value, dtype: int | None, adds: bool = False) -> ir.DataType:
+    """The result's dtype. The exporter may pass -1 for None. Integer sums (`adds`) are int64."""
     if dtype is not None and dtype >= 0:
         return ir.DataType(dtype)
     return INT64 if adds and not x.dtype.is_floating_point() else x.dtype

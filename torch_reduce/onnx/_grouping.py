@@ -31,7 +31,11 @@ def negatives_to(last: Value, index: Value) -> Value:
 
 
 def _index_of_segments(ptr: Value, rows: Value) -> Value:
-    """A row's group is the number of offsets at or before it, less one, or else -1."""
+    """Turns offsets into an index.
+
+    A row's group is the number of offsets at or before the row, less one. A row before the first
+    offset, or from the last offset on, gets -1.
+    """
     one = whole(1)
     blank = op.Expand(whole(0), op.Add(rows, one))
     marks = op.ScatterElements(blank, ptr, op.Expand(one, op.Shape(ptr)), reduction="add")
@@ -40,29 +44,29 @@ def _index_of_segments(ptr: Value, rows: Value) -> Value:
 
 
 class Grouping(ABC):
-    """`values` are the rows that are reduced, in the `working` type."""
+    """Rows and their groups. `values` holds the rows that are reduced, in the `working` dtype."""
 
     def __init__(self, rows: Value, rank: int, working: ir.DataType) -> None:
         self.values, self.rank, self.working = op.Cast(rows, to=working), rank, working
 
     @abstractmethod
     def combine(self, terms: Value, how: str, start: Value) -> Value:
-        """Each group's "add", "min" or "max"."""
+        """Reduces each group's `terms`, beginning with `start`. `how` is "add", "min" or "max"."""
 
     @abstractmethod
     def spread(self, groups: Value) -> Value:
-        """Each row's group's entry. A row of no group gets anything."""
+        """For each row, its group's entry of `groups`. A row of no group gets any value."""
 
     @abstractmethod
     def only(self, terms: Value) -> Value:
-        """Zeros for the rows of no group."""
+        """`terms`, with zeros in the rows of no group."""
 
     def by_source(self, terms: Value) -> Value:
         """For each source row, the sum of the `terms` of the members that read it."""
         return terms
 
     def for_each_value(self, values: Value, rank: int = 1) -> Value:
-        """Lines `values` up from the left."""
+        """Broadcasts `values`, which has `rank` dimensions, to the rows, aligned at the left."""
         if rank < self.rank:
             values = op.Unsqueeze(values, list(range(rank, self.rank)))
         return expanded(values, op.Shape(self.values))
@@ -79,16 +83,16 @@ class Grouping(ABC):
     def sizes(self) -> Value:
         return self.total(op.Expand(constant(1, self.working), op.Shape(self.values)))
 
-    def end(self, how: str) -> Value:
+    def extreme(self, how: str) -> Value:
         is_float = self.working == DOUBLE
         lowest, highest = (-math.inf, math.inf) if is_float else (-(2**63), 2**63 - 1)
         start = constant(highest if how == "min" else lowest, self.working)
-        ends = self.combine(self.values, how, start)
+        extremes = self.combine(self.values, how, start)
         if not is_float:
-            return ends
-        # ONNX leaves open what a minimum does with NaN.
+            return extremes
+        # ONNX does not specify what a minimum or maximum does with NaN.
         nans = self.total(op.Cast(op.IsNaN(self.values), to=DOUBLE))
-        return op.Where(op.Greater(nans, constant(0.0)), constant(math.nan), ends)
+        return op.Where(op.Greater(nans, constant(0.0)), constant(math.nan), extremes)
 
     def result(self, groups: Value, sizes: Value, fill: Value, to: ir.DataType) -> Value:
         return op.Cast(op.Where(op.Equal(sizes, constant(0, self.working)), fill, groups), to=to)
@@ -105,15 +109,16 @@ class Grouping(ABC):
             factors = scaled(self, factors) if reduce == "mean" else factors
             terms = op.Mul(terms, factors)
             sizes = self.total(factors) if reduce == "mean" else sizes
-        rows = self.end(reduce) if reduce in ("min", "max") else self.total(terms)
+        rows = self.extreme(reduce) if reduce in ("min", "max") else self.total(terms)
         rows = op.Div(rows, sizes) if reduce == "mean" else rows
         return self.result(rows, sizes, filler(fill, self.working), to)
 
 
-class Listed(Grouping):
-    """The rows of `x[order]`, by `index` or `ptr`. The graph checks all three lists.
+class Indexed(Grouping):
+    """The rows of `x[order]`, grouped by `index` or `ptr`. The graph checks all three lists.
 
-    `index` is negative for the rows that are left out, and `slots` has an extra last group there.
+    `self.index` is negative for the rows that are left out. `self.slots` is the same index, but
+    sends those rows to an extra last group.
     """
 
     def __init__(
@@ -145,7 +150,8 @@ class Listed(Grouping):
         """Turns `values` from source rows into members. A member of no group reads zeros."""
         is_kept = op.GreaterOrEqual(self.index, whole(0))
         zero = zero_for_good_order(order, self.source_rows, None if checks_unread else is_kept)
-        # The check joins both lists, as a gradient reads only the shape of the gathered rows.
+        # The check's 0 is added to both lists. A gradient reads only the shape of the gathered
+        # rows, so a check on `order` alone could be dropped as unused.
         self.index = op.Add(self.index, zero)
         self.order = op.Add(op.Where(is_kept, order, whole(-1)), zero)
         places = negatives_to(self.source_rows, self.order)
@@ -157,7 +163,7 @@ class Listed(Grouping):
     def by_source(self, terms: Value) -> Value:
         if self.order is None:
             return terms
-        return Listed(terms, DOUBLE, self.order, self.source_rows, rank=self.rank).total(terms)
+        return Indexed(terms, DOUBLE, self.order, self.source_rows, rank=self.rank).total(terms)
 
     def factors(self, weights: Value) -> Value:
         zero = op.Cast(zero_for_good_weights(weights, self.members), to=self.working)
@@ -179,7 +185,7 @@ class Listed(Grouping):
 
 
 class Padded(Grouping):
-    """Clouds `[..., N, C]`, with a mask `[..., N]` or none."""
+    """Clouds `[..., N, C]`, with a mask `[..., N]` or None."""
 
     def __init__(self, points: Value, rank: int, mask: Value) -> None:
         super().__init__(points, rank, DOUBLE)
@@ -209,4 +215,4 @@ def grouping_of(
     if form == CLOUDS:
         return Padded(x, rank or len(x.shape), entries)
     index, ptr = index_and_ptr(form, entries)
-    return Listed(x, DOUBLE, index, num_groups, ptr, order, rank)
+    return Indexed(x, DOUBLE, index, num_groups, ptr, order, rank)

@@ -12,7 +12,7 @@ from torch_reduce.onnx._graph import (
     whole,
     working_type,
 )
-from torch_reduce.onnx._grouping import Listed, negatives_to
+from torch_reduce.onnx._grouping import Indexed, negatives_to
 
 
 def segment(
@@ -25,7 +25,7 @@ def segment(
     weights: Value = None,
 ) -> Value:
     result = result_type(x, dtype, reduce in ("sum", "add"))
-    groups = Listed(x, working_type(result), None, None, ptr, order)
+    groups = Indexed(x, working_type(result), None, None, ptr, order)
     return groups.reduced(reduce, fill, weights, result)
 
 
@@ -40,31 +40,33 @@ def scatter(
     weights: Value = None,
 ) -> Value:
     result = result_type(x, dtype, reduce in ("sum", "add"))
-    groups = Listed(x, working_type(result), index, num_groups, None, order)
+    groups = Indexed(x, working_type(result), index, num_groups, None, order)
     return groups.reduced(reduce, fill, weights, result)
 
 
 def extreme(
     how: str, x: Value, index: Value, num_groups: Value, ptr: Value, order: Value, fill: float
 ) -> tuple[Value, Value]:
-    groups = Listed(x, working_type(x.dtype), index, num_groups, ptr, order)
-    ends, sizes = groups.end(how), groups.sizes()
+    groups = Indexed(x, working_type(x.dtype), index, num_groups, ptr, order)
+    extremes, sizes = groups.extreme(how), groups.sizes()
     rows = op.Squeeze(op.Shape(x, end=1))
     numbers = op.Range(whole(0), rows, whole(1)) if order is None else op.Cast(order, to=INT64)
-    # The lowest key wins: a row's number, plus a multiple of `rows` for each thing against it.
+    # The arg-extreme is the tie with the lowest key. A key is the source row's number, plus `rows`
+    # if the value is positive in a minimum or negative in a maximum. So a minimum prefers -0 to +0,
+    # and a maximum prefers +0.
     keys = groups.for_each_value(numbers)
-    holds = op.Equal(groups.values, groups.spread(ends))
+    is_tie = op.Equal(groups.values, groups.spread(extremes))
     if groups.working == DOUBLE:
-        holds = op.Or(holds, op.IsNaN(groups.values))
+        is_tie = op.Or(is_tie, op.IsNaN(groups.values))
         # Only a reciprocal tells the two zeros apart.
-        loses = op.Greater if how == "min" else op.Less
-        is_other_zero = loses(op.Div(constant(1.0), groups.values), constant(0.0))
+        has_losing_sign = op.Greater if how == "min" else op.Less
+        is_other_zero = has_losing_sign(op.Div(constant(1.0), groups.values), constant(0.0))
         keys = op.Where(is_other_zero, op.Add(keys, rows), keys)
     never = whole(2**63 - 1)
-    lowest = groups.combine(op.Where(holds, keys, never), "min", never)
+    lowest = groups.combine(op.Where(is_tie, keys, never), "min", never)
     indices = op.Where(op.Less(lowest, rows), lowest, op.Sub(lowest, rows))
     return (
-        groups.result(ends, sizes, filler(fill, groups.working), x.dtype),
+        groups.result(extremes, sizes, filler(fill, groups.working), x.dtype),
         groups.result(indices, sizes, whole(-1), INT64),
     )
 
@@ -94,18 +96,19 @@ def group_max(
 def group_softmax(
     x: Value, index: Value = None, num_groups: Value = None, ptr: Value = None
 ) -> Value:
-    groups = Listed(x, DOUBLE, index, num_groups, ptr)
-    powers = op.Exp(op.Sub(groups.values, groups.spread(groups.end("max"))))
+    groups = Indexed(x, DOUBLE, index, num_groups, ptr)
+    powers = op.Exp(op.Sub(groups.values, groups.spread(groups.extreme("max"))))
     shares = op.Div(powers, groups.spread(groups.total(powers)))
     return op.Cast(groups.only(shares), to=x.dtype)
 
 
 def group(index: Value, num_groups: Value) -> tuple[Value, Value]:
-    groups = Listed(index, INT64, index, num_groups)
-    # TopK puts the lower of two tied rows first.
+    groups = Indexed(index, INT64, index, num_groups)
+    # Of two rows with equal values, TopK puts the lower row first, so this sort is stable.
     _, order = op.TopK(groups.slots, op.Shape(index), largest=0)
-    # With the extra group no list is empty, so no optimiser can part the offsets from the check.
-    slots = Listed(index, INT64, groups.slots, op.Add(groups.count, whole(1)))
+    # With the extra group, the list of counts is never empty. So no optimiser can make the offsets
+    # independent of the check of `index`.
+    slots = Indexed(index, INT64, groups.slots, op.Add(groups.count, whole(1)))
     return order, op.CumSum(slots.sizes(), whole(0), exclusive=1)
 
 

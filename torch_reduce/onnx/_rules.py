@@ -1,4 +1,8 @@
-"""Each operator's ONNX rule, or its refusal."""
+"""The table of each operator's ONNX rule, or of its refusal.
+
+torch's exporter passes a rule the schema's positional arguments by position, and its keyword-only
+arguments by name.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""The scale of weights, and a covariance's divisor, in standard ONNX operators."""
+"""The scaling of weights, and a covariance's divisor, in standard ONNX operators."""
 
 import math
 from typing import Protocol
@@ -17,15 +17,22 @@ class Rows(Protocol):
 
 
 def scaled(rows: Rows, weights: Value) -> Value:
-    """Over a power of two near each group's largest, so that their scale overflows no product."""
+    """The weights divided by a power of two near their group's largest magnitude.
+
+    A product with such a weight cannot overflow merely because all the weights are large.
+    """
     exponent = op.Div(op.Log(rows.largest(op.Abs(weights))), constant(math.log(2)))
     exponent = op.Min(op.Max(op.Add(exponent, constant(1.0)), constant(-1022.0)), constant(1023.0))
-    unit = op.Pow(constant(2.0), op.Cast(op.Cast(exponent, to=INT64), to=DOUBLE))
-    return op.Div(weights, rows.spread(unit))
+    scale = op.Pow(constant(2.0), op.Cast(op.Cast(exponent, to=INT64), to=DOUBLE))
+    return op.Div(weights, rows.spread(scale))
 
 
 def over_largest(rows: Rows, weights: Value) -> Value:
-    """A point with nearly all the weight then has an exact product, and so no false offset."""
+    """The weights divided by their group's largest magnitude.
+
+    A point with nearly all the weight then has a weight of 1 or -1 and an exact product, so
+    rounding that product gives it no false offset from the mean.
+    """
     return op.Div(weights, rows.spread(rows.largest(op.Abs(weights))))
 
 

@@ -1,7 +1,8 @@
-"""The code that PyG's functions run under the patch. Each has the parameters of its namesake.
+"""The code that PyG's functions run under the patch.
 
-It runs with the globals of PyG's module, to which `patch.py` adds `_torch_reduce` and PyG's own
-functions, as `_unpatched_*`.
+Each function has the parameters of PyG's function of the same name, and runs with the globals of
+PyG's module. `patch.py` adds `_torch_reduce` to those globals, and keeps PyG's original functions
+as `_unpatched_*`.
 """
 
 from __future__ import annotations
@@ -82,7 +83,8 @@ class MessagePassing:
     def _lift(self, src: Tensor, edge_index: Tensor | SparseTensor, dim: int) -> Tensor:
         if _torch_reduce.is_edge_list(edge_index):
             return self._unpatched_lift(src, edge_index, dim)
-        # For a sparse matrix PyG gathers by itself, so it is given only the rows' numbers.
+        # For a sparse matrix, PyG's `_lift` gathers without `_index_select`. So PyG gathers only
+        # the row numbers, and `_index_select` then gathers the features.
         rows = self._unpatched_lift(_torch_reduce.row_numbers(src, self.node_dim), edge_index, dim)
         return self._index_select(src, rows.flatten())
 

@@ -1,7 +1,7 @@
-"""Our operators under PyG's conventions. A result of None leaves the call to PyG's own function.
+"""Our operators under PyG's conventions.
 
-Everything here compiles with TorchScript, and asks nothing about a size that a compiler may not
-know.
+A result of None leaves the call to PyG's original function. Everything here compiles with
+TorchScript, and never branches on a size that a compiler may not know.
 """
 
 import functools
@@ -23,13 +23,16 @@ from torch_reduce.groups import count_groups
 Arguments = ParamSpec("Arguments")
 HAS_CUDA = bool(build_record()["cuda"])
 # Other subclasses, such as DTensor and PyG's HashTensor, have rules for torch's operators alone.
-PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+SUPPORTED_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
 def _unless_refused(
     function: Callable[Arguments, Tensor | None],
 ) -> Callable[Arguments, Tensor | None]:
-    """In eager mode, what an operator's checks refuse is left to PyG, whose error users know."""
+    """Makes `function` return None in eager mode if an operator refuses its arguments.
+
+    PyG then gets the call, and raises the error that its users know.
+    """
 
     @functools.wraps(function)
     def attempt(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensor | None:
@@ -47,18 +50,22 @@ def _unless_refused(
 
 
 @torch.jit.unused
-def _is_plain_call(src: Any) -> bool:
-    """Traces and ONNX files keep PyG's own operators, so they load without torch_reduce."""
+def _is_supported_call(src: Any) -> bool:
+    """Whether the type of `src` is supported, and no trace or ONNX export is being recorded.
+
+    Traces and ONNX files keep PyG's operators, so that they load without torch_reduce.
+    """
     is_recorded = torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()
-    return type(src) in PLAIN_TYPES and not is_recorded
+    return type(src) in SUPPORTED_TYPES and not is_recorded
 
 
 def _takes_features(src: Tensor, dim: int, has_cuda: bool = HAS_CUDA) -> bool:
-    """TorchScript reads no global, but does read a default.
+    """Whether our operators can reduce or gather `src` along `dim`.
 
-    Integers are left to PyG, since torch's results for them are already the same in any order.
+    `has_cuda` is a parameter because TorchScript reads a default value but not a global. Integers
+    are left to PyG, since torch's results for them are already the same in any order.
     """
-    if not torch.jit.is_scripting() and not _is_plain_call(src):
+    if not torch.jit.is_scripting() and not _is_supported_call(src):
         return False
     return (
         src.dtype in [torch.float32, torch.float16, torch.bfloat16, torch.float64]
@@ -70,7 +77,7 @@ def _takes_features(src: Tensor, dim: int, has_cuda: bool = HAS_CUDA) -> bool:
 
 
 def _takes(src: Tensor, rows: Tensor, dim: int) -> bool:
-    """`rows` is an index or a ptr."""
+    """Whether our operators take both `src` and `rows`, which is an index or a ptr."""
     return (
         _takes_features(src, dim)
         and isinstance(rows, Tensor)
@@ -87,10 +94,12 @@ def _reduction(name: str) -> str | None:
 
 
 def _as_rows(src: Tensor, index: Tensor, dim: int, size: int) -> tuple[Tensor, Tensor, int]:
-    """`src`, an index with entries below `size`, and that size, for work on the first dimension.
+    """Rearranges `src` and `index` so that the operators can work along the first dimension.
 
-    Where rows follow `dim`, a batch of graphs becomes one graph, so that no feature is moved. An
-    entry out of range then still is so in the last graph.
+    Gives the rows, their index, and the number that replaces `size` as the limit of its entries. If
+    `src` has dimensions both before and after `dim`, it is a batch of graphs. The batch becomes one
+    graph, so that no feature is moved. An entry that was out of range is then still out of range in
+    the last graph, so the operator still refuses it.
     """
     if dim == 0:
         return src, index, size
@@ -141,7 +150,7 @@ def scatter(
 
 
 def segment(src: Tensor, ptr: Tensor, reduce: str) -> Tensor | None:
-    """A bad ptr is not left to PyG, which would follow it out of bounds."""
+    """Not under `_unless_refused`, since PyG would follow a bad ptr and read out of bounds."""
     reduction = _reduction(reduce)
     if reduction is None or not _takes(src, ptr, 0):
         return None
@@ -158,19 +167,23 @@ def segment(src: Tensor, ptr: Tensor, reduce: str) -> Tensor | None:
     else:
         return None
     if reduction in ["min", "max"] and not with_torch_scatter:
-        # That is how PyG clears its empty groups, and masked features may rely on it.
+        # PyG clears its empty groups by replacing every infinity with 0, and models that mask
+        # features with infinities may rely on that.
         return out.masked_fill(out.isinf(), 0)
     return out
 
 
 def _softmax_type(src: Tensor) -> Tensor:
-    """CUDA's autocast gives PyG's exponentials, and so its result, in float32."""
+    """`src` in the dtype of PyG's softmax. CUDA's autocast runs PyG's exponentials in float32."""
     widens = src.is_cuda and src.element_size() == 2 and torch.is_autocast_enabled()
     return src.float() if widens else src
 
 
 def _segment_softmax(src: Tensor, ptr: Tensor) -> Tensor:
-    """With a ptr, PyG refuses rows of no group, and gives 0 to a group that is all -inf."""
+    """The softmax by a ptr. Like PyG's, it refuses rows of no group.
+
+    A group that is all -inf gives 0, as in PyG.
+    """
     bad_unless_covering = torch.where(ptr[-1] - ptr[0] == src.size(0), ptr, -1)
     lowest_for_masked = torch.nan_to_num(src, math.nan, math.inf)
     out = torch.ops.reduce.group_softmax(lowest_for_masked, None, None, bad_unless_covering)
@@ -216,7 +229,7 @@ def is_half(x: Tensor) -> bool:
 
 
 def traced_size(index: Tensor, dim_size: int | None) -> int | None:
-    """PyG's own default for `dim_size` is a constant in a trace."""
+    """`dim_size`, with a traced default in a trace, where PyG's default would be a constant."""
     if not torch.jit.is_scripting() and torch.jit.is_tracing():
         return count_groups(index, dim_size)
     return dim_size

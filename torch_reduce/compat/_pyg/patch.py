@@ -1,7 +1,8 @@
 """Applies and undoes the patch of PyG.
 
-PyG's function objects stay, and only their code is replaced. So every reference to them follows,
-whenever it was taken and wherever it is kept, and a pickle holds nothing of ours.
+PyG's function objects stay, and only their code is replaced. So the patch acts through every
+reference to those functions, whenever it was taken and wherever it is kept, and a pickle holds
+nothing of torch_reduce.
 """
 
 import importlib
@@ -17,7 +18,7 @@ from typing import Any
 from torch_reduce.compat._pyg import bodies
 
 OLDEST = (2, 7)
-# The global through which the bodies reach our operators.
+# The name of the global through which the code in bodies.py calls operators.py.
 OPERATORS = "_torch_reduce"
 # The functions that are replaced, and the modules of PyG's that define them.
 FUNCTIONS = {
@@ -31,32 +32,34 @@ class Replacement:
     owner: Any  # a module or class of PyG's
     function: FunctionType
     body: FunctionType
-    own_code: CodeType
+    original_code: CodeType
 
     @property
-    def spare_name(self) -> str:
-        """Under this name the body finds PyG's own function, on the owner."""
+    def unpatched_name(self) -> str:
+        """The attribute of `owner` under which the body finds PyG's original function."""
         return f"_unpatched_{self.body.__name__.lstrip('_')}"
 
     def apply(self, operators: Any) -> None:
-        function, name = self.function, self.spare_name
-        spare = FunctionType(self.own_code, function.__globals__, name, function.__defaults__)
-        spare.__annotations__ = function.__annotations__
-        setattr(self.owner, name, spare)
+        function, name = self.function, self.unpatched_name
+        unpatched = FunctionType(
+            self.original_code, function.__globals__, name, function.__defaults__
+        )
+        unpatched.__annotations__ = function.__annotations__
+        setattr(self.owner, name, unpatched)
         function.__globals__[OPERATORS] = operators
         function.__code__ = self.body.__code__
 
     def undo(self) -> None:
-        self.function.__code__ = self.own_code
+        self.function.__code__ = self.original_code
         self.function.__globals__.pop(OPERATORS, None)
-        delattr(self.owner, self.spare_name)
+        delattr(self.owner, self.unpatched_name)
 
 
 def _import_pyg() -> Any:
     needed = "patch_pyg() needs torch_geometric {}.{} or later".format(*OLDEST)
     try:
         pyg = importlib.import_module("torch_geometric")
-    except Exception as error:  # With a torch that is too new for it, the error is another.
+    except Exception as error:  # With a torch that is too new for PyG, the error is no ImportError.
         raise ImportError(f"{needed}, but cannot import it: {error}") from error
     if tuple(map(int, re.findall(r"\d+", pyg.__version__)[:2])) < OLDEST:
         raise ImportError(f"{needed}, but this is {pyg.__version__}. Nothing was patched.")
@@ -81,10 +84,10 @@ def _replacement(pyg: Any, owner: Any, body: FunctionType) -> Replacement:
     name = f"{owner.__name__}.{body.__name__}"
     home = owner.__module__ if isinstance(owner, type) else owner.__name__
     _expect(pyg, function is not None, f"{name} is missing")
-    is_plain = isinstance(function, FunctionType) and not function.__closure__
+    is_unwrapped = isinstance(function, FunctionType) and not function.__closure__
     _expect(
         pyg,
-        is_plain and function.__globals__["__name__"] == home,
+        is_unwrapped and function.__globals__["__name__"] == home,
         f"{name} has been wrapped or replaced",
     )
     found, known = _parameters(function), _parameters(body)
@@ -124,7 +127,7 @@ def _gather_replacements(pyg: Any) -> list[Replacement]:
         pyg,
         template.is_file()
         and "self._index_select(" in template.read_text(encoding="utf-8")
-        and "_index_select" in lift.own_code.co_names,
+        and "_index_select" in lift.original_code.co_names,
         "its layers do not gather with MessagePassing._index_select",
     )
     return [select, lift]
@@ -140,7 +143,10 @@ def _checked_replacements() -> list[Replacement]:
 
 
 def _forget_scripted_code() -> None:
-    """TorchScript compiles each function and class once, and would go on using the other code."""
+    """Clears TorchScript's caches after the patch is applied or undone.
+
+    TorchScript compiles each function and class once, and would go on using the earlier code.
+    """
     getattr(sys.modules.get("torch.jit._state"), "_jit_caching_layer", {}).clear()
     classes = getattr(sys.modules.get("torch.jit._recursive"), "concrete_type_store", None)
     getattr(classes, "type_store", {}).clear()

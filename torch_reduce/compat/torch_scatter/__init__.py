@@ -37,7 +37,8 @@ from torch_reduce.compat.torch_scatter.segment_csr import (
     segment_sum_csr,
 )
 
-# That of the interface, since this is what its users compare.
+# This is the version of torch_scatter, not of torch_reduce, since callers compare it with
+# torch_scatter's releases.
 __version__ = "2.1.2"
 
 __all__ = [

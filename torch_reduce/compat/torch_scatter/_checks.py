@@ -39,7 +39,10 @@ def check_real(src: Tensor) -> None:
 
 
 def check_out(out: Tensor | None, src: Tensor, dim: int, size: int | None = None) -> None:
-    """`out` is like `src` but along `dim`, where it has `size` if that is given."""
+    """Checks that `out` has the dtype, device and shape of `src`, except along `dim`.
+
+    Along `dim`, `out` must have `size` entries if `size` is given.
+    """
     if out is None:
         return
     if out.dtype != src.dtype or out.device != src.device:
@@ -68,7 +71,7 @@ def last_dim(name: str, index: Tensor) -> int:
 
 
 def _whole_number(dim_size: Any) -> Any:
-    """Callers also pass `index.max() + 1`, or one of NumPy's integers."""
+    """`dim_size` as an integer. Callers also pass `index.max() + 1`, or a NumPy integer."""
     if isinstance(dim_size, (int, torch.SymInt)):
         return dim_size
     if isinstance(dim_size, Tensor) and dim_size.numel() == 1:
@@ -81,7 +84,8 @@ def _whole_number(dim_size: Any) -> Any:
 def checked_dim_size(dim_size: int) -> int:
     if not torch.jit.is_scripting():
         dim_size = _whole_number(dim_size)
-    # In a graph it may come from the data. The operators check it too.
+    # In a graph `dim_size` may depend on the data, and cannot be checked here. The operators check
+    # it too.
     if not torch.compiler.is_compiling() and surely(dim_size < 0):
         raise RuntimeError(f"dim_size must not be negative, but is {dim_size}")
     return dim_size

@@ -8,14 +8,14 @@ from torch_reduce.compat._strict import is_eager
 
 
 def can_read(entries: Tensor) -> bool:
-    """With no wait, and without fixing what a graph would record."""
+    """Whether Python may read `entries`: no wait for a GPU, and no graph to record the values."""
     if torch.jit.is_scripting():
         return entries.is_cpu
     return entries.is_cpu and is_eager(entries)
 
 
 def _highest(index: Tensor) -> int:
-    """Also refuses a negative entry, in the same pass."""
+    """The largest entry, or -1 for an empty index. The same pass refuses a negative entry."""
     if index.numel() == 0:
         return -1
     lowest, highest = torch.aminmax(index)
@@ -45,7 +45,7 @@ def is_outside(entries: Tensor, size: int) -> Tensor:
 
 
 def zero_if_good(indptr: Tensor, rows: int) -> Tensor:
-    """A 0, or an error if any list of `[B, G + 1]` offsets falls or leaves 0..rows.
+    """Gives 0, or fails if any row of the `[B, G + 1]` offsets decreases or leaves 0..rows.
 
     A graph drops a check whose result is unused, so the caller adds this 0 to what it computes.
     """

@@ -1,7 +1,8 @@
-"""Any `dim` and any layout of index, as the rows and the one list that the operators take.
+"""Turns any `dim` and any layout of index into the rows and the 1-D list that the operators take.
 
-The dimensions along which the index varies are flattened into rows, `dim` among them, and the
-others become columns. So an index that is only expanded costs what a 1-D one does.
+The dimensions along which the index varies, `dim` among them, are the row dimensions, and are
+flattened into rows. The other dimensions become columns. So an index that is only expanded costs as
+little as a 1-D index.
 """
 
 from typing import NamedTuple
@@ -32,10 +33,10 @@ class Grouping(NamedTuple):
     layout: Layout
     entries: Tensor  # each row's group or, if is_ptr, the groups' offsets
     is_ptr: bool
-    num_groups: int  # in all
-    num_results: int  # along dim
-    num_members: int  # along dim
-    is_unchecked: bool  # an index whose negative entries the operators must refuse
+    num_groups: int  # over all row dimensions
+    num_results: int  # the groups along dim
+    num_members: int  # the members along dim
+    is_unchecked: bool  # whether `entries` is an index whose negative entries must still be refused
 
 
 def _product(sizes: list[int]) -> int:
@@ -70,21 +71,25 @@ def as_members(rows: Tensor, grouping: Grouping) -> Tensor:
 
 
 def with_row_for_each_group(grouping: Grouping) -> Grouping:
-    """An index's grouping with more rows at its end: one for each group, in the groups' order."""
+    """A grouping by index, extended by one more row for each group, in the groups' order."""
     layout, entries, is_ptr, num_groups, num_results, num_members, is_unchecked = grouping
     entries = torch.cat([entries, torch.arange(num_groups, device=entries.device)])
     return Grouping(layout, entries, is_ptr, num_groups, num_results, num_members, is_unchecked)
 
 
 def along_rows(values: Tensor, rows: Tensor) -> Tensor:
-    """One value for each row, in a shape that broadcasts to `rows`."""
+    """`values`, which has one entry for each row, in a shape that broadcasts to `rows`."""
     for _ in range(rows.dim() - 1):
         values = values.unsqueeze(-1)
     return values
 
 
 def positions_along_dim(rows: Tensor, grouping: Grouping) -> Tensor:
-    """Each group's row numbers as positions. The row past the last gives the one past the last."""
+    """Turns the row numbers of each group's arg-extremes into positions along `dim`.
+
+    The row number past the last row, which marks an empty group, becomes the position past the last
+    position.
+    """
     layout, members = grouping.layout, grouping.num_members
     if len(layout.row_dims) == 1:
         return rows
@@ -97,7 +102,11 @@ def positions_along_dim(rows: Tensor, grouping: Grouping) -> Tensor:
 
 
 def _has_wide_batches(src: Tensor, dim: int) -> bool:
-    """Whether a key for each row of each batch costs less than copying `src` and the result."""
+    """Whether the dimensions before `dim` should be row dimensions even if the index repeats.
+
+    With wide rows, an index entry for each row of each batch costs less than the copies of `src`
+    and of the result that moving `dim` to the front would need.
+    """
     if dim == 0:
         return False
     columns = _product(list(src.shape[dim + 1 :]))
@@ -108,7 +117,10 @@ def _has_wide_batches(src: Tensor, dim: int) -> bool:
 def _varying_part(
     src: Tensor, name: str, index: Tensor, dim: int, keeps_batches: bool
 ) -> tuple[Tensor, Layout]:
-    """`index` with the row dimensions only. `keeps_batches` counts all before `dim` among them."""
+    """`index` with only its row dimensions, and their layout.
+
+    With `keeps_batches`, every dimension before `dim` whose size is not 1 is a row dimension.
+    """
     layout = Layout(dim, [dim], [], [])
     if index.dim() == 1 and not keeps_batches:
         return index, layout
@@ -137,10 +149,11 @@ def _varying_part(
     return part, layout
 
 
-def _indexed(index: Tensor, layout: Layout, size: int | None) -> Grouping:
+def _grouping_of_index(index: Tensor, layout: Layout, size: int | None) -> Grouping:
     members, is_list = index.size(len(layout.before)), len(layout.row_dims) == 1
     is_checked = False
-    # An eager operator checks a list in passing. A script's message would be less clear.
+    # In eager mode the operator checks a 1-D index as it runs. Under TorchScript the check is made
+    # here, since the operator's message would be less clear.
     if size is None or not is_list or torch.jit.is_scripting():
         size, is_checked = checked_index(index, size)
     if is_list:
@@ -151,29 +164,30 @@ def _indexed(index: Tensor, layout: Layout, size: int | None) -> Grouping:
     starts = torch.arange(outer, device=index.device).view(outer, 1, 1) * (size * inner)
     entries = torch.add(starts + torch.arange(inner, device=index.device), index, alpha=inner)
     if not is_checked:
-        # Left as it is, an entry past one column's end would name a group of another.
+        # An entry that is out of range could name a group of another batch or column. Moving it
+        # past the last group makes the operator refuse it.
         entries = entries.masked_fill_(is_outside(index, size), total)
     return Grouping(layout, entries.flatten(), False, total, size, members, False)
 
 
-def _offset(indptr: Tensor, layout: Layout, members: int) -> Grouping:
-    """By each row's group, which is -1 outside the offsets."""
+def _grouping_of_offsets(indptr: Tensor, layout: Layout, members: int) -> Grouping:
+    """Turns a batch of offsets into an index. A row outside the offsets gets the entry -1."""
     batches, size = _product(layout.before), indptr.size(-1) - 1
     total = batches * size
     indptr = indptr.reshape(batches, size + 1).contiguous()
     positions = torch.arange(members, device=indptr.device).repeat(batches, 1)
-    own = torch.searchsorted(indptr, positions, right=True) - 1
+    group_in_batch = torch.searchsorted(indptr, positions, right=True) - 1
     starts = torch.arange(batches, device=indptr.device).unsqueeze(1) * size
     starts = starts + zero_if_good(indptr, members)
-    entries = (starts + own).masked_fill_(is_outside(own, size), -1)
+    entries = (starts + group_in_batch).masked_fill_(is_outside(group_in_batch, size), -1)
     return Grouping(layout, entries.flatten(), False, total, size, members, False)
 
 
-def _offsets_of(src: Tensor, indptr: Tensor, out: Tensor | None) -> tuple[Tensor, Layout]:
+def _checked_offsets(src: Tensor, indptr: Tensor, out: Tensor | None) -> tuple[Tensor, Layout]:
     check_arguments(src, "indptr", indptr, out)
     dim = last_dim("indptr", indptr)
     indptr, layout = _varying_part(src, "indptr", indptr, dim, keeps_batches=False)
-    if indptr.size(-1) == 0:  # It means no groups, as one offset does.
+    if indptr.size(-1) == 0:  # An empty `indptr` means no groups, as a single offset does.
         indptr = torch.nn.functional.pad(indptr, (1, 0))
     return indptr, layout
 
@@ -181,7 +195,7 @@ def _offsets_of(src: Tensor, indptr: Tensor, out: Tensor | None) -> tuple[Tensor
 def by_index(
     src: Tensor, index: Tensor, dim: int | None, out: Tensor | None, dim_size: int | None
 ) -> Grouping:
-    """To reduce `src` along `dim` or, without one, along the last dimension of `index`."""
+    """The grouping that reduces `src` along `dim`, or else along the last dimension of `index`."""
     check_arguments(src, "index", index, out)
     dim = last_dim("index", index) if dim is None else counted_from_left(dim, src)
     index, layout = _varying_part(src, "index", index, dim, _has_wide_batches(src, dim))
@@ -195,34 +209,37 @@ def by_index(
         index = index.expand(layout.before + [members] + layout.after)  # noqa: RUF005
     if out is not None:
         check_out(out, src, dim)
-        return _indexed(index, layout, out.size(dim))
+        return _grouping_of_index(index, layout, out.size(dim))
     if dim_size is not None:
         dim_size = checked_dim_size(dim_size)
-    return _indexed(index, layout, dim_size)
+    return _grouping_of_index(index, layout, dim_size)
 
 
 def by_indptr(src: Tensor, indptr: Tensor, out: Tensor | None) -> Grouping:
-    """To reduce `src` along the last dimension of `indptr`."""
-    indptr, layout = _offsets_of(src, indptr, out)
+    """The grouping that reduces `src` along the last dimension of `indptr`."""
+    indptr, layout = _checked_offsets(src, indptr, out)
     size, members = indptr.size(-1) - 1, src.size(layout.dim)
     check_out(out, src, layout.dim, size)
     if indptr.dim() == 1:
         return Grouping(layout, indptr, True, size, size, members, False)
-    return _offset(indptr, layout, members)
+    return _grouping_of_offsets(indptr, layout, members)
 
 
 def from_index(src: Tensor, index: Tensor, out: Tensor | None) -> Grouping:
-    """To gather from `src`, which holds the groups."""
+    """The grouping that gathers by `index` from `src`, which holds the groups."""
     check_arguments(src, "index", index, out)
     dim = last_dim("index", index)
     check_out(out, src, dim, index.size(dim))
     index, layout = _varying_part(src, "index", index, dim, _has_wide_batches(src, dim))
-    return _indexed(index, layout, src.size(dim))
+    return _grouping_of_index(index, layout, src.size(dim))
 
 
 def from_indptr(src: Tensor, indptr: Tensor, out: Tensor | None) -> Grouping:
-    """To gather from `src`, which holds the groups. Without `out` it waits for the device."""
-    indptr, layout = _offsets_of(src, indptr, out)
+    """The grouping that gathers by `indptr` from `src`, which holds the groups.
+
+    Without `out`, the result's size is read from `indptr`, which waits for the device.
+    """
+    indptr, layout = _checked_offsets(src, indptr, out)
     size = src.size(layout.dim)
     if indptr.size(-1) != size + 1:
         raise RuntimeError(
@@ -231,5 +248,5 @@ def from_indptr(src: Tensor, indptr: Tensor, out: Tensor | None) -> Grouping:
         )
     check_out(out, src, layout.dim)
     if out is not None:
-        return _offset(indptr, layout, out.size(layout.dim))
-    return _offset(indptr, layout, largest_size(indptr.select(-1, -1)))
+        return _grouping_of_offsets(indptr, layout, out.size(layout.dim))
+    return _grouping_of_offsets(indptr, layout, largest_size(indptr.select(-1, -1)))

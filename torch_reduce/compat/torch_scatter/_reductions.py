@@ -1,4 +1,7 @@
-"""The reductions in the shape of `src`, and how each one takes in what `out` holds."""
+"""The reductions in the shape of `src`, and how each one includes the values in `out`.
+
+`start` is always `out` in the layout of rows, with one row for each group.
+"""
 
 import torch
 from torch import Tensor
@@ -14,11 +17,11 @@ from torch_reduce.compat.torch_scatter._grouping import (
 from torch_reduce.compat.torch_scatter._rows import (
     counts,
     divisors,
-    ends,
+    extreme_values,
+    extremes_and_rows,
     may_be_differentiated,
     products,
     reduced,
-    winners,
 )
 
 
@@ -38,8 +41,9 @@ def _float_totals(rows: Tensor, grouping: Grouping, reduce: str, start: Tensor |
     longer = with_row_for_each_group(grouping)
     if reduce == "sum":
         return reduced(torch.cat([rows, start]), longer, reduce)
-    # `start` must not count as a row, so a row of zeros with weight -1 cancels its weight of 1.
-    # An empty group keeps that 1 as its divisor.
+    # A mean must not count `start` as a row. So each group gets a further row of zeros with weight
+    # -1, which cancels the weight 1 of `start`. In an empty group the zeros have weight 0, so the
+    # divisor is 1.
     cancelling = -counts(rows, grouping).clamp_max(1).float()
     weights = torch.nn.functional.pad(cancelling, (rows.size(0) + start.size(0), 0), value=1.0)
     terms = torch.cat([rows, start, torch.zeros_like(start)])
@@ -49,7 +53,7 @@ def _float_totals(rows: Tensor, grouping: Grouping, reduce: str, start: Tensor |
 def _totals(
     rows: Tensor, grouping: Grouping, reduce: str, start: Tensor | None, rounding: str
 ) -> Tensor:
-    """Sums or means of `rows` and `start`, which a mean does not count."""
+    """Sums or means of `rows` and `start`. A mean's divisor counts only `rows`."""
     if rows.is_floating_point() or rows.is_complex():
         return _float_totals(rows, grouping, reduce, start)
     sums = reduced(rows, grouping, "sum")
@@ -58,11 +62,14 @@ def _totals(
     return sums if reduce == "sum" else sums.div(divisors(rows, grouping), rounding_mode=rounding)
 
 
-def _contest(
+def _extremes_with_start(
     rows: Tensor, grouping: Grouping, reduce: str, start: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """As `winners`, with `start` ahead of each group's rows. Where it wins, no row does."""
-    values, found = winners(rows, grouping, reduce)
+    """`extremes_and_rows`, with `start` as a value ahead of each group's rows.
+
+    Where `start` is the extreme, the row is `rows.size(0)`, as for an empty group.
+    """
+    values, found = extremes_and_rows(rows, grouping, reduce)
     if start is None:
         return values, found
     holds = start <= values if reduce == "min" else start >= values
@@ -75,7 +82,7 @@ def extremes(
 ) -> tuple[Tensor, Tensor]:
     """The minima or maxima of `src` and `out`, and their positions in `src`."""
     start = None if out is None else as_rows(out, grouping.layout)
-    values, found = _contest(as_rows(src, grouping.layout), grouping, reduce, start)
+    values, found = _extremes_with_start(as_rows(src, grouping.layout), grouping, reduce, start)
     positions = as_result(positions_along_dim(found, grouping), grouping)
     return stored(as_result(values, grouping), out), positions
 
@@ -83,7 +90,7 @@ def extremes(
 def reduction(
     src: Tensor, grouping: Grouping, reduce: str, out: Tensor | None, rounding: str
 ) -> Tensor:
-    """Reduces `src` and `out`. `rounding` is that of `torch.div`, for the mean of integers."""
+    """Reduces `src` and `out`. `rounding` is `torch.div`'s mode, for a mean of integers."""
     rows = as_rows(src, grouping.layout)
     start = None if out is None else as_rows(out, grouping.layout)
     if reduce == "sum" or reduce == "mean":
@@ -91,9 +98,9 @@ def reduction(
     elif reduce == "mul":
         groups = products(rows, grouping, start)
     elif start is None:
-        groups = ends(rows, grouping, reduce)
+        groups = extreme_values(rows, grouping, reduce)
     else:
-        groups = _contest(rows, grouping, reduce, start)[0]
+        groups = _extremes_with_start(rows, grouping, reduce, start)[0]
     if groups.dtype != src.dtype:
         groups = groups.to(src.dtype)
     return stored(as_result(groups, grouping), out)

@@ -26,7 +26,7 @@ def _reduced(
 
 
 def reduced(rows: Tensor, grouping: Grouping, reduce: str, weights: Tensor | None = None) -> Tensor:
-    """As `scatter` or `segment`, which do not take complex rows. Integers have int64 sums."""
+    """`scatter` or `segment`, extended to complex rows. Integers have int64 sums."""
     if rows.is_complex():
         parts = torch.view_as_real(rows.resolve_conj())
         return torch.view_as_complex(_reduced(parts, grouping, reduce, None, weights))
@@ -60,7 +60,7 @@ def divisors(rows: Tensor, grouping: Grouping) -> Tensor:
 
 
 def widened(values: Tensor) -> Tensor:
-    """Half types hold neither a large count nor a small epsilon."""
+    """`values`, with half types as float32. They hold neither a large count nor a small epsilon."""
     is_half = values.dtype == torch.float16 or values.dtype == torch.bfloat16
     return values.float() if is_half else values
 
@@ -69,24 +69,29 @@ def products(rows: Tensor, grouping: Grouping, start: Tensor | None) -> Tensor:
     if start is None:
         start = rows.new_ones([grouping.num_groups] + list(rows.shape[1:]))  # noqa: RUF005
     else:
-        start = start.clone()  # Its gradient needs it, and the caller overwrites it.
+        # The backward pass needs `start`, but the caller overwrites it as `out`.
+        start = start.clone()
     # The gather checks the entries, which `scatter_reduce` does not for rows with no column.
     index = gathered(torch.arange(grouping.num_groups, device=rows.device), grouping)
     return start.scatter_reduce(0, along_rows(index, rows).expand_as(rows), rows, "prod")
 
 
-def _group_end(rows: Tensor, grouping: Grouping, reduce: str) -> tuple[Tensor, Tensor, bool]:
+def _group_extreme(rows: Tensor, grouping: Grouping, reduce: str) -> tuple[Tensor, Tensor, bool]:
     check_real(rows)
-    # Keys that we made ourselves are negative for the rows of no group.
-    is_given = len(grouping.layout.row_dims) == 1
-    return _strict.group_end(
-        rows, grouping.entries, grouping.is_ptr, grouping.num_groups, reduce, is_given
+    # Only the caller's list is treated strictly. An index that `_grouping.py` has built uses
+    # negative entries for the rows of no group.
+    is_callers_list = len(grouping.layout.row_dims) == 1
+    return _strict.group_extreme(
+        rows, grouping.entries, grouping.is_ptr, grouping.num_groups, reduce, is_callers_list
     )
 
 
-def winners(rows: Tensor, grouping: Grouping, reduce: str) -> tuple[Tensor, Tensor]:
-    """Each group's minimum or maximum, and the first row that holds it or `rows.size(0)`."""
-    values, found, is_past_end = _group_end(rows, grouping, reduce)
+def extremes_and_rows(rows: Tensor, grouping: Grouping, reduce: str) -> tuple[Tensor, Tensor]:
+    """Each group's minimum or maximum, and the first row that holds it.
+
+    An empty group's row is `rows.size(0)`.
+    """
+    values, found, is_past_end = _group_extreme(rows, grouping, reduce)
     return values, found if is_past_end else torch.threshold_(found, -1, rows.size(0))
 
 
@@ -100,9 +105,13 @@ def may_be_differentiated(rows: Tensor) -> bool:
     return is_recorded or forward_ad.unpack_dual(rows).tangent is not None
 
 
-def ends(rows: Tensor, grouping: Grouping, reduce: str) -> Tensor:
-    """The values of `winners`. Only a derivative needs the rows, which take longer to find."""
+def extreme_values(rows: Tensor, grouping: Grouping, reduce: str) -> Tensor:
+    """Each group's minimum or maximum.
+
+    Finding the rows that hold the extremes takes longer, and is done only if a derivative may need
+    those rows.
+    """
     if may_be_differentiated(rows):
-        return _group_end(rows, grouping, reduce)[0]
+        return _group_extreme(rows, grouping, reduce)[0]
     check_real(rows)
     return _reduced(rows, grouping, reduce)

@@ -26,7 +26,7 @@ def scatter(
         out: takes part in the reduction, and is overwritten and returned. A mean counts only the
             values of `src`.
         dim_size: the number of groups. It defaults to the size of `out`, or else to the largest
-            entry plus one, which waits for the device.
+            entry plus one. Finding that entry waits for the device.
         reduce: "sum" or "add", "mul", "mean", "min" or "max". An empty group gives 0, or 1 for
             "mul". The mean of integers is rounded down.
     """

@@ -24,7 +24,7 @@ def segment_csr(
     Args:
         src: the values. The dimension that is reduced is `indptr.dim() - 1`.
         indptr: offsets that do not decrease. Its leading dimensions broadcast to those of `src`.
-        out: is overwritten and returned. What it held takes no part.
+        out: is overwritten and returned. Its earlier values take no part in the reduction.
         reduce: "sum" or "add", "mean", "min" or "max". An empty group gives 0. The mean of
             integers is rounded towards zero.
     """
@@ -73,7 +73,7 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor
     """Repeats each group of `src` at the positions that `segment_csr` would reduce to it.
 
     Other positions are 0, or keep what `out` holds. Without `out` the result ends at the last
-    offset, which waits for the device.
+    offset, and reading that offset waits for the device.
     """
     if not torch.jit.is_scripting() and torch.jit.is_tracing():
         return scripted_call(gather_csr, src, indptr, out)

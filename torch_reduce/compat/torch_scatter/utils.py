@@ -4,7 +4,10 @@ from torch import Tensor
 
 
 def aligned(index: Tensor, rank: int, dim: int) -> Tensor:
-    """A view with `rank` dimensions. A 1-D index lies along `dim`, and any other at the left."""
+    """A view of `index` with `rank` dimensions.
+
+    A 1-D index lies along `dim`. Any other index keeps its dimensions as the leading ones.
+    """
     leading = dim if index.dim() == 1 else 0
     for _ in range(leading):
         index = index.unsqueeze(0)

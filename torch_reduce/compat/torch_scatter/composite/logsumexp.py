@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_reduce._transforms.tracing import scripted_call
 from torch_reduce.compat.torch_scatter._checks import check_floats
 from torch_reduce.compat.torch_scatter._grouping import as_result, as_rows, by_index
-from torch_reduce.compat.torch_scatter._rows import ends, gathered, reduced, widened
+from torch_reduce.compat.torch_scatter._rows import extreme_values, gathered, reduced, widened
 
 
 def _without_nan(exponents: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ def scatter_logsumexp(
 ) -> Tensor:
     """m + log(Σ exp(value - m) + `eps`), where m is the group's maximum. NaN counts as -inf.
 
-    In place of -inf it gives 0, as for an empty group, and in place of inf the largest number.
+    A result of -inf becomes 0, as for an empty group, and inf becomes the largest finite number.
     `out` is one more term of the sum, and keeps its value where the result would not be finite.
     """
     if not torch.jit.is_scripting() and torch.jit.is_tracing():
@@ -33,20 +33,23 @@ def scatter_logsumexp(
     grouping = by_index(src, index, dim, out, dim_size)
     check_floats(src)
     rows = _without_nan(widened(as_rows(src, grouping.layout)))
-    peaks = ends(rows, grouping, "max")
-    sums = reduced(_without_nan(rows - gathered(peaks, grouping)).exp(), grouping, "sum")
-    # A finite maximum adds 1 to its sum, so this finds the empty groups.
-    peaks = peaks.masked_fill((sums == 0) & (peaks == 0), -math.inf)
-    # Only a group with an infinite peak has a sum of 0, whose logarithm would spoil the gradient.
+    maxima = extreme_values(rows, grouping, "max")
+    sums = reduced(_without_nan(rows - gathered(maxima, grouping)).exp(), grouping, "sum")
+    # A finite maximum adds exp(0) = 1 to its sum, and an empty group's maximum is 0. So only empty
+    # groups have both a sum and a maximum of 0.
+    maxima = maxima.masked_fill((sums == 0) & (maxima == 0), -math.inf)
+    # Only a group with an infinite maximum has a sum of 0, whose logarithm would spoil the
+    # gradient.
     sums = sums.masked_fill(sums == 0, 1)
     if out is None:
-        groups = ((sums + eps).log() + peaks).to(src.dtype)
+        groups = ((sums + eps).log() + maxima).to(src.dtype)
         return as_result(groups.nan_to_num(neginf=0.0), grouping)
     start = widened(as_rows(out, grouping.layout))
-    stays = ~(peaks.isfinite() & (start < math.inf))
+    stays = ~(maxima.isfinite() & (start < math.inf))
     # An infinite term would spoil the gradient, even though its result is not used.
-    peaks, terms = peaks.masked_fill(stays, 0), start.masked_fill(stays, 0)
-    # Measured from a peak far below it, `out` would lose its last digits.
-    tops = torch.maximum(peaks, terms).detach()
-    groups = ((sums + eps) * (peaks - tops).exp() + (terms - tops).exp()).log() + tops
+    maxima, terms = maxima.masked_fill(stays, 0), start.masked_fill(stays, 0)
+    # The shift is the larger of the maximum and `out`. Shifted by a maximum far below it, `out`
+    # would lose its last digits.
+    shifts = torch.maximum(maxima, terms).detach()
+    groups = ((sums + eps) * (maxima - shifts).exp() + (terms - shifts).exp()).log() + shifts
     return out.copy_(as_result(torch.where(stays, start, groups), grouping))

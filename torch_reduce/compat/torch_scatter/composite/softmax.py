@@ -8,7 +8,13 @@ from torch import Tensor
 from torch_reduce._transforms.tracing import scripted_call
 from torch_reduce.compat.torch_scatter._checks import check_floats
 from torch_reduce.compat.torch_scatter._grouping import as_members, as_rows, by_index
-from torch_reduce.compat.torch_scatter._rows import ends, gathered, reduced, shares, widened
+from torch_reduce.compat.torch_scatter._rows import (
+    extreme_values,
+    gathered,
+    reduced,
+    shares,
+    widened,
+)
 
 
 def scatter_softmax(
@@ -31,9 +37,10 @@ def scatter_log_softmax(
     grouping = by_index(src, index, dim, None, dim_size)
     check_floats(src)
     rows = widened(as_rows(src, grouping.layout))
-    peaks = ends(rows, grouping, "max")
-    # A group that is masked out whole stays -inf. Its peak and its sum would each give NaN.
-    shifted = rows - gathered(peaks.masked_fill(peaks == -math.inf, 0), grouping)
+    maxima = extreme_values(rows, grouping, "max")
+    # A group that is all -inf stays -inf. Subtracting its maximum, or the logarithm of its sum,
+    # would give NaN.
+    shifted = rows - gathered(maxima.masked_fill(maxima == -math.inf, 0), grouping)
     sums = reduced(shifted.exp(), grouping, "sum")
     logarithms = (sums.masked_fill(sums == 0, 1) + eps).log()
     return as_members((shifted - gathered(logarithms, grouping)).to(src.dtype), grouping)
