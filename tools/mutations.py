@@ -39,29 +39,33 @@ MUTATIONS = {
     "halves round twice": ("exact/rounding.h", "fabs(value), power", "1.0 * fabsf(value), power"),
     "inexact flag ignored": ("cpu/float_mode.h", "leaves_flag_clear(output, work) &&", "work(),"),
     "rough sums err once": ("cpu/simd/table.h", "static_cast<double>(rows) * ", ""),
-    "lanes forget their error": ("cpu/simd/lane_states.h", "error += sizes_of(second.low);", ""),
+    "lanes forget their error": (
+        "cpu/simd/lane_states.h",
+        "error += magnitudes_of(second.low);",
+        "",
+    ),
     "inexact lanes fill exact sums": ("cpu/summing.h", "(sum.error == 0)", "(sum.error < 1e300)"),
     "subnormals flushed": ("cpu/float_mode.h", "_mm_setcsr(kDefault);", "{}"),
     "products have no margin": ("cpu/simd/run_results.h", "* 0x1p-51;", "* 0;"),
     "quotients have no margin": ("cpu/simd/run_results.h", "* 0x1p-50;", "* 0;"),
     "any weight divides": (
         "cpu/simd/run_results.h",
-        "is_bounded = doubt",
-        "is_bounded = 1 || doubt",
+        "is_bounded = error_factor",
+        "is_bounded = 1 || error_factor",
     ),
     "covariances have no margin": ("cpu/simd/outer_products.h", "* 0x1p-53 *", "* 0 *"),
-    "a run's ends always agree": ("cpu/simd/run_results.h", "if (any == 0) return", "return"),
+    "a run's bounds always agree": ("cpu/simd/run_results.h", "if (any == 0) return", "return"),
     "a run rounds down twice": ("cpu/simd/short_groups.h", "Direction::kUp", "Direction::kDown"),
     "tables round down twice": ("cpu/group_tables.cpp", "(highs ? *highs : lows)", "lows"),
     "tables merge exactly": ("cpu/group_tables.cpp", "exact && are_exact_", "are_exact_"),
     "small squares underflow": ("job/centering.h", "size < 0x1p-900", "size < 0"),
-    "radii round to nearest": ("job/centering.h", "< own ? 1 : 0", "< own ? 0 : 0"),
+    "radii round to nearest": ("job/centering.h", "< unrounded ? 1 : 0", "< unrounded ? 0 : 0"),
     "means lose their low part": ("job/split_mean.h", "value - high - low;", "value - high;"),
     "tiny weights round first": ("job/weights.h", "return exponent_ < 0 &&", "return false &&"),
     "the highest weight cancels": (
         "elementwise/weight_terms.h",
-        "own = weight ==",
-        "own = weight >",
+        "row_terms = weight ==",
+        "row_terms = weight >",
     ),
     "integer cells round": ("job/voxel_grid.h", ") >= kIntegerLimit &&", ") < 0 &&"),
 }
@@ -74,13 +78,16 @@ CUDA_MUTATIONS = {
     "accumulate/settle.cuh": {
         "means always decide": ("sum.low == sum.high || bits == count", "true || bits == count"),
         "sums always decide": ("sum.low == sum.high || bits == round", "true || bits == round"),
-        "float64 sums always decide": ("bits == round_sum(sum.head, sum.errors.low, kind)", "true"),
+        "float64 sums always decide": (
+            "bits == round_sum(sum.leading, sum.errors.low, dtype)",
+            "true",
+        ),
         "precise means round twice": (" || rounded(mean.bits - 1) != rounded(mean.bits + 1)", ""),
         "float64 means always decide": ("low == high || mean ==", "true || mean =="),
     },
     "accumulate/settle_in_float32.cuh": {
-        "float32 ends always agree": ("(high), low == high}", "(high), low <= high}"),
-        "half ends always agree": (" && both >> 16 == (both & 0xffff)", ""),
+        "float32 bounds always agree": ("(high), low == high}", "(high), low <= high}"),
+        "half bounds always agree": (" && both >> 16 == (both & 0xffff)", ""),
         "quotients stay rough": ("fmaf(fmaf(-rough, count_, sum), reciprocal_, rough)", "rough"),
         "tiny means divide in float32": ("kLeastFloatMean = 0x1p-100F", "kLeastFloatMean = 0"),
         "weights have no errors": ("{fabsf(rough), fabsf(rough)}", "{0, 0}"),
@@ -99,18 +106,22 @@ CUDA_MUTATIONS = {
     "accumulate/team.cuh": {"a warp's exact sum never carries": ("Ops::carry(bin(0));", "")},
     "kernels/covariance_teams.cu": {
         "inexact sums give centers": ("is_decided &= !(sum.low < sum.high);", ""),
-        "open products count as settled": ("open |= rounded.decided ? 0U : 1U << k;", ""),
+        "undecided products count as decided": ("undecided |= rounded.decided ? 0U : 1U << k;", ""),
     },
     "kernels/centering.cu": {
         "inexact sums give means": ("return !(sum.low < sum.high);", "return true;"),
-        "open centroids count as settled": ("return mean.decided;", "return true;"),
+        "undecided centroids count as decided": ("return mean.decided;", "return true;"),
     },
-    "kernels/clusters.cu": {"open clusters count as settled": ("Warp, open))", "Warp, false))")},
+    "kernels/clusters.cu": {
+        "undecided clusters count as decided": ("Warp, undecided))", "Warp, false))")
+    },
     "kernels/strips.cu": {
-        "open strips count as settled": ("open = !rounded.decided;", ""),
+        "undecided strips count as decided": ("undecided = !rounded.decided;", ""),
         "strips forget their width": ("sum.errors.merge({add_down(ends.x, -ends.y), 0});", ""),
     },
-    "kernels/axes.cu": {"open axes count as settled": ("open != 0)) redo", "false)) redo")},
+    "kernels/axes.cu": {
+        "undecided axes count as decided": ("undecided != 0)) redo", "false)) redo")
+    },
     "kernels/scatter_extremes.cu": {
         "a NaN has any rank": ("if (value != value) return UINT32_MAX;", "")
     },

@@ -35,8 +35,9 @@ inline Tensor cross_products(const Linear& sum, const Tensor& a, const Tensor& b
   Tensors rows;
   for (const Tensor& column : a.unbind(-1))
     rows.push_back(sum.of_members().weighted_by(column).collect(b, at::kDouble));
-  return rows.empty() ? sum.of_members().collect(b, at::kDouble).unsqueeze(-1)
-                      : at::stack(rows, -2);
+  if (!rows.empty()) return at::stack(rows, -2);
+  // With no columns, each group's matrix is 0×0.
+  return sum.of_members().collect(b, at::kDouble).unsqueeze(-2).narrow(-2, 0, 0);
 }
 
 inline Tensor transformed(const Linear& sum, const Tensor& x, const Tensor& center,

@@ -86,7 +86,7 @@ void CpuBackend::elementwise(const Members& members, const ElementwiseOp& op) {
   split_members(threads_, members, [&](RowRange numbers) {
     std::visit(
         [&]<class Op>(const Op& typed_op) {
-          if constexpr (kTakesBlocks<Op>) {
+          if constexpr (kTakesMemberBlocks<Op>) {
             const auto store = [&](RowRange some) { loops_.store_formula(members, op, some); };
             repeats_rows(members, typed_op) ? repeat_rows(members, typed_op.result, numbers, store)
                                             : store(numbers);

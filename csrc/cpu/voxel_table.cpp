@@ -118,7 +118,7 @@ void run_step(const Threads& threads, int64_t items, const AddChunk& step) {
 }
 
 // In these steps no two items have the same row of the table, so threads can split the items.
-template <std::derived_from<ListedVoxels> Step>
+template <std::derived_from<ChosenVoxels> Step>
 void run_step(const Threads& threads, int64_t items, const Step& shared) {
   const auto run_items = [&](int64_t /*part*/, int64_t begin, int64_t end) {
     const Step step = shared;

@@ -35,7 +35,7 @@ inline constexpr bool kTakesTiles =
 // Whether an operation stores a formula that works element by element, so that the CPU can apply it
 // to a block of members at a time.
 template <class Op>
-inline constexpr bool kTakesBlocks = requires(Op op) { op.formula; } && kTakesTiles<Op> &&
-                                     !std::is_same_v<Op, Store<Transform, double>>;
+inline constexpr bool kTakesMemberBlocks = requires(Op op) { op.formula; } && kTakesTiles<Op> &&
+                                           !std::is_same_v<Op, Store<Transform, double>>;
 
 }  // namespace reduce

@@ -71,7 +71,7 @@ inline const char* why_refused(const Job& job) {
       return "only padded groups have rows of their own";
   }
   if (job.nd_layout != nullptr && (!job.sums_whole_groups() || job.rows == 0))
-    return "nested axes go only with sums of whole groups, which have rows";
+    return "an N-d layout goes only with sums of whole groups, which have rows";
   if (job.mask && job.mask.dtype != DType::kBool) return "the mask is not bool";
   if (job.weights.gather) return "only the values have a gather";
   if (job.weights.has_heads() && job.term != TermKind::kValue) return "only values have heads";
@@ -79,11 +79,12 @@ inline const char* why_refused(const Job& job) {
   if (job.ties &&
       (!job.are_float_values() || job.result_dtype != job.values.dtype || job.skip_nonfinite ||
        (job.mask && job.is_ragged()) || (job.minimum != nullptr) == (job.maximum != nullptr)))
-    return "ties need one end of float values in their own type, and rows that Members can keep";
+    return "ties need one extreme of float values in the same type, and rows that Members can keep";
   if (job.arg_extremes && (job.ties || job.layout == GroupLayout::kPadded || job.drops_rows() ||
                            job.result_dtype != job.values.dtype ||
                            (job.minimum != nullptr) == (job.maximum != nullptr)))
-    return "winners need one end in the values' type, of every row of segments or an index";
+    return "arg-extremes need one extreme in the values' type, of every row of segments or an "
+           "index";
   if (job.combine == Combine::kMode &&
       (job.layout == GroupLayout::kPadded || job.drops_rows() || is_float(job.values.dtype)))
     return "modes need integers, and every row of segments or an index";
@@ -114,7 +115,7 @@ inline const char* why_refused(const Job& job) {
   const bool fits_formula = with_formula(job.term, [&](auto formula) {
     return job.columns <= formula.kMaxColumns && formula.kNeedsCenter == (job.center != nullptr);
   });
-  if (!fits_formula) return "the centre or the number of columns does not fit the formula";
+  if (!fits_formula) return "the center or the number of columns does not fit the formula";
   const bool has_extremes = job.minimum != nullptr || job.maximum != nullptr;
   const int kinds_of_result = (job.result != nullptr) + (job.states != nullptr) + has_extremes;
   if (kinds_of_result != 1 || has_extremes != (job.combine == Combine::kExtremes))

@@ -163,7 +163,7 @@ struct BoundingBox {
   // The functions below need a box with at least one kept point.
 
   // The lowest or highest coordinate along axis `d`.
-  REDUCE_INLINE double end_of(int d, bool is_highest) const {
+  REDUCE_INLINE double extreme_of(int d, bool is_highest) const {
     return value_of_key<double>(is_highest ? axis[d].highest : axis[d].lowest());
   }
 
@@ -172,7 +172,7 @@ struct BoundingBox {
     bool fits = true;
     for (int d = 0; d < grid.dimensions; ++d) {
       for (int side = 0; side < 2; ++side)
-        fits &= grid.fits_cell(end_of(d, side != 0), origin[d], d);
+        fits &= grid.fits_cell(extreme_of(d, side != 0), origin[d], d);
     }
     return fits;
   }
@@ -180,7 +180,7 @@ struct BoundingBox {
   REDUCE_INLINE int64_t extreme_cell(const VoxelGrid& grid, int column, bool is_highest) const {
     const int d = column - grid.first_axis_column();
     if (d < 0) return static_cast<int64_t>(is_highest ? batch.highest : batch.lowest());
-    return grid.cell_of(end_of(d, is_highest), origin[d], d);
+    return grid.cell_of(extreme_of(d, is_highest), origin[d], d);
   }
 };
 

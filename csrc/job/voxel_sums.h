@@ -174,20 +174,20 @@ struct AddChunk {
 
 // The base of the steps whose items are voxels. `rows` gives each item's row of the table, and no
 // two items have the same row.
-struct ListedVoxels {
+struct ChosenVoxels {
   SumTable table;
   const int64_t* rows;
 };
 
 // Adds the counts and words of another accumulator's voxels, in the form that CarryWords writes.
-// This step's columns are the `listed` words whose numbers are in `numbers`.
-struct AddSums : ListedVoxels {
+// This step's columns are the `word_count` words whose numbers are in `numbers`.
+struct AddSums : ChosenVoxels {
   const int64_t* counts;
-  const int32_t* sums;  // [items, listed]
+  const int32_t* sums;  // [items, word_count]
   const int64_t* numbers;
-  int64_t listed;
+  int64_t word_count;
 
-  REDUCE_INLINE int64_t columns() const { return listed; }
+  REDUCE_INLINE int64_t columns() const { return word_count; }
 
   REDUCE_INLINE void operator()(int64_t item, int64_t begin, int64_t end) const {
     const int64_t row = rows[item];
@@ -195,7 +195,7 @@ struct AddSums : ListedVoxels {
     if (begin == 0) add_to_word(table.count(row), counts[item]);
     for (int64_t i = begin; i < end; ++i) {
       if (static_cast<uint64_t>(numbers[i]) >= static_cast<uint64_t>(table.words)) continue;
-      add_to_word(table, row, numbers[i], sums[item * listed + i]);
+      add_to_word(table, row, numbers[i], sums[item * word_count + i]);
     }
   }
 };
@@ -211,7 +211,7 @@ struct WordList {
 // Writes the words of `list` as the stored format has them: balanced limbs, and flags of 0 or 1.
 // For each limb that has a place, the list must also hold the limb above, which takes the whole
 // carry.
-struct CarryWords : ListedVoxels {
+struct CarryWords : ChosenVoxels {
   WordList list;
   int32_t* sums;  // [items, the length of the list]
 
@@ -235,7 +235,7 @@ struct CarryWords : ListedVoxels {
 };
 
 // Rounds the means of `job.columns` columns, from `first_column` on. Each item is a group of `job`.
-struct RoundMeans : ListedVoxels {
+struct RoundMeans : ChosenVoxels {
   WordList list;
   int64_t first_column;
   Job job;

@@ -58,7 +58,7 @@ SumTable sum_table_of(const Checks& checks, Call& call, const Tensor& places,
           places.size(0)};
 }
 
-ListedVoxels chosen_voxels_of(const Checks& checks, Call& call, const Tensor& places,
+ChosenVoxels chosen_voxels_of(const Checks& checks, Call& call, const Tensor& places,
                               at::TensorList blocks, const Tensor& rows) {
   return {sum_table_of(checks, call, places, blocks), words_of(checks, "rows", rows, 1)};
 }
@@ -183,7 +183,7 @@ std::tuple<Tensor, Tensor> carried_words(const Tensor& places, at::TensorList bl
   constexpr int kLimbs = layout_for<double>().limbs;
   const Checks checks("_carried_words", "places", places);
   Call call(places.device());
-  const ListedVoxels voxels = chosen_voxels_of(checks, call, places, blocks, rows);
+  const ChosenVoxels voxels = chosen_voxels_of(checks, call, places, blocks, rows);
   const Tensor needed = placed_words(places);
   needed.slice(1, 1, kLimbs).logical_or_(needed.slice(1, 0, kLimbs - 1).clone());
   Tensor numbers = numbers_of(needed);
@@ -197,7 +197,7 @@ Tensor voxel_means(const Tensor& places, at::TensorList blocks, const Tensor& ro
                    int64_t end, ScalarType dtype) {
   const Checks checks("_voxel_means", "places", places);
   Call call(places.device());
-  const ListedVoxels voxels = chosen_voxels_of(checks, call, places, blocks, rows);
+  const ChosenVoxels voxels = chosen_voxels_of(checks, call, places, blocks, rows);
   const Tensor placed = placed_words(places);
   checks.require(0 <= begin && begin <= end && end <= placed.size(0),
                  "begin and end must be columns of places");

@@ -9,7 +9,7 @@ namespace {
 
 void check_range(const Checks& checks, const VoxelGrid& grid, const BoundingBox& box) {
   for (int axis = 0; axis < grid.dimensions; ++axis) {
-    for (const double position : {box.end_of(axis, false), box.end_of(axis, true)}) {
+    for (const double position : {box.extreme_of(axis, false), box.extreme_of(axis, true)}) {
       if (grid.fits_cell(position, box.origin[axis], axis)) continue;
       checks.require(is_float(grid.points.dtype) || std::fabs(position) <= kIntegerLimit,
                      "integer points must not pass 2^53 in size, but points has ", position,

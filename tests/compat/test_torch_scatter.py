@@ -315,6 +315,22 @@ def test_each_part_of_a_tensor_subclass_marks_its_empty_groups(device):
     assert positions.a.tolist() == positions.b.tolist() == [0, 3, 1]
 
 
+def test_a_tensor_subclass_sees_only_public_operators():
+    seen = set()
+
+    class Watched(TwoTensor):
+        @classmethod
+        def __torch_dispatch__(cls, operator, *rest, **options):
+            seen.add(operator.name())
+            return super().__torch_dispatch__(operator, *rest, **options)
+
+    src, index = torch.tensor([1.0, 3, 2]), torch.tensor([0, 2, 2])
+    for function in (ts.scatter_sum, ts.scatter_max, ts.scatter_softmax):
+        function(Watched(src, src.clone()), index)
+    ours = {name.removeprefix("reduce::") for name in seen if name.startswith("reduce::")}
+    assert ours == {"scatter", "group_max", "group_softmax"}
+
+
 def test_vmap_over_the_index(device):
     src, index = values((3, 9), device), torch.randint(SIZE, (3, 9), device=device)
     mapped = torch.vmap(lambda s, i: ts.scatter_mean(s, i, dim_size=SIZE))(src, index)

@@ -111,3 +111,9 @@ def test_a_bad_entry_trips_an_assertion_on_cuda(script, call, name, cuda):
     output = python("-c", "\n".join(lines), check=False)
     assert f"{name} must" in output
     assert "device-side assert" in output
+
+
+def test_vmap_checks_the_order_outside_the_segments():
+    call = "torch.vmap(lambda order: tr.segment(x, ptr[:2], order=order))(order[None])"
+    with pytest.raises(RuntimeError, match=r"order\[5\] is"):
+        exec(in_forward(call, "order.data[5] = 6"), {})

@@ -140,3 +140,11 @@ def test_neighbourhoods_are_not_copied(cuda):
 def test_the_mean_of_points_that_cancel_past_float64(dtype, device):
     x = torch.tensor([[2.0**60], [1], [-(2.0**60)]], dtype=dtype)
     assert_same_bits(tr.covariance(x.to(device)).mean, torch.tensor([1 / 3]).to(dtype))
+
+
+def test_a_weighted_covariance_of_no_columns_has_second_derivatives(device):
+    x = torch.ones(5, 0, device=device, requires_grad=True)
+    weights = torch.rand(5, device=device, requires_grad=True)
+    loss = tr.covariance(x, weights=weights).cov.square().sum()
+    (gradient,) = torch.autograd.grad(loss, weights, create_graph=True)
+    assert torch.autograd.grad(gradient.square().sum(), weights)[0].tolist() == [0] * 5

@@ -84,6 +84,7 @@ def _joined_groups(call: _Call) -> Batched:
     batch = call.batch_at(0)
     rows = batch["num_rows"] if "num_rows" in batch else batch["x"].size(1)
     order = batch.get("order")
+    sources = None if order is None else joined_order(order, rows)
     ptr = batch["list"] if batch.get("form") == PTR else batch.get("ptr")
     if ptr is None:
         by_group = batch.get("shares", batch.get("centre"))
@@ -92,12 +93,16 @@ def _joined_groups(call: _Call) -> Batched:
     else:
         groups = ptr.size(1) - 1
         index = joined_ptr(ptr, rows if order is None else order.size(1))
+        if sources is not None:
+            # With offsets, the whole order must be good, but an index has only that of its groups
+            # checked. So a member with a bad entry joins a group.
+            index = torch.where(sources < 0, 0, index)
     joined = {
         "form": INDEX,
         "list": index,
         "index": index,
         "ptr": None,
-        "order": None if order is None else joined_order(order, rows),
+        "order": sources,
         "num_groups": call.size * groups,
         "num_rows": call.size * rows,
     }

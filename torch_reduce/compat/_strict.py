@@ -22,6 +22,12 @@ def is_eager(index: Tensor) -> bool:
     )
 
 
+@torch.jit.unused
+def _takes_strict_operator(x: Tensor, index: Tensor) -> bool:
+    """A tensor subclass may have rules for the public operators alone."""
+    return is_eager(index) and type(x) in (Tensor, torch.nn.Parameter)
+
+
 def negatives_past_end(index: Tensor, size: int) -> Tensor:
     return torch.threshold(index, -1, size)
 
@@ -39,7 +45,7 @@ def scatter(
     weights: Tensor | None = None,
 ) -> Tensor:
     if not torch.jit.is_scripting():
-        if weights is None and is_eager(index):
+        if weights is None and _takes_strict_operator(x, index):
             return torch.ops.reduce._strict_scatter(x, index, size, reduce, dtype)
     index = negatives_past_end(index, size)
     return torch.ops.reduce.scatter(x, index, size, reduce, 0, dtype, None, weights)
@@ -47,7 +53,7 @@ def scatter(
 
 def gather(x: Tensor, index: Tensor) -> Tensor:
     if not torch.jit.is_scripting():
-        if is_eager(index):
+        if _takes_strict_operator(x, index):
             return torch.ops.reduce._strict_gather(x, index)
     return torch.ops.reduce.gather(x, negatives_past_end(index, x.size(0)))
 
@@ -62,7 +68,7 @@ def group_extreme(
     index: Tensor | None = None if is_ptr else entries
     ptr: Tensor | None = entries if is_ptr else None
     if not torch.jit.is_scripting():
-        if is_strict and is_eager(entries):
+        if is_strict and _takes_strict_operator(x, entries):
             values, rows = torch.ops.reduce._strict_group_extreme(x, index, size, ptr, reduce)
             return values, rows, True
     if is_strict and index is not None:
@@ -76,6 +82,6 @@ def group_extreme(
 
 def group_softmax(x: Tensor, index: Tensor, size: int) -> Tensor:
     if not torch.jit.is_scripting():
-        if is_eager(index):
+        if _takes_strict_operator(x, index):
             return torch.ops.reduce._strict_group_softmax(x, index, size)
     return torch.ops.reduce.group_softmax(x, negatives_past_end(index, size), size)

@@ -189,7 +189,7 @@ __attribute__((flatten)) void store_member_blocks(const Members& members,
 inline void store_formula(const Members& members, const ElementwiseOp& op, RowRange numbers) {
   std::visit(
       [&]<class Op>(const Op& typed_op) {
-        if constexpr (kTakesBlocks<Op>) store_member_blocks(members, typed_op, numbers);
+        if constexpr (kTakesMemberBlocks<Op>) store_member_blocks(members, typed_op, numbers);
       },
       op);
 }
