@@ -120,7 +120,7 @@ CUDA_MUTATIONS = {
         "strips forget their width": ("sum.errors.merge({add_down(ends.x, -ends.y), 0});", ""),
     },
     "kernels/axes.cu": {
-        "undecided axes count as decided": ("undecided != 0)) redo", "false)) redo")
+        "undecided axes count as decided": ("Warp, undecided != 0))", "Warp, false))")
     },
     "kernels/scatter_extremes.cu": {
         "a NaN has any rank": ("if (value != value) return UINT32_MAX;", "")

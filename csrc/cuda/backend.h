@@ -106,7 +106,7 @@ class CudaBackend final : public Backend {
   void follow(Route route, const Job& job);
 
   Context context_;
-  std::optional<SmallSort> small_sort_;  // from survey() to voxelize()
+  std::optional<SmallSort> small_sort_;  // from bounding_box() to voxelize()
 };
 
 // `device` is the current one. Asking is slow.
@@ -131,14 +131,15 @@ void reduce_by_teams(Context& context, const Job& job);
 void reduce_by_strided_teams(Context& context, const Job& job, bool by_quads);
 void reduce_by_gathered_teams(Context& context, const Job& job);
 void reduce_by_covariance_teams(Context& context, const Job& means, const Job& products);
-// Also finds the ties or winners of groups with up to the rows that it returns, and clears the
-// others' counts or winners.
+// Also finds the ties or arg-extremes of groups with up to the rows that it returns, and clears the
+// others' counts or arg-extremes.
 int64_t reduce_by_extreme_teams(Context& context, const Job& job);
 // These take the groups with over `marked_rows` rows. If that is -1, they clear them first.
 void mark_other_ties(Context& context, const Job& job, int64_t marked_rows);
 void find_other_arg_extremes(Context& context, const Job& job, int64_t marked_rows);
 
-// Two maps have kernels of their own. Each is false, and does nothing, unless rows are whole packs.
+// Two elementwise operations have kernels of their own. Each is false, and does nothing, unless
+// rows are whole packs.
 bool try_copy_lines(Context& context, const Members& members, OfGroups rows, void* result,
                     uint64_t fill);
 bool try_spread_lines(Context& context, const Members& members, const Spread& spread,

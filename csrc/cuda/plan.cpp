@@ -73,7 +73,7 @@ struct Planner {
     return results % 16 == 0;
   }
 
-  // Listed rows in aligned packs, whose rows, strides and threads fit 32 bits.
+  // Gathered rows in aligned packs, whose rows, strides and threads fit 32 bits.
   bool fits_gathered(int pack) const {
     return has_gathered_rows(job) && job.result_dtype < DType::kFloat64 &&
            has_aligned_packs(job.values, job.columns, pack) && has_aligned_results() &&

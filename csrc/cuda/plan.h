@@ -60,12 +60,12 @@ struct Plan {
 enum class Epilogue : uint8_t { kNone, kCovariance, kCentering };
 
 // A `forced` route is taken wherever it gives the right result, however slowly. Elsewhere the job
-// then takes the general ones: kSort, kTeams and kBlocks, or kAxes if it is nested.
+// then takes the general ones: kSort, kTeams and kBlocks, or kAxes if it is N-d.
 Plan plan_for(const Job& job, const DeviceInfo& device, Route forced = Route::kNone,
               Epilogue epilogue = Epilogue::kNone);
 
 // For narrow terms. In float64 a term takes three instructions, and in float32
-// nine. Only an exact sum settles a float64 result, and a float64 interval stays exact for longer.
+// nine. Only an exact sum decides a float64 result, and a float64 interval stays exact for longer.
 inline bool intervals_in_float64(const Job& job, const DeviceInfo& device) {
   return device.has_fast_float64 || job.wants_float64();
 }

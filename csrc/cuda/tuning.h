@@ -64,7 +64,7 @@ inline constexpr int kMaxTeam = 1024;
 // multiprocessor, or a cluster of them.
 inline constexpr int64_t kShortRows = 4096;
 inline constexpr int64_t kLoneShortRows = 16384;
-// Lets 1,536 threads share a multiprocessor; plain single columns need no more.
+// Lets 1,536 threads share a multiprocessor; strided single columns need no more.
 inline constexpr int kLeanRegisters = 40;
 // Lets 1,280 threads of four columns share one.
 inline constexpr int kQuadRegisters = 48;
@@ -80,9 +80,9 @@ inline constexpr int64_t kWideLanesPerSlot = 2;
 inline constexpr int64_t kMaxRowsPerLane = 64;
 // ... and one of this many rows by whole blocks, whose set-up it then outweighs.
 inline constexpr int64_t kMinLongRows = 1024;
-// A team takes longer over the ends and ties of that many wide rows than the card does over half a
-// million. So blocks, whose records of ends are small, take such groups earlier, as long as no more
-// than kMaxLongGroups can be long.
+// A team takes longer over the extremes and ties of that many wide rows than the card does over
+// half a million. So blocks, whose records of extremes are small, take such groups earlier, as long
+// as no more than kMaxLongGroups can be long.
 inline constexpr int64_t kMinLongExtremeRows = 256;
 inline constexpr int64_t kMaxLongGroups = 2048;
 
@@ -221,7 +221,7 @@ inline constexpr int64_t kSharedCounts = 4096;
 // Modes take as many columns at once as have this many elements, to bound their table.
 inline constexpr int64_t kModeElements = 1 << 22;
 
-// Maps.
+// Elementwise kernels.
 
 inline constexpr int kElementwiseThreads = 256;
 // Threads across a row. With more, some widths would leave over a fifth of a block idle.
@@ -244,7 +244,7 @@ inline constexpr int kSharedTieCounts = 4 * kScatterThreads;
 // A block's tile of a cloud that is sorted in one launch, with at most a block to a multiprocessor.
 inline constexpr int kVoxelSortThreads = 512;
 inline constexpr int kVoxelSortRows = 4 * kVoxelSortThreads;
-// Leaves a thread room for four points and its survey.
+// Leaves a thread room for four points and its bounding box.
 inline constexpr int kBoundingBoxBlocksPerSm = 3;
 // Rows look up their voxels while the keys and their directory take about half of the L2 cache.
 inline constexpr int64_t kCacheBytesPerVoxel = 24;

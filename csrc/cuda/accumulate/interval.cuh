@@ -15,7 +15,7 @@ __device__ __forceinline__ double add_inward(double a, double b) { return __dadd
 
 // Each addition rounds `low` down and `high` up, so low <= the exact sum <= high in any order. They
 // part only when an addition rounds. In float64, that takes a narrow term 2^29 times smaller than
-// the sum so far; narrow terms cannot overflow it, and a NaN or an infinity makes both ends the
+// the sum so far; narrow terms cannot overflow it, and a NaN or an infinity makes both bounds the
 // result that it should be.
 template <class Real>
 struct Interval {
@@ -44,10 +44,10 @@ __device__ __forceinline__ Interval<float> interval_of_fma(float a, float b, flo
 // A rounded sum, and an interval around the sum of its errors: twice the precision of `Real`. With
 // it, narrow terms need no float64.
 //
-// The exact sum lies between `head` plus either end of `errors`. A head that overflows, or a term
-// that is not finite, makes those ends NaN for good. `inward` tells the two apart. It is the sum
-// rounded toward zero, which never overflows, so it is finite unless a term is not, and then it is
-// the result.
+// The exact sum lies between `leading` plus either bound of `errors`. A leading part that
+// overflows, or a term that is not finite, makes those bounds NaN for good. `inward` tells the two
+// apart. It is the sum rounded toward zero, which never overflows, so it is finite unless a term is
+// not, and then it is the result.
 template <class Real>
 struct CompensatedSum {
   Real leading = 0;
@@ -59,8 +59,8 @@ struct CompensatedSum {
     add_to_leading(term);
   }
 
-  // As two_sum(), the head grows by `taken` less an exact error. What that leaves of the product
-  // takes one fused operation for each end.
+  // As two_sum(), the leading part grows by `taken` less an exact error. What that leaves of the
+  // product takes one fused operation for each bound.
   __device__ __forceinline__ void add_product(float a, float b) {
     inward = __fmaf_rz(a, b, inward);
     const float sum = leading + a * b;

@@ -1,5 +1,5 @@
-// From an interval to its result. Rounding never changes the order of two numbers, so ends that
-// round alike settle it. If they round apart, the caller reads the rows again.
+// From an interval to its result. Rounding never changes the order of two numbers, so bounds that
+// round alike decide it. If they round apart, the caller reads the rows again.
 #pragma once
 
 #include "cuda/accumulate/settle_in_float32.cuh"
@@ -68,7 +68,8 @@ __device__ __forceinline__ Total in_float64(const Total& total) {
   return total;
 }
 
-// An overflow gives ends that settle nothing. Merged with an infinity, just one of them turns NaN.
+// An overflow gives bounds that decide nothing. Merged with an infinity, just one of them turns
+// NaN.
 __device__ __forceinline__ Interval<double> in_float64(const CompensatedSum<float>& sum) {
   if (!is_finite(sum.inward)) return {sum.inward, sum.inward};
   if (!(sum.errors.low <= sum.errors.high)) return {-HUGE_VAL, HUGE_VAL};
@@ -94,7 +95,7 @@ __device__ __forceinline__ Rounded try_round(const CompensatedSum<float>& sum, S
                                               : try_round_in_float64(sum, count.value(), dtype);
 }
 
-// Each try_store() stores what it settles, and says whether that is all.
+// Each try_store() stores what it decides, and says whether that is all.
 
 // For a narrow mean with a precise result. The true mean lies between the two float64 neighbours of
 // the precise one. If those round to the same narrow number, that is the narrow mean, with no
@@ -142,7 +143,7 @@ __device__ __forceinline__ bool try_store(const Job& job, Target target,
   return try_store_estimate(job, target, {sum.high, 0, sum.high - sum.low});
 }
 
-// A float32 head serves only short groups with narrow results.
+// A float32 leading part serves only short groups with narrow results.
 template <class Real>
 __device__ __forceinline__ bool try_store(const Job& job, Target target,
                                           const CompensatedSum<Real>& sum) {

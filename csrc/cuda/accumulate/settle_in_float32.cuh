@@ -1,12 +1,12 @@
-// Narrow results from a float32 head and its errors, with no float64. Each step may leave its
-// result open, and a NaN always does; settle.cuh then goes on in float64.
+// Narrow results from a float32 leading part and its errors, with no float64. Each step may leave
+// its result undecided, and a NaN always does; settle.cuh then goes on in float64.
 #pragma once
 
 #include "cuda/accumulate/interval.cuh"
 
 namespace reduce::cuda {
 
-// Of ends that are float32 results, or that round to a half type as the true ones do. A sum that
+// Of bounds that are float32 results, or that round to a half type as the true ones do. A sum that
 // starts at +0 and does not round down never gives -0, so `high` has the right sign of zero.
 __device__ __forceinline__ Rounded try_round_ends(float low, float high, DType dtype) {
   if (dtype == DType::kFloat32) return {std::bit_cast<uint32_t>(high), low == high};
@@ -17,7 +17,7 @@ __device__ __forceinline__ Rounded try_round_ends(float low, float high, DType d
   return {both >> 16, low <= high && both >> 16 == (both & 0xffff)};
 }
 
-// Encloses head + errors. Adding 0 makes an end that cancels +0, where rounding down gave -0.
+// Encloses leading + errors. Adding 0 makes a bound that cancels +0, where rounding down gave -0.
 __device__ __forceinline__ Interval<float> ends_of(float leading, Interval<float> errors) {
   return {add_down(leading, errors.low) + 0.0F, add_up(leading, errors.high)};
 }
@@ -79,8 +79,8 @@ __device__ __forceinline__ Rounded try_round_half_mean(const CompensatedSum<floa
 
 // The exact mean is rough + rest / count, for a rest in that interval. A unit is the last place of
 // `rough`. Within 16 units, a tie lies a whole number of quarter units from `rough`: 6 bits, which
-// leaves 18 for the count. Both ends lie that near if they agree, since between them lies
-// (head + errors.high) / count, which is within 6 units.
+// leaves 18 for the count. Both bounds lie that near if they agree, since between them lies
+// (leading + errors.high) / count, which is within 6 units.
 __device__ __forceinline__ Rounded try_round_float_mean(const CompensatedSum<float>& sum,
                                                         int count) {
   const FloatCount divisor(count);
@@ -101,7 +101,7 @@ __device__ __forceinline__ Interval<float> times_positive(Interval<float> a, Int
 }
 
 // For any `rough`, sum / weight = rough + (sum - rough * weight) / weight, and each step here
-// encloses its part of that. It leaves ties open, and weights that may not be positive.
+// encloses its part of that. It leaves ties undecided, and weights that may not be positive.
 __device__ __forceinline__ Rounded try_round_ratio(const CompensatedSum<float>& sum,
                                                    const CompensatedSum<float>& weight,
                                                    DType dtype) {

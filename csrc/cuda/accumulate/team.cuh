@@ -45,7 +45,7 @@ __device__ __forceinline__ void merge_in_team(int lanes, Total&... totals) {
   (merge_warps(totals), ...);
 }
 
-// Each exact sum is bracketed in a `Sum`.
+// Each exact sum is enclosed in a `Sum`.
 template <class Reader, Combine kHow, class Sum = Float64Sum<typename Reader::Term>>
 class Team {
  public:
@@ -70,7 +70,7 @@ class Team {
   __device__ __forceinline__ const auto& totals() const { return totals_.slot; }
   __device__ __forceinline__ int count() const { return count_.sum; }
 
-  // For a unit of one output. False if that is left open.
+  // For a unit of one output. False if that is left undecided.
   __device__ __forceinline__ bool try_store(const Job& job, Unit unit) const {
     const Target target{unit.group, unit.number, count_.sum};
     if constexpr (kHow != Combine::kExactSum) {
@@ -154,7 +154,7 @@ __device__ __forceinline__ void store_unit(void* results, int item,
   if (results != nullptr) static_cast<Pack<Bits, kSlots>*>(results)[item] = unit;
 }
 
-// Returns a bit for each output that is left open.
+// Returns a bit for each output that is left undecided.
 template <class T, int kSlots, class Total>
 __device__ __forceinline__ unsigned store_totals(const Outputs& outputs, int item, int count,
                                                  const Total (&totals)[kSlots]) {
@@ -234,7 +234,7 @@ struct ExactRoom {
   }
 };
 
-// For an output that its interval left open: the whole warp reads the group again.
+// For an output that its interval left undecided: the whole warp reads the group again.
 template <class Reader>
 __device__ __noinline__ void redo_exactly(const Job& job, Unit unit, RowRange rows) {
   using Term = typename Reader::Term;

@@ -1,5 +1,6 @@
-// Finds the row that wins each end, in groups of any length. A thread takes the columns of one byte
-// of ties. Until the second kernel, the winners' sources hold their keys.
+// Finds the row that is the argmin or argmax of each extreme, in groups of any length. A thread
+// takes the columns of one byte of ties. Until the second kernel, the arg-extremes' sources hold
+// their keys.
 #include "cuda/kernels/arg_extremes.cuh"
 #include "cuda/read/member_tiles.cuh"
 

@@ -1,4 +1,4 @@
-// From the winners' keys to the results.
+// From the arg-extremes' keys to the results.
 #pragma once
 
 #include "cuda/launch.cuh"

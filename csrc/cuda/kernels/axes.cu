@@ -1,6 +1,6 @@
 // Sums of whole groups that lie along any axes. Threads lie along whichever axis is adjacent in
 // memory, and interval their sums. Where that leaves the card idle, several blocks share each unit,
-// and a second kernel merges their intervals. Warps read again the outputs that are left open.
+// and a second kernel merges their intervals. Warps read again the outputs that are left undecided.
 #include "cuda/accumulate/team.cuh"
 #include "cuda/read/axes.cuh"
 
@@ -17,7 +17,8 @@ struct Spacing {
   // If blocks share units: what each found, as [outputs, sharers].
   int sharers = 1;
   typename Reader::Total* found = nullptr;
-  // If warps share an open output: its exact sum, and last the helpers that have added to it.
+  // If warps share an undecided output: its superaccumulator, and last the helpers that have added
+  // to it.
   unsigned long long* redo_words = nullptr;
   int redo_word_count = 0;
   Outputs outputs;
@@ -27,11 +28,13 @@ struct Spacing {
 template <class Reader>
 inline constexpr bool kIsExact = std::is_integral_v<typename Reader::Term>;
 
-// Adds a warp's exact sum to those of the other helpers. True for the last, which gets the total.
+// Adds a warp's superaccumulator to those of the other helpers. True for the last, which gets the
+// total.
 //
-// Every helper has merged the same intervals in the same order, so all find the same outputs open,
-// and all arrive here. Each may have stored a guess for this output. But the lane that stored it is
-// the one that counts here, after a fence, so the last helper's result comes after every guess.
+// Every helper has merged the same intervals in the same order, so all find the same outputs
+// undecided, and all arrive here. Each may have stored a guess for this output. But the lane that
+// stored it is the one that counts here, after a fence, so the last helper's result comes after
+// every guess.
 //
 // A merged word is two int32 digits, the upper one times 2^16, and so is under 2^48.
 __device__ __forceinline__ bool is_last_helper(unsigned long long* words, int count, int64_t* own) {
@@ -44,8 +47,8 @@ __device__ __forceinline__ bool is_last_helper(unsigned long long* words, int co
   return true;
 }
 
-// The warp sums exactly the outputs that its lanes left `open`: a bit for each from `first` on. It
-// is one of gridDim.y helpers. Not inlined, as it is rare.
+// The warp sums exactly the outputs that its lanes left `undecided`: a bit for each from `first`
+// on. It is one of gridDim.y helpers. Not inlined, as it is rare.
 template <class Reader>
 __device__ __noinline__ void redo_undecided(const Job& job, const Spacing<Reader>& spacing,
                                             typename Reader::Index first, unsigned undecided) {

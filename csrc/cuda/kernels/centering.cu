@@ -68,7 +68,7 @@ class Stretch {
   }
 
   // For the lane's kept rows. Without `may_overflow`, a point whose squares overflow may get the
-  // reach of a NaN, which spares the usual case registers.
+  // distance key of a NaN, which spares the usual case registers.
   template <class Visit>
   __device__ __forceinline__ void for_each_distance(bool may_overflow, const Visit& visit) const {
     if (job_.columns != 3 || length_ == 0 || may_overflow) {
@@ -191,7 +191,7 @@ class Stretch {
   const MeanOf<T>* means_;
 };
 
-// Stores one column's mean in each form that the job wants, and says whether it is settled.
+// Stores one column's mean in each form that the job wants, and says whether it is decided.
 template <class T>
 __device__ __forceinline__ bool try_store_mean(const Job& job, int64_t place, int count,
                                                SmallCount divisor,
@@ -201,7 +201,7 @@ __device__ __forceinline__ bool try_store_mean(const Job& job, int64_t place, in
     store_as(DType::kFloat64, job.result, place, job.or_fill(count, mean.bits));
     return mean.decided;
   } else {
-    // Only an exact sum settles a float64 mean. A tie t has 54 bits and the sum 53, so the sum is a
+    // Only an exact sum decides a float64 mean. A tie t has 54 bits and the sum 53, so the sum is a
     // last place of t or more from t * count. With a count under 2^28, the quotient then lies 2^-82
     // of itself or more from t. So the close quotient, good to 100 bits, rounds as the true one
     // does, and by SmallCount's proof it may be rounded again. No point reads an empty cloud's
@@ -210,7 +210,7 @@ __device__ __forceinline__ bool try_store_mean(const Job& job, int64_t place, in
     store_as(kDTypeOf<T>, job.result, place, job.or_fill(count, round_to(mean, kDTypeOf<T>)));
     store_as(DType::kFloat64, job.precise_result, place,
              std::bit_cast<uint64_t>(SplitMean<float>::of(mean)));
-    return !(sum.low < sum.high);  // A NaN is settled too.
+    return !(sum.low < sum.high);  // A NaN is decided too.
   }
 }
 

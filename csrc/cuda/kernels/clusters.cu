@@ -1,5 +1,5 @@
-// A few plain narrow groups that one multiprocessor is slow over, yet so short that a second launch
-// would be much of their time. A cluster of blocks takes one column of one group. Its warps
+// A few strided narrow groups that one multiprocessor is slow over, yet so short that a second
+// launch would be much of their time. A cluster of blocks takes one column of one group. Its warps
 // interval a strip each, and send that to the first block.
 #include "cuda/kernels/team_layout.cuh"
 

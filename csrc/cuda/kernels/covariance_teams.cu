@@ -34,7 +34,7 @@ struct Group {
   bool stores;  // this lane
 };
 
-// Returns a bit for each product that is left open.
+// Returns a bit for each product that is left undecided.
 template <class T, class Total>
 __device__ __forceinline__ unsigned store_products(const Job& job, const Group& group,
                                                    PointsFor<T, Total>& points, bool is_again,
@@ -73,7 +73,7 @@ __device__ __forceinline__ unsigned store_products(const Job& job, const Group& 
   return undecided;
 }
 
-// On a lattice, most products cancel to zero, which no interval of rounded sums settles.
+// On a lattice, most products cancel to zero, which no interval of rounded sums decides.
 template <class T>
 __device__ __noinline__ unsigned store_products_with_errors(const Job& job, Group group,
                                                             Center center) {
@@ -82,7 +82,7 @@ __device__ __noinline__ unsigned store_products_with_errors(const Job& job, Grou
   return store_products<T, CompensatedSum<double>>(job, group, points, /*is_again=*/false, center);
 }
 
-// Stores the means, and says whether they and the center are settled.
+// Stores the means, and says whether they and the center are decided.
 template <class T, class Total, class Sum>
 __device__ __forceinline__ bool store_means(const Job& job, const Group& group,
                                             const Totals<Sum, kColumns>& sums, Center& center) {
@@ -95,7 +95,7 @@ __device__ __forceinline__ bool store_means(const Job& job, const Group& group,
     const Sum& sum = sums.slot[c];
     uint64_t bits = 0;
     if constexpr (std::is_same_v<Sum, Interval<double>>) {
-      // Only an exact sum settles a float64. By SmallCount's proof, that may be rounded again.
+      // Only an exact sum decides a float64. By SmallCount's proof, that may be rounded again.
       is_decided &= !(sum.low < sum.high);
       center.element[c] = (sum.high + 0.0) / divisor.value();
       bits = round_to(center[c], dtype);
@@ -117,7 +117,7 @@ __device__ __forceinline__ bool store_means(const Job& job, const Group& group,
   return undecided.sum == 0;
 }
 
-// The warp does what is `open` as any other job, for which the center must be in memory.
+// The warp does what is `undecided` as any other job, for which the center must be in memory.
 __device__ __noinline__ void help_covariances(const TeamLayout& layout, const Job& means,
                                               const Job& products, unsigned undecided) {
   const auto columns = static_cast<int>(means.columns);

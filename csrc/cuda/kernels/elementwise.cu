@@ -1,4 +1,4 @@
-// Runs maps and dot products over the members of a grouping.
+// Runs elementwise operations and dot products over the members of a grouping.
 #include "cuda/read/member_tiles.cuh"
 
 namespace reduce::cuda {

@@ -1,5 +1,5 @@
-// The minimum or the maximum of short segments, and its ties or winners while the rows are still in
-// the cache. A thread takes the columns of one byte of ties.
+// The minimum or the maximum of short segments, and its ties or arg-extremes while the rows are
+// still in the cache. A thread takes the columns of one byte of ties.
 #include "cuda/kernels/arg_extremes.cuh"
 #include "cuda/read/gathered_rows.cuh"
 

@@ -23,7 +23,7 @@ __device__ __forceinline__ bool try_store_narrow(const Job& job, Target target, 
   constexpr LimbLayout kLayout = layout_for<float>();
   if ((words[kLayout.limbs] | words[kLayout.limbs + 1] | words[kLayout.limbs + 2]) != 0)
     return false;
-  // One float64 seldom holds a long sum, and then no interval settles a float64 result.
+  // One float64 seldom holds a long sum, and then no interval decides a float64 result.
   if (job.wants_float64())
     return try_store_estimate(job, target, estimate_of(SuperaccumulatorView{words, kLayout}));
   return try_store(job, target, interval_of({words, kLayout}));

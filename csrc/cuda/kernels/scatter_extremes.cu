@@ -1,13 +1,13 @@
-// One end of a few narrow columns in many groups, by atomics on a table of ranks. A maximum does
-// not depend on the order of its atomics, so the rows need no sort.
+// One extreme of a few narrow columns in many groups, by atomics on a table of ranks. A maximum
+// does not depend on the order of its atomics, so the rows need no sort.
 #include "cuda/read/bundle.cuh"
 #include "job/results.h"
 
 namespace reduce::cuda {
 namespace {
 
-// The wanted end has the highest rank, and a NaN one above all. No value has rank 0, which only a
-// NaN's key could give, so that marks an empty group.
+// The wanted extreme has the highest rank, and a NaN one above all. No value has rank 0, which only
+// a NaN's key could give, so that marks an empty group.
 __device__ __forceinline__ unsigned rank_of(const Job& job, float value) {
   if (value != value) return UINT32_MAX;
   return job.maximum != nullptr ? key_of(value) : ~key_of(value);

@@ -1,5 +1,6 @@
 // Gathers, and the backward passes of sums, means and extremes, for rows of whole 16-byte packs.
-// They give the bits of the general maps, whose choices for each tile keep one load in flight.
+// They give the bits of the general elementwise kernels, whose choices for each tile keep one load
+// in flight.
 
 #include "cuda/read/member_tiles.cuh"
 

@@ -1,12 +1,13 @@
-// Plain narrow groups that are too long for one team, yet so short that latency is most of their
-// time. Teams interval a strip of rows each, which spares the set-up and the merge of exact sums.
+// Strided narrow groups that are too long for one team, yet so short that latency is most of their
+// time. Each team encloses the sum of one strip of rows, which spares the set-up and the merge of
+// superaccumulators.
 #include "cuda/accumulate/team.cuh"
 
 namespace reduce::cuda {
 namespace {
 
 using ExactBins = Bins<Combine::kExactSum, float>;
-// For an item that is read again: its exact sum, and last the helpers that have added to it.
+// For an item that is read again: its superaccumulator, and last the helpers that have added to it.
 constexpr int kRedoWords = ExactBins::kPublishedWords + 1;
 
 // An item is one column of one group.
@@ -44,7 +45,8 @@ __global__ void __maxnreg__(kStripRegisters) enclose_strips(const __grid_constan
     strips.redo_words[item * kRedoWords + threadIdx.x] = 0;
 }
 
-// The gridDim.y helpers of an item read it again into an exact sum, and the last to finish rounds.
+// The gridDim.y helpers of an item read it again into a superaccumulator, and the last to finish
+// rounds.
 template <class T>
 __device__ __noinline__ void redo_with_helpers(const Job& job, const Strips& strips,
                                                ExactBins bins) {
@@ -75,18 +77,18 @@ __device__ __noinline__ void redo_with_helpers(const Job& job, const Strips& str
               layout_for<float>());
 }
 
-// The low and high ends of the strips that one lane merges.
+// The low and high bounds of the strips that one lane merges.
 using OwnIntervals = Pack<double2, kMaxStrips / kWarp>;
 
 // A precise result needs the total to more bits than one float64 has. The whole warp calls this,
-// and its first lane says whether the item is left open.
+// and its first lane says whether the item is left undecided.
 __device__ __forceinline__ bool leaves_precise_undecided(const Job& job, const Strips& strips,
                                                          int item, int rows,
                                                          const OwnIntervals& own) {
   CompensatedSum<double> sum;
 #pragma unroll
   for (const double2 ends : own.element) {
-    // A strip's sum is its high end, plus an error between low - high and 0.
+    // A strip's sum is its high bound, plus an error between low - high and 0.
     sum.add(ends.y);
     sum.errors.merge({add_down(ends.x, -ends.y), 0});
   }
@@ -97,7 +99,7 @@ __device__ __forceinline__ bool leaves_precise_undecided(const Job& job, const S
   return lane_in_warp() == 0 && !try_store(job, target, sum);
 }
 
-// Every helper of an item merges its intervals, so all agree on whether it is open.
+// Every helper of an item merges its intervals, so all agree on whether it is undecided.
 template <class T>
 __global__ void __launch_bounds__(kStripThreads)
     merge_strips(const __grid_constant__ Strips strips, ExactBins bins,

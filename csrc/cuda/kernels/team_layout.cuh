@@ -30,10 +30,10 @@ __device__ __forceinline__ void reduce_by_warp(const Job& job, Unit unit, RowRan
   }
 }
 
-// An interval of narrow terms settles a float64 result only if it is exact, and one small value
+// An interval of narrow terms decides a float64 result only if it is exact, and one small value
 // among a few thousand ordinary ones spoils that. So the teams read their rows again, and keep the
 // errors of their additions. All threads that sync_team() joins call this. It is true in a lane
-// whose open output is now settled; otherwise it may have stored a guess.
+// whose undecided output is now decided; otherwise it may have stored a guess.
 template <class T>
 __device__ __noinline__ bool decided_with_errors(const Job& job, Unit unit, RowRange rows,
                                                  int lanes, bool is_undecided) {

@@ -1,5 +1,5 @@
-// Marks and counts the values that tie with their group's end, in groups of any length. A thread
-// takes the columns of one byte of ties.
+// Marks and counts the values that tie with their group's extreme, in groups of any length. A
+// thread takes the columns of one byte of ties.
 #include "cuda/read/member_tiles.cuh"
 
 namespace reduce::cuda {

@@ -1,5 +1,5 @@
-// A small cloud from its survey to its numbered voxels in the phases of one launch, since launches
-// and waits would be most of its time. A tile is kVoxelSortRows consecutive places.
+// A small cloud from its bounding box to its numbered voxels in the phases of one launch, since
+// launches and waits would be most of its time. A tile is kVoxelSortRows consecutive places.
 //
 // An item is a key with its row's number below it, as scattered writes are most of a pass.
 // The sort takes 8 bits of the keys at a time, lowest first. A row's new place counts the rows with
@@ -232,7 +232,7 @@ __global__ void __launch_bounds__(kVoxelSortThreads)
   Ticket ticket(space.tickets);
   int phase = 0;
   ticket.run_phase(phase++, [&](int tile) { bound_tile(grid, space, tile); });
-  // Every block merges the surveys for itself, and so all agree on the phases that follow.
+  // Every block merges the boxes for itself, and so all agree on the phases that follow.
   ticket.wait_for(phase);
   if (!merge_tile_boxes(grid, space, box, word)) {
     if (thread_in_grid() == 0) *space.outcome = {box, 0};

@@ -33,7 +33,7 @@ __device__ __forceinline__ void merge_boxes(int lanes, BoundingBox& own) {
     own.merge(cub::ShuffleIndex<kWarp>(own, lane_in_warp() ^ distance, kWholeWarp));
 }
 
-// Leaves the block's survey with its first warp.
+// Leaves the block's bounding box with its first warp.
 template <int kThreads>
 __device__ __forceinline__ void merge_in_block(BoundingBox& own) {
   constexpr int kWarps = kThreads / kWarp;

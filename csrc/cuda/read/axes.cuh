@@ -60,7 +60,7 @@ class Offsets {
   Outer outer_[Axes::kMost - 1];
 };
 
-// A nested job as its reader takes it.
+// An N-d job as its reader takes it.
 template <class Index>
 struct AxesView {
   const void* values;

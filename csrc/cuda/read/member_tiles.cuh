@@ -172,7 +172,7 @@ struct MemberTiles {
   }
 };
 
-// A bit for each column of byte `unit` of a member's ties in which `matches(value, end)`.
+// A bit for each column of byte `unit` of a member's ties in which `matches(value, extreme)`.
 template <class T, class Matches>
 __device__ __forceinline__ unsigned matches_of_unit(const Job& job, const Member& member,
                                                     int64_t unit, const Matches& matches) {

@@ -78,7 +78,7 @@ class RowWalker {
   RowRange rows_;
 };
 
-// Plain rows that lie back to back are one run of memory, read with 16-byte loads whatever the
+// Strided rows that lie back to back are one run of memory, read with 16-byte loads whatever the
 // alignment. A step covers a whole number of rows, so a slot always meets the same column. Gaps
 // between rows are summed like columns and then ignored.
 template <class T>
