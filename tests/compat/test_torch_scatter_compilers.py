@@ -154,6 +154,9 @@ def test_export_with_any_number_of_rows_and_groups(device):
 
 @pytest.mark.parametrize("record", [exported, compiled_for, made_symbolic, TRACED])
 def test_sizes_may_come_from_the_data(record, device):
+    if record is made_symbolic and torch.__version__ < "2.9":
+        pytest.skip("this make_fx cannot broadcast a multiple of a size that depends on the data")
+
     def unsized(src, index, batched, indptr, _):
         return (
             *ts.scatter_max(src, batched, 1),

@@ -146,7 +146,7 @@ class Stretch {
       int row;
       Number column;
     };
-    const int width = static_cast<int>(min<Number>(columns, lanes_ + 1));
+    const int width = static_cast<int>(min<Number>(Number{columns}, lanes_ + 1));
     const Place step{lanes_ / width, lanes_ % width};
     Place next{lane_ / width, lane_ % width};
 #pragma unroll 1
