@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -177,6 +178,9 @@ def joined(rank, ranks, backend, store):
             yield
         finally:
             dist.destroy_process_group()
+            # Mocks and caught errors hold the group in reference cycles. While the group lives, so
+            # do gloo's threads, and one that frees a tensor as Python exits aborts the process.
+            gc.collect()
 
 
 def run_rank(rank, ranks, devices, store):
