@@ -201,7 +201,25 @@ def test_export_saves_and_loads(row, device):
     assert_same_bits(torch.export.load(file).module()(x), row.function(x))
 
 
+@pytest.fixture
+def _unique_writer_ids(monkeypatch):
+    """Keeps alive the bound methods by whose id() torch 2.11 caches the arrays that it declares.
+
+    If Python reuses such an id, the generated C++ names an array that was never declared.
+    """
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    declare, writers = CppWrapperCpu.codegen_int_array_var, []
+
+    def keeping_the_writer(self, array, writeline, *arguments, **options):
+        writers.append(writeline)
+        return declare(self, array, writeline, *arguments, **options)
+
+    monkeypatch.setattr(CppWrapperCpu, "codegen_int_array_var", keeping_the_writer)
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("_unique_writer_ids")
 def test_aotinductor(device, tmp_path):
     forces = traced_gradients([weighted_groups, group_extremes, covariance], cloud(device))
     model = Trainable(lambda x: (every_row(x), forces(x))).to(device)
