@@ -102,7 +102,6 @@ class Grouping(ABC):
             raise NotImplementedError(
                 'reduce="mode" has no form in standard ONNX operators; call it outside the model'
             )
-        reduce = {"amin": "min", "amax": "max"}.get(reduce, reduce)
         terms, sizes = self.values, self.sizes()
         if weights is not None:
             factors = self.factors(weights)

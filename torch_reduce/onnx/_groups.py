@@ -14,6 +14,8 @@ from torch_reduce.onnx._graph import (
 )
 from torch_reduce.onnx._grouping import Indexed, negatives_to
 
+_CANONICAL_NAMES = {"add": "sum", "amin": "min", "amax": "max"}
+
 
 def segment(
     x: Value,
@@ -24,7 +26,8 @@ def segment(
     dtype: int | None = None,
     weights: Value = None,
 ) -> Value:
-    result = result_type(x, dtype, reduce in ("sum", "add"))
+    reduce = _CANONICAL_NAMES.get(reduce, reduce)
+    result = result_type(x, dtype, reduce == "sum")
     groups = Indexed(x, working_type(result), None, None, ptr, order)
     return groups.reduced(reduce, fill, weights, result)
 
@@ -39,7 +42,8 @@ def scatter(
     order: Value = None,
     weights: Value = None,
 ) -> Value:
-    result = result_type(x, dtype, reduce in ("sum", "add"))
+    reduce = _CANONICAL_NAMES.get(reduce, reduce)
+    result = result_type(x, dtype, reduce == "sum")
     groups = Indexed(x, working_type(result), index, num_groups, None, order)
     return groups.reduced(reduce, fill, weights, result)
 
