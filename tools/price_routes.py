@@ -11,6 +11,8 @@ from jobs import ROUTES, routes
 
 import torch_reduce as tr
 from benchmarks.cases.case import K, M, label
+from benchmarks.cases.reductions import ragged
+from benchmarks.data.distributions import even, one_in_each
 from benchmarks.measure.timing import cold_copies, device_time, wall_time
 
 # A forced route is not timed further if a rough timing is this many times the best so far.
@@ -26,10 +28,8 @@ def dense(function, *shape, dtype=torch.float32, **options):
 
 def segments(rows, columns, groups, reduce, is_gathered=False):
     def make():
-        ptr = torch.searchsorted(
-            torch.randint(groups, (rows,)).sort().values, torch.arange(groups + 1)
-        )
-        return [torch.randn(rows, columns), ptr, torch.randperm(rows)]
+        x, ptr, _ = ragged(rows, columns, groups)
+        return [x, ptr, torch.randperm(rows)]
 
     name = f"segment {reduce} {label(rows, columns)} to {label(groups)}" + " by order" * is_gathered
     return (
@@ -41,7 +41,7 @@ def segments(rows, columns, groups, reduce, is_gathered=False):
 
 def scattered(rows, columns, groups, reduce):
     def make():
-        index = torch.randperm(rows) if rows == groups else torch.randint(groups, (rows,))
+        index = (one_in_each if rows == groups else even)(rows, groups)
         return [torch.randn(rows, columns), index]
 
     name = f"scatter {reduce} {label(rows, columns)} to {label(groups)}"
