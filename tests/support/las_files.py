@@ -6,12 +6,13 @@ from fractions import Fraction
 from unittest import mock
 
 import cloud_oracle
-import laspy
-import lazrs
 import numpy as np
-import pyproj
+import pytest
 import torch
-from laspy.vlrs.vlrlist import VLRList
+
+laspy = pytest.importorskip("laspy")
+lazrs = pytest.importorskip("lazrs")
+pyproj = pytest.importorskip("pyproj")
 
 FIELDS = ["intensity", "red", "green", "blue", "nir"]
 UNIT = Fraction(1, 10_000)  # Every scale, offset and voxel in the tests is a multiple of this.
@@ -34,7 +35,7 @@ def write_las(
     header.global_encoding.wkt = wkt
     las = laspy.LasData(header)
     las.vlrs.extend(vlrs)
-    las.evlrs = VLRList(evlrs)
+    las.evlrs = laspy.vlrs.vlrlist.VLRList(evlrs)
     las.X, las.Y, las.Z = torch.randint(-100, 100, (3, count)).numpy()
     for name in fields_of(las):
         las[name] = torch.randint(2**16, (count,)).numpy()
@@ -89,6 +90,10 @@ def key_records(keys, text=b"a name|\0"):
             entries += [key, 0, 1, value]
     contents = [np.array(entries, "<u2").tobytes(), np.array(doubles, "<f8").tobytes(), text]
     return [laspy.VLR("LASF_Projection", 34735 + k, "", data) for k, data in enumerate(contents)]
+
+
+WKT, OTHER_WKT = wkt_record(32632), wkt_record(32633)
+GEOTIFF = key_records({3072: 32632})
 
 
 def fields_of(las):
