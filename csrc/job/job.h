@@ -15,6 +15,9 @@ struct Job : Grouping, Terms, Outputs {
   Ties ties;
   ArgExtremes arg_extremes;
 
+  void set_groups(const Groups& others) { Groups::operator=(others); }
+  void set_outputs(const Outputs& others) { Outputs::operator=(others); }
+
   REDUCE_INLINE bool has_results() const { return groups > 0 && columns > 0; }
 
   // The number of sums that each group needs.
@@ -32,8 +35,7 @@ struct Job : Grouping, Terms, Outputs {
   template <class Row>
   Job sorted(const Row* offsets, int64_t sorted_rows, const Row* order, const Row* sources) const {
     Job segments = *this;
-    static_cast<Groups&>(segments) = {groups, sorted_rows, IndexArray::of(offsets),
-                                      GroupLayout::kSegments};
+    segments.set_groups({groups, sorted_rows, IndexArray::of(offsets), GroupLayout::kSegments});
     segments.values.gather = {IndexArray::of(sources), source_rows()};
     segments.weights.gather = {IndexArray::of(order), rows};
     return segments;
@@ -45,7 +47,7 @@ struct Job : Grouping, Terms, Outputs {
     Job products = *this;
     products.term = TermKind::kOuter;
     products.center = precise_result;
-    static_cast<Outputs&>(products) = matrices;
+    products.set_outputs(matrices);
     return products;
   }
 

@@ -114,7 +114,7 @@ class Call {
   }
 
   void reduce(const Outputs& outputs) {
-    static_cast<Outputs&>(job) = outputs;
+    job.set_outputs(outputs);
     reduce_other(job);
   }
 

@@ -48,7 +48,7 @@ Centered center_clouds(Steps steps, const Tensor& points, const OptionalTensor& 
     return results;
   }
   clouds.mark_nonfinite_rows();
-  static_cast<Outputs&>(job) = outputs;
+  job.set_outputs(outputs);
   const auto data = [](const Tensor& result) {
     return result.defined() ? result.mutable_data_ptr() : nullptr;
   };

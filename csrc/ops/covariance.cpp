@@ -61,7 +61,7 @@ TensorPair find_covariance(const Checks& checks, Call& call, Sizes shape, int64_
 
   const Tensor centers = new_result(x, means.sym_sizes(), at::kDouble);
   Job& job = call.job;
-  static_cast<Outputs&>(job) = outputs_for("mean", means, fill_bits);
+  job.set_outputs(outputs_for("mean", means, fill_bits));
   job.precise_result = centers.mutable_data_ptr<double>();
   divide_by_weights(call, job);
   Outputs outputs = outputs_for("mean", matrices, fill_bits);

@@ -158,7 +158,7 @@ class Grouped : public Call {
   void read_rows(const Tensor& matrix) {
     const Groups groups = job;
     read_values(matrix);
-    static_cast<Groups&>(job) = groups;
+    job.set_groups(groups);
     job.values.gather = gather_;
   }
 
@@ -203,7 +203,7 @@ class Grouped : public Call {
       gather_ = {index_array(order), source_rows, job.is_ragged() && job.rows > 0};
     }
     if (job.layout == GroupLayout::kIndex) {
-      static_cast<Groups&>(job) = checks_.group_entries(list, job.groups, lists.is_strict);
+      job.set_groups(checks_.group_entries(list, job.groups, lists.is_strict));
       return;
     }
     job.list = index_array(list);

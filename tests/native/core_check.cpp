@@ -95,7 +95,7 @@ struct Sample {
     job.columns = columns;
     job.layout = GroupLayout::kSegments;
     job.list = {offsets.data()};
-    static_cast<Outputs&>(job) = outputs;
+    job.set_outputs(outputs);
     job.result_dtype = kDTypeOf<T>;
     return job;
   }
@@ -169,7 +169,7 @@ void check_nd_layout(Backend& backend, const Sample<T>& sample) {
   const std::vector<int64_t> offsets{0, inner * layers};
   std::vector<T> expected(sample.columns);
   Job gathered = sample.job({.result = expected.data()});
-  static_cast<Groups&>(gathered) = {1, offsets[1], {offsets.data()}, GroupLayout::kSegments};
+  gathered.set_groups({1, offsets[1], {offsets.data()}, GroupLayout::kSegments});
   gathered.values.gather = {{order.data()}, sample.rows};
   backend.reduce(gathered);
 
@@ -177,7 +177,7 @@ void check_nd_layout(Backend& backend, const Sample<T>& sample) {
                            {2, {{inner, sample.stride}, {layers, (inner + 1) * sample.stride}}}};
   std::vector<T> sums(sample.columns);
   Job nd = sample.job({.result = sums.data()});
-  static_cast<Groups&>(nd) = {.groups = 1, .rows = offsets[1]};
+  nd.set_groups({.groups = 1, .rows = offsets[1]});
   nd.nd_layout = &nd_layout;
   backend.reduce(nd);
   require(sums == expected, "sum over two axes");
@@ -288,7 +288,7 @@ void check_halves(Backend& backend) {
        {Outputs{.divide_by = DivideBy::kCount, .result = results.data()},
         Outputs{.combine = Combine::kExtremes, .minimum = results.data()}}) {
     std::fill(results.begin(), results.end(), 1);
-    static_cast<Outputs&>(job) = outputs;
+    job.set_outputs(outputs);
     job.result_dtype = kDTypeOf<T>;
     backend.reduce(job);
     require(results == every, "16-bit value");
