@@ -120,7 +120,8 @@ class VoxelAccumulator:
         self._grid.require_same(grid, "state_dict")
         if sums is None:
             return None
-        return self._table_for(None, sums, "state_dict").plus_sums(sums).written()
+        self._grid.require_axes(sums.columns, "state_dict")
+        return VoxelTable.of(sums)
 
     def _table_for(
         self, table: VoxelTable | None, added: Chunk | VoxelSums, name: str
