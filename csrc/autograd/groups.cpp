@@ -137,7 +137,7 @@ TensorPair precise_group_mean(c10::DispatchKeySet keys, const Tensor& x, int64_t
                               OptionalType dtype) {
   const auto [mean, precise] = kPreciseGroupMean.below_autograd(keys, x, form, list, order,
                                                                 num_groups, weights, fill, dtype);
-  const Linear linear{{form, list, order, mean.sym_size(0)}, weights};
+  const Linear linear{ops::Lists{form, list, order}.sized_like(mean), weights};
   attach(WeightedGroupsRule{x, weights, linear, x, precise}, {mean, precise});
   return {mean, precise};
 }

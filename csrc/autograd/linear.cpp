@@ -127,7 +127,7 @@ Tensor collect(c10::DispatchKeySet keys, const Tensor& x, int64_t form, const Op
                const OptionalTensor& ties, bool mean, ScalarType dtype) {
   Tensor result =
       kCollect.below_autograd(keys, x, form, list, order, num_groups, weights, ties, mean, dtype);
-  const Linear linear{{form, list, order, result.sym_size(0)}, weights, ties, {}, mean};
+  const Linear linear{ops::Lists{form, list, order}.sized_like(result), weights, ties, {}, mean};
   attach(CollectRule{x, weights, linear, for_sake_of(weights, x)}, {result});
   return result;
 }
@@ -138,7 +138,8 @@ Tensor spread(c10::DispatchKeySet keys, const Tensor& shares, int64_t form,
               const OptionalTensor& counts, bool mean, ScalarType dtype) {
   Tensor result = kSpread.below_autograd(keys, shares, form, list, order, num_rows, weights, ties,
                                          counts, mean, dtype);
-  const Linear linear{{form, list, order, shares.sym_size(0)}, weights, ties, counts, mean};
+  const Linear linear{ops::Lists{form, list, order}.sized_like(shares), weights, ties, counts,
+                      mean};
   attach(SpreadRule{shares, weights, linear, for_sake_of(weights, shares)}, {result});
   return result;
 }
@@ -156,7 +157,7 @@ Tensor dots(c10::DispatchKeySet keys, const Tensor& shares, const Tensor& x, int
             const OptionalTensor& list, const OptionalTensor& order, const OptionalTensor& center,
             c10::SymIntArrayRef shape, ScalarType dtype) {
   Tensor result = kDots.below_autograd(keys, shares, x, form, list, order, center, shape, dtype);
-  const Linear linear{{form, list, order, shares.sym_size(0)}};
+  const Linear linear{ops::Lists{form, list, order}.sized_like(shares)};
   attach(DotsRule{shares, x, center, linear, shares, x, center}, {result});
   return result;
 }

@@ -116,7 +116,7 @@ Tensor transform(c10::DispatchKeySet keys, const Tensor& x, int64_t form,
                  const OptionalTensor& shift, ScalarType dtype) {
   Tensor result =
       kTransform.below_autograd(keys, x, form, list, order, weights, center, matrix, shift, dtype);
-  const Linear sum{{form, list, order, center.sym_size(0)}, weights};
+  const Linear sum{ops::Lists{form, list, order}.sized_like(center), weights};
   attach(TransformRule{{x, center, matrix, shift}, weights, {sum, x, center, matrix, shift}},
          {result});
   return result;
@@ -128,7 +128,7 @@ Tensor quadratic(c10::DispatchKeySet keys, const Tensor& x, int64_t form,
                  ScalarType dtype) {
   Tensor result =
       kQuadratic.below_autograd(keys, x, form, list, order, center, matrix, shift, constant, dtype);
-  const Linear sum{{form, list, order, center.sym_size(0)}};
+  const Linear sum{ops::Lists{form, list, order}.sized_like(center)};
   attach(QuadraticRule{{x, center, matrix, shift}, constant, {sum, x, center, matrix, shift}},
          {result});
   return result;
