@@ -193,6 +193,7 @@ struct RescaleRule {
 Tensor center(c10::DispatchKeySet keys, const Tensor& points, const OptionalTensor& lengths,
               const OptionalTensor& mask, bool skip_nonfinite) {
   Tensor result = kCenter.below_autograd(keys, points, lengths, mask, skip_nonfinite);
+  if (!needs_derivative(points)) return result;
   attach(CenterRule{saving({points, lengths, mask, skip_nonfinite}, NeedsPoints::kNo)}, {result});
   return result;
 }

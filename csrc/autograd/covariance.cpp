@@ -230,11 +230,13 @@ TensorPair covariance(c10::DispatchKeySet keys, const Tensor& points, const Opti
                       const OptionalTensor& mask, bool skip_nonfinite, int64_t correction,
                       OptionalType dtype, const OptionalTensor& weights,
                       const OptionalScalar& fill) {
-  const auto [mean, matrix] = kCovariance.below_autograd(
-      keys, points, lengths, mask, skip_nonfinite, correction, dtype, weights, fill);
+  TensorPair results = kCovariance.below_autograd(keys, points, lengths, mask, skip_nonfinite,
+                                                  correction, dtype, weights, fill);
+  if (!needs_derivative(points) && !needs_derivative(weights)) return results;
+  const auto& [mean, matrix] = results;
   const CloudArguments clouds = saving({points, lengths, mask, skip_nonfinite}, NeedsPoints::kYes);
   attach(CovarianceRule{clouds, weights, weights, correction}, {mean, matrix});
-  return {mean, matrix};
+  return results;
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature.
@@ -242,13 +244,15 @@ TensorPair group_covariance(c10::DispatchKeySet keys, const Tensor& x, const Opt
                             OptionalSize num_groups, const OptionalTensor& ptr,
                             const OptionalTensor& order, const OptionalTensor& weights,
                             int64_t correction, const OptionalScalar& fill, OptionalType dtype) {
-  const auto [mean, matrix] = kGroupCovariance.below_autograd(
-      keys, x, index, num_groups, ptr, order, weights, correction, fill, dtype);
+  TensorPair results = kGroupCovariance.below_autograd(keys, x, index, num_groups, ptr, order,
+                                                       weights, correction, fill, dtype);
+  if (!needs_derivative(x) && !needs_derivative(weights)) return results;
+  const auto& [mean, matrix] = results;
   const ops::Lists lists =
       ops::by_index_or_ptr("group_covariance", x, index, num_groups, ptr, order);
   attach(GroupCovarianceRule{x, weights, {lists.sized_like(mean), weights}, x, correction},
          {mean, matrix});
-  return {mean, matrix};
+  return results;
 }
 
 }  // namespace
