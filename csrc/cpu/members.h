@@ -12,7 +12,7 @@ namespace reduce::cpu {
 
 // The last segment that starts at or before `row`. The result is -1 for a row before all segments,
 // and `groups.groups` for a row after them.
-inline int64_t group_at(const Groups& groups, int64_t row) {
+__attribute__((noinline)) inline int64_t group_at(const Groups& groups, int64_t row) {
   return groups.list.visit([&](const auto* offsets) -> int64_t {
     return std::upper_bound(offsets, offsets + groups.groups + 1, row) - offsets - 1;
   });
@@ -40,7 +40,7 @@ class MemberCursor {
 
   // Writes the next `count` members, which must exist, to `taken`. Returns true only if all of them
   // are kept; false means that some may be dropped.
-  bool take(Member* __restrict taken, int count) {
+  __attribute__((noinline)) bool take(Member* __restrict taken, int count) {
     const int64_t end = number_ + count;
     bool keeps_all = true;
     if (members_.layout == GroupLayout::kIndex) {

@@ -2,6 +2,8 @@
 #include "cpu/simd/baseline.h"
 
 #ifdef __x86_64__
+#include <immintrin.h>
+
 #define REDUCE_SET avx512
 #define REDUCE_VECTOR_BYTES 64
 REDUCE_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512vl,avx512bw,avx512dq")

@@ -9,7 +9,7 @@
 #include "job/results.h"
 
 #ifdef __x86_64__
-#include <immintrin.h>
+#include <emmintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif

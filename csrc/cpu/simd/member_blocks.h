@@ -36,7 +36,8 @@ struct MemberBlock {
     for (int i = 0, count = rows * width; i < count; ++i) values.element[i] = make(i);
   }
 
-  // Members that are not kept read as zeros.
+  // load() and load_exact() take the same types as in a Tile. Members that are not kept read as
+  // zeros.
   template <class Array>
   __attribute__((noinline)) Values load(const Array& array) const {
     Values values;
@@ -46,17 +47,15 @@ struct MemberBlock {
       load_as<Float16>(array, values);
     } else if (array.dtype == DType::kBFloat16) {
       load_as<BFloat16>(array, values);
-    } else if (array.dtype == DType::kInt32) {
-      load_as<int32_t>(array, values);
-    } else if (array.dtype == DType::kInt64) {
-      load_as<int64_t>(array, values);
-    } else {
+    } else if constexpr (sizeof(Work) == 8) {
       load_as<Work>(array, values);
     }
     return values;
   }
 
-  Values load_exact(const OfGroups& array) const { return load(array); }
+  Values load_exact(const OfGroups& array) const {
+    return is_float(array.dtype) ? load(array) : load_integers(array);
+  }
 
   template <class Value>
   Values of_groups(const Value& value) const {
@@ -84,35 +83,49 @@ struct MemberBlock {
     });
   }
 
-  void clear_dropped(Values& values) const {
+  __attribute__((noinline)) void clear_dropped(Values& values) const {
     if (keeps_all) return;
     for_each_row(values, [](const Member& /*member*/, Work* /*row*/, int /*count*/) {});
   }
 
  private:
+  __attribute__((noinline)) Values load_integers(const OfGroups& array) const {
+    Values values;
+    array.dtype == DType::kInt32 ? load_as<int32_t>(array, values)
+                                 : load_as<int64_t>(array, values);
+    return values;
+  }
+
+  // Calls `visit(member, its row of values, count)` for each member that is kept, and clears the
+  // other rows. `count` is `width`, which the caller may pass as a constant.
+  template <class Visit>
+  REDUCE_INLINE void for_each_row(Values& values, int count, const Visit& visit) const {
+    const MemberBlock self = *this;
+    for (int r = 0; r < self.rows; ++r) {
+      Work* row = values.element + r * count;
+      if (self.members[r].is_kept()) {
+        visit(self.members[r], row, count);
+      } else {
+        memset(row, 0, count * sizeof(Work));
+      }
+    }
+  }
+
+  // With a constant width, the loops over a scalar or a point unroll.
   template <class Visit>
   REDUCE_INLINE void for_each_row(Values& values, const Visit& visit) const {
-    const auto visit_rows = [&, self = *this](int count) REDUCE_INLINE_LAMBDA {
-      for (int r = 0; r < self.rows; ++r) {
-        Work* row = values.element + r * count;
-        if (self.members[r].is_kept()) {
-          visit(self.members[r], row, count);
-        } else {
-          memset(row, 0, count * sizeof(Work));
-        }
-      }
-    };
-    // With a constant width, the loops over a scalar or a point unroll.
-    return width == 1 ? visit_rows(1) : width == 3 ? visit_rows(3) : visit_rows(width);
+    if (width == 1) return for_each_row(values, 1, visit);
+    width == 3 ? for_each_row(values, 3, visit) : for_each_row(values, width, visit);
   }
 
   template <class T, class Array>
   REDUCE_INLINE void load_as(const Array array, Values& values) const {
     const auto* data = static_cast<const T*>(array.data);
-    if (!array.has_heads()) {
+    if (width == 1 || !array.has_heads()) {
+      const T* start = data + array.head_of(first) * array.column_stride;
       return for_each_row(values,
                           [&](const Member& member, Work* row, int count) REDUCE_INLINE_LAMBDA {
-                            const Work value = as_work<Work>(data[array.row_of(member)]);
+                            const Work value = as_work<Work>(start[array.row_of(member)]);
                             for (int c = 0; c < count; ++c) row[c] = value;
                           });
     }
@@ -121,20 +134,21 @@ struct MemberBlock {
       for (int r = 0; r < rows && width >= kVectorLanes; ++r) {
         if (members[r].is_kept()) __builtin_prefetch(data + first + array.row_of(members[r]));
       }
-      return for_each_row(
-          values, [&, start = data + first](const Member& member, Work* __restrict row, int count)
-                      REDUCE_INLINE_LAMBDA {
-                        const T* source = start + array.row_of(member);
-                        for (int c = 0; c < count; ++c) row[c] = as_work<Work>(source[c]);
-                      });
+      const auto copy = [&, start = data + first](const Member& member, Work* __restrict row,
+                                                  int count) REDUCE_INLINE_LAMBDA {
+        const T* source = start + array.row_of(member);
+        for (int c = 0; c < count; ++c) row[c] = as_work<Work>(source[c]);
+      };
+      return width == 3 ? for_each_row(values, 3, copy) : for_each_row(values, width, copy);
     }
     int64_t offset[kMemberBlockElements];
     for (int c = 0; c < width; ++c) offset[c] = array.head_of(first + c) * array.column_stride;
-    for_each_row(values, [&](const Member& member, Work* row, int count) REDUCE_INLINE_LAMBDA {
-      const T* source = data + array.row_of(member);
+    for_each_row(values, width,
+                 [&](const Member& member, Work* row, int count) REDUCE_INLINE_LAMBDA {
+                   const T* source = data + array.row_of(member);
 #pragma GCC unroll 1
-      for (int c = 0; c < count; ++c) row[c] = as_work<Work>(source[offset[c]]);
-    });
+                   for (int c = 0; c < count; ++c) row[c] = as_work<Work>(source[offset[c]]);
+                 });
   }
 };
 

@@ -82,6 +82,9 @@ REDUCE_INLINE void add_in_registers(State& state, const Rows& rows, int64_t coun
   for (; row < count; ++row) add_register_step<1>(state, rows, row, width);
 }
 
+// Adds kRows rows that are wider than a vector to their lanes. If the last columns do not fill a
+// vector, their vector is read from further back, so that it ends with the row and overlaps the
+// vector before it. Its state is still kept at a multiple of kLanes.
 template <int kRows, class State, class Rows>
 REDUCE_INLINE void add_memory_step(Lanes<typename State::Word>& lanes, int first_lane, int width,
                                    const Rows& rows, int64_t first) {
@@ -90,33 +93,43 @@ REDUCE_INLINE void add_memory_step(Lanes<typename State::Word>& lanes, int first
   const T* start[kRows];
 #pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row) start[row] = rows.at(first + row);
-  const auto add = [&](int64_t lane, auto count) REDUCE_INLINE_LAMBDA {
+  const int64_t whole = width & -kLanes;
+  // The overlapping vector goes first, so that the loop needs no test to find its column.
+  int64_t lane = whole == width ? 0 : whole;
+  int64_t column = whole == width ? 0 : width - kLanes;
+  for (int64_t next = whole == width ? kLanes : 0;; lane = column = next, next += kLanes) {
     if (lane % (kCacheLineBytes / sizeof(T)) == 0) {
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row) rows.prefetch(first + row, start[row], lane);
     }
     typename State::Terms terms[kRows];
 #pragma GCC unroll 8
-    for (int row = 0; row < kRows; ++row) terms[row] = load_first<kLanes>(start[row] + lane, count);
+    for (int row = 0; row < kRows; ++row) terms[row] = load<kLanes>(start[row] + column);
     State state = first == 0 ? State{} : read_state<State>(lanes, first_lane + lane);
     accumulate(state, terms);
     write_state(lanes, first_lane + lane, state);
-  };
-  int64_t lane = 0;
-  for (; lane + kLanes <= width; lane += kLanes) add(lane, Whole{});
-  if (lane < width) add(lane, static_cast<int>(width - lane));
+    if (next == whole) return;
+  }
 }
 
-// Reduces `count` rows into `width` lanes from `first_lane` on. It may overwrite up to a vector of
-// lanes past those.
+// The next three functions reduce `count` rows into `width` lanes from `first_lane` on. They may
+// overwrite up to a vector of lanes past those.
+
+// Takes rows that fit one vector.
 template <class State, class Rows>
-REDUCE_INLINE void reduce_rows(Lanes<typename State::Word>& lanes, int first_lane, int width,
-                               const Rows& rows, int64_t count) {
-  if (width <= State::kLanes) {
-    State state{};
-    add_in_registers(state, rows, count, width);
-    return write_state(lanes, first_lane, state);
-  }
+REDUCE_INLINE void reduce_thin_rows(Lanes<typename State::Word>& lanes, int first_lane, int width,
+                                    const Rows& rows, int64_t count) {
+  State state{};
+  add_in_registers(state, rows, count, width);
+  write_state(lanes, first_lane, state);
+}
+
+// Takes rows that are wider than a vector. Blocks and runs share one copy of this large function.
+template <class State, class Rows>
+__attribute__((noinline)) void reduce_wide_rows(Lanes<typename State::Word>& lanes, int first_lane,
+                                                int width, const Rows& given, int64_t count) {
+  // No store can change a local copy, so its fields stay in registers.
+  const Rows rows = given;
   for (int lane = 0; count == 0 && lane < width; lane += State::kLanes)
     write_state(lanes, first_lane + lane, State{});
   int64_t row = 0;
@@ -127,6 +140,18 @@ REDUCE_INLINE void reduce_rows(Lanes<typename State::Word>& lanes, int first_lan
     row += 4;
   }
   for (; row < count; ++row) add_memory_step<1, State>(lanes, first_lane, width, rows, row);
+  // The last vector's state moves back to its columns. The lanes that it overlaps hold the same
+  // totals.
+  if (const int left = width & (State::kLanes - 1); left != 0)
+    write_state(lanes, first_lane + width - State::kLanes,
+                read_state<State>(lanes, first_lane + width - left));
+}
+
+template <class State, class Rows>
+REDUCE_INLINE void reduce_rows(Lanes<typename State::Word>& lanes, int first_lane, int width,
+                               const Rows& rows, int64_t count) {
+  if (width <= State::kLanes) return reduce_thin_rows<State>(lanes, first_lane, width, rows, count);
+  reduce_wide_rows<State>(lanes, first_lane, width, Rows(rows), count);
 }
 
 // Does the work of reduce_rows() for rows of a fixed width that lie back to back. The lanes stay in
@@ -136,22 +161,26 @@ REDUCE_INLINE void reduce_packed_rows(Lanes<typename State::Word>& lanes, const 
                                       int64_t count) {
   constexpr int kLanes = State::kLanes;
   State states[kWidth / kLanes] = {};
-  const auto add = [&]<int kRows>(const T* first) REDUCE_INLINE_LAMBDA {
+  for (int64_t row = 0; row + 2 <= count; row += 2) {
+    const T* first = data + row * kWidth;
 #pragma GCC unroll 16
-    for (size_t at = 0; at < kRows * kWidth; at += kCacheLineBytes / sizeof(T))
+    for (size_t at = 0; at < size_t{2} * kWidth; at += kCacheLineBytes / sizeof(T))
       __builtin_prefetch(first + at + kPrefetchBytes / sizeof(T));
 #pragma GCC unroll 24
     for (int lane = 0; lane < kWidth; lane += kLanes) {
-      typename State::Terms terms[kRows];
-#pragma GCC unroll 2
-      for (int row = 0; row < kRows; ++row) terms[row] = load<kLanes>(first + row * kWidth + lane);
+      const typename State::Terms terms[] = {load<kLanes>(first + lane),
+                                             load<kLanes>(first + kWidth + lane)};
       accumulate(states[lane / kLanes], terms);
     }
-  };
-  for (int64_t row = 0; row + 2 <= count; row += 2) add.template operator()<2>(data + row * kWidth);
-  if (count % 2 != 0) add.template operator()<1>(data + (count - 1) * kWidth);
+  }
 #pragma GCC unroll 24
   for (int lane = 0; lane < kWidth; lane += kLanes) write_state(lanes, lane, states[lane / kLanes]);
+  if (count % 2 == 0) return;
+#pragma GCC unroll 1
+  for (int lane = 0; lane < kWidth; lane += kLanes) {
+    const State last = State::of(load<kLanes>(data + (count - 1) * kWidth + lane));
+    write_state(lanes, lane, merged(read_state<State>(lanes, lane), last));
+  }
 }
 
 // Reduces `count` consecutive elements into a single lane.

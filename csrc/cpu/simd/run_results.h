@@ -36,6 +36,16 @@ REDUCE_INLINE UndecidedGroups store_one_by_one(const GroupRun& run, const RunTot
   return undecided;
 }
 
+// The groups that have rows, and a lane whose entry in `differences` is not zero.
+template <class Bits>
+__attribute__((noinline)) UndecidedGroups groups_that_differ(const GroupRun& run,
+                                                             const RunTotals<double>& totals,
+                                                             const Bits* differences) {
+  return store_one_by_one(run, totals, [&](Target target, int lane) {
+    return differences[lane] == 0 || target.count == 0;
+  });
+}
+
 // The rounding test. `bounds_of(lane)` gives the bits of a result's lower and upper bound, each
 // rounded to the result's type. The result is decided if the two are the same, or if its group is
 // empty. Every lane stores its lower bound, so the caller must overwrite the undecided results.
@@ -52,29 +62,30 @@ REDUCE_INLINE UndecidedGroups store_if_bounds_agree(const Job& job, const GroupR
     return bounds.lowest;
   });
   if (any == 0) return {};
-  return store_one_by_one(run, totals, [&](Target target, int lane) {
-    return differences[lane] == 0 || target.count == 0;
-  });
+  return groups_that_differ(run, totals, differences);
 }
 
-// Calls `store(a zero of the results' type, simple outputs)`. Sums and means get separate copies of
-// the loop, so that the loop for sums has no division.
-template <class Store>
-REDUCE_INLINE auto with_simple_outputs(const Job& job, const Store& store) {
-  return with_float_type(job.result_dtype, [&](auto zero) {
-    if (job.divide_by == DivideBy::kOne) return store(zero, Outputs{.divide_by = DivideBy::kOne});
-    return store(zero, Outputs{.divide_by = DivideBy::kCount});
+// The divisor of a simple output. It is a template so that sums and means get separate copies of a
+// loop, and the loop for sums has no division.
+template <DivideBy kDivideBy>
+REDUCE_INLINE SmallCount divisor_of(int count) {
+  return Outputs{.divide_by = kDivideBy}.small_divisor_for(count);
+}
+
+template <class Result, DivideBy kDivideBy>
+void store_exact_sums_as(const Job& job, const GroupRun& run, const RunTotals<double>& totals) {
+  store_lanes<Result>(job, run, totals, job.result, [&](int lane) REDUCE_INLINE_LAMBDA {
+    return divisor_of<kDivideBy>(totals.counts[lane])
+        .round_mean(totals.lanes.field[0][lane], kDTypeOf<Result>);
   });
 }
 
 inline void store_exact_sums(const Job& job, const GroupRun& run, const RunTotals<double>& totals) {
-  with_simple_outputs(
-      job, [&]<class Result>(Result /*zero*/, const Outputs& simple) REDUCE_INLINE_LAMBDA {
-        store_lanes<Result>(job, run, totals, job.result, [&](int lane) REDUCE_INLINE_LAMBDA {
-          return simple.small_divisor_for(totals.counts[lane])
-              .round_mean(totals.lanes.field[0][lane], kDTypeOf<Result>);
-        });
-      });
+  const auto store = with_float_type(job.result_dtype, [&]<class Result>(Result /*zero*/) {
+    return job.divide_by == DivideBy::kOne ? store_exact_sums_as<Result, DivideBy::kOne>
+                                           : store_exact_sums_as<Result, DivideBy::kCount>;
+  });
+  store(job, run, totals);
 }
 
 // The nearest float64 in that direction whose last bit is set, which may be `value` itself. A step
@@ -101,20 +112,27 @@ REDUCE_INLINE double next_odd(double value, Direction direction) {
 //
 // So if no boundary lies between low' and high', the sum rounds as both of them do. Unlike a test
 // of `low` and `high` themselves, this also decides a sum one of whose bounds is on a boundary.
+template <class Result, DivideBy kDivideBy>
+UndecidedGroups store_intervals_as(const Job& job, const GroupRun& run,
+                                   const RunTotals<double>& totals) {
+  return store_if_bounds_agree<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
+    const double high = totals.lanes.field[0][lane];
+    const double low = totals.lanes.field[1][lane];
+    const SmallCount count = divisor_of<kDivideBy>(totals.counts[lane]);
+    const auto round = [&](double bound, Direction inwards) REDUCE_INLINE_LAMBDA {
+      return count.round_mean(low < high ? next_odd(bound, inwards) : bound, kDTypeOf<Result>);
+    };
+    return LowAndHigh{round(low, Direction::kUp), round(high, Direction::kDown)};
+  });
+}
+
 inline UndecidedGroups store_intervals(const Job& job, const GroupRun& run,
                                        const RunTotals<double>& totals) {
-  return with_simple_outputs(job, [&]<class Result>(Result /*zero*/,
-                                                    const Outputs& simple) REDUCE_INLINE_LAMBDA {
-    return store_if_bounds_agree<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
-      const double high = totals.lanes.field[0][lane];
-      const double low = totals.lanes.field[1][lane];
-      const SmallCount count = simple.small_divisor_for(totals.counts[lane]);
-      const auto round = [&](double bound, Direction inwards) REDUCE_INLINE_LAMBDA {
-        return count.round_mean(low < high ? next_odd(bound, inwards) : bound, kDTypeOf<Result>);
-      };
-      return LowAndHigh{round(low, Direction::kUp), round(high, Direction::kDown)};
-    });
+  const auto store = with_narrow_type(job.result_dtype, [&]<class Result>(Result /*zero*/) {
+    return job.divide_by == DivideBy::kOne ? store_intervals_as<Result, DivideBy::kOne>
+                                           : store_intervals_as<Result, DivideBy::kCount>;
   });
+  return store(job, run, totals);
 }
 
 // Rounds the bounds value - margin and value + margin. An infinite value has an infinite margin,
@@ -126,9 +144,9 @@ REDUCE_INLINE LowAndHigh bounds_around(double value, double margin) {
 
 // Stores lanes whose field 0 holds a result, and field 1 a margin. The margin must cover both the
 // result's error and the rounding in bounds_around()'s float64 addition and subtraction.
-inline UndecidedGroups store_with_margins(const Job& job, const GroupRun& run,
-                                          const RunTotals<double>& totals) {
-  return with_float_type(job.result_dtype, [&]<class Result>(Result /*zero*/) {
+__attribute__((noinline)) inline UndecidedGroups store_with_margins(
+    const Job& job, const GroupRun& run, const RunTotals<double>& totals) {
+  return with_narrow_type(job.result_dtype, [&]<class Result>(Result /*zero*/) {
     return store_if_bounds_agree<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
       return bounds_around<Result>(totals.lanes.field[0][lane], totals.lanes.field[1][lane]);
     });

@@ -63,9 +63,9 @@ void read_groups(const Job& job, const GroupRun& run, RunTotals<typename State::
   }
   const int width = job.values.column_stride == 1 ? run.columns : 1;
   if (job.values.gather) {
-    if constexpr (std::is_same_v<State, BareSums<T>> && sizeof(T) < 8) {
-      if (run.columns > State::kLanes && has_gathered_rows(job))
-        return read_gathered<T>(job, run, totals);
+    constexpr bool kHasGatheredLoops = std::is_same_v<State, BareSums<T>> && sizeof(T) < 8;
+    if constexpr (kHasGatheredLoops) {
+      if (width > State::kLanes) return read_gathered<T>(job, run, totals);
     }
     const Gather order = job.values.gather;
     const int64_t last = job.rows - 1;
@@ -73,7 +73,11 @@ void read_groups(const Job& job, const GroupRun& run, RunTotals<typename State::
         job, run, width, totals,
         [=](int64_t /*group*/, const T* values, RowRange rows, int lane) REDUCE_INLINE_LAMBDA {
           const GatheredRows<T> gathered{values, stride, order, rows.begin, last};
-          reduce_rows<State>(*lanes, lane, width, gathered, rows.size());
+          if constexpr (kHasGatheredLoops) {
+            reduce_thin_rows<State>(*lanes, lane, width, gathered, rows.size());
+          } else {
+            reduce_rows<State>(*lanes, lane, width, gathered, rows.size());
+          }
         });
   }
   for_each_group<T>(job, run, width, totals,
@@ -84,11 +88,13 @@ void read_groups(const Job& job, const GroupRun& run, RunTotals<typename State::
                         });
 }
 
-template <class T>
-__attribute__((flatten)) UndecidedGroups try_store_sums(const Job& job, const GroupRun& run,
-                                                        const RunTotals<double>& totals) {
-  return store_one_by_one(run, totals, [&](Target target, int lane) {
-    return try_store(job, target, bare_sum<T>(totals.lanes, lane));
+__attribute__((flatten, noinline)) inline UndecidedGroups try_store_sums(
+    const Job& job, const GroupRun& run, const RunTotals<double>& totals) {
+  const bool is_split = job.values.dtype == DType::kFloat64;
+  return store_one_by_one(run, totals, [&](Target target, int lane) REDUCE_INLINE_LAMBDA {
+    return try_store(
+        job, target,
+        is_split ? bare_sum<double>(totals.lanes, lane) : bare_sum<float>(totals.lanes, lane));
   });
 }
 
@@ -106,8 +112,7 @@ RunOutcome try_sum_groups(const Job& job, const GroupRun& run) {
     read(Direction::kUp);
     return {totals.end, store_intervals(job, run, totals)};
   }
-  if (sizeof(T) == 8 || job.correction != 0)
-    return {totals.end, try_store_sums<T>(job, run, totals)};
+  if (sizeof(T) == 8 || job.correction != 0) return {totals.end, try_store_sums(job, run, totals)};
   store_exact_sums(job, run, totals);
   if (job.precise_result != nullptr) {
     Job precise = job;
@@ -131,11 +136,21 @@ template <class T>
 RunOutcome try_sum_products(const Job& job, const GroupRun& run) {
   RunTotals<double> totals;
   const bool exact = is_exact(&totals, [&] { read_gathered<T>(job, run, totals); });
-  return {totals.end, with_float_type(job.result_dtype, [&]<class Result>(Result /*zero*/) {
+  return {totals.end, with_narrow_type(job.result_dtype, [&]<class Result>(Result /*zero*/) {
             if (job.divides_by_weight()) return store_rough_quotients<Result>(job, run, totals);
             if (exact) std::fill_n(totals.lanes.field[kTermsField + 1], totals.used, 0);
             return store_rough_sums<Result>(job, run, totals);
           })};
+}
+
+// Stores extremes in a type other than that of the values.
+template <class Key>
+__attribute__((noinline)) void store_converted_extremes(const Job& job, const GroupRun& run,
+                                                        const RunTotals<Key>& totals) {
+  store_one_by_one(run, totals, [&](Target target, int lane) REDUCE_INLINE_LAMBDA {
+    store_total(job, target, extremes_in(totals.lanes, lane));
+    return true;
+  });
 }
 
 template <class T>
@@ -151,10 +166,7 @@ RunOutcome find_extremes_of_groups(const Job& job, const GroupRun& run) {
     store_lanes<T>(job, run, totals, job.maximum,
                    [&](int lane) REDUCE_INLINE_LAMBDA { return extremes(lane).highest; });
   } else {
-    store_one_by_one(run, totals, [&](Target target, int lane) {
-      store_total(job, target, extremes_in(totals.lanes, lane));
-      return true;
-    });
+    store_converted_extremes(job, run, totals);
   }
   return {totals.end, {}};
 }

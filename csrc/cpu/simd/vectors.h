@@ -59,6 +59,15 @@ REDUCE_INLINE Raw<T, kCount> load_first(const T* data, int count) {
     const auto mask = first_lanes<T, kCount>(count);
     if constexpr (sizeof(Result) == 32) return Result(_mm256_maskload_epi32(words, __m256i(mask)));
     if constexpr (sizeof(Result) == 16) return Result(_mm_maskload_epi32(words, __m128i(mask)));
+  } else {
+    // A masked load takes whole pairs of 16-bit elements, so the last element is loaded by itself.
+    using Halves = Vector<uint16_t, 8>;
+    const auto pairs = _mm_maskload_epi32(reinterpret_cast<const int*>(data),
+                                          __m128i(first_lanes<float, 4>(count / 2)));
+    const auto is_last = Halves(Halves{1, 2, 3, 4, 5, 6, 7, 8} == static_cast<uint16_t>(count));
+    const Halves halves = Halves(pairs) | (is_last & load<1>(data + count - 1)[0]);
+    if constexpr (kCount == 8) return halves;
+    if constexpr (kCount == 4) return std::bit_cast<Result>(_mm_cvtsi128_si64(__m128i(halves)));
   }
 #endif
   Result raw{};
@@ -107,7 +116,15 @@ REDUCE_INLINE Vector<float, kCount> halves_as_reals(Raw<T, kCount> raw) {
 #ifdef __aarch64__
     floats = vcvt_f32_f16(float16x4_t(halves));
 #else
-    for (int lane = 0; lane < kCount; ++lane) floats[lane] = as_real(T{halves[lane]});
+    // These are the steps of as_real(), on all lanes at once.
+    using Ints = Vector<int32_t, 4>;
+    const auto bits = __builtin_convertvector(halves, Vector<uint32_t, 4>);
+    const auto magnitude = Ints(bits & 0x7fff);
+    const Ints normal =
+        ((magnitude << 13) + ((127 - 15) << 23)) | ((magnitude >= 0x7c00) & 0x7f800000);
+    const auto subnormal = Ints(__builtin_convertvector(magnitude, Vector<float, 4>) * 0x1p-24F);
+    floats =
+        Vector<float, 4>((magnitude < 0x0400 ? subnormal : normal) | Ints((bits & 0x8000) << 16));
 #endif
   }
   return load<kCount>(reinterpret_cast<const float*>(&floats));
