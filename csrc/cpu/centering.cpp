@@ -23,19 +23,25 @@ class Cloud {
         means_(means_of<T>(job, group)),
         length_(job.rows_of(group).end) {}
 
-  // `share(task)` must call `task(rows)` on parts that together cover the cloud's rows.
-  template <class Share>
-  void run(const Share& share) const {
+  void run() const {
+    const RowRange all{0, job_.rows};
+    write(all, centering_.radii != nullptr ? measure(all) : DistanceKey{});
+  }
+
+  // Does the work of run(), with the cloud's rows split among threads.
+  void run(const Threads& threads, int64_t parts) const {
     DistanceKey farthest;
     if (centering_.radii != nullptr) {
       std::mutex merging;
-      share([&](RowRange rows) {
-        const DistanceKey part_farthest = measure(rows);
+      threads.split(job_.rows, parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
+        const DistanceKey part_farthest = measure({begin, end});
         const std::lock_guard<std::mutex> lock(merging);
         farthest.merge(part_farthest);
       });
     }
-    share([&](RowRange rows) { write(rows, farthest); });
+    threads.split(job_.rows, parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
+      write({begin, end}, farthest);
+    });
   }
 
  private:
@@ -54,7 +60,7 @@ class Cloud {
         [&](int64_t c) REDUCE_INLINE_LAMBDA { return far_offset(at(row, c), means_[c]); });
   }
 
-  DistanceKey measure(RowRange rows) const {
+  __attribute__((noinline)) DistanceKey measure(RowRange rows) const {
     DistanceKey farthest;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       if (keeps(row)) farthest.merge(distance_of(row));
@@ -62,28 +68,38 @@ class Cloud {
     return farthest;
   }
 
+  T* points() const { return static_cast<T*>(centering_.points) + group_ * job_.rows * columns_; }
+
+  template <class Formula, class Scaling>
+  REDUCE_INLINE void move(RowRange rows, const Formula& formula, Scaling scaling) const {
+    T* __restrict moved_points = points();
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      for (int64_t c = 0; c < columns_; ++c)
+        moved_points[row * columns_ + c] = formula(at(row, c), means_[c], scaling);
+    }
+  }
+
+  // Only a cloud whose radius overflows comes here, so this loop is compiled for size.
+  __attribute__((cold, noinline)) void move_far(RowRange rows, DistanceKey farthest) const {
+    move(rows, moved_far<T>, farthest);
+  }
+
   void write(RowRange rows, DistanceKey farthest) const {
     const T radius = farthest.radius<T>();
     if (rows.begin == 0) centering_.store_radius(group_, radius, farthest);
-    T* __restrict points = static_cast<T*>(centering_.points) + group_ * job_.rows * columns_;
     const RealOf<T> divisor = as_real(radius);
     const int64_t end = min(rows.end, length_);
-    const auto move = [&](const auto& formula, auto scaling) REDUCE_INLINE_LAMBDA {
-      for (int64_t row = rows.begin; row < end; ++row) {
-        for (int64_t c = 0; c < columns_; ++c)
-          points[row * columns_ + c] = formula(at(row, c), means_[c], scaling);
-      }
-    };
     // A radius of 0 scales nothing. Passing it as a constant removes the division from the loop.
     if (divisor == 0) {
-      move(moved<T>, RealOf<T>{0});
+      move({rows.begin, end}, moved<T>, RealOf<T>{0});
     } else if (std::isinf(divisor)) {
-      move(moved_far<T>, farthest);
+      move_far({rows.begin, end}, farthest);
     } else {
-      move(moved<T>, divisor);
+      move({rows.begin, end}, moved<T>, divisor);
     }
     for (int64_t row = job_.mask ? rows.begin : max(rows.begin, end); row < rows.end; ++row) {
-      for (int64_t c = 0; !keeps(row) && c < columns_; ++c) points[row * columns_ + c] = at(row, c);
+      for (int64_t c = 0; !keeps(row) && c < columns_; ++c)
+        points()[row * columns_ + c] = at(row, c);
     }
     for (int64_t row = rows.begin; centering_.farthest != nullptr && row < rows.end; ++row)
       centering_.farthest[group_ * job_.rows + row] =
@@ -108,21 +124,13 @@ void center_clouds(const Threads& threads, const Job& job, const Centering& cent
   if (parts == 1 || job.groups >= 4 * threads.count) {
     threads.split(job.groups, threads.useful_for(job.groups * job.rows, job.columns),
                   [&](int64_t /*part*/, int64_t begin, int64_t end) {
-                    for (int64_t group = begin; group < end; ++group) {
-                      Cloud<T, Count>(job, centering, group, columns).run([&](const auto& task) {
-                        task(RowRange{0, job.rows});
-                      });
-                    }
+                    for (int64_t group = begin; group < end; ++group)
+                      Cloud<T, Count>(job, centering, group, columns).run();
                   });
     return;
   }
-  for (int64_t group = 0; group < job.groups; ++group) {
-    Cloud<T, Count>(job, centering, group, columns).run([&](const auto& task) {
-      threads.split(job.rows, parts, [&](int64_t /*part*/, int64_t begin, int64_t end) {
-        task(RowRange{begin, end});
-      });
-    });
-  }
+  for (int64_t group = 0; group < job.groups; ++group)
+    Cloud<T, Count>(job, centering, group, columns).run(threads, parts);
 }
 
 }  // namespace

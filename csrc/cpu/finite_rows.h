@@ -15,22 +15,20 @@ inline bool checks_rows_for_each_tile(const Job& job) {
 // Calls `use` with a copy of the job in which a mask of the kept rows replaces `skip_nonfinite`.
 // The mask has entries only for rows that lie in a group, since an expanded view can have far more
 // rows than that.
-template <class Use>
-void with_finite_rows_marked(const Threads& threads, const Job& job, const Use& use) {
+inline void with_finite_rows_marked(const Threads& threads, const Job& job,
+                                    Callback<const Job&> use) {
   std::vector<int64_t> starts(job.groups + 1);
   for (int64_t group = 0; group < job.groups; ++group)
     starts[group + 1] = starts[group] + job.rows_of(group).size();
   const int64_t places = starts.back();
   const auto marks = scratch_array<uint8_t>(places);
-  const auto kept =
-      with_float_type(job.values.dtype, []<class T>(T /*zero*/) { return &kept_rows<T>; });
   const auto mark = [&](int64_t /*part*/, int64_t place, int64_t end) {
     while (place < end) {
       const int64_t group = std::ranges::upper_bound(starts, place) - starts.begin() - 1;
-      const auto count =
-          static_cast<int>(std::min<int64_t>({64, end - place, starts[group + 1] - place}));
-      const uint64_t bits =
-          kept(job, group, job.rows_of(group).begin + place - starts[group], count);
+      const int64_t count =
+          std::min<int64_t>({KeptRows::kMost, end - place, starts[group + 1] - place});
+      const int64_t first = job.rows_of(group).begin + place - starts[group];
+      const uint64_t bits = kept_rows(job, group, first, first + count).bits;
       for (int i = 0; i < count; ++i) marks[place++] = bits >> i & 1;
     }
   };

@@ -33,8 +33,8 @@ bool find_offsets(const Threads& threads, const Job& job, const Index* index,
 // segments in place of an index.
 //
 // This function does so only if the index is already sorted, and says whether it did.
-template <class Use>
-bool try_with_sorted_index(const Threads& threads, const Job& job, const Use& use) {
+inline bool try_with_sorted_index(const Threads& threads, const Job& job,
+                                  Callback<const Job&> use) {
   std::vector<int64_t> offsets;
   if (!job.list.visit(
           [&](const auto* index) { return find_offsets(threads, job, index, offsets); }))
@@ -46,8 +46,7 @@ bool try_with_sorted_index(const Threads& threads, const Job& job, const Use& us
   return true;
 }
 
-template <class Use>
-void with_rows_sorted(const Threads& threads, const Job& job, const Use& use) {
+inline void with_rows_sorted(const Threads& threads, const Job& job, Callback<const Job&> use) {
   job.list.visit([&](const auto* groups) {
     with_row_number_type(max(job.rows, job.source_rows()), [&]<class Row>(Row /*zero*/) {
       const Gather gather = job.values.gather;
@@ -65,8 +64,7 @@ void with_rows_sorted(const Threads& threads, const Job& job, const Use& use) {
   });
 }
 
-template <class Use>
-void with_segments(const Threads& threads, const Job& job, const Use& use) {
+inline void with_segments(const Threads& threads, const Job& job, Callback<const Job&> use) {
   if (!try_with_sorted_index(threads, job, use)) with_rows_sorted(threads, job, use);
 }
 

@@ -3,7 +3,6 @@
 #include "cpu/group_tables.h"
 
 #include "cpu/counting_sort.h"
-#include "cpu/reading.h"
 
 namespace reduce::cpu {
 namespace {
@@ -58,12 +57,15 @@ class GroupTables {
  private:
   template <class Function>
   void with_columns(const Function& function) const {
+    static_assert(kMaxTableColumns == 4);
     if (job_.columns == 1) return function(std::integral_constant<int, 1>{});
-    with_fixed_count(static_cast<int>(job_.columns), function);
+    if (job_.columns == 2) return function(std::integral_constant<int, 2>{});
+    if (job_.columns == 3) return function(std::integral_constant<int, 3>{});
+    function(std::integral_constant<int, 4>{});
   }
 
   void add(RowRange rows, double* table) const {
-    with_float_type(job_.values.dtype, [&]<class T>(T /*zero*/) {
+    with_narrow_type(job_.values.dtype, [&]<class T>(T /*zero*/) {
       job_.list.visit([&](const auto* index) {
         with_columns([=, values = job_.values](auto columns) {
           for (int64_t row = rows.begin; row < rows.end; ++row) {

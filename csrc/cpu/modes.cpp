@@ -14,7 +14,7 @@ class ModeFinder {
   std::vector<uint64_t> keys;
 
   // The lowest of the most frequent keys. `keys` must not be empty.
-  uint64_t mode() {
+  __attribute__((noinline)) uint64_t mode() {
     if (keys.size() <= kPairedKeys) return by_pairs();
     const auto [lowest, highest] = std::ranges::minmax(keys);
     return highest - lowest < 4 * keys.size() ? by_counting(lowest, highest) : by_sorting();

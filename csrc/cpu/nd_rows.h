@@ -64,9 +64,8 @@ int64_t write_nd(const Job& job, const Piece& piece, Term* __restrict buffer) {
   };
   const Axis along = job.nd_layout->rows.axis[0];
   if (piece.outputs == 1 && along.stride == 1) {
-    with_fixed_count(along.size, [&](auto size) {
-      for_each_fiber<T>(job, piece, [=](int64_t place, const T* first, int64_t rows) {
-        if (rows != size) return void(std::transform(first, first + rows, buffer + place, term));
+    for_each_fiber<T>(job, piece, [=](int64_t place, const T* first, int64_t rows) {
+      with_fixed_count(rows, [=](auto size) REDUCE_INLINE_LAMBDA {
         for (int64_t row = 0; row < size; ++row) buffer[place + row] = term(first[row]);
       });
     });

@@ -2,6 +2,7 @@
 // in place. Most other jobs first write their terms to a small buffer.
 #pragma once
 
+#include <array>
 #include <cstdlib>
 
 #include "cpu/fixed_count.h"
@@ -35,32 +36,62 @@ REDUCE_INLINE const T* values_of(const Job& job, int64_t group) {
   return static_cast<const T*>(job.values.data) + job.values.start_of(group);
 }
 
-// Bit i of the result says whether the job keeps row `first + i`. `count` is from 1 to 64.
+// Bit i of the result is `holds(first + i)`. `count` is from 1 to 64.
+template <class Holds>
+REDUCE_INLINE uint64_t rows_where(int64_t first, int count, const Holds& holds) {
+  uint64_t bits = 0;
+  for (int i = count - 1; i >= 0; --i) bits = 2 * bits + static_cast<uint64_t>(holds(first + i));
+  return bits;
+}
+
+__attribute__((noinline)) inline uint64_t unmasked_rows(const Job& job, int64_t group,
+                                                        int64_t first, int count) {
+  return rows_where(first, count, [&](int64_t row) { return job.mask_at(group, row); });
+}
+
 template <class T>
-uint64_t kept_rows(const Job& job, int64_t group, int64_t first, int count) {
-  const auto where = [&](const auto& holds) {
-    uint64_t bits = 0;
-    for (int i = count - 1; i >= 0; --i) bits = 2 * bits + static_cast<uint64_t>(holds(first + i));
-    return bits;
-  };
-  const uint64_t all = ~uint64_t{0} >> (64 - count);
+__attribute__((noinline)) uint64_t finite_rows(const Job& job, int64_t group, int64_t first,
+                                               int count) {
+  return with_fixed_count(job.columns, [&, values = values_of<T>(job, group)](auto columns) {
+    return rows_where(first, count, [&](int64_t row) {
+      const T* row_values = values + job.values.gather[row] * job.values.row_stride;
+      int good = 1;
+      for (int64_t c = 0; c < columns; ++c)
+        good &= is_finite(as_real(row_values[c * job.values.column_stride]));
+      return good;
+    });
+  });
+}
+
+// The rows that a job keeps, among up to kMost consecutive rows of a group.
+struct KeptRows {
+  static constexpr int kMost = 64;
+
+  int64_t first;
+  uint64_t bits;  // Bit i says whether row `first + i` is kept.
+
+  // Calls `visit(number of rows kept so far, row)` for each kept row, and returns their number.
+  // Walking the set bits of a word avoids an unpredictable branch for each row.
+  template <class Visit>
+  REDUCE_INLINE int64_t for_each(const Visit& visit) const {
+    int64_t kept = 0;
+    for (uint64_t left = bits; left != 0; left &= left - 1)
+      visit(kept++, first + std::countr_zero(left));
+    return kept;
+  }
+};
+
+// Examines the rows from `first` on, up to `end` or else the first KeptRows::kMost of them.
+inline KeptRows kept_rows(const Job& job, int64_t group, int64_t first, int64_t end) {
+  const auto count = static_cast<int>(min<int64_t>(KeptRows::kMost, end - first));
+  const uint64_t all = ~uint64_t{0} >> (KeptRows::kMost - count);
   const auto finite = [&] {
-    if constexpr (kIsInteger<T>) {
-      return all;
-    } else {
-      return with_fixed_count(job.columns, [&, values = values_of<T>(job, group)](auto columns) {
-        return where([&](int64_t row) {
-          const T* row_values = values + job.values.gather[row] * job.values.row_stride;
-          int good = 1;
-          for (int64_t c = 0; c < columns; ++c)
-            good &= is_finite(as_real(row_values[c * job.values.column_stride]));
-          return good;
-        });
-      });
-    }
+    if (!is_float(job.values.dtype)) return all;
+    return with_float_type(job.values.dtype, [&]<class T>(T /*zero*/) {
+      return finite_rows<T>(job, group, first, count);
+    });
   };
-  return job.kept(
-      all, [&] { return where([&](int64_t row) { return job.mask_at(group, row); }); }, finite);
+  return {first, job.kept(all, [&] { return unmasked_rows(job, group, first, count); }, finite)};
 }
 
 // Calls `visit(number of rows kept so far, row, pointer to the row's values)` for each kept row of
@@ -71,14 +102,11 @@ REDUCE_INLINE int64_t for_each_kept_row(const Job& job, const Piece& piece, cons
   const int64_t row_stride = job.values.row_stride;
   const T* values = values_of<T>(job, piece.group);
   int64_t kept = 0;
-  // Walking the set bits of a word avoids an unpredictable branch for each row.
-  for (int64_t first = piece.rows.begin; first < piece.rows.end; first += 64) {
-    const auto count = static_cast<int>(min<int64_t>(64, piece.rows.end - first));
-    for (uint64_t bits = kept_rows<T>(job, piece.group, first, count); bits != 0;
-         bits &= bits - 1) {
-      const int64_t row = first + std::countr_zero(bits);
-      visit(kept++, row, values + gather[row] * row_stride);
-    }
+  for (int64_t first = piece.rows.begin; first < piece.rows.end; first += KeptRows::kMost) {
+    kept_rows(job, piece.group, first, piece.rows.end)
+        .for_each([&](int64_t /*place*/, int64_t row) REDUCE_INLINE_LAMBDA {
+          visit(kept++, row, values + gather[row] * row_stride);
+        });
   }
   return kept;
 }
@@ -113,40 +141,31 @@ int64_t write_values(const Job& job, const Piece& piece, T* __restrict buffer) {
   });
 }
 
+// Writes the terms of `rows`, each multiplied by its row's entry in `factors`, and returns the
+// number of rows. This loop is the only part of write_terms() that is compiled for each type.
 template <class T, class Formula>
-int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffer) {
-  const Operand weights = job.weights;
-  const int64_t first_weight = weights.start_of(piece.group) +
-                               job.weights.head_of(piece.first_output) * weights.column_stride;
-  const int64_t stride = job.values.column_stride;
+int64_t write_products(const Job& job, const Piece& piece, KeptRows rows, const double* factors,
+                       double* __restrict buffer) {
+  const Operand operand = job.values;
+  const T* values = values_of<T>(job, piece.group);
   const int width = totals_of(job, piece);
-  const WeightScale scale =
-      job.weight_summary.scale(piece.group, job.weights.head_of(piece.first_output));
-  const auto write = [&](auto outputs, const auto& formula_of) REDUCE_INLINE_LAMBDA {
-    const auto term = [&](const T* row_values, int c) REDUCE_INLINE_LAMBDA {
-      const auto read = [&](int64_t column) { return as_double(row_values[column * stride]); };
-      return term_of(formula_of(c), read);
-    };
-    const auto unweighted = [&](int64_t place, int64_t /*row*/, const T* row_values)
-                                REDUCE_INLINE_LAMBDA {
-                                  for (int c = 0; c < outputs; ++c)
-                                    buffer[place * outputs + c] = term(row_values, c);
-                                };
-    const auto with_weight = [&](int64_t place, int64_t row,
-                                 const T* row_values) REDUCE_INLINE_LAMBDA {
-      // Operand::at() would find the group again for each row, which slows N×3 data by a fifth.
-      const int64_t offset = first_weight + weights.gather[row] * weights.row_stride;
-      const double weight = load_double(weights.data, weights.dtype, offset);
-      const double scaled = scale.scaled(weight);
+  const auto write = [&]<class Count>(Count outputs, const auto& formula_of) REDUCE_INLINE_LAMBDA {
+    constexpr bool kIsPoint = Formula::kInputs > 1 && !std::is_integral_v<Count>;
+    return rows.for_each([&](int64_t place, int64_t row) REDUCE_INLINE_LAMBDA {
+      const T* row_values = values + operand.gather[row] * operand.row_stride;
+      const auto read = [&](int64_t column) {
+        return as_double(row_values[column * operand.column_stride]);
+      };
+      const double factor = factors[place];
       double* terms = buffer + place * width;
-      for (int c = 0; c < outputs; ++c) terms[c] = scaled * term(row_values, c);
-      if (width > outputs) terms[outputs] = scaled;
-      if (scale.underflows(weight)) [[unlikely]] {
-        for (int c = 0; c < outputs; ++c) terms[c] = scale.product(weight, term(row_values, c));
+      if constexpr (kIsPoint) {
+        const double point[] = {read(0), read(1), read(2)};
+        for (int c = 0; c < outputs; ++c)
+          terms[c] = factor * term_of(formula_of(c), [&](int column) { return point[column]; });
+      } else {
+        for (int c = 0; c < outputs; ++c) terms[c] = factor * term_of(formula_of(c), read);
       }
-    };
-    return weights ? for_each_kept_row<T>(job, piece, with_weight)
-                   : for_each_kept_row<T>(job, piece, unweighted);
+    });
   };
   const auto formula_of = [&, first = piece.first_output](int c) {
     return Formula::of(job, piece.group, first + c);
@@ -154,19 +173,79 @@ int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffe
   if constexpr (Formula::kInputs == 1) {
     return with_fixed_count(piece.outputs,
                             [&](auto outputs) { return write(outputs, formula_of); });
-  } else if (piece.first_output == 0 && piece.outputs == Formula::outputs(3)) {
-    // The piece has all outputs of three-column points. With constant output numbers, the compiler
-    // knows which columns each formula reads, and loads each column just once.
-    return [&]<int... kOutput>(std::integer_sequence<int, kOutput...> all) {
-      const Formula known[] = {
-          Formula::of(job, piece.group, std::integral_constant<int, kOutput>{})...};
-      return write(std::integral_constant<int, all.size()>{},
-                   [&](int c) REDUCE_INLINE_LAMBDA { return known[c]; });
-    }(std::make_integer_sequence<int, Formula::outputs(3)>{});
+  } else {
+    if (piece.first_output == 0 && piece.outputs == Formula::outputs(3)) {
+      // The piece has all outputs of three-column points. With constant output numbers, the
+      // compiler knows which columns each formula reads, and keeps those in registers.
+      return [&]<int... kOutput>(std::integer_sequence<int, kOutput...> all) {
+        const Formula known[] = {
+            Formula::of(job, piece.group, std::integral_constant<int, kOutput>{})...};
+        return write(std::integral_constant<int, all.size()>{},
+                     [&](int c) REDUCE_INLINE_LAMBDA { return known[c]; });
+      }(std::make_integer_sequence<int, Formula::outputs(3)>{});
+    }
+    Formula formulas[kTileColumns];
+    for (int c = 0; c < piece.outputs; ++c) formulas[c] = formula_of(c);
+    return write(piece.outputs, [&](int c) { return formulas[c]; });
   }
-  Formula formulas[kTileColumns];
-  for (int c = 0; c < piece.outputs; ++c) formulas[c] = formula_of(c);
-  return write(piece.outputs, [&](int c) { return formulas[c]; });
+}
+
+inline auto products_writer(const Job& job) {
+  return with_element_type(job.values.dtype, [&]<class T>(T /*zero*/) {
+    return with_formula(job.term,
+                        [](auto formula) { return &write_products<T, decltype(formula)>; });
+  });
+}
+
+// The factors that leave terms as they are.
+inline constexpr auto kOnes = [] {
+  std::array<double, KeptRows::kMost> ones{};
+  ones.fill(1);
+  return ones;
+}();
+
+// Stores the weight that each of `rows` has for `head`, and returns the number of rows.
+__attribute__((noinline)) inline int64_t read_weights(const Job& job, int64_t group, int64_t head,
+                                                      KeptRows rows, double* __restrict found) {
+  const Operand weights = job.weights;
+  const int64_t start = weights.start_of(group) + head * weights.column_stride;
+  return with_element_type(weights.dtype, [&]<class T>(T /*zero*/) {
+    return rows.for_each([&](int64_t place, int64_t row) {
+      found[place] =
+          as_double(load_as<T>(weights.data, start + weights.gather[row] * weights.row_stride));
+    });
+  });
+}
+
+// The writer for a piece with at most one weight for each row.
+inline int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffer) {
+  const auto write = products_writer(job);
+  const int width = totals_of(job, piece);
+  const int64_t head = job.weights.head_of(piece.first_output);
+  const WeightScale scale = job.weight_summary.scale(piece.group, head);
+  int64_t kept = 0;
+  for (int64_t first = piece.rows.begin; first < piece.rows.end; first += KeptRows::kMost) {
+    const KeptRows rows = kept_rows(job, piece.group, first, piece.rows.end);
+    double* terms = buffer + kept * width;
+    if (!job.weights) {
+      kept += write(job, piece, rows, kOnes.data(), terms);
+      continue;
+    }
+    double weights[KeptRows::kMost];
+    double scaled[KeptRows::kMost];
+    const int64_t count = read_weights(job, piece.group, head, rows, weights);
+    bool underflows = false;
+    for (int64_t i = 0; i < count; ++i) {
+      scaled[i] = scale.scaled(weights[i]);
+      underflows |= scale.underflows(weights[i]);
+      if (width > piece.outputs) terms[i * width + piece.outputs] = scaled[i];
+    }
+    kept += write(job, piece, rows, underflows ? kOnes.data() : scaled, terms);
+    for (int64_t i = 0; underflows && i < count; ++i, terms += width) {
+      for (int c = 0; c < piece.outputs; ++c) terms[c] = scale.product(weights[i], terms[c]);
+    }
+  }
+  return kept;
 }
 
 // Whether the job is the weighted mean of every point of a float32 cloud. In write_terms(), such a
@@ -193,24 +272,31 @@ inline int64_t write_points(const Job& job, const Piece& piece, double* __restri
 
 // The writer for a piece that may cover several heads, and so several weights in a row. A job that
 // divides by its weights has no such piece.
-template <class T>
-int64_t write_heads(const Job& job, const Piece& piece, double* __restrict buffer) {
+inline int64_t write_heads(const Job& job, const Piece& piece, double* buffer) {
+  const auto write = products_writer(job);
   int64_t head[kTileColumns];
   for (int c = 0; c < piece.outputs; ++c) head[c] = job.weights.head_of(piece.first_output + c);
-  return for_each_kept_row<T>(job, piece, [&](int64_t place, int64_t row, const T* row_values) {
-    double weight = 0;
-    for (int c = 0; c < piece.outputs; ++c) {
-      const int64_t column = piece.first_output + c;
-      if (c == 0 || head[c] != head[c - 1]) weight = job.weights.at(piece.group, row, head[c]);
-      buffer[place * piece.outputs + c] =
-          weighted(job, as_double(row_values[column * job.values.column_stride]), weight, column);
-    }
-  });
+  int64_t kept = 0;
+  for (int64_t first = piece.rows.begin; first < piece.rows.end; first += KeptRows::kMost) {
+    const KeptRows rows = kept_rows(job, piece.group, first, piece.rows.end);
+    double* written = buffer + kept * piece.outputs;
+    kept += write(job, piece, rows, kOnes.data(), written);
+    rows.for_each([&](int64_t place, int64_t row) {
+      double* terms = written + place * piece.outputs;
+      double weight = 0;
+      for (int c = 0; c < piece.outputs; ++c) {
+        if (c == 0 || head[c] != head[c - 1]) weight = job.weights.at(piece.group, row, head[c]);
+        terms[c] = weighted(job, terms[c], weight, piece.first_output + c);
+      }
+    });
+  }
+  return kept;
 }
 
 template <class Term, class Total>
-int64_t add_buffered(const Loops& loops, const Job& job, const Piece& piece, Total* totals,
-                     int64_t (*write)(const Job&, const Piece&, Term*)) {
+__attribute__((noinline)) int64_t add_buffered(const Loops& loops, const Job& job,
+                                               const Piece& piece, Total* totals,
+                                               int64_t (*write)(const Job&, const Piece&, Term*)) {
   Term buffer[kBufferTerms];
   const int width = totals_of(job, piece);
   const int64_t capacity = kBufferTerms / width;
@@ -358,10 +444,8 @@ int64_t add_piece(const Loops& loops, const Job& job, const Piece& piece, Total*
         if (job.are_float_values()) return add_float_values<T>(loops, job, piece, totals);
       }
       if (job.weights.has_heads() && !job.divides_by_weight())
-        return add_buffered<double>(loops, job, piece, totals, write_heads<T>);
-      const auto write =
-          with_formula(job.term, [](auto formula) { return &write_terms<T, decltype(formula)>; });
-      return add_buffered<double>(loops, job, piece, totals, write);
+        return add_buffered<double>(loops, job, piece, totals, write_heads);
+      return add_buffered<double>(loops, job, piece, totals, write_terms);
     } else if constexpr (kIsInteger<T> && !std::is_same_v<Total, Extremes<uint32_t>>) {
       return add_integers<T>(loops, job, piece, totals);
     } else if constexpr (!kIsInteger<T> && std::is_same_v<Total, Extremes<BitsOf<T>>>) {

@@ -55,9 +55,9 @@ inline void sum_exactly(const Threads& threads, const Loops& loops, const Job& j
 
 // Estimates the piece's sums, and stores each output that passes the rounding test. Calls
 // `leave_undecided(output)` for each other output, in rising order.
-template <class LeaveUndecided>
-void store_estimates(const Threads& threads, const Loops& loops, const Job& job, const Piece& piece,
-                     const LeaveUndecided& leave_undecided) {
+__attribute__((noinline)) inline void store_estimates(const Threads& threads, const Loops& loops,
+                                                      const Job& job, const Piece& piece,
+                                                      Callback<int64_t> leave_undecided) {
   Totals<Estimate> totals(totals_of(job, piece));
   Estimate* sums = totals.data;
   const int64_t count = add_in_parallel(threads, loops, job, piece, sums);

@@ -118,7 +118,7 @@ void reduce_long_group(const Job& job, const Threads& threads, const Loops& loop
   });
 }
 
-void schedule(const Job& job, const Threads& pool, const Loops& loops) {
+__attribute__((noinline)) void schedule(const Job& job, const Threads& pool, const Loops& loops) {
   const int64_t outputs = job.outputs();
   const int64_t cost = cost_before(job, job.groups);
   const Threads threads{pool.useful_for(cost, outputs), pool.launch, pool.callers_mode};

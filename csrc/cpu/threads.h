@@ -13,6 +13,24 @@ namespace reduce::cpu {
 // Waking the pool costs about as much as reading this many elements.
 inline constexpr int64_t kElementsPerThread = 1 << 15;
 
+// A reference to a callable that outlives it. A function that takes one is compiled once for all
+// its callers, and so is the callable, which cannot be inlined into it.
+template <class... Arguments>
+class Callback {
+ public:
+  template <class Function>
+  Callback(const Function& function)
+      : function_(&function), call_([](const void* erased, Arguments... arguments) {
+          (*static_cast<const Function*>(erased))(arguments...);
+        }) {}
+
+  void operator()(Arguments... arguments) const { call_(function_, arguments...); }
+
+ private:
+  const void* function_;
+  void (*call_)(const void*, Arguments...);
+};
+
 struct Threads {
   // Calls `work` with each number below `workers`, and returns when all those calls are done.
   using Launch = void (*)(int64_t workers, const std::function<void(int64_t)>& work);
@@ -32,8 +50,7 @@ struct Threads {
 
   // Calls `task(number)` for each number below `tasks`, in the default floating-point mode. A
   // worker takes the next task whenever it comes free.
-  template <class Task>
-  void run(int64_t tasks, const Task& task) const {
+  __attribute__((noinline)) void run(int64_t tasks, Callback<int64_t> task) const {
     const int64_t workers = std::min(tasks, count);
     std::atomic<int64_t> next{workers};
     const auto work = [&](int64_t first) {
@@ -48,8 +65,8 @@ struct Threads {
   // Cuts [0, size) into `parts` ranges, and calls `task(part, begin, end)` for each. The ranges are
   // of one size, except that the last few may be shorter or empty. In this folder, a "part" is
   // always one such share of work that is divided among threads.
-  template <class Task>
-  void split(int64_t size, int64_t parts, const Task& task) const {
+  __attribute__((noinline)) void split(int64_t size, int64_t parts,
+                                       Callback<int64_t, int64_t, int64_t> task) const {
     const int64_t share = ceil_div(size, parts);
     run(parts, [&](int64_t part) {
       const int64_t begin = std::min(size, part * share);
