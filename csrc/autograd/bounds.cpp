@@ -23,8 +23,7 @@ struct BoundsRule {
   // The linear function that averages the values that tie with `extreme`. Its derivatives serve as
   // the extreme's.
   static Linear tied_with(const CloudCall& call, const Tensor& extreme) {
-    const auto [ties, counts] =
-        kTies->call(call.points.detach(), call.mask, call.as_groups(extreme));
+    const auto [ties, counts] = kTies(call.points.detach(), call.mask, call.as_groups(extreme));
     return {ops::by_mask(call.mask), {}, ties, counts};
   }
 
@@ -39,10 +38,9 @@ struct BoundsRule {
       return {call.as_points(tied_with(call, highest).spread(grad_highest, call.shape, type))};
     const Linear low = tied_with(call, lowest);
     const Linear high = tied_with(call, highest);
-    return {
-        call.as_points(kSpreadBoth->call(divided(grad_lowest, *low.counts, working_type(type)),
-                                         divided(grad_highest, *high.counts, working_type(type)),
-                                         call.mask, *low.ties, *high.ties, type))};
+    return {call.as_points(kSpreadBoth(divided(grad_lowest, *low.counts, working_type(type)),
+                                       divided(grad_highest, *high.counts, working_type(type)),
+                                       call.mask, *low.ties, *high.ties, type))};
   }
 
   Tensors jvp(const Tensors& /*outputs*/) const {
@@ -74,8 +72,8 @@ struct SpreadBothRule {
     const auto or_zeros = [](const Input& input, const Input& other) {
       return input.tangent.defined() ? input.tangent : other.tangent.new_zeros_symint(input.shape);
     };
-    return {kSpreadBoth->call(or_zeros(lowest, highest), or_zeros(highest, lowest), mask,
-                              lowest_ties, highest_ties, outputs[0].scalar_type())};
+    return {kSpreadBoth(or_zeros(lowest, highest), or_zeros(highest, lowest), mask, lowest_ties,
+                        highest_ties, outputs[0].scalar_type())};
   }
 };
 
@@ -104,8 +102,8 @@ Tensor spread_both(c10::DispatchKeySet keys, const Tensor& lowest, const Tensor&
 }  // namespace
 
 TORCH_LIBRARY_IMPL(reduce, Autograd, library) {
-  library.impl("bounds", TORCH_FN(bounds));
-  library.impl("_spread_both", TORCH_FN(spread_both));
+  library.impl("bounds", &bounds);
+  library.impl("_spread_both", &spread_both);
 }
 
 }  // namespace reduce::autograd

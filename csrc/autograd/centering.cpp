@@ -30,7 +30,7 @@ struct CenterRule {
   auto fields() { return std::tie(clouds); }
 
   Tensor centered(const Tensor& x) const {
-    return kCenter->call(x, std::nullopt, CloudCall(clouds, x).mask, false);
+    return kCenter(x, std::nullopt, CloudCall(clouds, x).mask, false);
   }
 
   Tensors backward(const Tensors& gradients) const { return {centered(gradients[0])}; }
@@ -62,7 +62,7 @@ struct Normalized : CloudCall {
   // Calls _rescale. Rows that are not kept are copied from `x`, as normalize leaves them unchanged.
   Tensor rescaled(const Tensor& x, const Tensor& center, const Tensor& pulls,
                   const OptionalTensor& shift) const {
-    const Tensor result = kRescale->call(x, mask, center, radius, pulls, scaled, shift);
+    const Tensor result = kRescale(x, mask, center, radius, pulls, scaled, shift);
     return as_points(mask ? at::where(mask->unsqueeze(-1), result, x) : result);
   }
 };
@@ -207,8 +207,8 @@ TensorTriple normalize(c10::DispatchKeySet keys, const Tensor& points,
   // would underflow, so the rule saves a float32 radius.
   const bool widens = points.scalar_type() == at::kHalf;
   const auto [scaled, centroid, radius, farthest] =
-      widens ? kWideNormalize->call(points, lengths, mask, skip_nonfinite)
-             : kMarkedNormalize->call(points, lengths, mask, skip_nonfinite);
+      widens ? kWideNormalize(points, lengths, mask, skip_nonfinite)
+             : kMarkedNormalize(points, lengths, mask, skip_nonfinite);
   // The caller gets copies of the results that the rule saves, since callers often jitter their
   // clouds in place.
   return {scaled.clone(), centroid, widens ? rounded(radius, at::kHalf) : radius.clone()};
@@ -237,11 +237,11 @@ Tensor rescale(c10::DispatchKeySet keys, const Tensor& points, const OptionalTen
 }  // namespace
 
 TORCH_LIBRARY_IMPL(reduce, Autograd, library) {
-  library.impl("center", TORCH_FN(center));
-  library.impl("normalize", TORCH_FN(normalize));
-  library.impl("_marked_normalize", TORCH_FN(marked_normalize<kMarkedNormalize>));
-  library.impl("_wide_normalize", TORCH_FN(marked_normalize<kWideNormalize>));
-  library.impl("_rescale", TORCH_FN(rescale));
+  library.impl("center", &center);
+  library.impl("normalize", &normalize);
+  library.impl("_marked_normalize", &marked_normalize<kMarkedNormalize>);
+  library.impl("_wide_normalize", &marked_normalize<kWideNormalize>);
+  library.impl("_rescale", &rescale);
 }
 
 }  // namespace reduce::autograd

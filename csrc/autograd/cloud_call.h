@@ -56,8 +56,7 @@ class CloudCall {
     points = as_cloud(arguments.point_values);
     if (arguments.skip_nonfinite || arguments.lengths) {
       const Tensor stand_in = points.defined() ? points : like.new_empty({}).expand_symint(shape);
-      mask = kKept->call(stand_in.detach(), arguments.lengths, arguments.mask,
-                         arguments.skip_nonfinite);
+      mask = kKept(stand_in.detach(), arguments.lengths, arguments.mask, arguments.skip_nonfinite);
     } else if (arguments.mask) {
       mask = for_each_row(*arguments.mask);
     }
@@ -78,7 +77,7 @@ class CloudCall {
   // Divides `x`, [..., C], by the number of kept points in each cloud. An empty cloud gives 0.
   Tensor over_count(const Tensor& x, ScalarType type) const {
     if (mask) return divided(x, mask->sum(-1, /*keepdim=*/true), type);
-    return kQuotient->call(x, std::nullopt, rows_shape().back(), type);
+    return kQuotient(x, std::nullopt, rows_shape().back(), type);
   }
 
   // `backward(type)` must return the gradient of the points, and a gradient in `type` for each

@@ -143,19 +143,18 @@ class CovarianceCall {
   Tensor covariance() const {
     const ops::Lists& lists = sum_.lists;
     if (sum_.is_clouds()) {
-      return std::get<1>(kCovariance->call(x_, std::nullopt, lists.list, false, correction_,
-                                           at::kDouble, sum_.weights, 0));
+      return std::get<1>(kCovariance(x_, std::nullopt, lists.list, false, correction_, at::kDouble,
+                                     sum_.weights, 0));
     }
     const bool has_index = lists.is(GroupLayout::kIndex);
-    return std::get<1>(kGroupCovariance->call(x_, has_index ? lists.list : std::nullopt,
-                                              lists.num_groups,
-                                              has_index ? std::nullopt : lists.list, lists.order,
-                                              sum_.weights, correction_, 0, at::kDouble));
+    return std::get<1>(kGroupCovariance(x_, has_index ? lists.list : std::nullopt, lists.num_groups,
+                                        has_index ? std::nullopt : lists.list, lists.order,
+                                        sum_.weights, correction_, 0, at::kDouble));
   }
 
   Tensor over_total(const Tensor& x) const {
     if (total_.defined()) return divided(x, total_, at::kDouble);
-    return kQuotient->call(x, std::nullopt, x_.sym_size(-2), at::kDouble);
+    return kQuotient(x, std::nullopt, x_.sym_size(-2), at::kDouble);
   }
 
   Tensor over_divisor(const Tensor& matrices, const std::optional<Reliability>& reliability,
@@ -163,7 +162,7 @@ class CovarianceCall {
     if (reliability)
       return divided(matrices, reliability->divisor().clamp_min(0).unsqueeze(-1), type);
     if (!total_.defined())
-      return kQuotient->call(matrices, std::nullopt, x_.sym_size(-2) - correction_, type);
+      return kQuotient(matrices, std::nullopt, x_.sym_size(-2) - correction_, type);
     Tensor divisors = total_.sub(correction_).clamp_min(0);
     if (correction_ < 0) divisors = divisors.mul(total_.ne(0));
     return divided(matrices, divisors.unsqueeze(-1), type);
@@ -258,8 +257,8 @@ TensorPair group_covariance(c10::DispatchKeySet keys, const Tensor& x, const Opt
 }  // namespace
 
 TORCH_LIBRARY_IMPL(reduce, Autograd, library) {
-  library.impl("covariance", TORCH_FN(covariance));
-  library.impl("group_covariance", TORCH_FN(group_covariance));
+  library.impl("covariance", &covariance);
+  library.impl("group_covariance", &group_covariance);
 }
 
 }  // namespace reduce::autograd

@@ -43,8 +43,7 @@ struct SumRule : OverDims {
   }
 
   Tensors jvp(const Tensors& outputs) const {
-    return {
-        kSum->call(x.tangent, outputs[0].scalar_type(), dim_argument(), keeps_dims(outputs[0]))};
+    return {kSum(x.tangent, outputs[0].scalar_type(), dim_argument(), keeps_dims(outputs[0]))};
   }
 };
 
@@ -54,13 +53,13 @@ struct MeanOverDimsRule : OverDims {
   Tensors backward(const Tensors& gradients) const {
     c10::SymInt count = 1;
     for (const int64_t d : dims) count *= x.shape[d];
-    return {to_each_value(kQuotient->call(gradients[0], std::nullopt, count, x.type))};
+    return {to_each_value(kQuotient(gradients[0], std::nullopt, count, x.type))};
   }
 
   Tensors jvp(const Tensors& outputs) const {
-    return {kMean->call(x.tangent, std::nullopt, std::nullopt, std::nullopt,
-                        /*skip_nonfinite=*/false, keeps_dims(outputs[0]), /*fill=*/0,
-                        outputs[0].scalar_type(), dim_argument())};
+    return {kMean(x.tangent, std::nullopt, std::nullopt, std::nullopt,
+                  /*skip_nonfinite=*/false, keeps_dims(outputs[0]), /*fill=*/0,
+                  outputs[0].scalar_type(), dim_argument())};
   }
 };
 
@@ -75,7 +74,7 @@ Tensor sum_under_autocast(const Tensor& x, OptionalType dtype, at::OptionalIntAr
                           bool keepdim) {
   const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::AutocastCUDA);
   const bool is_half = x.scalar_type() == at::kHalf || x.scalar_type() == at::kBFloat16;
-  return kSum->call(x, is_half && !dtype ? at::kFloat : dtype, dim, keepdim);
+  return kSum(x, is_half && !dtype ? at::kFloat : dtype, dim, keepdim);
 }
 
 }  // namespace
@@ -87,9 +86,7 @@ void attach_over_dims(const Tensor& x, const Tensor& result, at::OptionalIntArra
   is_mean ? attach(MeanOverDimsRule{input}, {result}) : attach(SumRule{input}, {result});
 }
 
-TORCH_LIBRARY_IMPL(reduce, Autograd, library) { library.impl("sum", TORCH_FN(sum)); }
-TORCH_LIBRARY_IMPL(reduce, AutocastCUDA, library) {
-  library.impl("sum", TORCH_FN(sum_under_autocast));
-}
+TORCH_LIBRARY_IMPL(reduce, Autograd, library) { library.impl("sum", &sum); }
+TORCH_LIBRARY_IMPL(reduce, AutocastCUDA, library) { library.impl("sum", &sum_under_autocast); }
 
 }  // namespace reduce::autograd

@@ -52,15 +52,15 @@ struct GatherRule {
     return {linear.collect(gradients[0].reshape_symint(members_shape), x.type)};
   }
 
-  Tensors jvp(const Tensors& /*outputs*/) const { return {kGather->call(x.tangent, index, 0)}; }
+  Tensors jvp(const Tensors& /*outputs*/) const { return {kGather(x.tangent, index, 0)}; }
 };
 
 TensorTriple find_with_ties(const Tensor& x, const ops::Lists& lists, std::string_view reduce,
                             const at::Scalar& fill, OptionalType dtype, bool first) {
   if (lists.is_strict)
-    return kStrictExtremes->call(x, lists.form, lists.list, lists.num_groups, reduce, dtype, first);
-  return kExtremes->call(x, lists.form, lists.list, lists.order, lists.num_groups, reduce, fill,
-                         dtype, first);
+    return kStrictExtremes(x, lists.form, lists.list, lists.num_groups, reduce, dtype, first);
+  return kExtremes(x, lists.form, lists.list, lists.order, lists.num_groups, reduce, fill, dtype,
+                   first);
 }
 
 // Returns the extremes and the arg-extremes. Only the arg-extremes get a derivative.
@@ -91,8 +91,8 @@ Tensor reduce_groups(const Tensor& x, const ops::Lists& lists, std::string_view 
     return std::get<0>(find_with_ties(x, lists, reduce, fill, dtype, /*first=*/false));
   const bool is_mean = reduce == "mean";
   if (is_mean && needs_derivative(weights))
-    return std::get<0>(kPreciseGroupMean->call(x, lists.form, lists.list, lists.order,
-                                               lists.num_groups, *weights, fill, dtype));
+    return std::get<0>(kPreciseGroupMean(x, lists.form, lists.list, lists.order, lists.num_groups,
+                                         *weights, fill, dtype));
   Tensor result = run();
   if (is_mean && is_given(weights)) {
     attach(WeightedGroupsRule{x, weights, {lists.sized_like(result), weights}}, {result});
@@ -200,17 +200,17 @@ Tensor strict_gather(c10::DispatchKeySet keys, const Tensor& x, const Tensor& in
 }  // namespace
 
 TORCH_LIBRARY_IMPL(reduce, Autograd, library) {
-  library.impl("segment", TORCH_FN(segment));
-  library.impl("scatter", TORCH_FN(scatter));
-  library.impl("gather", TORCH_FN(gather));
-  library.impl("group_min", TORCH_FN(group_extreme<false>));
-  library.impl("group_max", TORCH_FN(group_extreme<true>));
-  library.impl("_extremes", TORCH_FN(extremes));
-  library.impl("_precise_group_mean", TORCH_FN(precise_group_mean));
-  library.impl("_strict_scatter", TORCH_FN(strict_scatter));
-  library.impl("_strict_gather", TORCH_FN(strict_gather));
-  library.impl("_strict_group_extreme", TORCH_FN(strict_group_extreme));
-  library.impl("_strict_extremes", TORCH_FN(strict_extremes));
+  library.impl("segment", &segment);
+  library.impl("scatter", &scatter);
+  library.impl("gather", &gather);
+  library.impl("group_min", &group_extreme<false>);
+  library.impl("group_max", &group_extreme<true>);
+  library.impl("_extremes", &extremes);
+  library.impl("_precise_group_mean", &precise_group_mean);
+  library.impl("_strict_scatter", &strict_scatter);
+  library.impl("_strict_gather", &strict_gather);
+  library.impl("_strict_group_extreme", &strict_group_extreme);
+  library.impl("_strict_extremes", &strict_extremes);
 }
 
 }  // namespace reduce::autograd

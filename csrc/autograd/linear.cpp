@@ -107,7 +107,7 @@ struct QuotientRule {
   Tensor quotient() const { return divided(*x_values, *divisor_values, at::kDouble); }
 
   Tensors backward(const Tensors& gradients) const {
-    const Tensor grad_x = kQuotient->call(gradients[0], divisor_values, count, x.type);
+    const Tensor grad_x = kQuotient(gradients[0], divisor_values, count, x.type);
     if (!divisors.is_wanted) return {grad_x};
     return {grad_x, summed_products(grad_x, quotient(), divisors.shape, divisors.type).neg()};
   }
@@ -116,7 +116,7 @@ struct QuotientRule {
     Tensor numerator = x.tangent;
     if (divisors.tangent.defined())
       numerator = plus(numerator, times(quotient(), divisors.tangent).neg());
-    return {kQuotient->call(numerator, divisor_values, count, outputs[0].scalar_type())};
+    return {kQuotient(numerator, divisor_values, count, outputs[0].scalar_type())};
   }
 };
 
@@ -165,10 +165,10 @@ Tensor dots(c10::DispatchKeySet keys, const Tensor& shares, const Tensor& x, int
 }  // namespace
 
 TORCH_LIBRARY_IMPL(reduce, Autograd, library) {
-  library.impl("_collect", TORCH_FN(collect));
-  library.impl("_spread", TORCH_FN(spread));
-  library.impl("_dots", TORCH_FN(dots));
-  library.impl("_quotient", TORCH_FN(quotient));
+  library.impl("_collect", &collect);
+  library.impl("_spread", &spread);
+  library.impl("_dots", &dots);
+  library.impl("_quotient", &quotient);
 }
 
 }  // namespace reduce::autograd

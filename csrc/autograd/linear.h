@@ -17,13 +17,13 @@ inline constexpr Operator<ops::extremes> kExtremes{"reduce::_extremes"};
 inline constexpr Operator<ops::precise_group_mean> kPreciseGroupMean{"reduce::_precise_group_mean"};
 
 inline Tensor divided(const Tensor& x, const Tensor& divisors, ScalarType type) {
-  return kQuotient->call(x, divisors, 1, type);
+  return kQuotient(x, divisors, 1, type);
 }
 
 // Rounds `x` once to `type`. A formula made of torch's operators ends with this call, because
 // torch's casts may round twice and the bits of its NaNs differ by device.
 inline Tensor rounded(const Tensor& x, ScalarType type) {
-  return kQuotient->call(x, std::nullopt, 1, type);
+  return kQuotient(x, std::nullopt, 1, type);
 }
 
 // A grouped sum or mean as a linear function of the rows. The fields are the arguments of
@@ -54,20 +54,20 @@ struct Linear {
 
   Tensor collect(const Tensor& x, ScalarType type) const {
     const auto sum = [&](ScalarType sum_type) {
-      return kCollect->call(x, lists.form, lists.list, lists.order, lists.num_groups, weights, ties,
-                            mean, sum_type);
+      return kCollect(x, lists.form, lists.list, lists.order, lists.num_groups, weights, ties, mean,
+                      sum_type);
     };
     return counts ? divided(sum(working_type(x.scalar_type(), type)), *counts, type) : sum(type);
   }
 
   Tensor spread(const Tensor& shares, c10::SymIntArrayRef shape, ScalarType type) const {
-    return kSpread->call(shares, lists.form, lists.list, lists.order, rows_in(shape), weights, ties,
-                         counts, mean, type);
+    return kSpread(shares, lists.form, lists.list, lists.order, rows_in(shape), weights, ties,
+                   counts, mean, type);
   }
 
   Tensor dots(const Tensor& shares, const Tensor& x, c10::SymIntArrayRef shape, ScalarType type,
               const OptionalTensor& center = {}) const {
-    return kDots->call(shares, x, lists.form, lists.list, lists.order, center, shape, type);
+    return kDots(shares, x, lists.form, lists.list, lists.order, center, shape, type);
   }
 
   // Each group's total weight, shaped to broadcast against `rank`-dimensional rows.

@@ -72,7 +72,7 @@ Tensor mean(c10::DispatchKeySet keys, const Tensor& points, const OptionalTensor
             at::OptionalIntArrayRef dim) {
   if (needs_derivative(weights) && !dim)
     return std::get<0>(
-        kPreciseMean->call(points, lengths, mask, *weights, skip_nonfinite, keepdim, fill, dtype));
+        kPreciseMean(points, lengths, mask, *weights, skip_nonfinite, keepdim, fill, dtype));
   Tensor result = kMean.below_autograd(keys, points, lengths, mask, weights, skip_nonfinite,
                                        keepdim, fill, dtype, dim);
   if (!needs_derivative(points)) return result;
@@ -105,8 +105,8 @@ TensorPair precise_mean(c10::DispatchKeySet keys, const Tensor& points,
 }  // namespace
 
 TORCH_LIBRARY_IMPL(reduce, Autograd, library) {
-  library.impl("mean", TORCH_FN(mean));
-  library.impl("_precise_mean", TORCH_FN(precise_mean));
+  library.impl("mean", &mean);
+  library.impl("_precise_mean", &precise_mean);
 }
 
 }  // namespace reduce::autograd

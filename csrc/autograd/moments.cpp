@@ -137,8 +137,8 @@ Tensor quadratic(c10::DispatchKeySet keys, const Tensor& x, int64_t form,
 }  // namespace
 
 TORCH_LIBRARY_IMPL(reduce, Autograd, library) {
-  library.impl("_transform", TORCH_FN(transform));
-  library.impl("_quadratic", TORCH_FN(quadratic));
+  library.impl("_transform", &transform);
+  library.impl("_quadratic", &quadratic);
 }
 
 }  // namespace reduce::autograd

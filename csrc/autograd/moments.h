@@ -21,7 +21,7 @@ inline Tensor weighed(const Tensor& x, const OptionalTensor& weights) {
 // Gathers the source rows `x` into a row for each member. With an `order` this is a copy, which
 // only forward mode and higher derivatives need.
 inline Tensor as_members(const Linear& sum, const Tensor& x) {
-  return sum.lists.order ? kGather->call(x, sum.lists.order_of_kept(), 0) : x;
+  return sum.lists.order ? kGather(x, sum.lists.order_of_kept(), 0) : x;
 }
 
 inline Tensor offsets_of(const Linear& sum, const Tensor& x, const Tensor& center) {
@@ -42,15 +42,15 @@ inline Tensor cross_products(const Linear& sum, const Tensor& a, const Tensor& b
 
 inline Tensor transformed(const Linear& sum, const Tensor& x, const Tensor& center,
                           const Tensor& matrix, const OptionalTensor& shift, ScalarType type) {
-  return kTransform->call(x, sum.lists.form, sum.lists.list, sum.lists.order, sum.weights, center,
-                          matrix, shift, type);
+  return kTransform(x, sum.lists.form, sum.lists.list, sum.lists.order, sum.weights, center, matrix,
+                    shift, type);
 }
 
 inline Tensor quadratic_of(const Linear& sum, const Tensor& x, const Tensor& center,
                            const Tensor& matrix, const OptionalTensor& shift,
                            const OptionalTensor& constant, ScalarType type) {
-  return kQuadratic->call(x, sum.lists.form, sum.lists.list, sum.lists.order, center, matrix, shift,
-                          constant, type);
+  return kQuadratic(x, sum.lists.form, sum.lists.list, sum.lists.order, center, matrix, shift,
+                    constant, type);
 }
 
 }  // namespace reduce::autograd

@@ -2,6 +2,8 @@
 // tangents in forward mode.
 #include "autograd/rule.h"
 
+// Without this macro, the headers below declare every operator of torch, which takes seconds.
+#define AT_PER_OPERATOR_HEADERS
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 #include <torch/version.h>
@@ -61,7 +63,7 @@ class RuleNode final : public engine::Node {
     return run_backward(rule_, unpacked(), gradients);
   }
 
-  void compiled_args(compiler::CompiledNodeArgs& arguments) const override {
+  [[gnu::cold]] void compiled_args(compiler::CompiledNodeArgs& arguments) const override {
     arguments.collect(name());
     for (size_t i = 0; i < variables_.size(); ++i)
       arguments.collect(variables_[i], are_outputs_[i]);
@@ -73,7 +75,8 @@ class RuleNode final : public engine::Node {
   // Records a call of the rule in compiled autograd's graph. The tensors and shapes vary between
   // runs, so they are the call's arguments. Everything else is part of the cache key, and so can be
   // bound into the function as constants.
-  Tensors apply_with_saved(const Tensors& gradients, compiler::SwapSavedVariables& swap) override {
+  [[gnu::cold]] Tensors apply_with_saved(const Tensors& gradients,
+                                         compiler::SwapSavedVariables& swap) override {
     swap.before(variables_);
     swap.before(call_.shapes);
     Saved fixed = unpacked();

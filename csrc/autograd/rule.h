@@ -77,22 +77,33 @@ void attach(Rule rule, const Tensors& outputs) {
   attach_erased(kErased, std::move(writer.saved), writer.inputs, outputs);
 }
 
+C10_NOINLINE inline c10::OperatorHandle find_operator(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
+}
+
 // Calls the operator `name` through the dispatcher. `kKernel` is the operator's kernel, and gives
 // the signature. The handle is cached for each kernel, so a kernel must serve only one operator.
-template <auto& kKernel>
-struct Operator {
+template <auto& kKernel, class Signature = std::remove_reference_t<decltype(kKernel)>>
+struct Operator;
+
+template <auto& kKernel, class Result, class... Arguments>
+struct Operator<kKernel, Result(Arguments...)> {
   const char* name;
 
-  const auto* operator->() const {
-    static const auto handle = c10::Dispatcher::singleton()
-                                   .findSchemaOrThrow(name, "")
-                                   .typed<std::remove_reference_t<decltype(kKernel)>>();
-    return &handle;
+  // torch forces its dispatch code inline, and this function keeps that code out of each caller.
+  C10_NOINLINE Result operator()(Arguments... arguments) const {
+    return handle().call(std::forward<Arguments>(arguments)...);
   }
 
-  auto below_autograd(c10::DispatchKeySet keys, const auto&... arguments) const {
+  Result below_autograd(c10::DispatchKeySet keys, Arguments... arguments) const {
     const at::AutoDispatchBelowADInplaceOrView guard;
-    return (*this)->redispatch(keys & c10::after_autograd_keyset, arguments...);
+    return handle().redispatch(keys & c10::after_autograd_keyset,
+                               std::forward<Arguments>(arguments)...);
+  }
+
+  const c10::TypedOperatorHandle<Result(Arguments...)>& handle() const {
+    static const auto found = find_operator(name).template typed<Result(Arguments...)>();
+    return found;
   }
 };
 

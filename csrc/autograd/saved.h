@@ -62,14 +62,14 @@ struct FieldWriter {
   Saved saved;
   Tensors inputs;
 
-  void operator()(const Input& input) {
+  C10_NOINLINE void operator()(const Input& input) {
     const Tensor& tensor = inputs.emplace_back(input.argument);
     saved.shapes.push_back(tensor.defined() ? tensor.sym_sizes().vec() : Shape());
     saved.types.push_back(tensor.defined() ? tensor.scalar_type() : input.type);
   }
-  void operator()(const Tensor& tensor) { saved.tensors.push_back(tensor); }
-  void operator()(const OptionalTensor& tensor) { (*this)(tensor.value_or(Tensor())); }
-  void operator()(const c10::SymInt& size) { saved.shapes.push_back({size}); }
+  C10_NOINLINE void operator()(const Tensor& tensor) { saved.tensors.push_back(tensor); }
+  C10_NOINLINE void operator()(const OptionalTensor& tensor) { (*this)(tensor.value_or(Tensor())); }
+  C10_NOINLINE void operator()(const c10::SymInt& size) { saved.shapes.push_back({size}); }
   void operator()(std::integral auto option) { saved.options.push_back(option); }
   void operator()(const std::vector<int64_t>& options) {
     saved.options.push_back(std::ssize(options));
@@ -82,15 +82,15 @@ class FieldReader {
  public:
   explicit FieldReader(const Saved& saved) : saved_(saved) {}
 
-  void operator()(Input& input) {
+  C10_NOINLINE void operator()(Input& input) {
     input.shape = saved_.shapes[shapes_++];
     input.type = saved_.types[inputs_];
     input.is_wanted = !saved_.wanted.empty() && saved_.wanted[inputs_];
     if (!saved_.tangents.empty()) input.tangent = saved_.tangents[inputs_];
     ++inputs_;
   }
-  void operator()(Tensor& tensor) { tensor = saved_.tensors[tensors_++]; }
-  void operator()(OptionalTensor& optional) {
+  C10_NOINLINE void operator()(Tensor& tensor) { tensor = saved_.tensors[tensors_++]; }
+  C10_NOINLINE void operator()(OptionalTensor& optional) {
     const Tensor& tensor = saved_.tensors[tensors_++];
     if (tensor.defined()) optional = tensor;
   }

@@ -18,8 +18,7 @@ struct Softmax {
   auto fields() { return std::tie(linear, shares); }
 
   Tensor slope(const Tensor& x) const {
-    return kSoftmaxSlope->call(x, shares, linear.lists.form, linear.lists.list,
-                               linear.lists.num_groups);
+    return kSoftmaxSlope(x, shares, linear.lists.form, linear.lists.list, linear.lists.num_groups);
   }
 
   // Gives each member its group's sum of a * b.
@@ -99,9 +98,9 @@ Tensor softmax_slope(c10::DispatchKeySet keys, const Tensor& x, const Tensor& so
 }  // namespace
 
 TORCH_LIBRARY_IMPL(reduce, Autograd, library) {
-  library.impl("group_softmax", TORCH_FN(group_softmax));
-  library.impl("_strict_group_softmax", TORCH_FN(strict_group_softmax));
-  library.impl("_softmax_slope", TORCH_FN(softmax_slope));
+  library.impl("group_softmax", &group_softmax);
+  library.impl("_strict_group_softmax", &strict_group_softmax);
+  library.impl("_softmax_slope", &softmax_slope);
 }
 
 }  // namespace reduce::autograd

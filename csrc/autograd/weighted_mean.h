@@ -20,8 +20,8 @@ class WeightScaling {
     if (!linear.weights || linear.weights->scalar_type() != at::kDouble) return;
     const ops::Lists& lists = linear.lists;
     const Tensor largest = std::get<0>(
-        kExtremes->call(Linear::with_rank(linear.weights->detach().abs(), rank), lists.form,
-                        lists.list, std::nullopt, lists.num_groups, "max", 1, std::nullopt, false));
+        kExtremes(Linear::with_rank(linear.weights->detach().abs(), rank), lists.form, lists.list,
+                  std::nullopt, lists.num_groups, "max", 1, std::nullopt, false));
     divisors_ = at::where(largest.gt(0x1p400), 0x1p600,
                           at::where(largest.lt(0x1p-400), 0x1p-600, largest.new_ones({})));
     linear.weights = divide_members(*linear.weights);
@@ -110,8 +110,8 @@ class WeightedMean {
 // The float64 mean of `rows` under the weights of `sum`, with zeros in place of `fill`.
 inline Tensor weighted_mean_of(const Linear& sum, const Tensor& rows) {
   const ops::Lists& lists = sum.lists;
-  return std::get<0>(kPreciseGroupMean->call(rows, lists.form, lists.list, lists.order,
-                                             lists.num_groups, *sum.weights, 0, at::kDouble));
+  return std::get<0>(kPreciseGroupMean(rows, lists.form, lists.list, lists.order, lists.num_groups,
+                                       *sum.weights, 0, at::kDouble));
 }
 
 // The total gradient of a mean. The precise operators return the mean twice, the second time in

@@ -111,21 +111,25 @@ Tensor rescale(const Tensor& points, const OptionalTensor& mask, const Tensor& c
 }
 
 TORCH_LIBRARY_FRAGMENT(reduce, library) {
-  define(library, TORCH_FN(center),
-         "center(Tensor points, Tensor? lengths=None, Tensor? mask=None, "
-         "bool skip_nonfinite=False) -> Tensor");
-  define(library, TORCH_FN(normalize),
-         "normalize(Tensor points, Tensor? lengths=None, Tensor? mask=None, "
-         "bool skip_nonfinite=False) -> (Tensor points, Tensor centroid, Tensor radius)");
-  define(library, TORCH_FN(marked_normalize),
-         "_marked_normalize(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) "
-         "-> (Tensor points, Tensor centroid, Tensor radius, Tensor farthest)");
-  define(library, TORCH_FN(wide_normalize),
-         "_wide_normalize(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) "
-         "-> (Tensor points, Tensor centroid, Tensor radius, Tensor farthest)");
-  define(library, TORCH_FN(rescale),
-         "_rescale(Tensor points, Tensor? mask, Tensor centre, Tensor radius, Tensor pulls, "
-         "Tensor scaled, Tensor? shift) -> Tensor");
+  define<center>(library,
+                 "center(Tensor points, Tensor? lengths=None, Tensor? mask=None, "
+                 "bool skip_nonfinite=False) -> Tensor");
+  define<normalize>(
+      library,
+      "normalize(Tensor points, Tensor? lengths=None, Tensor? mask=None, "
+      "bool skip_nonfinite=False) -> (Tensor points, Tensor centroid, Tensor radius)");
+  define<marked_normalize>(
+      library,
+      "_marked_normalize(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) "
+      "-> (Tensor points, Tensor centroid, Tensor radius, Tensor farthest)");
+  define<wide_normalize>(
+      library,
+      "_wide_normalize(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) "
+      "-> (Tensor points, Tensor centroid, Tensor radius, Tensor farthest)");
+  define<rescale>(
+      library,
+      "_rescale(Tensor points, Tensor? mask, Tensor centre, Tensor radius, Tensor pulls, "
+      "Tensor scaled, Tensor? shift) -> Tensor");
 }
 
 }  // namespace reduce::ops

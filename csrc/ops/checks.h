@@ -3,6 +3,8 @@
 
 #include <ATen/core/Formatting.h>
 
+#include <sstream>
+
 #include "cpu/float_mode.h"
 #include "job/job.h"
 #include "ops/devices.h"
@@ -47,6 +49,24 @@ inline IndexArray index_array(const Tensor& list) {
   return {list.const_data_ptr(), list.scalar_type() == at::kLong};
 }
 
+// A reference to anything that a stream can print. With the type erased, one function builds the
+// messages of all checks.
+struct MessagePart {
+  explicit MessagePart(const char* text)
+      : value(text), print([](std::ostream& stream, const void* erased) {
+          stream << static_cast<const char*>(erased);
+        }) {}
+
+  template <class T>
+  explicit MessagePart(const T& part)
+      : value(&part), print([](std::ostream& stream, const void* erased) {
+          stream << *static_cast<const T*>(erased);
+        }) {}
+
+  const void* value;
+  void (*print)(std::ostream&, const void*);
+};
+
 // The argument checks of one operator call. Each error message names the operator and the argument.
 // `input` is the main tensor argument, whose device the other tensors must share.
 class Checks {
@@ -59,7 +79,8 @@ class Checks {
 
   template <class... Parts>
   void require(bool condition, const Parts&... parts) const {
-    TORCH_CHECK(condition, "reduce::", op_, ": ", parts...);
+    if (!condition) [[unlikely]]
+      fail({MessagePart(parts)...});
   }
 
   void input_rank(int64_t least, const char* shape) const {
@@ -239,6 +260,12 @@ class Checks {
   }
 
  private:
+  [[noreturn, gnu::cold]] C10_NOINLINE void fail(std::initializer_list<MessagePart> parts) const {
+    std::ostringstream message;
+    for (const MessagePart& part : parts) part.print(message, part.value);
+    TORCH_CHECK(false, "reduce::", op_, ": ", message.str());
+  }
+
   static constexpr const char* kFloatTypes = "float16, bfloat16, float32 or float64";
 
   static std::optional<int64_t> first_outside(const Tensor& list, int64_t least, int64_t most,

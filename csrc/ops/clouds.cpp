@@ -121,30 +121,32 @@ Tensor finish(const Tensor& state, std::string_view reduce, ScalarType dtype) {
 }
 
 TORCH_LIBRARY_FRAGMENT(reduce, library) {
-  define(library, TORCH_FN(mean),
-         "mean(Tensor points, Tensor? lengths=None, Tensor? mask=None, Tensor? weights=None, *, "
-         "bool skip_nonfinite=False, bool keepdim=False, Scalar? fill=None, "
-         "ScalarType? dtype=None, int[1]? dim=None) -> Tensor",
-         {.shims = {8, 9}});
-  define(library, TORCH_FN(precise_mean),
-         "_precise_mean(Tensor points, Tensor? lengths, Tensor? mask, Tensor weights, "
-         "bool skip_nonfinite, bool keepdim, Scalar? fill, ScalarType? dtype) "
-         "-> (Tensor mean, Tensor precise)",
-         {.shims = {8}});
-  define(library, TORCH_FN(kept),
-         "_kept(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) -> Tensor",
-         {.has_derivative = false});
-  define(library, TORCH_FN(bounds),
-         "bounds(Tensor points, Tensor? lengths=None, Tensor? mask=None, *, "
-         "bool skip_nonfinite=False, bool keepdim=False, Scalar? fill=None) "
-         "-> (Tensor min, Tensor max)",
-         {.shims = {6}});
-  define(library, TORCH_FN(partial),
-         "partial(Tensor points, Tensor? lengths=None, Tensor? mask=None, *, "
-         "bool skip_nonfinite=False) -> Tensor",
-         {.has_derivative = false});
-  define(library, TORCH_FN(finish), "finish(Tensor state, str reduce, ScalarType dtype) -> Tensor",
-         {.has_derivative = false, .shims = {3}});
+  define<mean>(
+      library,
+      "mean(Tensor points, Tensor? lengths=None, Tensor? mask=None, Tensor? weights=None, *, "
+      "bool skip_nonfinite=False, bool keepdim=False, Scalar? fill=None, "
+      "ScalarType? dtype=None, int[1]? dim=None) -> Tensor",
+      {.shims = {8, 9}});
+  define<precise_mean>(
+      library,
+      "_precise_mean(Tensor points, Tensor? lengths, Tensor? mask, Tensor weights, "
+      "bool skip_nonfinite, bool keepdim, Scalar? fill, ScalarType? dtype) "
+      "-> (Tensor mean, Tensor precise)",
+      {.shims = {8}});
+  define<kept>(library,
+               "_kept(Tensor points, Tensor? lengths, Tensor? mask, bool skip_nonfinite) -> Tensor",
+               {.has_derivative = false});
+  define<bounds>(library,
+                 "bounds(Tensor points, Tensor? lengths=None, Tensor? mask=None, *, "
+                 "bool skip_nonfinite=False, bool keepdim=False, Scalar? fill=None) "
+                 "-> (Tensor min, Tensor max)",
+                 {.shims = {6}});
+  define<partial>(library,
+                  "partial(Tensor points, Tensor? lengths=None, Tensor? mask=None, *, "
+                  "bool skip_nonfinite=False) -> Tensor",
+                  {.has_derivative = false});
+  define<finish>(library, "finish(Tensor state, str reduce, ScalarType dtype) -> Tensor",
+                 {.has_derivative = false, .shims = {3}});
 }
 
 }  // namespace reduce::ops

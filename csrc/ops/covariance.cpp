@@ -208,24 +208,25 @@ Tensor quadratic(const Tensor& x, int64_t form, const OptionalTensor& list,
 }
 
 TORCH_LIBRARY_FRAGMENT(reduce, library) {
-  define(library, TORCH_FN(covariance),
-         "covariance(Tensor points, Tensor? lengths=None, Tensor? mask=None, "
-         "bool skip_nonfinite=False, int correction=1, ScalarType? dtype=None, "
-         "Tensor? weights=None, Scalar? fill=None) -> (Tensor mean, Tensor cov)",
-         {.shims = {6, 8}});
-  define(library, TORCH_FN(group_covariance),
-         "group_covariance(Tensor x, Tensor? index=None, SymInt? num_groups=None, "
-         "Tensor? ptr=None, Tensor? order=None, Tensor? weights=None, int correction=1, "
-         "Scalar? fill=None, ScalarType? dtype=None) -> (Tensor mean, Tensor cov)",
-         {.shims = {9}});
-  define(library, TORCH_FN(transform),
-         "_transform(Tensor x, int form, Tensor? list, Tensor? order, Tensor? weights, "
-         "Tensor centre, Tensor matrix, Tensor? shift, ScalarType dtype) -> Tensor",
-         {.shims = {9}});
-  define(library, TORCH_FN(quadratic),
-         "_quadratic(Tensor x, int form, Tensor? list, Tensor? order, Tensor centre, "
-         "Tensor matrix, Tensor? shift, Tensor? constant, ScalarType dtype) -> Tensor",
-         {.shims = {9}});
+  define<covariance>(library,
+                     "covariance(Tensor points, Tensor? lengths=None, Tensor? mask=None, "
+                     "bool skip_nonfinite=False, int correction=1, ScalarType? dtype=None, "
+                     "Tensor? weights=None, Scalar? fill=None) -> (Tensor mean, Tensor cov)",
+                     {.shims = {6, 8}});
+  define<group_covariance>(
+      library,
+      "group_covariance(Tensor x, Tensor? index=None, SymInt? num_groups=None, "
+      "Tensor? ptr=None, Tensor? order=None, Tensor? weights=None, int correction=1, "
+      "Scalar? fill=None, ScalarType? dtype=None) -> (Tensor mean, Tensor cov)",
+      {.shims = {9}});
+  define<transform>(library,
+                    "_transform(Tensor x, int form, Tensor? list, Tensor? order, Tensor? weights, "
+                    "Tensor centre, Tensor matrix, Tensor? shift, ScalarType dtype) -> Tensor",
+                    {.shims = {9}});
+  define<quadratic>(library,
+                    "_quadratic(Tensor x, int form, Tensor? list, Tensor? order, Tensor centre, "
+                    "Tensor matrix, Tensor? shift, Tensor? constant, ScalarType dtype) -> Tensor",
+                    {.shims = {9}});
 }
 
 }  // namespace reduce::ops

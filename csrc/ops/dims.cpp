@@ -87,10 +87,10 @@ Tensor sum(const Tensor& x, OptionalType dtype, at::OptionalIntArrayRef dim, boo
 }
 
 TORCH_LIBRARY_FRAGMENT(reduce, library) {
-  define(library, TORCH_FN(sum),
-         "sum(Tensor x, *, ScalarType? dtype=None, int[1]? dim=None, bool keepdim=False) "
-         "-> Tensor",
-         {.shims = {2, 4}});
+  define<sum>(library,
+              "sum(Tensor x, *, ScalarType? dtype=None, int[1]? dim=None, bool keepdim=False) "
+              "-> Tensor",
+              {.shims = {2, 4}});
 }
 
 }  // namespace reduce::ops

@@ -142,28 +142,33 @@ TensorPair find_ties(const Tensor& points, const OptionalTensor& mask, const Ten
 }
 
 TORCH_LIBRARY_FRAGMENT(reduce, library) {
-  define(library, TORCH_FN(group_min),
-         "group_min(Tensor x, Tensor? index=None, SymInt? num_groups=None, Tensor? ptr=None, "
-         "Tensor? order=None, Scalar fill=0) -> (Tensor values, Tensor indices)",
-         {.shims = {6}});
-  define(library, TORCH_FN(group_max),
-         "group_max(Tensor x, Tensor? index=None, SymInt? num_groups=None, Tensor? ptr=None, "
-         "Tensor? order=None, Scalar fill=0) -> (Tensor values, Tensor indices)",
-         {.shims = {6}});
-  define(library, TORCH_FN(strict_group_extreme),
-         "_strict_group_extreme(Tensor x, Tensor? index, SymInt? num_groups, Tensor? ptr, "
-         "str reduce) -> (Tensor values, Tensor indices)");
-  define(library, TORCH_FN(extremes),
-         "_extremes(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, "
-         "str reduce, Scalar fill, ScalarType? dtype, bool first) "
-         "-> (Tensor values, Tensor ties, Tensor counts)",
-         {.shims = {9}});
-  define(library, TORCH_FN(strict_extremes),
-         "_strict_extremes(Tensor x, int form, Tensor? list, SymInt num_groups, str reduce, "
-         "ScalarType? dtype, bool first) -> (Tensor values, Tensor ties, Tensor counts)");
-  define(library, TORCH_FN(find_ties),
-         "_find_ties(Tensor points, Tensor? mask, Tensor end) -> (Tensor ties, Tensor counts)",
-         {.has_derivative = false});
+  define<group_min>(
+      library,
+      "group_min(Tensor x, Tensor? index=None, SymInt? num_groups=None, Tensor? ptr=None, "
+      "Tensor? order=None, Scalar fill=0) -> (Tensor values, Tensor indices)",
+      {.shims = {6}});
+  define<group_max>(
+      library,
+      "group_max(Tensor x, Tensor? index=None, SymInt? num_groups=None, Tensor? ptr=None, "
+      "Tensor? order=None, Scalar fill=0) -> (Tensor values, Tensor indices)",
+      {.shims = {6}});
+  define<strict_group_extreme>(
+      library,
+      "_strict_group_extreme(Tensor x, Tensor? index, SymInt? num_groups, Tensor? ptr, "
+      "str reduce) -> (Tensor values, Tensor indices)");
+  define<extremes>(library,
+                   "_extremes(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, "
+                   "str reduce, Scalar fill, ScalarType? dtype, bool first) "
+                   "-> (Tensor values, Tensor ties, Tensor counts)",
+                   {.shims = {9}});
+  define<strict_extremes>(
+      library,
+      "_strict_extremes(Tensor x, int form, Tensor? list, SymInt num_groups, str reduce, "
+      "ScalarType? dtype, bool first) -> (Tensor values, Tensor ties, Tensor counts)");
+  define<find_ties>(
+      library,
+      "_find_ties(Tensor points, Tensor? mask, Tensor end) -> (Tensor ties, Tensor counts)",
+      {.has_derivative = false});
 }
 
 }  // namespace reduce::ops

@@ -152,33 +152,34 @@ Tensor strict_gather(const Tensor& x, const Tensor& index) {
 }
 
 TORCH_LIBRARY_FRAGMENT(reduce, library) {
-  define(library, TORCH_FN(segment),
-         "segment(Tensor x, Tensor ptr, str reduce=\"mean\", Tensor? order=None, Scalar fill=0, "
-         "ScalarType? dtype=None, Tensor? weights=None) -> Tensor",
-         {.shims = {6, 7}});
-  define(library, TORCH_FN(scatter),
-         "scatter(Tensor x, Tensor index, SymInt num_groups, str reduce=\"mean\", "
-         "Scalar fill=0, ScalarType? dtype=None, Tensor? order=None, Tensor? weights=None) "
-         "-> Tensor",
-         {.shims = {6, 8}});
-  define(library, TORCH_FN(strict_scatter),
-         "_strict_scatter(Tensor x, Tensor index, SymInt num_groups, str reduce, "
-         "ScalarType? dtype) -> Tensor");
-  define(library, TORCH_FN(precise_group_mean),
-         "_precise_group_mean(Tensor x, int form, Tensor? list, Tensor? order, "
-         "SymInt num_groups, Tensor weights, Scalar fill, ScalarType? dtype) "
-         "-> (Tensor mean, Tensor precise)",
-         {.shims = {8}});
-  define(library, TORCH_FN(collect),
-         "_collect(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, "
-         "Tensor? weights, Tensor? ties, bool mean, ScalarType dtype) -> Tensor",
-         {.shims = {9}});
-  define(library, TORCH_FN(group),
-         "group(Tensor index, SymInt num_groups) -> (Tensor order, Tensor ptr)",
-         {.has_derivative = false});
-  define(library, TORCH_FN(gather), "gather(Tensor x, Tensor index, Scalar fill=0) -> Tensor",
-         {.shims = {3}});
-  define(library, TORCH_FN(strict_gather), "_strict_gather(Tensor x, Tensor index) -> Tensor");
+  define<segment>(
+      library,
+      "segment(Tensor x, Tensor ptr, str reduce=\"mean\", Tensor? order=None, Scalar fill=0, "
+      "ScalarType? dtype=None, Tensor? weights=None) -> Tensor",
+      {.shims = {6, 7}});
+  define<scatter>(
+      library,
+      "scatter(Tensor x, Tensor index, SymInt num_groups, str reduce=\"mean\", "
+      "Scalar fill=0, ScalarType? dtype=None, Tensor? order=None, Tensor? weights=None) "
+      "-> Tensor",
+      {.shims = {6, 8}});
+  define<strict_scatter>(library,
+                         "_strict_scatter(Tensor x, Tensor index, SymInt num_groups, str reduce, "
+                         "ScalarType? dtype) -> Tensor");
+  define<precise_group_mean>(library,
+                             "_precise_group_mean(Tensor x, int form, Tensor? list, Tensor? order, "
+                             "SymInt num_groups, Tensor weights, Scalar fill, ScalarType? dtype) "
+                             "-> (Tensor mean, Tensor precise)",
+                             {.shims = {8}});
+  define<collect>(library,
+                  "_collect(Tensor x, int form, Tensor? list, Tensor? order, SymInt num_groups, "
+                  "Tensor? weights, Tensor? ties, bool mean, ScalarType dtype) -> Tensor",
+                  {.shims = {9}});
+  define<group>(library, "group(Tensor index, SymInt num_groups) -> (Tensor order, Tensor ptr)",
+                {.has_derivative = false});
+  define<gather>(library, "gather(Tensor x, Tensor index, Scalar fill=0) -> Tensor",
+                 {.shims = {3}});
+  define<strict_gather>(library, "_strict_gather(Tensor x, Tensor index) -> Tensor");
 }
 
 }  // namespace reduce::ops

@@ -58,14 +58,19 @@ c10::Dict<std::string, std::string>& newest_shims() {
 
 }  // namespace
 
-std::string define_schema(torch::Library& library, const char* schema, const Traits& traits) {
-  std::vector<at::Tag> tags = usual_tags();
+void define_operator(torch::Library& library, KernelMaker make, const char* schema,
+                     const Traits& traits) {
+  std::vector<at::Tag> tags = traits.is_eager_only ? std::vector<at::Tag>() : usual_tags();
   if (traits.has_dynamic_shapes)
     tags.insert(tags.end(), {at::Tag::dynamic_output_shape, at::Tag::cudagraph_unsafe});
   library.def(schema, std::as_const(tags));  // Without the const, def() takes tags for a kernel.
 
   const c10::FunctionSchema parsed = torch::schema(schema);
   const std::string& name = parsed.name();
+  // A build without CUDA also registers for CUDA, so that the kernel can say what is missing.
+  for (const auto device : {at::kCPU, at::kCUDA}) library.impl(name.c_str(), device, make());
+  if (!traits.has_dynamic_shapes && !traits.is_eager_only)
+    library.impl(name.c_str(), at::kMeta, make());
   if (!traits.has_derivative)
     library.impl(name.c_str(), c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
   for (size_t i = 0; i < traits.shims.size(); ++i) {
@@ -76,11 +81,10 @@ std::string define_schema(torch::Library& library, const char* schema, const Tra
                 usual_tags());
     newest_shims().insert_or_assign(name, shim);
   }
-  return name;
 }
 
 TORCH_LIBRARY(reduce, library) {
-  library.def("_instruction_set() -> str", TORCH_FN(instruction_set));
+  library.def("_instruction_set() -> str", &instruction_set);
   library.def("_newest_shims() -> Dict(str, str)", [] { return newest_shims().copy(); });
 }
 

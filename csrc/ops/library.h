@@ -3,7 +3,6 @@
 
 #include <torch/library.h>
 
-#include <string>
 #include <vector>
 
 namespace reduce::ops {
@@ -17,6 +16,10 @@ struct Traits {
   // no meta tensors.
   bool has_dynamic_shapes = false;
 
+  // Whether only eager calls use the operator. It then makes no promises to compilers, and takes no
+  // meta tensors.
+  bool is_eager_only = false;
+
   // AOTInductor misreads ScalarType arguments and numeric defaults, so its packages call a shim: a
   // forwarding operator that has neither. This field lists how many of the operator's arguments
   // each shim takes, from the oldest shim to the newest. A package passes exactly its shim's
@@ -24,15 +27,29 @@ struct Traits {
   std::vector<size_t> shims;
 };
 
-// Defines the schema and its shims, and returns the operator's name.
-std::string define_schema(torch::Library& library, const char* schema, const Traits& traits);
+// A registration consumes its torch::CppFunction, so each device needs a new one.
+using KernelMaker = torch::CppFunction (*)();
 
-template <class Kernel>
-void define(torch::Library& library, Kernel kernel, const char* schema, const Traits& traits = {}) {
-  const std::string name = define_schema(library, schema, traits);
-  // A build without CUDA also registers for CUDA, so that the kernel can say what is missing.
-  for (const auto device : {at::kCPU, at::kCUDA}) library.impl(name.c_str(), device, kernel);
-  if (!traits.has_dynamic_shapes) library.impl(name.c_str(), at::kMeta, kernel);
+[[gnu::cold]] void define_operator(torch::Library& library, KernelMaker make, const char* schema,
+                                   const Traits& traits);
+
+// Adds the dispatch keys to a kernel's parameters, which gives it the signature of its autograd
+// kernel. torch compiles slow-to-build wrappers for each signature of a function pointer, and the
+// two kernels then share those wrappers. TORCH_FN would compile them for each kernel.
+template <auto& kKernel, class Result, class... Arguments>
+constexpr auto with_keys(Result (& /*kernel*/)(Arguments...)) {
+  return +[](c10::DispatchKeySet /*keys*/, Arguments... arguments) {
+    return kKernel(std::forward<Arguments>(arguments)...);
+  };
+}
+
+// Defines the schema and its shims, and registers the kernel for each device.
+template <auto& kKernel>
+void define(torch::Library& library, const char* schema, const Traits& traits = {}) {
+  define_operator(
+      library,
+      []() __attribute__((cold)) { return torch::CppFunction(with_keys<kKernel>(kKernel)); },
+      schema, traits);
 }
 
 }  // namespace reduce::ops

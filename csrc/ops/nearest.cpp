@@ -41,12 +41,12 @@ Tensor break_ties(const Tensor& x, const Tensor& index, const Tensor& distances,
 }
 
 TORCH_LIBRARY_FRAGMENT(reduce, library) {
-  define(library, TORCH_FN(squared_distances),
-         "_squared_distances(Tensor x, Tensor index, Tensor centre) -> Tensor",
-         {.has_derivative = false});
-  define(library, TORCH_FN(break_ties),
-         "_break_ties(Tensor x, Tensor index, Tensor distances, Tensor nearest) -> Tensor",
-         {.has_derivative = false});
+  define<squared_distances>(library,
+                            "_squared_distances(Tensor x, Tensor index, Tensor centre) -> Tensor",
+                            {.has_derivative = false});
+  define<break_ties>(
+      library, "_break_ties(Tensor x, Tensor index, Tensor distances, Tensor nearest) -> Tensor",
+      {.has_derivative = false});
 }
 
 }  // namespace reduce::ops

@@ -76,14 +76,15 @@ Tensor softmax_slope(const Tensor& x, const Tensor& softmax, int64_t form,
 // NOLINTEND(performance-unnecessary-value-param)
 
 TORCH_LIBRARY_FRAGMENT(reduce, library) {
-  define(library, TORCH_FN(group_softmax),
-         "group_softmax(Tensor x, Tensor? index=None, SymInt? num_groups=None, "
-         "Tensor? ptr=None) -> Tensor");
-  define(library, TORCH_FN(strict_group_softmax),
-         "_strict_group_softmax(Tensor x, Tensor index, SymInt num_groups) -> Tensor");
-  define(library, TORCH_FN(softmax_slope),
-         "_softmax_slope(Tensor x, Tensor softmax, int form, Tensor? list, SymInt num_groups) "
-         "-> Tensor");
+  define<group_softmax>(library,
+                        "group_softmax(Tensor x, Tensor? index=None, SymInt? num_groups=None, "
+                        "Tensor? ptr=None) -> Tensor");
+  define<strict_group_softmax>(
+      library, "_strict_group_softmax(Tensor x, Tensor index, SymInt num_groups) -> Tensor");
+  define<softmax_slope>(
+      library,
+      "_softmax_slope(Tensor x, Tensor softmax, int form, Tensor? list, SymInt num_groups) "
+      "-> Tensor");
 }
 
 }  // namespace reduce::ops

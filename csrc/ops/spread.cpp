@@ -215,21 +215,24 @@ Tensor dots(const Tensor& shares, const Tensor& x, int64_t form, const OptionalT
 }
 
 TORCH_LIBRARY_FRAGMENT(reduce, library) {
-  define(library, TORCH_FN(spread),
-         "_spread(Tensor shares, int form, Tensor? list, Tensor? order, SymInt num_rows, "
-         "Tensor? weights, Tensor? ties, Tensor? counts, bool mean, ScalarType dtype) -> Tensor",
-         {.shims = {10}});
-  define(library, TORCH_FN(spread_both),
-         "_spread_both(Tensor lowest, Tensor highest, Tensor? mask, Tensor lowest_ties, "
-         "Tensor highest_ties, ScalarType dtype) -> Tensor",
-         {.shims = {6}});
-  define(library, TORCH_FN(dots),
-         "_dots(Tensor shares, Tensor x, int form, Tensor? list, Tensor? order, Tensor? centre, "
-         "SymInt[] shape, ScalarType dtype) -> Tensor",
-         {.shims = {8}});
-  define(library, TORCH_FN(quotient),
-         "_quotient(Tensor x, Tensor? divisors, SymInt count, ScalarType dtype) -> Tensor",
-         {.shims = {4}});
+  define<spread>(
+      library,
+      "_spread(Tensor shares, int form, Tensor? list, Tensor? order, SymInt num_rows, "
+      "Tensor? weights, Tensor? ties, Tensor? counts, bool mean, ScalarType dtype) -> Tensor",
+      {.shims = {10}});
+  define<spread_both>(
+      library,
+      "_spread_both(Tensor lowest, Tensor highest, Tensor? mask, Tensor lowest_ties, "
+      "Tensor highest_ties, ScalarType dtype) -> Tensor",
+      {.shims = {6}});
+  define<dots>(
+      library,
+      "_dots(Tensor shares, Tensor x, int form, Tensor? list, Tensor? order, Tensor? centre, "
+      "SymInt[] shape, ScalarType dtype) -> Tensor",
+      {.shims = {8}});
+  define<quotient>(
+      library, "_quotient(Tensor x, Tensor? divisors, SymInt count, ScalarType dtype) -> Tensor",
+      {.shims = {4}});
 }
 
 }  // namespace reduce::ops

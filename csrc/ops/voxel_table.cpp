@@ -2,9 +2,9 @@
 // accumulator's arrays. The operators change those arrays in place, and serve only eager calls.
 #include <ATen/ops/searchsorted.h>
 #include <c10/core/InferenceMode.h>
-#include <torch/library.h>
 
 #include "ops/call.h"
+#include "ops/library.h"
 
 namespace reduce::ops {
 namespace {
@@ -214,30 +214,33 @@ Tensor voxel_means(const Tensor& places, at::TensorList blocks, const Tensor& ro
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(reduce, library) {
-  const auto define = [&](auto kernel, const std::string& schema) {
-    library.def(schema.c_str());
-    for (const auto device : {at::kCPU, at::kCUDA})
-      library.impl(torch::schema(schema.c_str()).name().c_str(), device, kernel);
-  };
+  const Traits eager{.is_eager_only = true};
   // The last arguments of _add_chunk and _add_sums. Both operators enter the rows of `held` from
   // `first` on into the hash table.
   const std::string to_table =
       "Tensor(a!) slots, Tensor held, int first, Tensor places, Tensor(b!)[] blocks, "
       "Tensor(c!) applied) -> ()";
-  define(TORCH_FN(joined_blocks), "_joined(Tensor[] blocks, int[] shape) -> Tensor");
-  define(TORCH_FN(find_cells), "_find_cells(Tensor slots, Tensor held, Tensor cells) -> Tensor");
-  define(TORCH_FN(enter_cells), "_enter_cells(Tensor(a!) slots, Tensor held) -> ()");
-  define(TORCH_FN(mark_words),
-         "_mark_words(Tensor points, Tensor features, Tensor voxels) -> Tensor");
-  define(TORCH_FN(add_chunk),
-         "_add_chunk(Tensor points, Tensor features, Tensor voxels, " + to_table);
-  define(TORCH_FN(add_sums),
-         "_add_sums(Tensor counts, Tensor words, Tensor sums, Tensor rows, " + to_table);
-  define(TORCH_FN(carried_words),
-         "_carried_words(Tensor places, Tensor[] blocks, Tensor rows) -> (Tensor, Tensor)");
-  define(TORCH_FN(voxel_means),
-         "_voxel_means(Tensor places, Tensor[] blocks, Tensor rows, int begin, int end, "
-         "ScalarType dtype) -> Tensor");
+  define<joined_blocks>(library, "_joined(Tensor[] blocks, int[] shape) -> Tensor", eager);
+  define<find_cells>(library, "_find_cells(Tensor slots, Tensor held, Tensor cells) -> Tensor",
+                     eager);
+  define<enter_cells>(library, "_enter_cells(Tensor(a!) slots, Tensor held) -> ()", eager);
+  define<mark_words>(library,
+                     "_mark_words(Tensor points, Tensor features, Tensor voxels) -> Tensor", eager);
+  define<add_chunk>(
+      library, ("_add_chunk(Tensor points, Tensor features, Tensor voxels, " + to_table).c_str(),
+      eager);
+  define<add_sums>(
+      library,
+      ("_add_sums(Tensor counts, Tensor words, Tensor sums, Tensor rows, " + to_table).c_str(),
+      eager);
+  define<carried_words>(
+      library, "_carried_words(Tensor places, Tensor[] blocks, Tensor rows) -> (Tensor, Tensor)",
+      eager);
+  define<voxel_means>(
+      library,
+      "_voxel_means(Tensor places, Tensor[] blocks, Tensor rows, int begin, int end, "
+      "ScalarType dtype) -> Tensor",
+      eager);
 }
 
 }  // namespace reduce::ops

@@ -124,16 +124,17 @@ FiveTensors counted_voxelize(const Tensor& points, at::ArrayRef<double> size,
 }
 
 TORCH_LIBRARY_FRAGMENT(reduce, library) {
-  define(library, TORCH_FN(voxelize),
-         "voxelize(Tensor points, float[] size, Tensor? batch=None, Tensor? origin=None) "
-         "-> (Tensor cells, Tensor inverse, Tensor order, Tensor ptr)",
-         {.has_derivative = false, .has_dynamic_shapes = true});
-  define(library, TORCH_FN(counted_voxelize),
-         "_counted_voxelize(Tensor points, float[] size, Tensor? batch, Tensor? origin) "
-         "-> (Tensor cells, Tensor inverse, Tensor order, Tensor ptr, Tensor counts)",
-         {.has_derivative = false, .has_dynamic_shapes = true});
+  define<voxelize>(library,
+                   "voxelize(Tensor points, float[] size, Tensor? batch=None, Tensor? origin=None) "
+                   "-> (Tensor cells, Tensor inverse, Tensor order, Tensor ptr)",
+                   {.has_derivative = false, .has_dynamic_shapes = true});
+  define<counted_voxelize>(
+      library,
+      "_counted_voxelize(Tensor points, float[] size, Tensor? batch, Tensor? origin) "
+      "-> (Tensor cells, Tensor inverse, Tensor order, Tensor ptr, Tensor counts)",
+      {.has_derivative = false, .has_dynamic_shapes = true});
   library.def("_check_voxelize(Tensor points, float[] size, Tensor? batch, Tensor? origin) -> ()");
-  library.impl("_check_voxelize", at::kMeta, TORCH_FN(check_voxelize));
+  library.impl("_check_voxelize", at::kMeta, &check_voxelize);
 }
 
 }  // namespace reduce::ops
