@@ -2,6 +2,8 @@
 // rounded, they are made again rounded up, which gives an interval for the rounding test.
 #include "cpu/group_tables.h"
 
+#include <optional>
+
 #include "cpu/counting_sort.h"
 
 namespace reduce::cpu {

@@ -93,11 +93,7 @@ REDUCE_INLINE void add_memory_step(Lanes<typename State::Word>& lanes, int first
   const T* start[kRows];
 #pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row) start[row] = rows.at(first + row);
-  const int64_t whole = width & -kLanes;
-  // The overlapping vector goes first, so that the loop needs no test to find its column.
-  int64_t lane = whole == width ? 0 : whole;
-  int64_t column = whole == width ? 0 : width - kLanes;
-  for (int64_t next = whole == width ? kLanes : 0;; lane = column = next, next += kLanes) {
+  const auto add = [&](int64_t lane, int64_t column) REDUCE_INLINE_LAMBDA {
     if (lane % (kCacheLineBytes / sizeof(T)) == 0) {
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row) rows.prefetch(first + row, start[row], lane);
@@ -108,11 +104,13 @@ REDUCE_INLINE void add_memory_step(Lanes<typename State::Word>& lanes, int first
     State state = first == 0 ? State{} : read_state<State>(lanes, first_lane + lane);
     accumulate(state, terms);
     write_state(lanes, first_lane + lane, state);
-    if (next == whole) return;
-  }
+  };
+  int64_t lane = 0;
+  for (; lane + kLanes <= width; lane += kLanes) add(lane, lane);
+  if (lane < width) add(lane, width - kLanes);
 }
 
-// The next three functions reduce `count` rows into `width` lanes from `first_lane` on. They may
+// The next four functions reduce `count` rows into `width` lanes from `first_lane` on. They may
 // overwrite up to a vector of lanes past those.
 
 // Takes rows that fit one vector.
@@ -124,12 +122,10 @@ REDUCE_INLINE void reduce_thin_rows(Lanes<typename State::Word>& lanes, int firs
   write_state(lanes, first_lane, state);
 }
 
-// Takes rows that are wider than a vector. Blocks and runs share one copy of this large function.
+// Takes rows that are wider than a vector.
 template <class State, class Rows>
-__attribute__((noinline)) void reduce_wide_rows(Lanes<typename State::Word>& lanes, int first_lane,
-                                                int width, const Rows& given, int64_t count) {
-  // No store can change a local copy, so its fields stay in registers.
-  const Rows rows = given;
+REDUCE_INLINE void reduce_wide_rows(Lanes<typename State::Word>& lanes, int first_lane, int width,
+                                    const Rows& rows, int64_t count) {
   for (int lane = 0; count == 0 && lane < width; lane += State::kLanes)
     write_state(lanes, first_lane + lane, State{});
   int64_t row = 0;
@@ -147,11 +143,25 @@ __attribute__((noinline)) void reduce_wide_rows(Lanes<typename State::Word>& lan
                 read_state<State>(lanes, first_lane + width - left));
 }
 
+// One copy of the large loop above, which blocks and runs share. No store can change a copy of
+// `rows`, so its fields stay in registers.
+template <class State, class Rows>
+__attribute__((noinline)) void call_wide_rows(Lanes<typename State::Word>& lanes, int first_lane,
+                                              int width, const Rows& rows, int64_t count) {
+  reduce_wide_rows<State>(lanes, first_lane, width, Rows(rows), count);
+}
+
+// Takes rows of any width. A call slows short groups by up to a tenth, so sums of float32, which
+// are the most common, do without one.
 template <class State, class Rows>
 REDUCE_INLINE void reduce_rows(Lanes<typename State::Word>& lanes, int first_lane, int width,
                                const Rows& rows, int64_t count) {
   if (width <= State::kLanes) return reduce_thin_rows<State>(lanes, first_lane, width, rows, count);
-  reduce_wide_rows<State>(lanes, first_lane, width, Rows(rows), count);
+  if constexpr (std::is_same_v<State, BareSums<float>>) {
+    reduce_wide_rows<State>(lanes, first_lane, width, rows, count);
+  } else {
+    call_wide_rows<State>(lanes, first_lane, width, Rows(rows), count);
+  }
 }
 
 // Does the work of reduce_rows() for rows of a fixed width that lie back to back. The lanes stay in

@@ -16,6 +16,7 @@ REDUCE_INLINE void store_lanes(const Job& job, const GroupRun& run, const RunTot
       static_cast<Bits*>(results) + run.first * job.columns + run.first_column;
   const Outputs simple{.fill = job.fill};
   const int used = totals.used;
+#pragma GCC unroll 1  // GCC would unroll the scalar loop that follows the vector loop.
   for (int lane = 0; lane < used; ++lane)
     stored[lane] = simple.or_fill(totals.counts[lane], static_cast<Bits>(bits_of(lane)));
 }
