@@ -57,6 +57,8 @@ struct Saved {
   Tensors tangents;
 };
 
+// The larger steps of the next two visitors are not inlined, so that all rules share them.
+
 // Appends each field that it visits to `saved`, and each Input's tensor to `inputs`.
 struct FieldWriter {
   Saved saved;

@@ -67,7 +67,7 @@ class DefaultFloatMode : ScopedFloatMode {};
 // across an access to that flag, and the fences hold only memory accesses in place. So `work` must
 // read its terms from memory and write its results to `output`.
 template <class Work>
-bool leaves_flag_clear(const void* output, const Work& work) {
+bool leaves_flag_clear(void* output, const Work& work) {
   const auto fence = [&] { asm volatile("" : : "r"(output) : "memory"); };
 #ifdef __x86_64__
   const auto is_raised = [] { return (_mm_getcsr() & _MM_EXCEPT_INEXACT) != 0; };
@@ -94,7 +94,7 @@ inline bool has_inexact_flag() {
 
 // True only if no operation of `work` rounded or overflowed.
 template <class Work>
-bool is_exact(const void* output, const Work& work) {
+bool is_exact(void* output, const Work& work) {
   return leaves_flag_clear(output, work) && has_inexact_flag();
 }
 
@@ -103,7 +103,7 @@ enum class Direction : uint8_t { kDown, kUp };
 // Like is_exact() above, but each operation of `work` rounds in the given direction. The thread
 // must be in the default mode before the call, and is in the default mode after it.
 template <class Work>
-bool is_exact(Direction direction, const void* output, const Work& work) {
+bool is_exact(Direction direction, void* output, const Work& work) {
   const bool up = direction == Direction::kUp;
 #ifdef __x86_64__
   _mm_setcsr(FloatMode::kDefault | (up ? _MM_ROUND_UP : _MM_ROUND_DOWN));

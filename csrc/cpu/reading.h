@@ -159,6 +159,7 @@ int64_t write_products(const Job& job, const Piece& piece, KeptRows rows, const 
       const double factor = factors[place];
       double* terms = buffer + place * width;
       if constexpr (kIsPoint) {
+        // Each value enters several terms, and is converted only once.
         const double point[] = {read(0), read(1), read(2)};
         for (int c = 0; c < outputs; ++c)
           terms[c] = factor * term_of(formula_of(c), [&](int column) { return point[column]; });
@@ -190,6 +191,7 @@ int64_t write_products(const Job& job, const Piece& piece, KeptRows rows, const 
   }
 }
 
+// The write_products() for the job's type and formula.
 inline auto products_writer(const Job& job) {
   return with_element_type(job.values.dtype, [&]<class T>(T /*zero*/) {
     return with_formula(job.term,
@@ -240,6 +242,7 @@ inline int64_t write_terms(const Job& job, const Piece& piece, double* __restric
       underflows |= scale.underflows(weights[i]);
       if (width > piece.outputs) terms[i * width + piece.outputs] = scaled[i];
     }
+    // A weight that underflows when it is scaled must be applied to the finished term.
     kept += write(job, piece, rows, underflows ? kOnes.data() : scaled, terms);
     for (int64_t i = 0; underflows && i < count; ++i, terms += width) {
       for (int c = 0; c < piece.outputs; ++c) terms[c] = scale.product(weights[i], terms[c]);

@@ -34,8 +34,9 @@ using KernelMaker = torch::CppFunction (*)();
                                    const Traits& traits);
 
 // Adds the dispatch keys to a kernel's parameters, which gives it the signature of its autograd
-// kernel. torch compiles slow-to-build wrappers for each signature of a function pointer, and the
-// two kernels then share those wrappers. TORCH_FN would compile them for each kernel.
+// kernel. The two kernels then share torch's boxing wrappers, which are slow to compile. torch
+// instantiates those once for each type of function pointer, but with TORCH_FN once for each
+// kernel.
 template <auto& kKernel, class Result, class... Arguments>
 constexpr auto with_keys(Result (& /*kernel*/)(Arguments...)) {
   return +[](c10::DispatchKeySet /*keys*/, Arguments... arguments) {
