@@ -33,7 +33,6 @@ struct MemberBlock {
 
   template <class Make>
   void set(Values& values, const Make& make) const {
-#pragma GCC unroll 1  // GCC would unroll the scalar loop that follows the vector loop.
     for (int i = 0, count = rows * width; i < count; ++i) values.element[i] = make(i);
   }
 
@@ -159,7 +158,6 @@ __attribute__((noinline)) void store_rounded(const Destination& result, int64_t 
   with_float_type(result.dtype, [=]<class T>(T /*zero*/) {
     using Bits = StoredBitsOf<T>;
     Bits* __restrict stored = static_cast<Bits*>(result.data) + position;
-#pragma GCC unroll 1  // GCC would unroll the scalar loop that follows the vector loop.
     for (int i = 0; i < count; ++i) stored[i] = static_cast<Bits>(round_to(values[i], kDTypeOf<T>));
   });
 }
