@@ -238,7 +238,7 @@ TensorPair covariance(c10::DispatchKeySet keys, const Tensor& points, const Opti
   return results;
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature.
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes the signature.
 TensorPair group_covariance(c10::DispatchKeySet keys, const Tensor& x, const OptionalTensor& index,
                             OptionalSize num_groups, const OptionalTensor& ptr,
                             const OptionalTensor& order, const OptionalTensor& weights,
@@ -253,6 +253,7 @@ TensorPair group_covariance(c10::DispatchKeySet keys, const Tensor& x, const Opt
          {mean, matrix});
   return results;
 }
+// NOLINTEND(performance-unnecessary-value-param)
 
 }  // namespace
 
