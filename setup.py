@@ -1,6 +1,5 @@
 """Builds the operator library against the torch that this interpreter imports."""
 
-import glob
 import json
 import os
 import sys
@@ -15,13 +14,13 @@ from torch.utils import cpp_extension
 sys.path.insert(0, str(Path(__file__).parent / "build_support"))
 import cuda_choice
 from float_flags import refuse_inexact_flags
+from kernels import compile_kernels, joined
 
 SOURCES = Path("csrc")
 TORCH_RELEASE = ".".join(torch.__version__.split(".")[:2])
 
 # Fusing a multiplication with an addition would change bits between devices.
 CXX_FLAGS = ["-std=c++20", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fopenmp"]
-NVCC_FLAGS = ["-std=c++20", "-O3", "--fmad=false", "-Xcompiler=-ffp-contract=off"]
 HIDDEN = "-fvisibility=hidden"
 # conda's Python passes on -flto, with which the linker compiles everything again, on one core.
 NO_LTO = "-fno-lto"
@@ -35,9 +34,12 @@ def files(*patterns: str) -> list[str]:
 
 
 def library(with_cuda: bool) -> Extension:
-    sources = files("ops/*.cpp", "autograd/*.cpp", "cpu/**/*.cpp", "cuda/*.cpp", "cuda/*/*.cu")
+    sources = files("ops/*.cpp", "autograd/*.cpp", "cpu/**/*.cpp", "cuda/*.cpp")
     if not with_cuda:
-        sources = [name for name in sources if "cuda" not in name or name.endswith("plan.cpp")]
+        # The plan needs no GPU, and its tests run on any build.
+        sources = [
+            name for name in sources if not name.endswith(("/cuda_device.cpp", "cuda/backend.cpp"))
+        ]
     make = cpp_extension.CUDAExtension if with_cuda else cpp_extension.CppExtension
     extension: Extension = make(
         "torch_reduce.libtorch_reduce",
@@ -45,10 +47,7 @@ def library(with_cuda: bool) -> Extension:
         depends=files("**/*.h", "**/*.cuh"),
         include_dirs=[str(SOURCES.resolve())],
         define_macros=[("REDUCE_WITH_CUDA", None)] if with_cuda else [],
-        extra_compile_args={
-            "cxx": [*CXX_FLAGS, HIDDEN, NO_LTO, "-g" if DEBUG else "-g0"],
-            "nvcc": [*NVCC_FLAGS, f"-Xcompiler={HIDDEN}", *(["-g", "-lineinfo"] if DEBUG else [])],
-        },
+        extra_compile_args={"cxx": [*CXX_FLAGS, HIDDEN, NO_LTO, "-g" if DEBUG else "-g0"]},
         extra_link_args=["-fopenmp", *([] if DEBUG else ["-s"])],
         # Without this option the library would link libtorch_python, and C++ programs could not
         # load it.
@@ -61,26 +60,26 @@ class BuildLibrary(cpp_extension.BuildExtension):
     """Builds the library, and records for which torch, so that the import can check the version."""
 
     def sources_to_compile(self) -> list[str]:
-        """The sources, with all that include torch's headers joined into one file.
-
-        Parsing those headers takes most of the time that such a source needs to compile.
-        """
-        sources = self.extensions[0].sources
-        joined = [name for name in sources if Path(name).parent.name in ("ops", "autograd")]
+        """The sources, with those that share large headers joined, so that each is parsed once."""
+        sources = [Path(name) for name in self.extensions[0].sources]
+        operators = [path for path in sources if path.parent.name in ("ops", "autograd")]
         # Only a build in the checkout gets the tests' operators, which check nothing.
-        joined += glob.glob("tests/native/hooks.cpp") if self.inplace else []
-        text = "".join(f'#include "{Path(name).resolve()}"\n' for name in joined)
-        path = Path(self.build_temp, "csrc", "operators.cpp")
-        if not path.exists() or path.read_text() != text:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
-        return [str(path), *(name for name in sources if name not in joined)]
+        operators += Path().glob("tests/native/hooks.cpp") if self.inplace else []
+        cpu = [path for path in sources if path.parent.name == "cpu"]
+        folder = Path(self.build_temp, "csrc")
+        units = [joined(folder / "operators.cpp", operators), joined(folder / "cpu.cpp", cpu)]
+        return [str(path) for path in units + sources if path not in operators + cpu]
 
     def run(self) -> None:
         refuse_inexact_flags()
         kernels = f"CPU only, as {NO_CUDA}" if NO_CUDA else f"with CUDA for {ARCHITECTURES}"
         print(f"torch_reduce: {kernels}", file=sys.stderr)
         self.extensions[0].sources = self.sources_to_compile()
+        if ARCHITECTURES:
+            folder = Path(self.build_temp, "kernels")
+            self.extensions[0].extra_objects = compile_kernels(
+                SOURCES, folder, ARCHITECTURES, DEBUG
+            )
         # Always rebuild the library: after a switch to a build without CUDA, no source is newer
         # than the old library.
         self.force = True

@@ -1,6 +1,4 @@
-"""Takes every CUDA route on small inputs, for compute-sanitizer."""
-
-import itertools
+"""Takes every CUDA path on small inputs, for compute-sanitizer."""
 
 import hostile
 import jobs
@@ -93,8 +91,7 @@ def run_calls():
         x = hostile.values(rng, kind, (2, 40_001, 3), torch.float32)
         agree(lambda x, lengths: (tr.sum(x), tr.mean(x, lengths)), x, torch.tensor([0, 40_001]))
         agree(lambda x: (tr.center(x), tr.center(x.view(-1, 2)[:1700].view(2, -1, 17))), x)
-    # Undecided outputs, in each way to read along axes. The exact fallback takes one warp for some
-    # of them, and several warps for others.
+    # Undecided outputs, with each N-d loader and in each scope.
     for dtype in (torch.float16, torch.float32, torch.float64):
         for layers, rows in [(2, 8), (999, 7), (5, 8000)]:
             x = hostile.values(rng, "cancelling", (layers * rows, 8), dtype)
@@ -108,41 +105,49 @@ def run_calls():
     )
 
 
+def run_small_calls(x, ptr, index, is_nd):
+    agree(lambda x: (tr.mean(x[1:]), tr.mean(x, skip_nonfinite=True)), x)
+    agree(lambda x: tr.sum(x.flatten()[3:].view(3, -1), dim=1), x)
+    if is_nd:
+        return
+    agree(lambda x, ptr, i: (tr.segment(x, ptr), tr.scatter(x, i, 3)), x, ptr, index)
+    agree(lambda x, ptr: tr.segment(x, ptr, "max"), x, ptr)
+    agree(lambda x, ptr: tr.segment(x, ptr, "sum", weights=x[:, 0]), x, ptr)
+    agree(lambda x, index: tr.scatter(x[:, :4], index, 3), x, index)
+    agree(trained(lambda x, index: tr.scatter(x[:, 1:], index, 3, "min")), x, index)
+    # Each thread takes three columns, which do not divide the row of eight. The last row is at the
+    # end of the tensor, so a read past the row is out of bounds.
+    agree(lambda x: tr.mean(x.repeat(6, 1), weights=x[:, 0].repeat(6)), x)
+    agree(lambda x: tr.voxelize(x[:, :3].clamp(-9, 9), 0.1), x)
+    agree(lambda x, i: tr.scatter(x > 0, i, 3, "mode"), x, index)
+    agree(lambda x: (tr.center(x), *tr.normalize(x.view(8, -1, 3))), x)
+    agree(lambda x, ptr: tr.group_covariance(x[:, :3], ptr=ptr), x, ptr)
+    agree(lambda x: tr.covariance(x[:, :3]), x)
+    agree(lambda x, index: tr.scatter(x, index, 3001), x, torch.randperm(3000) - 1)
+
+
 def main():
-    with jobs.routes() as met:
+    with jobs.paths() as met:
         run_calls()
-    # Each route is also forced on input far smaller than it is meant for.
+    # Each path is also forced on input far smaller than it is meant for. Cancelling data takes both
+    # the first pass and the exact one.
     rng = np.random.default_rng(1)
     ptr, index = torch.tensor([1, 1, 9, 2999]), torch.randint(-1, 3, (3000,))
-    routes = jobs.routes_of_this_card()
-    for route, speed in itertools.product(sorted(routes - {"check lists"}), jobs.FLOAT64_SPEEDS):
-        with jobs.routes(route) as taken, jobs.float64_speed(speed):
-            for kind in ("normal", "cancelling"):
-                x = hostile.values(rng, kind, (3000, 8), torch.float32)
-                agree(lambda x: (tr.mean(x[1:]), tr.mean(x, skip_nonfinite=True)), x)
-                agree(lambda x, ptr, i: (tr.segment(x, ptr), tr.scatter(x, i, 3)), x, ptr, index)
-                agree(lambda x: tr.sum(x.flatten()[3:].view(3, -1), dim=1), x)
-                agree(lambda x, ptr: tr.segment(x, ptr, "max"), x, ptr)
-                agree(lambda x, ptr: tr.segment(x, ptr, "sum", weights=x[:, 0]), x, ptr)
-                agree(lambda x, index: tr.scatter(x[:, :4], index, 3), x, index)
-                agree(trained(lambda x, index: tr.scatter(x[:, 1:], index, 3, "min")), x, index)
-                # Each thread takes three columns, which do not divide the row of eight. The last
-                # row is at the end of the tensor, so a read past the row is out of bounds.
-                agree(lambda x: tr.mean(x.repeat(6, 1), weights=x[:, 0].repeat(6)), x)
-                agree(lambda x: tr.voxelize(x[:, :3].clamp(-9, 9), 0.1), x)
-                agree(lambda x, i: tr.scatter(x > 0, i, 3, "mode"), x, index)
-                agree(lambda x: (tr.center(x), *tr.normalize(x.view(8, -1, 3))), x)
-                agree(lambda x, ptr: tr.group_covariance(x[:, :3], ptr=ptr), x, ptr)
-                agree(lambda x, index: tr.scatter(x, index, 3001), x, torch.randperm(3000) - 1)
-        assert route in taken, f"{route} was forced but not taken"
-        met |= taken
+    paths = set(jobs.paths_of_this_card())
+    for path in sorted(paths - {"check lists"}):
+        for kind, speed in [("normal", "slow"), ("cancelling", "fast")]:
+            x = hostile.values(rng, kind, (3000, 8), torch.float32)
+            with jobs.paths(path) as taken, jobs.float64_speed(speed):
+                run_small_calls(x, ptr, index, is_nd="/nd " in path)
+            assert path in taken, f"{path} was forced but not taken"
+            met |= taken
     # No operator asks for the states of segments or of an index, so these run as bare jobs.
     for layout, entries in [("index", index), ("segments", ptr)]:
         options = {"gather": torch.randperm(3000), "weights": x[:, 0], "results": ("states",)}
         job = jobs.Job(x, layout, 3, entries, **options)
         oracle.assert_same_bits(job.run("cuda"), job.run("cpu"))
-    assert met == routes, f"not taken: {routes - met}"
-    print("all results agree, on every route")
+    assert met == paths, f"not taken, or not known: {paths ^ met}"
+    print("all results agree, on every path")
 
 
 if __name__ == "__main__":

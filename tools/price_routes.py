@@ -1,13 +1,13 @@
-"""Prices each CUDA route: times calls that take it, and the same calls with other routes forced.
+"""Prices each CUDA path: times calls that take it, and the same calls with other paths forced.
 
-A route earns its code only where the next best one is clearly slower.
+A path earns its code only where the next best one is clearly slower.
 """
 
 import argparse
 import functools
 
 import torch
-from jobs import ROUTES, routes
+from jobs import PATHS, paths
 
 import torch_reduce as tr
 from benchmarks.cases.case import K, M, label
@@ -15,7 +15,7 @@ from benchmarks.cases.reductions import ragged
 from benchmarks.data.distributions import even, one_in_each
 from benchmarks.measure.timing import cold_copies, device_time, wall_time
 
-# A forced route is not timed further if a rough timing is this many times the best so far.
+# A forced path is not timed further if a rough timing is this many times the best so far.
 HOPELESS = 20
 
 
@@ -65,15 +65,15 @@ CALLS = [
 ]
 
 
-def times_by_routes(function, copies):
-    """Times keyed by the routes that a call takes. The planner's choice comes first."""
+def times_by_paths(function, copies):
+    """Times keyed by the paths that a call takes. The planner's choice comes first."""
     times = {}
-    for forced in [None, *ROUTES]:
-        with routes(forced) as taken:
+    for forced in [None, *PATHS]:
+        with paths(forced) as taken:
             function(*copies[0])
         key = " + ".join(sorted(taken))
         if key not in times:
-            with routes(forced):
+            with paths(forced):
                 rough = wall_time(function, copies, seconds=0) if times else 0
                 is_hopeless = rough > HOPELESS * min(times.values(), default=0)
                 times[key] = rough if is_hopeless else device_time(function, copies)
@@ -88,9 +88,9 @@ def main():
         if only in name:
             with torch.device("cuda"):
                 copies = cold_copies(make(), most=512)
-            (chosen, time), *others = times_by_routes(function, copies).items()
+            (chosen, time), *others = times_by_paths(function, copies).items()
             ranked = sorted(others, key=lambda other: other[1])
-            prices = ", ".join(f"{key} {other / time:.2f}×" for key, other in ranked)
+            prices = ", ".join(f"{key} {other / time:.2f}×" for key, other in ranked[:4])
             print(f"{name.strip()}: {chosen} {time:.1f} µs; {prices}", flush=True)
 
 

@@ -20,8 +20,8 @@ def check_seed(seed):
     torch.set_num_threads(1 + seed % 4)
     # A few very large cases use up the room for carries, and exercise every stage of the grid.
     elements = 8_000_000 if seed % 50 == 0 else 600_000 if seed % 5 == 0 else 40_000
-    route = jobs.ROUTES[seed // 3 % len(jobs.ROUTES)] if seed % 3 == 1 else None
-    with jobs.routes(route), jobs.float64_speed(random.Random(seed).choice(jobs.FLOAT64_SPEEDS)):
+    path = jobs.PATHS[seed // 3 % len(jobs.PATHS)] if seed % 3 == 1 else None
+    with jobs.paths(path), jobs.float64_speed(random.Random(seed).choice(jobs.FLOAT64_SPEEDS)):
         return sum(check(name, seed, elements) for name in CASES)
 
 

@@ -2,118 +2,127 @@
 #include "cuda/backend.h"
 
 namespace reduce::cuda {
+namespace {
 
-Plan CudaBackend::planned(const Job& job, Epilogue epilogue) const {
-  Plan plan = plan_for(job, context_.device(), forced_route, epilogue);
+DeviceInfo as_forced(DeviceInfo device) {
+  device.has_fast_float64 = test_hooks.forced_fast_float64.load().value_or(device.has_fast_float64);
+  return device;
+}
+
+Path noted(Path path) {
+  auto& scopes =
+      test_hooks.scopes_taken[static_cast<int>(path.route)][static_cast<int>(path.loader)];
+  const auto bit = static_cast<uint8_t>(1 << static_cast<int>(path.scope));
+  // Reading first spares the threads of a process a write to one cache line in every call.
+  if ((scopes & bit) == 0) scopes |= bit;
+  return path;
+}
+
+}  // namespace
+
+CudaBackend::CudaBackend(cudaStream_t stream, DeviceInfo device, Context::Allocator allocator)
+    : context_(stream, as_forced(device), allocator) {}
+
+Plan CudaBackend::planned(const Job& job, Epilogue epilogue, OnlyIf only_if) const {
+  Plan plan = plan_for(job, context_.device(), {forced_, epilogue, only_if});
   // Only the calls that would launch a cluster pay for asking what their stream can run.
-  if (plan.route == Route::kClusters) {
+  if (plan.path.scope == Scope::kCluster) {
     DeviceInfo share = context_.device();
     share.multiprocessors_for_clusters = multiprocessors_for_clusters(context_);
-    plan = plan_for(job, share, forced_route, epilogue);
+    plan = plan_for(job, share, {forced_, epilogue, only_if});
   }
-  const unsigned routes =
-      1U << static_cast<int>(plan.route) | 1U << static_cast<int>(plan.long_route);
-  if ((routes & ~routes_taken) != 0) routes_taken |= routes;
+  noted(plan.path);
+  noted(plan.long_groups);
   return plan;
 }
 
-void CudaBackend::run(const Job& job) { run(job, planned(job)); }
-
-void CudaBackend::run(const Job& job, Plan plan) {
-  int64_t marked_rows = -1;
-  const auto launch_short = [&] {
-    if (plan.route != Route::kExtremeTeams) return follow(plan.route, job);
-    marked_rows = reduce_by_extreme_teams(context_, job);
-  };
-  if (plan.long_route == Route::kNone) {
-    launch_short();
+void CudaBackend::follow(const Plan& plan, const Job& job) {
+  const auto launch_short = [&] { launch_path(plan, job); };
+  if (plan.long_groups) {
+    reduce_in_fixed_point(context_, job, plan.long_groups.loader, plan.only_if,
+                          std::ref(launch_short));
   } else {
-    reduce_by_blocks(context_, job, plan.long_route, std::ref(launch_short));
+    launch_short();
   }
-  // A sort has handed these on to its segments.
-  if (plan.route == Route::kSort) return;
+  // After a sort, the job on the segments has found the ties and arg-extremes.
+  if (plan.path.route == Route::kSort) return;
+  const bool has_marked = plan.path.route == Route::kSegmentedExtremes;
+  const int64_t marked_rows = has_marked ? plan.layout.long_rows - 1 : -1;
   if (job.ties) mark_other_ties(context_, job, marked_rows);
   if (job.arg_extremes) find_other_arg_extremes(context_, job, marked_rows);
 }
 
+void CudaBackend::run_if(OnlyIf only_if, const Job& segments) {
+  follow(planned(segments, Epilogue::kNone, only_if), segments);
+}
+
+void CudaBackend::launch_path(const Plan& plan, const Job& job) {
+  switch (plan.path.route) {
+    case Route::kCheckLists:
+      return check_lists(context_, job);
+    case Route::kMarkRows:
+      return run(with_rows_marked(context_, job));
+    case Route::kSort:
+      return run(sorted_by_group(context_, job));
+    case Route::kLoneRows: {
+      int* is_crowded = context_.scratch<int>(1);
+      const Job segments = sorted_by_group(context_, job, {}, is_crowded);
+      copy_lone_rows(context_, segments, is_crowded);
+      return run_if({is_crowded}, segments);
+    }
+    case Route::kSegmented:
+      return reduce_segmented(context_, plan, job);
+    case Route::kSegmentedExtremes:
+      return reduce_segmented_extremes(context_, plan, job);
+    case Route::kFixedPoint:
+      return reduce_in_fixed_point(context_, job, plan.path.loader);
+    case Route::kSharedScatter:
+      return scatter_in_shared_memory(context_, job);
+    case Route::kAtomicScatter: {
+      if (job.combine == Combine::kExtremes) return scatter_extremes_atomically(context_, job);
+      auto* ranges = context_.scratch<float>(2 * job.columns);
+      run({{{.groups = 1, .rows = job.rows}},
+           job,
+           {.combine = Combine::kExtremes, .minimum = ranges, .maximum = ranges + job.columns}});
+      const OnlyIf has_failed = scatter_sums_atomically(context_, job, ranges);
+      return run_if(has_failed, sorted_by_group(context_, job, has_failed));
+    }
+    case Route::kMode:
+      return find_modes(context_, job);
+    default:
+      return;
+  }
+}
+
 void CudaBackend::run_covariance(const Job& means, const Outputs& matrices) {
-  // Covariance teams divide by a SmallCount.
+  // The covariance route divides by a SmallCount.
   const bool is_usual = magnitude_of(matrices.correction) < SmallCount::kLimit / 2;
   const Plan plan = planned(means, is_usual ? Epilogue::kCovariance : Epilogue::kNone);
-  if (plan.route == Route::kSort) return run_covariance(sorted_by_group(context_, means), matrices);
-  if (plan.route == Route::kMarkRows)
-    return run_covariance(with_rows_marked(context_, means), matrices);
+  const Route route = plan.path.route;
+  if (route == Route::kSort) return run_covariance(sorted_by_group(context_, means), matrices);
+  if (route == Route::kMarkRows) return run_covariance(with_rows_marked(context_, means), matrices);
   const Job products = means.about_means(matrices);
-  if (plan.route != Route::kCovarianceTeams) {
-    run(means, plan);
+  if (route != Route::kCovariance) {
+    follow(plan, means);
     return run(products);
   }
-  const auto launch_short = [&] { reduce_by_covariance_teams(context_, means, products); };
-  if (plan.long_route == Route::kNone) return launch_short();
-  reduce_by_blocks(context_, means, plan.long_route, std::ref(launch_short));
-  // Its scratch makes the first launch serial, which it must be to read the centers.
-  reduce_by_blocks(context_, products, Route::kBlocks, [] {});
+  const auto launch_short = [&] { reduce_covariances(context_, plan, means, products); };
+  if (!plan.long_groups) return launch_short();
+  reduce_in_fixed_point(context_, means, plan.long_groups.loader, {}, std::ref(launch_short));
+  // This takes scratch memory, so its first launch waits for the centers that it must read.
+  reduce_in_fixed_point(context_, products,
+                        noted(fixed_point_path(products, context_.device(), forced_)).loader);
 }
 
 void CudaBackend::center(const Job& job, const Centering& centering) {
   const Job means =
       with_split_means(job, [&](int64_t count) { return context_.scratch<double>(count); });
   const Plan plan = planned(means, Epilogue::kCentering);
-  if (plan.route == Route::kCenteringTeams) return center_by_teams(context_, means, centering);
-  run(means, plan);
-  center_by_stretches(context_, means, centering);
+  if (plan.path.route == Route::kCenter) return reduce_and_center(context_, plan, means, centering);
+  follow(plan, means);
+  center_in_chunks(context_, means, centering);
 }
 
 void CudaBackend::mark_ties(const Job& job) { mark_other_ties(context_, job, -1); }
-
-void CudaBackend::follow(Route route, const Job& job) {
-  switch (route) {
-    case Route::kCheckLists:
-      return check_lists(context_, job);
-    case Route::kScatterBins:
-      return scatter_to_bins(context_, job);
-    case Route::kScatterExtremes:
-      return scatter_extremes(context_, job);
-    case Route::kModes:
-      return find_modes(context_, job);
-    case Route::kMarkRows:
-      return run(with_rows_marked(context_, job));
-    case Route::kScatterDigits: {
-      auto* ranges = context_.scratch<float>(2 * job.columns);
-      run({{{.groups = 1, .rows = job.rows}},
-           job,
-           {.combine = Combine::kExtremes, .minimum = ranges, .maximum = ranges + job.columns}});
-      context_.only_if = scatter_digits(context_, job, ranges);
-      follow(Route::kSort, job);
-      context_.only_if = {};
-      return;
-    }
-    case Route::kLoneRows: {
-      int* is_crowded = context_.scratch<int>(1);
-      const Job segments = sorted_by_group(context_, job, is_crowded);
-      context_.only_if = copy_lone_rows(context_, segments, is_crowded);
-      run(segments);
-      context_.only_if = {};
-      return;
-    }
-    case Route::kSort:
-      return run(sorted_by_group(context_, job));
-    case Route::kTeams:
-      return reduce_by_teams(context_, job);
-    case Route::kStridedTeams:
-    case Route::kQuadTeams:
-      return reduce_by_strided_teams(context_, job, route == Route::kQuadTeams);
-    case Route::kGatheredTeams:
-      return reduce_by_gathered_teams(context_, job);
-    case Route::kClusters:
-      return reduce_by_clusters(context_, job);
-    case Route::kStrips:
-      return reduce_by_strips(context_, job);
-    case Route::kAxes:
-      return reduce_by_axes(context_, job);
-    default:
-      return;
-  }
-}
 
 }  // namespace reduce::cuda

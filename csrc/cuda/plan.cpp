@@ -1,27 +1,40 @@
-// Each route has two conditions: it `can` give the right result, and it `pays`.
+// Each choice has two conditions: it `can` give the right result, and it `pays`.
 #include "cuda/plan.h"
+
+#include "cuda/nd_plan.h"
 
 namespace reduce::cuda {
 namespace {
 
+using Segmented = SegmentedPolicy;
+using enum LoaderKind;
+
 struct Planner {
   const Job& job;
   const DeviceInfo& device;
-  Route forced;
+  Path forced;
 
   bool takes(Route route, bool can, bool pays = true) const {
-    return can && (forced == Route::kNone ? pays : forced == route);
+    return can && (forced ? forced.route == route : pays);
+  }
+  bool takes(LoaderKind loader, bool can, bool pays = true) const {
+    return can && (forced ? forced.loader == loader : pays);
+  }
+  bool takes(Scope scope, bool can, bool pays = true) const {
+    return can && (forced ? forced.scope == scope : pays);
   }
 
-  bool has_one_extreme() const { return (job.minimum != nullptr) != (job.maximum != nullptr); }
+  // Jobs on an index.
 
-  bool fits_bins() const {
-    // A row's units fit a block, and a block's rows an int.
-    if (job.groups * job.columns > 4 * kScatterThreads ||
-        job.rows / (device.multiprocessors * kScatterBlocksPerSm) >= INT32_MAX / 2)
+  bool fits_shared_memory() const {
+    using Policy = SharedScatterPolicy;
+    // The threads of a block must cover a row, and an int must count a block's rows.
+    if (job.groups * job.columns > 4 * Policy::kThreads ||
+        job.rows / (device.multiprocessors * Policy::kBlocksPerSm) >= INT32_MAX / 2)
       return false;
-    const size_t group_bytes = job.columns * bin_bytes(job.combine, job.has_narrow_terms()) + 8;
-    return kMinScatterReplicas * job.groups * group_bytes <= device.bytes_for_scatter_block();
+    const size_t group_bytes =
+        job.columns * accumulator_bytes(job.combine, job.has_narrow_terms()) + 8;
+    return Policy::kMinReplicas * job.groups * group_bytes <= device.bytes_for_scatter_block();
   }
 
   bool fits_lone_rows() const {
@@ -32,37 +45,40 @@ struct Planner {
   }
 
   Route for_index() const {
+    using Atomic = AtomicScatterPolicy;
     if (!job.has_results()) return Route::kSort;
-    if (takes(Route::kScatterBins, job.are_float_values() && fits_bins()))
-      return Route::kScatterBins;
-    const bool is_few_narrow =
-        is_strided(job) && job.has_narrow_terms() && job.columns < kMaxDigitFields;
-    if (takes(Route::kScatterExtremes, is_few_narrow && has_one_extreme()))
-      return Route::kScatterExtremes;
-    const bool may_be_lone = job.rows <= job.groups && job.rows >= kMinLoneElements / job.columns;
+    if (takes(Route::kSharedScatter, job.are_float_values() && fits_shared_memory()))
+      return Route::kSharedScatter;
+    const bool may_be_lone =
+        job.rows <= job.groups && job.rows >= SortPolicy::kMinLoneElements / job.columns;
     if (takes(Route::kLoneRows, true, may_be_lone) && fits_lone_rows()) return Route::kLoneRows;
-    const bool has_digits = is_few_narrow && job.result != nullptr && job.rows > 0;
-    const bool pays = job.rows >= max(kMinDigitRows, kMinDigitGroupRows * job.groups);
-    return takes(Route::kScatterDigits, has_digits, pays) ? Route::kScatterDigits : Route::kSort;
+    const bool can = is_strided(job) && job.has_narrow_terms() &&
+                     job.columns <= Atomic::kMaxColumns &&
+                     (job.has_one_extreme() || (job.result != nullptr && job.rows > 0));
+    const bool pays = job.has_one_extreme() ||
+                      job.rows >= max(Atomic::kMinRows, Atomic::kMinRowsPerGroup * job.groups);
+    return takes(Route::kAtomicScatter, can, pays) ? Route::kAtomicScatter : Route::kSort;
   }
 
-  // Only the reader of float values in place can see for itself which rows are finite.
+  // Only the loader of float values with no gather can see for itself which rows are finite.
   bool marks_rows() const {
     return job.skip_nonfinite &&
            (!job.are_float_values() || job.values.gather ||
-            takes(Route::kMarkRows, true, job.columns > kMaxColumnsCheckedInPlace));
+            takes(Route::kMarkRows, true, job.columns > MarkRowsPolicy::kMaxUnmarkedColumns));
   }
 
+  // Thread groups within a block.
+
+  // Whether there are so few outputs that each can have several multiprocessors.
   bool is_lone() const { return job.groups * job.outputs() <= device.multiprocessors / 4; }
 
-  // For padded groups. Teams would read a state's rows twice.
+  // For padded groups. A state needs the exact sum, for which the rows would be read twice.
   bool is_short() const {
-    const bool many_small =
-        job.groups >= 2 * device.multiprocessors && job.rows <= kLoneShortRows / job.columns;
-    const bool can = job.rows <= kLoneShortRows;
-    const bool pays = job.states == nullptr && (is_lone() || many_small || job.rows <= kShortRows);
-    return takes(Route::kTeams, can, pays) || takes(Route::kStridedTeams, can, pays) ||
-           takes(Route::kQuadTeams, can, pays);
+    const bool many_small = job.groups >= 2 * device.multiprocessors &&
+                            job.rows <= Segmented::kMaxLoneRows / job.columns;
+    return takes(
+        Route::kSegmented, job.rows <= Segmented::kMaxLoneRows,
+        job.states == nullptr && (is_lone() || many_small || job.rows <= Segmented::kMaxRows));
   }
 
   bool has_aligned_results() const {
@@ -73,144 +89,214 @@ struct Planner {
     return results % 16 == 0;
   }
 
-  // Gathered rows in aligned packs, whose rows, strides and threads fit 32 bits.
-  bool fits_gathered(int pack) const {
+  // Whether the rows are aligned vectors of `count`, and rows, strides and threads fit 32 bits.
+  bool fits_gathered(int count) const {
     return has_gathered_rows(job) && job.result_dtype < DType::kFloat64 &&
-           has_aligned_packs(job.values, job.columns, pack) && has_aligned_results() &&
+           has_aligned_vectors(job.values, job.columns, count) && has_aligned_results() &&
            job.source_rows() > 0 && job.source_rows() <= kIntLimit &&
            max(job.values.row_stride, job.weights.row_stride) <= kIntLimit / 4 &&
-           job.rows <= kIntLimit && job.groups + job.rows / kRowsPerLane <= kIntLimit / job.columns;
+           job.rows <= kIntLimit &&
+           job.groups + job.rows / Segmented::kRowsPerLane <= kIntLimit / job.columns;
   }
 
-  // None, ties, one for each quad, or quads like the values'.
+  // The gathered loader takes no weights, ties, a weight for each vector, or vectors of weights.
   bool has_gathered_weights() const {
     const Factor& weights = job.weights;
     if (!weights || job.weights_are_ties) return true;
     if (!weights.has_heads() || weights.span % 4 == 0)
       return weights.dtype == DType::kFloat32 || weights.dtype == job.values.dtype;
-    return job.weighs_each_element() && has_aligned_packs(weights, job.columns, 4);
+    return job.weighs_each_element() && has_aligned_vectors(weights, job.columns, 4);
   }
 
-  Route for_teams() const {
+  Path for_short_groups() const {
     const bool is_strided_view = strided_view(job).has_value();
-    const bool has_usual_extreme = has_one_extreme() && job.result_dtype == job.values.dtype &&
+    const bool has_usual_extreme = job.has_one_extreme() && job.result_dtype == job.values.dtype &&
                                    job.ties.count_dtype == DType::kInt32 &&
                                    job.arg_extremes.shift == 0;
-    if (takes(Route::kExtremeTeams, has_usual_extreme && fits_gathered(kTiesPerByte),
+    if (takes(Route::kSegmentedExtremes, has_usual_extreme && fits_gathered(kTiesPerByte),
               !is_strided_view || job.ties || job.arg_extremes))
-      return Route::kExtremeTeams;
+      return {Route::kSegmentedExtremes};
     const bool has_gathered_sums = job.combine == Combine::kExactSum && has_gathered_weights();
-    if (takes(Route::kGatheredTeams, has_gathered_sums && fits_gathered(4), !is_strided_view))
-      return Route::kGatheredTeams;
-    if (!is_strided_view) return Route::kTeams;
-    const bool has_quads =
-        job.has_narrow_terms() && has_aligned_quads(job) && has_aligned_results();
-    // Four columns to a thread need fewer instructions, but take longer when the device is idle.
-    const bool pays = job.row_lists() * job.rows * job.columns >= kMinQuadElements;
-    if (takes(Route::kQuadTeams, has_quads, pays)) return Route::kQuadTeams;
-    return takes(Route::kStridedTeams, true) ? Route::kStridedTeams : Route::kTeams;
+    if (takes(kGathered, has_gathered_sums && fits_gathered(4), !is_strided_view))
+      return {Route::kSegmented, kGathered};
+    const bool has_vec4 =
+        is_strided_view && job.has_narrow_terms() && has_aligned_vec4(job) && has_aligned_results();
+    const int64_t elements = is_strided_view ? job.row_lists() * job.rows * job.columns : 0;
+    if (takes(kStridedVec4, has_vec4, elements >= Segmented::kMinVec4Elements))
+      return {Route::kSegmented, kStridedVec4};
+    if (takes(kStrided, is_strided_view)) return {Route::kSegmented, kStrided};
+    const bool is_weighted = takes(kWeighted, has_narrow_products(job) && !job.wants_float64());
+    return {Route::kSegmented, is_weighted ? kWeighted : kGeneral};
   }
 
-  // Float points whose rows, strides and threads fit 32 bits.
-  bool has_point_rows() const {
-    return job.are_float_values() && job.columns <= kPointColumns &&
-           max(max(job.rows, job.source_rows()), job.values.row_stride) <= kIntLimit &&
-           job.groups + job.row_lists() * job.rows <= kIntLimit;
+  bool takes_covariance() const {
+    const bool has_points =
+        job.are_float_values() && job.columns <= kPointColumns &&
+        max(max(job.rows, job.source_rows()), job.values.row_stride) <= kIntLimit &&
+        job.groups + job.row_lists() * job.rows <= kIntLimit;
+    return takes(
+        Route::kCovariance, has_points && (job.is_ragged() || job.rows <= Segmented::kMaxLoneRows),
+        job.is_ragged() || job.rows <= Segmented::kMaxRows || job.groups >= device.multiprocessors);
   }
 
-  bool takes_covariance_teams() const {
-    const bool is_short = job.is_ragged() || job.rows <= kLoneShortRows;
-    return takes(Route::kCovarianceTeams, is_short && has_point_rows(),
-                 job.is_ragged() || job.rows <= kShortRows || job.groups >= device.multiprocessors);
-  }
-
-  bool takes_centering_teams() const {
-    const bool can = job.rows <= kLoneShortRows && job.columns <= kMaxCenteredColumns;
-    // Otherwise the general teams would find precise means, and they are slower at any size: 290 µs
-    // against 191 to center 500k×32×3 (H200). Centering teams read wider rows several times.
+  bool takes_center() const {
+    const bool can =
+        job.rows <= Segmented::kMaxLoneRows && job.columns <= CenterPolicy::kMaxColumns;
+    // Otherwise the general loader would find precise means, which is slower at any size: 290 µs
+    // against 191 to center 500k×32×3 (H200). The center route reads wider rows several times.
     const bool has_precise_points = job.precise_result != nullptr && job.columns <= kPointColumns;
-    const int64_t most = has_precise_points ? INT64_MAX : kMaxCenteredElements / job.groups;
-    return can && takes(Route::kCenteringTeams, true,
-                        job.rows * job.columns <= min(kMaxCenteredCloud, most));
+    const int64_t most = has_precise_points ? INT64_MAX : CenterPolicy::kMaxElements / job.groups;
+    return can && takes(Route::kCenter, true,
+                        job.rows * job.columns <= min(CenterPolicy::kMaxCloudElements, most));
   }
 
-  bool fits_strips() const {
-    const int64_t items = job.groups * job.columns;
+  // Padded groups that several blocks share.
+
+  bool fits_strided_grid() const {
+    using Grid = Segmented::Grid;
+    const int64_t outputs = job.groups * job.columns;
     const int64_t stride = job.values.row_stride;
-    const int64_t most =
-        items == 1 && stride == 1 ? kMaxStripElements : kMaxStripTraffic / max<int64_t>(stride, 2);
-    return job.combine == Combine::kExactSum && job.has_narrow_terms() && view_for_strips(job) &&
-           job.rows > 0 && items <= kStripItemsPerSm * device.multiprocessors &&
-           items * job.rows <= most;
+    const int64_t most = outputs == 1 && stride == 1 ? Grid::kMaxElements
+                                                     : Grid::kMaxTraffic / max<int64_t>(stride, 2);
+    return job.combine == Combine::kExactSum && job.has_narrow_terms() && view_for_grid(job) &&
+           job.rows > 0 && outputs <= Grid::kMaxOutputsPerSm * device.multiprocessors &&
+           outputs * job.rows <= most;
   }
 
-  bool takes_clusters() const {
-    const bool can = device.runs_hopper_code &&
-                     device.multiprocessors_for_clusters >= kMinClusterMultiprocessors &&
-                     job.rows <= kLoneShortRows && job.are_simple() && fits_strips();
-    return takes(Route::kClusters, can, is_lone() && job.rows >= kMinClusterRows);
+  bool takes_cluster() const {
+    using Cluster = Segmented::Cluster;
+    const bool can = device.runs_hopper_code && job.rows <= Segmented::kMaxLoneRows &&
+                     device.multiprocessors_for_clusters >= Cluster::kMinMultiprocessors &&
+                     job.are_simple();
+    return takes(Scope::kCluster, can, is_lone() && job.rows >= Cluster::kMinRows) &&
+           fits_strided_grid();
   }
 
-  bool axes_pay() const {
+  // The N-d loader with the widest loads.
+  LoaderKind nd_loader(const NdLayout& nd_layout) const {
+    const auto& [outputs, rows] = nd_layout;
+    const int64_t count = job.groups * job.columns;
+    const int64_t distance = max(outputs.offset_of(count - 1), rows.offset_of(job.rows - 1));
+    if (!job.are_float_values() || job.divisor_for(job.rows) >= SmallCount::kLimit ||
+        max(count, job.rows) > kIntLimit || distance > UINT32_MAX ||
+        (job.result_dtype != job.values.dtype && job.result_dtype != DType::kFloat32))
+      return kNdGeneral;
+
+    const int bytes = size_of(job.values.dtype);
+    const bool has_long_runs = rows.count == 1 && rows.axis[0].stride == 1 &&
+                               job.rows * bytes >= Segmented::Nd::kMinUnalignedRowBytes;
+    if (takes(kNdRows, has_long_runs || has_vectors_along(job, rows, outputs, 16 / bytes)))
+      return kNdRows;
+    if (has_aligned_results()) {
+      if (takes(kNdVec4, bytes < 8 && has_vectors_along(job, outputs, rows, 4))) return kNdVec4;
+      if (takes(kNdVec2, has_vectors_along(job, outputs, rows, 2))) return kNdVec2;
+    }
+    return takes(kNdScalar, true) ? kNdScalar : kNdGeneral;
+  }
+
+  bool nd_pays() const {
+    using Nd = Segmented::Nd;
     const int64_t outputs = job.groups * job.columns;
     const bool is_strided_view = strided_view(job).has_value();
-    // A small job is bound by latency, which is least with strided teams and strips.
-    const bool is_small = job.rows < ceil_div(kMinAxesElements, outputs);
-    const bool has_teams = is_strided_view && (is_short() || fits_strips());
-    if (is_small ? has_teams : outputs < kMinAxesOutputs) return false;
+    const bool is_small = job.rows < ceil_div(Nd::kMinElements, outputs);
+    const bool has_strided_path = is_strided_view && (is_short() || fits_strided_grid());
+    if (is_small ? has_strided_path : outputs < Nd::kMinOutputs) return false;
     if (!job.are_float_values()) return true;
     const NdLayout nd_layout = nd_layout_of(job);
-    const AxesLoad load = axes_load_for(job, nd_layout);
-    if (load == AxesLoad::kAny) return false;
+    const LoaderKind loader = nd_loader(nd_layout);
+    if (loader == kNdGeneral) return false;
     if (is_small) return true;
     const bool is_along = runs_along_rows(nd_layout);
-    if (job.rows > (is_along ? kMaxAxesRowsAlong : kMaxAxesRowsAcross)) return false;
+    if (job.rows > (is_along ? Nd::kMaxRowsAlong : Nd::kMaxRowsAcross)) return false;
     if (!is_strided_view) return true;
-    // What strided teams do badly: long rows, and halves or pairs, which they load one by one.
+    // The strided loader is slow on long rows, and on halves or pairs, which it loads one by one.
     if (is_along)
-      return !has_teams || job.rows > kLoneShortRows ||
-             (load == AxesLoad::kRows && size_of(job.values.dtype) == 2);
-    return job.rows < kMinAxesRows ? load == AxesLoad::kPairs : job.columns >= kMinAxesColumns;
+      return !has_strided_path || job.rows > Segmented::kMaxLoneRows ||
+             (loader == kNdRows && size_of(job.values.dtype) == 2);
+    return job.rows < Nd::kMinRows ? loader == kNdVec2 : job.columns >= Nd::kMinColumns;
   }
 
-  bool takes_axes() const {
-    const bool can = job.sums_whole_groups() && job.rows > 0 && job.values.group_offsets == nullptr;
-    return takes(Route::kAxes, can, can && axes_pay());
+  Path for_padded() const {
+    const bool can_be_nd =
+        job.sums_whole_groups() && job.rows > 0 && job.values.group_offsets == nullptr;
+    if (job.nd_layout != nullptr || (can_be_nd && (forced ? is_nd(forced.loader) : nd_pays())))
+      return {Route::kSegmented, nd_loader(nd_layout_of(job))};
+    if (takes_cluster()) return {Route::kSegmented, kStrided, Scope::kCluster};
+    const bool grid_pays = !is_short() && (job.precise_result == nullptr ||
+                                           job.rows <= Segmented::Grid::kMaxPreciseRows);
+    if (takes(Scope::kGrid, true, grid_pays) && fits_strided_grid())
+      return {Route::kSegmented, kStrided, Scope::kGrid};
+    return is_short() ? for_short_groups() : for_long_groups();
   }
 
-  Route for_blocks() const {
+  Path for_long_groups() const {
     const int64_t period = job.values.row_stride;
     const bool adjacent = job.values.column_stride == 1 || job.columns == 1;
     const bool small_gaps = period >= job.columns && period <= 2 * job.columns + 2;
-    const bool packed =
-        is_strided(job) && (period == 1 || (adjacent && small_gaps && period <= kTileSums));
-    return takes(Route::kPackedBlocks, packed) ? Route::kPackedBlocks : Route::kBlocks;
+    const bool is_packed =
+        period == 1 || (adjacent && small_gaps && period <= FixedPointPolicy::kTileSums);
+    if (takes(kPacked, is_strided(job) && is_packed)) return {Route::kFixedPoint, kPacked};
+    const bool has_points = job.columns <= kPointColumns;
+    if (takes(kPoints, has_points && job.are_float_values())) return {Route::kFixedPoint, kPoints};
+    // With fast float64, the general loader is faster at covariances.
+    const bool has_narrow_outer =
+        job.term == TermKind::kOuter && job.values.dtype < DType::kFloat64 && !job.weights;
+    if (takes(kCenteredPoints, has_points && has_narrow_outer, !device.has_fast_float64))
+      return {Route::kFixedPoint, kCenteredPoints};
+    const bool tiles_share_weights =
+        !job.weights.has_heads() || (job.weights.span % 4 == 0 && !job.divides_by_weight());
+    const bool is_weighted = takes(kWeighted, has_narrow_products(job) && tiles_share_weights);
+    return {Route::kFixedPoint, is_weighted ? kWeighted : kGeneral};
+  }
+
+  Path path(Epilogue epilogue) const {
+    if (job.combine == Combine::kMode && job.has_results()) return {Route::kMode};
+    const bool is_covariance = epilogue == Epilogue::kCovariance;
+    if (job.layout == GroupLayout::kIndex) return {is_covariance ? Route::kSort : for_index()};
+    if (!job.has_results()) return {job.list ? Route::kCheckLists : Route::kNone};
+    if (marks_rows() || (is_covariance && job.skip_nonfinite)) return {Route::kMarkRows};
+    if (is_covariance && takes_covariance()) return {Route::kCovariance};
+    if (epilogue == Epilogue::kCentering && takes_center()) return {Route::kCenter};
+    return job.is_ragged() ? for_short_groups() : for_padded();
   }
 };
 
+GridLayout layout_of(Path path, const LayoutChooser& choose) {
+  const int bytes = size_of(choose.job.values.dtype);
+  if (path.route == Route::kSegmentedExtremes)
+    return choose.gathered(extremes_shape(bytes), /*takes_turns=*/false);
+  if (path.route == Route::kCovariance)
+    return choose.in_block(covariance_shape(), 1, CovariancePolicy::kMaxLanes);
+  if (path.route == Route::kCenter) return choose.in_block(points_shape(bytes), 1, kMaxThreads);
+  if (path.scope == Scope::kCluster) return choose.strided_in_cluster();
+  if (path.scope == Scope::kGrid) return choose.strided_in_grid();
+  const LoaderShape shape = shape_of(path.loader, bytes);
+  if (is_nd(path.loader)) return choose.nd(shape);
+  if (path.loader == kGathered) return choose.gathered(shape, /*takes_turns=*/true);
+  return choose.in_block(shape, choose.job.outputs(), kMaxThreads);
+}
+
 }  // namespace
 
-Plan plan_for(const Job& job, const DeviceInfo& device, Route forced, Epilogue epilogue) {
-  const Planner planner{job, device, forced};
-  if (job.combine == Combine::kMode && job.has_results()) return {Route::kModes};
-  const bool is_covariance = epilogue == Epilogue::kCovariance;
-  if (job.layout == GroupLayout::kIndex)
-    return {is_covariance ? Route::kSort : planner.for_index()};
-  if (!job.has_results()) return {job.list ? Route::kCheckLists : Route::kNone};
-  if (planner.marks_rows() || (is_covariance && job.skip_nonfinite)) return {Route::kMarkRows};
-  const bool may_have_long = job.is_ragged() && job.rows >> long_rows_log2(job) != 0;
-  const Route long_route = may_have_long ? planner.for_blocks() : Route::kNone;
-  if (is_covariance && planner.takes_covariance_teams())
-    return {Route::kCovarianceTeams, long_route};
-  if (epilogue == Epilogue::kCentering && planner.takes_centering_teams())
-    return {Route::kCenteringTeams};
-  if (job.is_ragged()) return {planner.for_teams(), long_route};
-  if (job.nd_layout != nullptr || planner.takes_axes()) return {Route::kAxes};
-  if (planner.takes_clusters()) return {Route::kClusters};
-  if (planner.is_short()) return {planner.for_teams()};
-  const bool strips_pay = job.precise_result == nullptr || job.rows <= kMaxPreciseStripRows;
-  if (planner.takes(Route::kStrips, planner.fits_strips(), strips_pay)) return {Route::kStrips};
-  return {Route::kNone, planner.for_blocks()};
+Path fixed_point_path(const Job& job, const DeviceInfo& device, Path forced) {
+  return Planner{job, device, forced}.for_long_groups();
+}
+
+Plan plan_for(const Job& job, const DeviceInfo& device, const PlanOptions& options) {
+  Plan plan{.path = Planner{job, device, options.forced}.path(options.epilogue),
+            .only_if = options.only_if};
+  if (plan.path.route < Route::kSegmented || plan.path.route > Route::kCenter) return plan;
+
+  const LayoutChooser choose{job, device, options.forced.scope, options.only_if.flag != nullptr};
+  plan.layout = layout_of(plan.path, choose);
+  if (plan.path.scope == Scope::kNone) plan.path.scope = plan.layout.scope();
+  if (plan.path.scope == Scope::kGrid)
+    plan.merging = choose.merging(plan.layout, is_nd(plan.path.loader));
+  if (job.is_ragged() && job.rows >= plan.layout.long_rows)
+    plan.long_groups = fixed_point_path(job, device, options.forced);
+  // Only an exact sum decides a float64 result, and a float64 interval stays exact for longer.
+  plan.encloses_in_float64 = device.has_fast_float64 || job.wants_float64();
+  return plan;
 }
 
 }  // namespace reduce::cuda

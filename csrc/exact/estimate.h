@@ -58,16 +58,21 @@ struct Estimate {
 
 // Estimates the value of a superaccumulator's limbs. If a limb has too many bits for float64, or
 // lies too near the limits of its range, the error is infinite and the estimate decides nothing.
-REDUCE_INLINE Estimate estimate_of(SuperaccumulatorView sum) {
+template <class Limb>
+REDUCE_INLINE Estimate estimate_of(const Limb* limbs, LimbLayout layout) {
   Estimate estimate;
-  for (int k = 0; k < sum.layout.limbs; ++k) {
-    const int64_t limb = sum.word[k];
+  for (int k = 0; k < layout.limbs; ++k) {
+    const int64_t limb = limbs[k];
     if (limb == 0) continue;
-    const int weight = sum.layout.weight(k);
+    const int weight = layout.weight(k);
     if (weight < -1000 || weight > 960 || magnitude_of(limb) >> 53 != 0) return {0, 0, HUGE_VAL};
     estimate.add(static_cast<double>(limb) * power_of_two(weight));
   }
   return estimate;
+}
+
+REDUCE_INLINE Estimate estimate_of(SuperaccumulatorView sum) {
+  return estimate_of(sum.word, sum.layout);
 }
 
 // The outcome of a rounding test. `bits` is the correctly rounded result only if `decided` is true.
@@ -149,9 +154,10 @@ class SmallCount {
  public:
   static constexpr int64_t kLimit = int64_t{1} << 28;
 
-  REDUCE_INLINE explicit SmallCount(int count) : count_(count), reciprocal_(1.0 / count) {}
+  REDUCE_INLINE explicit SmallCount(int count) : count_(count), reciprocal_(reciprocal_of(count)) {}
 
   REDUCE_INLINE int value() const { return count_; }
+  REDUCE_INLINE double reciprocal() const { return reciprocal_; }
 
   // Returns a quotient that is within two ulps of sum / count, and the remainder that it leaves.
   // The remainder is a whole number of those ulps, and under 2^30 of them, so the fma is exact.
@@ -177,6 +183,20 @@ class SmallCount {
   }
 
  private:
+  // A GPU would divide in software. There, a float32 reciprocal r errs by e < 2^-21 of itself. One
+  // step to r * (1 + e + e^2) leaves an error of e^3, so the result is within 0.51 ulp.
+  static REDUCE_INLINE double reciprocal_of(int count) {
+#ifdef __CUDA_ARCH__
+    float narrow = 0;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(narrow) : "f"(static_cast<float>(count)));
+    const double rough = narrow;
+    const double error = fma(-rough, static_cast<double>(count), 1.0);
+    return fma(rough, fma(error, error, error), rough);
+#else
+    return 1.0 / count;
+#endif
+  }
+
   int count_;
   double reciprocal_;
 };

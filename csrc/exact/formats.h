@@ -81,10 +81,9 @@ struct Format {
 };
 
 REDUCE_INLINE constexpr Format format_of(DType dtype) {
-  if (dtype == DType::kFloat16) return {10, 5};
-  if (dtype == DType::kBFloat16) return {7, 8};
-  if (dtype == DType::kFloat32) return {23, 8};
-  return {52, 11};
+  const int exponent_bits = dtype == DType::kFloat16 ? 5 : dtype >= DType::kFloat64 ? 11 : 8;
+  const int bits = dtype == DType::kFloat32 ? 32 : dtype >= DType::kFloat64 ? 64 : 16;
+  return {bits - 1 - exponent_bits, exponent_bits};
 }
 
 template <class T>

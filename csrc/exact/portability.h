@@ -21,8 +21,16 @@ static_assert(FLT_EVAL_METHOD == 0, "each operation must round to its own type")
 
 #ifdef __CUDACC__
 #define REDUCE_INLINE __host__ __device__ __forceinline__
+#define REDUCE_DEVICE __device__ __forceinline__
 #define REDUCE_FLATTEN REDUCE_INLINE
-#define REDUCE_OUTLINE inline __host__ __device__ __noinline__
+// Large functions are not inlined, so that the code around them keeps its registers. But in code
+// for the device linker each call saves its registers to memory, which costs a short kernel more.
+#ifdef __CUDACC_RDC__
+#define REDUCE_LARGE __forceinline__
+#else
+#define REDUCE_LARGE inline __noinline__
+#endif
+#define REDUCE_OUTLINE __host__ __device__ REDUCE_LARGE
 // Marks a template that is given host functions on the host, and device functions on the device.
 #define REDUCE_CALLS_EITHER_SIDE _Pragma("nv_exec_check_disable")
 #else

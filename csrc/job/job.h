@@ -78,13 +78,11 @@ inline const char* why_refused(const Job& job) {
   if (job.weights.gather) return "only the values have a gather";
   if (job.weights.has_heads() && job.term != TermKind::kValue) return "only values have heads";
   if (job.weights_are_ties && job.divides_by_weight()) return "ties have no total weight";
-  if (job.ties &&
-      (!job.are_float_values() || job.result_dtype != job.values.dtype || job.skip_nonfinite ||
-       (job.mask && job.is_ragged()) || (job.minimum != nullptr) == (job.maximum != nullptr)))
+  if (job.ties && (!job.are_float_values() || job.result_dtype != job.values.dtype ||
+                   job.skip_nonfinite || (job.mask && job.is_ragged()) || !job.has_one_extreme()))
     return "ties need one extreme of float values in the same type, and rows that Members can keep";
   if (job.arg_extremes && (job.ties || job.layout == GroupLayout::kPadded || job.drops_rows() ||
-                           job.result_dtype != job.values.dtype ||
-                           (job.minimum != nullptr) == (job.maximum != nullptr)))
+                           job.result_dtype != job.values.dtype || !job.has_one_extreme()))
     return "arg-extremes need one extreme in the values' type, of every row of segments or an "
            "index";
   if (job.combine == Combine::kMode &&

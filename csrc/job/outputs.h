@@ -35,6 +35,10 @@ struct Outputs {
   double* precise_result = nullptr;  // `result` in float64, with NaN for `fill`
   int64_t* states = nullptr;         // the unrounded sums with their counts; see kStateWords
 
+  REDUCE_INLINE bool has_one_extreme() const {
+    return (minimum != nullptr) != (maximum != nullptr);
+  }
+
   // Whether the divisor is a total weight that the job itself adds up.
   REDUCE_INLINE bool divides_by_weight() const {
     return divide_by == DivideBy::kWeight || divide_by == DivideBy::kPositiveWeight;

@@ -39,14 +39,18 @@ REDUCE_OUTLINE void store_bits(const Job& job, void* results, DType dtype, Targe
 template <class Round>
 REDUCE_INLINE bool try_store_rounded(const Job& job, Target target, const Round& round) {
   if (job.result == nullptr) return false;
-  const Rounded rounded = round(job.result_dtype, job.fill);
-  if (!rounded.decided) return false;
-  store_bits(job, job.result, job.result_dtype, target, rounded.bits);
-  if (job.precise_result == nullptr) return true;
-  const Rounded precise = round(DType::kFloat64, format_of(DType::kFloat64).nan());
-  store_bits(job, job.precise_result, DType::kFloat64, target,
-             job.precise_bits(std::bit_cast<double>(precise.bits)));
-  return precise.decided;
+  // The two results share one copy of the code in `round`.
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+  for (bool is_precise = false;; is_precise = true) {
+    const DType dtype = is_precise ? DType::kFloat64 : job.result_dtype;
+    const Rounded rounded = round(dtype, is_precise ? format_of(DType::kFloat64).nan() : job.fill);
+    if (!rounded.decided) return false;
+    store_bits(job, is_precise ? job.precise_result : job.result, dtype, target,
+               is_precise ? job.precise_bits(std::bit_cast<double>(rounded.bits)) : rounded.bits);
+    if (is_precise || job.precise_result == nullptr) return true;
+  }
 }
 
 REDUCE_INLINE double reliability_divisor(const Job& job, Target target) {
@@ -68,7 +72,8 @@ REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum)
   return try_store_rounded(job, target, [&](DType dtype, uint64_t fill) REDUCE_INLINE_LAMBDA {
     if (job.divide_by == DivideBy::kReliability) {
       const double weight = reliability_divisor(job, target);
-      return weight <= 0 ? Rounded{fill, true} : try_round_quotient(sum, {weight}, dtype);
+      return weight <= 0 ? Rounded{fill, is_finite(weight)}
+                         : try_round_quotient(sum, {weight}, dtype);
     }
     if (divisor <= 0) return Rounded{fill, true};
     if (is_finite(sum.leading)) return try_round_mean(sum, divisor, dtype);
@@ -114,12 +119,12 @@ REDUCE_OUTLINE void store_state(const Job& job, Target target, SuperaccumulatorV
 inline constexpr int kExactWorkSums = 2;
 inline constexpr int kExactWorkWords = kExactWorkSums * kSuperaccumulatorWords;
 
-// Stores an output from its exact sums, which always decide it. This tries the rounding test first,
-// and long division if that fails.
+// Stores an output from its exact sums by long division, which always decides it.
 //
 // `work` starts with the superaccumulator of the terms, followed by that of the weights if the job
 // divides by them. Both have `layout`, and both are overwritten.
-REDUCE_OUTLINE void store_exact(const Job& job, Target target, int64_t* work, LimbLayout layout) {
+REDUCE_INLINE void store_by_division(const Job& job, Target target, int64_t* work,
+                                     LimbLayout layout) {
   const SuperaccumulatorView sum{work, layout};
   const SuperaccumulatorView divisor{work + layout.words(), layout};
   if (job.states != nullptr) return store_state(job, target, sum);
@@ -128,10 +133,6 @@ REDUCE_OUTLINE void store_exact(const Job& job, Target target, int64_t* work, Li
   const double reliability = is_reliability ? reliability_divisor(job, target) : 0;
   const bool bad_weight = by_weight ? divisor.special() != 0 : !is_finite(reliability);
   const double special = bad_weight ? NAN : sum.special();
-  if (special == 0 && (by_weight ? try_store(job, target, estimate_of(sum), estimate_of(divisor))
-                                 : try_store(job, target, estimate_of(sum))))
-    return;
-
   const bool weightless = by_weight && divisor.is_zero();
   if (!by_weight) divisor.clear();
   divisor.add(by_weight        ? negated_correction(job, target)
@@ -148,6 +149,20 @@ REDUCE_OUTLINE void store_exact(const Job& job, Target target, int64_t* work, Li
     if (special == 0) return Rounded{quotient.rounded(format_of(dtype)), true};
     return Rounded{round_to(aligned_divisor.negative ? -special : special, dtype), true};
   });
+}
+
+// As store_by_division(), but it first tries the rounding test, which is far quicker.
+REDUCE_OUTLINE void store_exact(const Job& job, Target target, int64_t* work, LimbLayout layout) {
+  const SuperaccumulatorView sum{work, layout};
+  const SuperaccumulatorView weight{work + layout.words(), layout};
+  if (job.states == nullptr && sum.special() == 0) {
+    const Estimate estimate = estimate_of(sum);
+    if (job.divides_by_weight()
+            ? weight.special() == 0 && try_store(job, target, estimate, estimate_of(weight))
+            : try_store(job, target, estimate))
+      return;
+  }
+  store_by_division(job, target, work, layout);
 }
 
 // Stores one output of the `finish` operator, for which job.values holds one state for each of

@@ -17,9 +17,8 @@ void run_on_cuda(c10::Device device, BackendTask task) {
   static std::array<std::pair<c10::once_flag, cuda::DeviceInfo>, C10_COMPILE_TIME_MAX_GPUS> cards;
   auto& card = cards.at(device.index());
   c10::call_once(card.first, [&] { card.second = cuda::describe_device(device.index()); });
-  cuda::CudaBackend backend({c10::cuda::getCurrentCUDAStream(device.index()),
-                             card.second,
-                             {allocator::raw_alloc_with_stream, allocator::raw_delete}});
+  cuda::CudaBackend backend(c10::cuda::getCurrentCUDAStream(device.index()), card.second,
+                            {allocator::raw_alloc_with_stream, allocator::raw_delete});
   task(backend);
 }
 

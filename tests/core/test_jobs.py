@@ -171,10 +171,10 @@ def test_the_whole_product(grouping, sizes, columns, device):
                 job.run(device)
             continue
         expected = expected_results(job)
-        for route in [None, *(jobs.ROUTES if device == "cuda" else [])]:
-            with jobs.routes(route):
+        for path in [None, *(jobs.PATHS if device == "cuda" else [])]:
+            with jobs.paths(path):
                 actual = job.run(device)
-            assert_same_bits(actual, expected, f"{route}: {describe(job)}")
+            assert_same_bits(actual, expected, f"{path}: {describe(job)}")
 
 
 @pytest.mark.parametrize(("term", "expected"), [("value", 7.0), ("outer", 49.0)])

@@ -63,7 +63,7 @@ def test_groups_of_one_row_at_most(dtype, repeats, rows, columns, forced, cuda):
         means = tr.scatter(leaf[:rows], lists[2] - 2, len(x), fill=3, dtype=torch.float16)
         return means, *torch.autograd.grad(highest, leaf, leaf.detach()[: len(highest)])
 
-    with jobs.routes(forced) as taken:
+    with jobs.paths(forced) as taken:
         actual = results(cuda)
     assert "lone rows" in taken
     assert_same_bits(actual, results("cpu"))

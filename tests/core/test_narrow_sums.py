@@ -17,15 +17,14 @@ from oracle import FORMATS, assert_same_bits
 import torch_reduce as tr
 
 NARROW = [torch.float16, torch.bfloat16, torch.float32]
-INTERVAL_ROUTES = ["teams", "strided teams", "quad teams", "clusters", "strips", "axes"]
 
 
-def forced(routes, device):
-    """Runs a loop's body under each route, with the kernels for fast and for slow float64."""
-    ways = itertools.product(routes, jobs.FLOAT64_SPEEDS) if device == "cuda" else [(None, None)]
-    for route, speed in ways:
-        with jobs.routes(route), jobs.float64_speed(speed):
-            yield route, speed
+def forced(paths, device):
+    """Runs a loop's body under each path, with the kernels for fast and for slow float64."""
+    ways = itertools.product(paths, jobs.FLOAT64_SPEEDS) if device == "cuda" else [(None, None)]
+    for path, speed in ways:
+        with jobs.paths(path), jobs.float64_speed(speed):
+            yield path, speed
 
 
 def pieces_of(total, dtype, count):
@@ -67,9 +66,9 @@ def test_means_on_and_beside_midpoints(dtype, count, device):
     expected = rounded([sum(map(Fraction, pieces)) / count for pieces in columns], dtype)
     x = torch.zeros(count, len(columns), dtype=dtype, device=device)
     x[torch.randperm(count)[:6]] = torch.tensor(columns, dtype=torch.float64).T.to(device, dtype)
-    for route in forced(INTERVAL_ROUTES, device):
-        assert_same_bits(tr.mean(x), expected, route)
-        assert_same_bits(tr.mean(x[:, :4]), expected[:4], route)
+    for path in forced(jobs.SEGMENTED_PATHS, device):
+        assert_same_bits(tr.mean(x), expected, path)
+        assert_same_bits(tr.mean(x[:, :4]), expected[:4], path)
 
 
 @pytest.mark.parametrize("dtype", NARROW)
@@ -88,9 +87,9 @@ def test_weighted_means_and_sums_on_and_beside_midpoints(dtype, weight_bits, dev
             columns.append(first + pieces_of(tie * divisor - so_far, dtype, 6))
         x, ptr = torch.tensor(columns).T.to(dtype).contiguous(), torch.tensor([0, 12])
         expected = oracle.segment(x, ptr, reduce, weights=weights)
-        for route in forced(["teams", "gathered teams"], device):
+        for path in forced(["segmented/weighted", "segmented/gathered"], device):
             actual = tr.segment(x.to(device), ptr.to(device), reduce, weights=weights.to(device))
-            assert_same_bits(actual, expected, (reduce, route))
+            assert_same_bits(actual, expected, (reduce, path))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -104,13 +103,13 @@ def test_an_overflow_on_the_way_is_no_infinity(dtype, device):
     ]
     x = torch.tensor(columns, dtype=dtype).T.contiguous()
     weights, ptr = torch.full((5,), 2.0**100), torch.tensor([0, 5])
-    for route in forced([*INTERVAL_ROUTES, "gathered teams", "blocks"], device):
-        assert_same_bits(tr.mean(x.to(device)), oracle.mean(x), route)
-        assert_same_bits(tr.sum(x.to(device), dim=0), oracle.total(x, dim=0), route)
+    for path in forced(jobs.SEGMENTED_PATHS + jobs.FIXED_POINT_PATHS, device):
+        assert_same_bits(tr.mean(x.to(device)), oracle.mean(x), path)
+        assert_same_bits(tr.sum(x.to(device), dim=0), oracle.total(x, dim=0), path)
         actual = tr.mean(x.to(device), weights=weights.to(device))
-        assert_same_bits(actual, oracle.mean(x, weights=weights), route)
+        assert_same_bits(actual, oracle.mean(x, weights=weights), path)
         actual = tr.segment(x.to(device), ptr.to(device), "sum", weights=weights.to(device))
-        assert_same_bits(actual, oracle.segment(x, ptr, "sum", weights=weights), route)
+        assert_same_bits(actual, oracle.segment(x, ptr, "sum", weights=weights), path)
 
 
 @pytest.mark.parametrize("kind", hostile.KINDS)
@@ -119,10 +118,10 @@ def test_long_groups_of_products(kind, dtype, device):
     rng = np.random.default_rng(0)
     x, ptr = hostile.values(rng, kind, (9000, 4), dtype), torch.tensor([0, 9000])
     weights = hostile.values(rng, rng.choice(["normal", "band", "wide"]), (9000,), torch.float32)
-    for route in forced(["blocks"], device):
+    for path in forced(["fixed point/weighted", "fixed point/centered points"], device):
         for reduce in ("sum", "mean"):
             actual = tr.segment(x.to(device), ptr.to(device), reduce, weights=weights.to(device))
-            assert_same_bits(actual, oracle.segment(x, ptr, reduce, weights=weights), route)
+            assert_same_bits(actual, oracle.segment(x, ptr, reduce, weights=weights), path)
         for columns in (2, 3):
             points = x[:, :columns]
             assert_same_bits(tr.covariance(points.to(device)), cloud_oracle.covariance(points))

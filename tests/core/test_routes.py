@@ -1,4 +1,4 @@
-"""The choice of CUDA route, which needs no GPU, and each route when it is forced."""
+"""The choice of CUDA path, which needs no GPU, and each path when it is forced."""
 
 import hostile
 import jobs
@@ -15,6 +15,8 @@ import torch_reduce as tr
 CARDS = {
     name: {
         "runs_hopper_code": int(name == "H100"),
+        "has_fast_float64": int(name == "H100"),
+        "threads_per_sm": {"H100": 2048, "T4": 1024}.get(name, 1536),
         "multiprocessors_for_clusters": count,
         "multiprocessors": count,
         "shared_bytes_per_sm": kib << 10,
@@ -45,72 +47,165 @@ def indexed(rows, columns, groups, **options):
 WEIGHTED = {"weights": cloud(1, 10**6), "divide_by": "weight"}
 CENTERING = {"epilogue": "centering", "divide_by": "count", "results": ("result", "precise_result")}
 MAXIMUM = {"combine": "extremes", "results": ("maximum",)}
-# Each job with its expected routes: one string for all cards, or a list in the order of CARDS.
+# Each job with its expected paths: one string for all cards, or a list in the order of CARDS.
 PLANS = {
-    "small cloud": (Job(cloud(1, 1024, 3)), "strided teams"),
-    "lone cloud": (Job(cloud(1, 16_384, 3)), ["clusters", *["strided teams"] * 2, "strips"]),
-    "medium cloud": (Job(cloud(1, 16_385, 3)), "strips"),
-    "many medium clouds": (Job(cloud(32, 16_384, 3)), ["strips"] * 2 + ["packed blocks"] * 2),
-    "medium float64": (Job(cloud(1, 10**6, 3, dtype=torch.float64)), "packed blocks"),
-    "medium, other result type": (Job(cloud(1, 10**6, 3), dtype=torch.float64), "packed blocks"),
-    "medium maximum": (Job(cloud(1, 10**6, 3), **MAXIMUM), "packed blocks"),
-    "long cloud": (Job(cloud(1, 2**24 // 3, 3)), "packed blocks"),
-    "flat": (Job(cloud(1, 2**25, 1)), "strips"),
-    "longer and flat": (Job(cloud(1, 2**25 + 1, 1)), "packed blocks"),
-    "small features": (Job(cloud(1, 1000, 1000)), "strided teams"),
-    "features": (Job(cloud(1, 4096, 768)), "axes"),
-    "many rows of features": (Job(cloud(1, 2**15 + 1, 768)), "blocks"),
-    "few rows of features": (Job(cloud(1, 16, 10**6)), "quad teams"),
-    "last dimension": (Job(cloud(8192, 768, 1)), "strided teams"),
-    "last dimension, half": (Job(cloud(8192, 768, 1, dtype=torch.float16)), "axes"),
+    "small cloud": (Job(cloud(1, 1024, 3)), "segmented/strided/block"),
+    "lone cloud": (
+        Job(cloud(1, 16_384, 3)),
+        [
+            "segmented/strided/cluster",
+            "segmented/strided/block",
+            "segmented/strided/block",
+            "segmented/strided/grid",
+        ],
+    ),
+    "medium cloud": (Job(cloud(1, 16_385, 3)), "segmented/strided/grid"),
+    "many medium clouds": (
+        Job(cloud(32, 16_384, 3)),
+        [
+            "segmented/strided/grid",
+            "segmented/strided/grid",
+            "fixed point/packed",
+            "fixed point/packed",
+        ],
+    ),
+    "medium float64": (Job(cloud(1, 10**6, 3, dtype=torch.float64)), "fixed point/packed"),
+    "medium, other result type": (
+        Job(cloud(1, 10**6, 3), dtype=torch.float64),
+        "fixed point/packed",
+    ),
+    "medium maximum": (Job(cloud(1, 10**6, 3), **MAXIMUM), "fixed point/packed"),
+    "long cloud": (Job(cloud(1, 2**24 // 3, 3)), "fixed point/packed"),
+    "flat": (Job(cloud(1, 2**25, 1)), "segmented/strided/grid"),
+    "longer and flat": (Job(cloud(1, 2**25 + 1, 1)), "fixed point/packed"),
+    "small features": (
+        Job(cloud(1, 1000, 1000)),
+        [
+            "segmented/strided/block",
+            "segmented/strided/block",
+            "segmented/strided/warp",
+            "segmented/strided/warp",
+        ],
+    ),
+    "features": (
+        Job(cloud(1, 4096, 768)),
+        [
+            "segmented/nd vec4/grid",
+            "segmented/nd vec4/grid",
+            "segmented/nd vec4/grid",
+            "segmented/nd vec4/block",
+        ],
+    ),
+    "many rows of features": (Job(cloud(1, 2**15 + 1, 768)), "fixed point/general"),
+    "few rows of features": (Job(cloud(1, 16, 10**6)), "segmented/strided vec4/warp"),
+    "last dimension": (Job(cloud(8192, 768, 1)), "segmented/strided/warp"),
+    "last dimension, half": (
+        Job(cloud(8192, 768, 1, dtype=torch.float16)),
+        "segmented/nd rows/warp",
+    ),
     "last dimension, float64": (
         Job(cloud(128, 16_384, 1, dtype=torch.float64)),
-        ["axes"] * 2 + ["strided teams"] * 2,
+        [
+            "segmented/nd rows/block",
+            "segmented/nd rows/block",
+            "segmented/strided/block",
+            "segmented/strided/block",
+        ],
     ),
-    "long last dimension": (Job(cloud(1024, 50_257, 1)), "axes"),
-    "features, float64 result": (Job(cloud(1, 8192, 768), dtype=torch.float64), "blocks"),
-    "large gaps": (Job(cloud(1, 10**7, 12)[..., :3]), "blocks"),
-    "weighted": (Job(cloud(1, 10**6, 3), **WEIGHTED), "blocks"),
+    "long last dimension": (Job(cloud(1024, 50_257, 1)), "segmented/nd rows/block"),
+    "features, float64 result": (
+        Job(cloud(1, 8192, 768), dtype=torch.float64),
+        "fixed point/general",
+    ),
+    "large gaps": (Job(cloud(1, 10**7, 12)[..., :3]), "fixed point/points"),
+    "weighted": (Job(cloud(1, 10**6, 3), **WEIGHTED), "fixed point/weighted"),
     "weighted and finite": (Job(cloud(1, 10**6, 3), skip_nonfinite=True, **WEIGHTED), "mark rows"),
-    "finite points": (Job(cloud(1, 100, 16), skip_nonfinite=True), "teams"),
+    "finite points": (Job(cloud(1, 100, 16), skip_nonfinite=True), "segmented/general/warp"),
     "finite features": (Job(cloud(1, 100, 17), skip_nonfinite=True), "mark rows"),
-    "short states": (Job(cloud(1, 5, 3), results=("states",)), "packed blocks"),
-    "offsets past 32 bits": (Job(cloud(1, 1, 3).expand(2**19, 4096, 3), **MAXIMUM), "teams"),
-    "small float64": (Job(cloud(1, 10**5, 3, dtype=torch.float64)), "axes"),
-    "triangles in a plane": (Job(cloud(10**6, 3, 2)), "axes"),
+    "short states": (Job(cloud(1, 5, 3), results=("states",)), "fixed point/packed"),
+    "offsets past 32 bits": (
+        Job(cloud(1, 1, 3).expand(2**19, 4096, 3), **MAXIMUM),
+        "segmented/general/warp",
+    ),
+    "small float64": (Job(cloud(1, 10**5, 3, dtype=torch.float64)), "segmented/nd scalar/grid"),
+    "triangles in a plane": (Job(cloud(10**6, 3, 2)), "segmented/nd vec2/warp"),
+    "odd features": (
+        Job(cloud(1, 4096, 767)),
+        [
+            "segmented/nd scalar/grid",
+            "segmented/nd scalar/grid",
+            "segmented/nd scalar/grid",
+            "segmented/nd scalar/block",
+        ],
+    ),
+    "integers": (
+        Job(cloud(1, 4096, 768, dtype=torch.int32), dtype=torch.float32),
+        "segmented/nd general/grid",
+    ),
+    "few weighted points": (
+        Job(cloud(1, 100, 3), weights=cloud(1, 100), divide_by="weight"),
+        "segmented/weighted/warp",
+    ),
+    "products": (
+        Job(cloud(1, 10**6, 3), term="outer", center=cloud(1, 3).double()),
+        [
+            "fixed point/general",
+            "fixed point/centered points",
+            "fixed point/centered points",
+            "fixed point/centered points",
+        ],
+    ),
     "no columns": (Job(cloud(2, 5, 0), list=cloud(2).int()), "check lists"),
-    "few ragged rows": (ragged(1000, 3, 10), "strided teams"),
-    "ragged points": (ragged(10**6, 3, 1000), "strided teams, packed blocks"),
-    "ragged features": (ragged(10**5, 128, 1000), "quad teams, blocks"),
-    "ragged gather": (ragged(9, 3, 10, gather=cloud(10**5).int()), "teams, blocks"),
-    "messages": (ragged(9, 12, 10, gather=cloud(10**5).int()), "gathered teams, blocks"),
-    "weighted features": (ragged(999, 4, 10, weights=cloud(999)), "gathered teams"),
-    "float64 weights": (ragged(999, 4, 10, weights=cloud(999).double()), "teams"),
-    "gathered maxima": (ragged(9, 8, 10, gather=cloud(999).int(), **MAXIMUM), "extreme teams"),
-    "few groups": (indexed(10**6, 3, 16), "scatter bins"),
+    "few ragged rows": (ragged(1000, 3, 10), "segmented/strided/warp"),
+    "ragged points": (ragged(10**6, 3, 1000), "segmented/strided/warp, fixed point/packed"),
+    "ragged features": (
+        ragged(10**5, 128, 1000),
+        "segmented/strided vec4/warp, fixed point/general",
+    ),
+    "ragged gather": (
+        ragged(9, 3, 10, gather=cloud(10**5).int()),
+        "segmented/general/block, fixed point/points",
+    ),
+    "messages": (
+        ragged(9, 12, 10, gather=cloud(10**5).int()),
+        "segmented/gathered/warp, fixed point/general",
+    ),
+    "weighted features": (ragged(999, 4, 10, weights=cloud(999)), "segmented/gathered/warp"),
+    "float64 weights": (ragged(999, 4, 10, weights=cloud(999).double()), "segmented/general/warp"),
+    "gathered maxima": (
+        ragged(9, 8, 10, gather=cloud(999).int(), **MAXIMUM),
+        "segmented extremes/warp",
+    ),
+    "few groups": (indexed(10**6, 3, 16), "shared scatter"),
     "some groups": (
         indexed(10**6, 3, 60),
-        ["scatter bins", *["scatter digits"] * 2, "scatter bins"],
+        ["shared scatter", "atomic scatter", "atomic scatter", "shared scatter"],
     ),
-    "many groups": (indexed(10**6, 3, 10**4), "scatter digits"),
+    "many groups": (indexed(10**6, 3, 10**4), "atomic scatter"),
     "groups of one row": (indexed(10**6, 3, 10**6), "sort"),
     "features of one row": (indexed(10**6, 16, 10**6), "lone rows"),
-    "many maxima": (indexed(10**6, 7, 10**4, **MAXIMUM), "scatter extremes"),
+    "many maxima": (indexed(10**6, 7, 10**4, **MAXIMUM), "atomic scatter"),
     "maxima of features": (indexed(10**6, 8, 10**4, **MAXIMUM), "sort"),
     "weighted groups": (indexed(10**6, 3, 16, weights=cloud(10**6)), "sort"),
-    "labels": (indexed(10**6, 1, 16, combine="mode"), "modes"),
-    "neighbourhoods": (Job(cloud(10**6, 16, 3), epilogue="covariance"), "covariance teams"),
-    "wide neighbourhoods": (Job(cloud(10**3, 16, 4), epilogue="covariance"), "strided teams"),
+    "labels": (indexed(10**6, 1, 16, combine="mode"), "mode"),
+    "neighbourhoods": (Job(cloud(10**6, 16, 3), epilogue="covariance"), "covariance/warp"),
+    "wide neighbourhoods": (
+        Job(cloud(10**3, 16, 4), epilogue="covariance"),
+        "segmented/strided/warp",
+    ),
     "ragged moments": (
         ragged(10**6, 3, 10**5, epilogue="covariance"),
-        "covariance teams, packed blocks",
+        "covariance/warp, fixed point/packed",
     ),
     "moments of an index": (indexed(10**6, 3, 16, epilogue="covariance"), "sort"),
-    "clouds to center": (Job(cloud(32, 16_384, 3), epilogue="centering"), "centering teams"),
-    "many points to center": (Job(cloud(10**6, 32, 3), **CENTERING), "centering teams"),
-    "a scan to center": (Job(cloud(1, 10**5, 3), **CENTERING), "strips"),
-    "a large scan to center": (Job(cloud(1, 10**6, 3), **CENTERING), "packed blocks"),
-    "a long cloud to center": (Job(cloud(1, 16_385, 3), epilogue="centering"), "strips"),
+    "clouds to center": (Job(cloud(32, 16_384, 3), epilogue="centering"), "center/block"),
+    "many points to center": (Job(cloud(10**6, 32, 3), **CENTERING), "center/warp"),
+    "a scan to center": (Job(cloud(1, 10**5, 3), **CENTERING), "segmented/strided/grid"),
+    "a large scan to center": (Job(cloud(1, 10**6, 3), **CENTERING), "fixed point/packed"),
+    "a long cloud to center": (
+        Job(cloud(1, 16_385, 3), epilogue="centering"),
+        "segmented/strided/grid",
+    ),
 }
 
 
@@ -122,41 +217,42 @@ def test_plans(name):
 
 
 @pytest.mark.parametrize("card", CARDS)
-def test_every_route_is_chosen_somewhere_and_is_forced_only_where_it_can_be(card):
-    def chosen(job, forced=None):
-        return set(job.plan(CARDS[card], forced))
-
-    missing = set(jobs.ROUTES).difference(*(chosen(job) for job, _ in PLANS.values()))
-    assert missing == (set() if card == "H100" else {"clusters"})
-    for route in [
-        "teams",
-        "strided teams",
-        "quad teams",
-        "strips",
-        "axes",
-        "blocks",
-        "packed blocks",
-    ]:
-        assert chosen(Job(cloud(1, 100, 4)), route) == {route}
-        assert chosen(PLANS["weighted"][0], route) == {"blocks"}
+def test_each_path_is_forced_where_it_can_be_and_nowhere_else(card):
+    points, segments = Job(cloud(1, 100, 4)), ragged(999, 8, 10, weights=cloud(999))
+    products = Job(cloud(1, 100, 3), term="outer", center=cloud(1, 3, dtype=torch.float64))
+    candidates = [points, segments, products, Job(cloud(4, 100, 1))]
+    candidates += [Job(cloud(1, 100, 3), weights=cloud(1, 100)), *(j for j, _ in PLANS.values())]
+    missing = {
+        path
+        for path in jobs.PATHS
+        if not any(path in j.plan(CARDS[card], path) for j in candidates)
+    }
+    assert missing == (set() if card == "H100" else {"segmented/strided/cluster"})
+    for path in jobs.SEGMENTED_PATHS:
+        assert PLANS["weighted"][0].plan(CARDS[card], path)[0].startswith("fixed point/")
 
 
-@pytest.mark.parametrize("route", jobs.ROUTES[1:])
-@pytest.mark.parametrize("speed", jobs.FLOAT64_SPEEDS)
-def test_random_cases_on_a_forced_route(route, speed, cuda):
-    if route not in jobs.routes_of_this_card():
+def test_every_route_loader_and_scope_is_chosen_somewhere():
+    chosen = {path for job, _ in PLANS.values() for c in CARDS.values() for path in job.plan(c)}
+    parts = {part for path in chosen for part in path.split("/")}
+    assert parts | {None} == {*jobs.ROUTES, *jobs.LOADERS, *jobs.SCOPES}
+
+
+@pytest.mark.parametrize("path", jobs.PATHS[1:])
+def test_random_cases_on_a_forced_path(path, cuda):
+    if path not in jobs.paths_of_this_card():
         pytest.skip("this card or build has no clusters")
-    with jobs.routes(route) as taken, jobs.float64_speed(speed):
-        for name in ("sum", "mean", "dims", "bounds", "segment", "scatter"):
-            for seed in range(40):
-                random_cases.check(name, seed, 5000, [cuda])
-        for name, seeds in [("messages", 20), ("covariance", 8), ("centering", 8), ("modes", 2)]:
-            for seed in range(seeds):
-                random_cases.check(name, seed, 5000, [cuda])
-    assert route in taken
+    seeds = dict.fromkeys(("sum", "mean", "dims", "bounds", "segment", "scatter"), 40)
+    seeds |= {"messages": 20, "covariance": 8, "centering": 8, "modes": 2}
+    with jobs.paths(path) as taken:
+        for name, count in seeds.items():
+            for seed in range(count):
+                with jobs.float64_speed(jobs.FLOAT64_SPEEDS[seed % 2]):
+                    random_cases.check(name, seed, 5000, [cuda])
+    assert path in taken
 
 
-# Both sides of each vector, warp, team, tile and block size, and of each switch between routes.
+# Both sides of each vector, warp, tile and block size, and of each switch between routes.
 EDGES = [8, 32, 96, 128, 256, 384, 512, 1024, 1536, 2048, 4096, 6144, 12288, 16384, 32768, 65536]
 SIZES = sorted({0, 1, 2, 101, *(edge + step for edge in EDGES for step in (-1, 0, 1))})
 
@@ -206,7 +302,7 @@ def test_both_sides_of_each_switch_between_routes(device):
             sides = []
             for arguments in [make(switch - 1), make(switch)]:
                 on_device = [a.to(device) if torch.is_tensor(a) else a for a in arguments]
-                with jobs.routes() as taken:
+                with jobs.paths() as taken:
                     actual = getattr(tr, name)(*on_device)
                 assert_same_bits(actual, getattr(oracle, name)(*arguments), (name, switch))
                 sides.append(taken)
@@ -214,11 +310,12 @@ def test_both_sides_of_each_switch_between_routes(device):
             met |= sides[0] | sides[1]
     # The oracle is too slow for lone rows, which test_large_groups.py covers. The other three
     # routes serve one operator each, and that operator's tests cover both sides of the switch.
-    elsewhere = {"lone rows", "modes", "covariance teams", "centering teams"}
-    assert met == (jobs.routes_of_this_card() - elsewhere if device == "cuda" else set())
+    elsewhere = {None, "lone rows", "mode", "covariance", "center"}
+    routes = {path.split("/")[0] for path in met}
+    assert routes == (set(jobs.ROUTES) - elsewhere if device == "cuda" else set())
 
 
 def test_a_stream_with_too_few_multiprocessors_takes_no_cluster():
     share = CARDS["H100"] | {"multiprocessors_for_clusters": 8}
-    for forced in (None, "clusters"):
-        assert "clusters" not in Job(cloud(1, 4096, 3)).plan(share, forced)
+    for forced in (None, "segmented/strided/cluster"):
+        assert Job(cloud(1, 4096, 3)).plan(share, forced) == ["segmented/strided/block"]

@@ -41,15 +41,15 @@ Call call_of(const Arrays& arrays, const Numbers& numbers) {
   if (arrays.contains("weights"))
     job.weights = {{call.row_array(arrays.at("weights"), values.dim() - 2)}};
 
-  static_cast<Outputs&>(job) = {.combine = static_cast<Combine>(numbers.at("combine")),
-                                .divide_by = static_cast<DivideBy>(numbers.at("divide_by")),
-                                .result_dtype = *dtype_of(arrays.at("fill").scalar_type()),
-                                .correction = numbers.at("correction"),
-                                .result = data("result"),
-                                .minimum = data("minimum"),
-                                .maximum = data("maximum"),
-                                .precise_result = static_cast<double*>(data("precise_result")),
-                                .states = static_cast<int64_t*>(data("states"))};
+  job.set_outputs({.combine = static_cast<Combine>(numbers.at("combine")),
+                   .divide_by = static_cast<DivideBy>(numbers.at("divide_by")),
+                   .result_dtype = *dtype_of(arrays.at("fill").scalar_type()),
+                   .correction = numbers.at("correction"),
+                   .result = data("result"),
+                   .minimum = data("minimum"),
+                   .maximum = data("maximum"),
+                   .precise_result = static_cast<double*>(data("precise_result")),
+                   .states = static_cast<int64_t*>(data("states"))});
   std::memcpy(&job.fill, data("fill"), size_of(job.result_dtype));
   return call;
 }
@@ -59,33 +59,55 @@ void run_job(const Arrays& arrays, const Numbers& numbers) {
   call.reduce(call.job);
 }
 
-std::vector<int64_t> plan_job(const Arrays& arrays, const Numbers& numbers, const Numbers& device,
-                              int64_t forced) {
+// A path goes to and from Python as the numbers of its route, its loader and its scope.
+using Code = std::vector<int64_t>;
+
+cuda::Path path_of(const Code& code) {
+  return {static_cast<cuda::Route>(code[0]), static_cast<cuda::LoaderKind>(code[1]),
+          static_cast<cuda::Scope>(code[2])};
+}
+
+Code code_of(cuda::Path path) {
+  return {static_cast<int64_t>(path.route), static_cast<int64_t>(path.loader),
+          static_cast<int64_t>(path.scope)};
+}
+
+std::vector<Code> plan_job(const Arrays& arrays, const Numbers& numbers, const Numbers& device,
+                           const Code& forced) {
   const cuda::DeviceInfo info{
       .runs_hopper_code = device.at("runs_hopper_code") != 0,
+      .has_fast_float64 = device.at("has_fast_float64") != 0,
       .multiprocessors = device.at("multiprocessors"),
+      .threads_per_sm = device.at("threads_per_sm"),
       .shared_bytes_per_sm = static_cast<size_t>(device.at("shared_bytes_per_sm")),
       .reserved_bytes_per_block = static_cast<size_t>(device.at("reserved_bytes_per_block")),
       .multiprocessors_for_clusters = device.at("multiprocessors_for_clusters")};
   const cuda::Plan plan =
-      cuda::plan_for(call_of(arrays, numbers).job, info, static_cast<cuda::Route>(forced),
-                     static_cast<cuda::Epilogue>(numbers.at("epilogue")));
-  return {static_cast<int64_t>(plan.route), static_cast<int64_t>(plan.long_route)};
+      cuda::plan_for(call_of(arrays, numbers).job, info,
+                     {path_of(forced), static_cast<cuda::Epilogue>(numbers.at("epilogue"))});
+  return {code_of(plan.path), code_of(plan.long_groups)};
 }
 
-// Forces a route from now on, and returns a bit for each route taken since the last call.
-int64_t swap_routes([[maybe_unused]] int64_t forced) {
+// Forces a path from now on, and returns the paths that were taken since the last call.
+std::vector<Code> swap_paths([[maybe_unused]] const Code& forced) {
+  std::vector<Code> taken;
 #ifdef REDUCE_WITH_CUDA
-  cuda::forced_route = static_cast<cuda::Route>(forced);
-  return cuda::routes_taken.exchange(0);
-#else
-  return 0;
+  cuda::test_hooks.forced_path = path_of(forced);
+  for (int64_t route = 0; auto& loaders : cuda::test_hooks.scopes_taken) {
+    for (int64_t loader = 0; auto& scopes : loaders) {
+      for (unsigned bits = scopes.exchange(0); bits != 0; bits &= bits - 1)
+        taken.push_back({route, loader, std::countr_zero(bits)});
+      ++loader;
+    }
+    ++route;
+  }
 #endif
+  return taken;
 }
 
 void force_fast_float64([[maybe_unused]] std::optional<bool> is_fast) {
 #ifdef REDUCE_WITH_CUDA
-  cuda::forced_fast_float64 = is_fast;
+  cuda::test_hooks.forced_fast_float64 = is_fast;
 #endif
 }
 
@@ -94,7 +116,7 @@ void force_fast_float64([[maybe_unused]] std::optional<bool> is_fast) {
 TORCH_LIBRARY(reduce_tests, library) {
   library.def("run_job", TORCH_FN(run_job));
   library.def("plan_job", TORCH_FN(plan_job));
-  library.def("swap_routes", TORCH_FN(swap_routes));
+  library.def("swap_paths", TORCH_FN(swap_paths));
   library.def("force_fast_float64", TORCH_FN(force_fast_float64));
 }
 

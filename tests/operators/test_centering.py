@@ -16,13 +16,14 @@ from torch.testing import assert_close
 import torch_reduce as tr
 
 
-def routes_on(device):
-    """Centering teams do every step in one kernel. Forcing "teams" gives each step a launch."""
-    return [None, "teams"] if device == "cuda" else [None]
+def paths_on(device):
+    """The center route does every step in one kernel. On any other, each step has a launch."""
+    return [None, "center/block", "segmented/general"] if device == "cuda" else [None]
 
 
-def routes_of_means(device):
-    return [None, "teams", "strips", "blocks"] if device == "cuda" else [None]
+def paths_of_means(device):
+    others = ["segmented/strided/grid", "fixed point/points"] if device == "cuda" else []
+    return paths_on(device) + others
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -32,10 +33,10 @@ def test_many_small_clouds(dtype, kind, device):
     lengths = torch.arange(100) % 10
     points[lengths < 9, 8] = -math.nan
     expected = [f(points, lengths=lengths) for f in (cloud_oracle.center, cloud_oracle.normalize)]
-    for route in routes_on(device):
-        with jobs.routes(route):
+    for path in paths_on(device):
+        with jobs.paths(path):
             actual = [f(points.to(device), lengths.to(device)) for f in (tr.center, tr.normalize)]
-        assert_same_bits(actual, expected, route)
+        assert_same_bits(actual, expected, path)
 
 
 @pytest.mark.parametrize(
@@ -73,8 +74,8 @@ def test_a_radius_too_large_for_the_type_still_scales(dtype, device):
     # In this cloud, the first point's offset from the mean overflows too.
     line = torch.tensor([[far], [-far], [-far], [-far], [-far]], dtype=dtype)
     cases = [(diagonal, diagonal.sign().double() * 0.5**0.5), (line, [[1], *[[-0.25]] * 4])]
-    for (points, expected), route in itertools.product(cases, routes_on(device)):
-        with jobs.routes(route):
+    for (points, expected), path in itertools.product(cases, paths_on(device)):
+        with jobs.paths(path):
             unit, _, radius = actual = tr.normalize(points.to(device))
         assert radius.item() == math.inf
         slack = torch.finfo(dtype).eps
@@ -140,16 +141,16 @@ def test_float64_means_that_no_interval_decides(kind, shape, device):
     points = hostile.values(np.random.default_rng(2), kind, shape, torch.float32)
     points[:, -1] = oracle.mean(points[:, :-1])
     expected = cloud_oracle.center(points)
-    for route in routes_of_means(device):
-        with jobs.routes(route):
-            assert_same_bits(tr.center(points.to(device)), expected, route)
+    for path in paths_of_means(device):
+        with jobs.paths(path):
+            assert_same_bits(tr.center(points.to(device)), expected, path)
 
 
 def test_a_centroid_whose_float64_mean_is_a_halfway_case(device):
     points = torch.tensor([4, 2.0**-22, 2.0**-70, 0], device=device)
-    for route in routes_of_means(device):
-        with jobs.routes(route):
-            assert tr.normalize(points).centroid.item() == 1 + 2.0**-23, route
+    for path in paths_of_means(device):
+        with jobs.paths(path):
+            assert tr.normalize(points).centroid.item() == 1 + 2.0**-23, path
 
 
 def test_an_infinite_value_leaves_the_other_offsets_infinite(device):

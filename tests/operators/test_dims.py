@@ -79,6 +79,10 @@ LAYOUTS = [
 ]
 
 
+def nd_paths(device):
+    return [None, *(path for path in jobs.SEGMENTED_PATHS if "/nd " in path and device == "cuda")]
+
+
 @pytest.mark.parametrize(("shape", "dim"), LAYOUTS, ids=str)
 def test_hard_values_in_each_layout(shape, dim, device, threads):
     threads(3)
@@ -87,10 +91,10 @@ def test_hard_values_in_each_layout(shape, dim, device, threads):
     for (dtype, result), kind in itertools.product(types, ["cancelling", "ties", "special"]):
         x = along(rng, kind, shape, dim, dtype)
         expected = oracle.total(x, result, dim), oracle.mean(x, dtype=result, dim=dim)
-        for route in {None, "axes" if device == "cuda" else None}:
-            with jobs.routes(route):
+        for path in nd_paths(device):
+            with jobs.paths(path):
                 actual = [each(x.to(device), dtype=result, dim=dim) for each in (tr.sum, tr.mean)]
-            assert_same_bits(actual, expected, (dtype, result, kind, route))
+            assert_same_bits(actual, expected, (dtype, result, kind, path))
     for dtype, result in [(torch.int64, None), (torch.bool, None), (torch.int32, torch.float32)]:
         x = along(rng, "normal", shape, dim, dtype)
         assert_same_bits(tr.sum(x.to(device), result, dim), oracle.total(x, result, dim), dtype)
@@ -98,8 +102,8 @@ def test_hard_values_in_each_layout(shape, dim, device, threads):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("outputs", [2, 600])
-def test_an_undecided_output_with_more_terms_than_a_digit_has_room_for(outputs, dtype, cuda):
-    """With many outputs, one warp reads each again. With few, several helpers share each."""
+def test_an_undecided_output_whose_terms_carry_many_times(outputs, dtype, cuda):
+    """With many outputs, one block runs the exact pass of each. With few, several share each."""
     value = 2 - torch.finfo(dtype).eps
     x = torch.full((2, outputs, 2**25 // outputs // 8 * 8), value, dtype=dtype, device=cuda)
     x[0, :, 0], x[1, :, 0] = 2.0**120, -(2.0**120)
@@ -119,8 +123,8 @@ def test_float64_sums_at_the_edge_of_overflow(columns, device):
         [-most, -half_step / 2, -half_step / 2, 1e-300],
     ]:
         x = torch.tensor(values, dtype=torch.float64)[:, None].repeat(1, columns)
-        for route in (None, "axes"):
-            with jobs.routes(route):
+        for path in nd_paths(device):
+            with jobs.paths(path):
                 assert_same_bits(tr.sum(x.to(device), dim=0), oracle.total(x, dim=0), values)
 
 

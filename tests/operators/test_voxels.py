@@ -46,7 +46,7 @@ def test_each_way_to_sort_on_cuda(size, cuda):
 
 
 def test_small_clouds_through_the_kernels_for_large_ones(cuda):
-    with jobs.routes("teams"):
+    with jobs.paths("segmented/general"):
         for seed in range(60):
             random_cases.check("voxelize", seed, 30_000, [cuda])
             random_cases.check("voxel_steps", seed, 3000, [cuda])

@@ -1,4 +1,4 @@
-"""Runs and plans jobs, and forces routes, below the level of the operators.
+"""Runs and plans jobs, and forces CUDA paths, below the level of the operators.
 
 The C++ side of these hooks is tests/native/hooks.cpp.
 """
@@ -21,16 +21,51 @@ EPILOGUES = [None, "covariance", "centering"]
 DIVISORS = ["one", "count", "weight", "positive weight"]
 FLOAT64_SPEEDS = ["fast", "slow"]
 ROUTES = [
-    *("check lists", "scatter bins", "scatter extremes", "modes"),
-    *("mark rows", "sort", "scatter digits", "lone rows"),
-    *("teams", "strided teams", "quad teams", "gathered teams", "extreme teams"),
-    *("covariance teams", "centering teams"),
-    *("clusters", "strips", "axes", "blocks", "packed blocks"),
+    *(None, "check lists", "mark rows", "sort", "lone rows"),
+    *("segmented", "segmented extremes", "covariance", "center"),
+    *("fixed point", "shared scatter", "atomic scatter", "mode"),
+]
+ND_LOADERS = ["nd general", "nd scalar", "nd rows", "nd vec2", "nd vec4"]
+LOADERS = [
+    *(None, "general", "weighted", "points", "centered points", "packed"),
+    *("gathered", "strided", "strided vec4", *ND_LOADERS),
+]
+SCOPES = [None, "warp", "block", "cluster", "grid"]
+
+# A path is named by its route, loader and scope, as far as it has them, with slashes between.
+SEGMENTED_PATHS = [
+    f"segmented/{loader}/{scope}"
+    for loaders, scopes in [
+        (["general", "weighted", "strided vec4"], ["warp", "block"]),
+        (["gathered"], ["warp"]),
+        (["strided"], ["warp", "block", "cluster", "grid"]),
+        (ND_LOADERS, ["warp", "block", "grid"]),
+    ]
+    for loader in loaders
+    for scope in scopes
+]
+FIXED_POINT_PATHS = [f"fixed point/{loader}" for loader in LOADERS[1:6]]
+PATHS = [
+    *("check lists", "mark rows", "sort", "lone rows"),
+    *SEGMENTED_PATHS,
+    *("segmented extremes/warp", "covariance/warp", "covariance/block"),
+    *("center/warp", "center/block"),
+    *FIXED_POINT_PATHS,
+    *("shared scatter", "atomic scatter", "mode"),
 ]
 
 
-def code_of(route):
-    return 0 if route is None else 1 + ROUTES.index(route)
+def code_of(path):
+    parts = set(path.split("/")[1:]) if path else set()
+    route = ROUTES.index(path and path.split("/")[0])
+    others = [next((names.index(p) for p in parts if p in names), 0) for names in (LOADERS, SCOPES)]
+    assert sum(map(bool, others)) == len(parts), f"{path} is no path"
+    return [route, *others]
+
+
+def names_of(codes):
+    parts = [(ROUTES[route], LOADERS[loader], SCOPES[scope]) for route, loader, scope in codes]
+    return ["/".join(filter(None, path)) for path in parts if path[0]]
 
 
 @dataclass
@@ -87,9 +122,8 @@ class Job:
         return [arrays[name] for name in self.results]
 
     def plan(self, card, forced=None):
-        """The routes that the job would take on the GPU that `card` describes. No value is read."""
-        codes = HOOKS.plan_job(*self.arguments("cpu"), card, code_of(forced))
-        return [ROUTES[code - 1] for code in codes if code]
+        """The paths that the job would take on the GPU that `card` describes. No value is read."""
+        return names_of(HOOKS.plan_job(*self.arguments("cpu"), card, code_of(forced)))
 
 
 @contextlib.contextmanager
@@ -103,22 +137,21 @@ def float64_speed(speed):
 
 
 @contextlib.contextmanager
-def routes(forced=None):
-    """Records the routes that CUDA calls take, and forces the route `forced` where it can be taken.
+def paths(forced=None):
+    """Records the paths that CUDA calls take, and forces each part of `forced` where it can be.
 
     The set that this yields is filled when the `with` block exits.
     """
     taken = set()
-    HOOKS.swap_routes(code_of(forced))
+    HOOKS.swap_paths(code_of(forced))
     try:
         yield taken
     finally:
-        bits = HOOKS.swap_routes(0)
-        taken.update(route for route in ROUTES if bits >> code_of(route) & 1)
+        taken.update(names_of(HOOKS.swap_paths(code_of(None))))
 
 
-def routes_of_this_card():
-    """The routes that can run here. Clusters need Hopper or newer, and a build for such a card."""
+def paths_of_this_card():
+    """The paths that can run here. Clusters need Hopper or newer, and a build for such a card."""
     is_built = re.search(r"\b(9|1\d)\.", build_record()["architectures"])
     has_clusters = is_built and torch.cuda.get_device_capability() >= (9, 0)
-    return set(ROUTES) - (set() if has_clusters else {"clusters"})
+    return [path for path in PATHS if has_clusters or not path.endswith("cluster")]

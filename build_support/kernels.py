@@ -1,0 +1,71 @@
+"""Compiles the CUDA kernels, which do not depend on torch.
+
+torch's own builder gives all sources the same flags, and the segmented folder needs further ones.
+"""
+
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+from torch.utils import cpp_extension
+
+# Fusing a multiplication with an addition would change bits between devices.
+FLAGS = ["-std=c++20", "-O3", "--fmad=false", "--expt-relaxed-constexpr"]
+HOST_FLAGS = ["-Xcompiler=-ffp-contract=off,-fPIC,-fvisibility=hidden"]
+# These kernels all call the exact pass. csrc/cuda/segmented/exact_pass.cuh explains the limit.
+LINKED_FOLDER = "segmented"
+LINKED_FLAGS = ["--relocatable-device-code=true", "--maxrregcount=40"]
+
+
+def write_if_changed(path: Path, text: str) -> Path:
+    """An unchanged file keeps its time, so that nothing is compiled again because of it."""
+    if not path.exists() or path.read_text() != text:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    return path
+
+
+def joined(path: Path, sources: list[Path]) -> Path:
+    """Writes one source that includes all `sources`, whose headers are then parsed only once."""
+    return write_if_changed(path, "".join(f'#include "{name.resolve()}"\n' for name in sources))
+
+
+def gencode_flags(architectures: str) -> list[str]:
+    """nvcc's flags for a TORCH_CUDA_ARCH_LIST whose names have been replaced by numbers."""
+    flags = []
+    for entry in architectures.split():
+        if not (parts := re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)):
+            raise ValueError(f"TORCH_CUDA_ARCH_LIST holds {entry}, which is no GPU architecture")
+        number = parts[1] + parts[2]
+        codes = [f"sm_{number}", *([f"compute_{number}"] if parts[3] else [])]
+        flags += [f"-gencode=arch=compute_{number},code={code}" for code in codes]
+    return flags
+
+
+def compile_kernels(sources: Path, build: Path, architectures: str, debug: bool) -> list[str]:
+    """Compiles each folder of `sources`/cuda as one source, and returns the object files."""
+    nvcc = [f"{cpp_extension.CUDA_HOME}/bin/nvcc", *gencode_flags(architectures), *HOST_FLAGS]
+    nvcc += ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
+    flags = [*FLAGS, f"-I{sources.resolve()}", *(["-g", "-lineinfo"] if debug else [])]
+    lines = [
+        "rule compile",
+        f"  command = {shlex.join(nvcc + flags)} $further -MD -MF $out.d -c $in -o $out",
+        "  description = csrc/cuda/$folder",
+        "  depfile = $out.d",
+        "  deps = gcc",
+        "rule link",
+        f"  command = {shlex.join(nvcc)} --device-link $in -o $out",
+        "  description = the device link",
+        f"build linked.o: link {LINKED_FOLDER}.o",
+    ]
+    folders = sorted({path.parent.name for path in sources.glob("cuda/*/*.cu")})
+    for folder in folders:
+        joined(build / f"{folder}.cu", sorted(sources.glob(f"cuda/{folder}/*.cu")))
+        lines += [f"build {folder}.o: compile {folder}.cu", f"  folder = {folder}"]
+        lines += [f"  further = {shlex.join(LINKED_FLAGS)}"] if folder == LINKED_FOLDER else []
+    write_if_changed(build / "build.ninja", "\n".join([*lines, ""]))
+    jobs = ["-j", os.environ["MAX_JOBS"]] if "MAX_JOBS" in os.environ else []
+    subprocess.run(["ninja", *jobs], cwd=build, check=True)
+    return [str(build / f"{name}.o") for name in [*folders, "linked"]]

@@ -1,0 +1,193 @@
+// Moves the rows of a cloud to its centroid, and scales them by its radius, once its means are
+// stored.
+#pragma once
+
+#include "cuda/load/values.cuh"
+
+namespace reduce::cuda {
+
+// What one lane does to its share of some rows of one cloud.
+template <class T>
+class CloudRows {
+ public:
+  // `rows` are far fewer than 2^31.
+  REDUCE_DEVICE CloudRows(const Job& job, const Centering& centering, int64_t group, RowRange rows,
+                          int lanes)
+      : job_(job),
+        centering_(centering),
+        group_(group),
+        first_(rows.begin),
+        rows_(static_cast<int>(rows.size())),
+        // The kernel that finds the mean reports a bad length.
+        length_(static_cast<int>(max<int64_t>(
+            min(checked_rows(job, group, /*reports=*/false).end, rows.end) - rows.begin, 0))),
+        lane_(thread_in_block() & (lanes - 1)),
+        lanes_(lanes),
+        values_(start_in<T>(job.values, group) + rows.begin * job.values.row_stride),
+        means_(means_of<T>(job, group)) {}
+
+  REDUCE_DEVICE DistanceKey measure() const {
+#pragma unroll 1
+    for (bool may_overflow = false;; may_overflow = true) {
+      DistanceKey farthest;
+      for_each_distance(may_overflow,
+                        [&](int /*row*/, DistanceKey distance) { farthest.merge(distance); });
+      if (may_overflow || !farthest.is_nan()) return farthest;
+    }
+  }
+
+  REDUCE_DEVICE void write(DistanceKey farthest) const {
+    const T radius = farthest.radius<T>();
+    if (first_ == 0 && lane_ == 0) centering_.store_radius(group_, radius, farthest);
+    T* points = static_cast<T*>(centering_.points) + (group_ * job_.rows + first_) * job_.columns;
+    if (std::isinf(as_real(radius))) {
+      move_far(points, farthest);
+    } else if (has_whole_packs(points)) {
+      move_packs(points, as_real(radius));
+    } else if (job_.columns == 3) {
+      move(points, std::integral_constant<int, 3>{}, as_real(radius));
+    } else {
+      move(points, job_.columns, as_real(radius));
+    }
+    if (centering_.farthest == nullptr) return;
+    uint8_t* marks = centering_.farthest + group_ * job_.rows + first_;
+    for (int row = lane_; row < rows_; row += lanes_) marks[row] = 0;
+    for_each_distance(farthest.may_have_overflowed<T>(), [&](int row, DistanceKey distance) {
+      if (distance.bits == farthest.bits) marks[row] = 1;
+    });
+  }
+
+ private:
+  REDUCE_DEVICE bool keeps(int row) const {
+    return row < length_ && (!job_.mask || job_.mask_at(group_, first_ + row));
+  }
+
+  REDUCE_DEVICE T at(int row, int64_t column) const {
+    return values_[row * job_.values.row_stride + column * job_.values.column_stride];
+  }
+
+  // For the lane's kept rows. Without `may_overflow`, a point whose squares overflow may get the
+  // distance key of a NaN, which spares the usual case registers.
+  template <class Visit>
+  REDUCE_DEVICE void for_each_distance(bool may_overflow, const Visit& visit) const {
+    if (job_.columns != 3 || length_ == 0 || may_overflow) {
+      for (int row = lane_; row < length_; row += lanes_) {
+        const auto offset = [&](int64_t c) { return centered(at(row, c), means_[c]); };
+        const auto far = [&](int64_t c) { return far_offset(at(row, c), means_[c]); };
+        if (keeps(row)) visit(row, DistanceKey::of_row<T>(job_.columns, offset, far));
+      }
+      return;
+    }
+    const auto means = Pack<MeanOf<T>, 3>::load(means_, 1);
+#pragma unroll 1
+    for (int first = lane_; first < length_; first += CenterPolicy::kRowsPerStep * lanes_) {
+      Pack<T, 3> point[CenterPolicy::kRowsPerStep] = {};
+      bool is_kept[CenterPolicy::kRowsPerStep];
+#pragma unroll
+      for (int i = 0; i < CenterPolicy::kRowsPerStep; ++i) {
+        const int row = first + i * lanes_;
+        if (row < length_) point[i] = Pack<T, 3>::of([&](int c) { return at(row, c); });
+        is_kept[i] = keeps(row);
+      }
+#pragma unroll
+      for (int i = 0; i < CenterPolicy::kRowsPerStep; ++i) {
+        const int row = first + i * lanes_;
+        const auto offset = [&](int64_t c) { return centered(point[i][c], means[c]); };
+        if (is_kept[i])
+          visit(row, DistanceKey::of_near_row<T>(std::integral_constant<int, 3>{}, offset));
+      }
+    }
+  }
+
+  static constexpr int kPack = 16 / sizeof(T);
+
+  // Of points that lie back to back, with no mask.
+  REDUCE_DEVICE bool has_whole_packs(const T* points) const {
+    const auto addresses =
+        reinterpret_cast<uintptr_t>(points) | reinterpret_cast<uintptr_t>(values_);
+    return job_.columns == 3 && job_.values.row_stride == 3 && job_.values.column_stride == 1 &&
+           !job_.mask && addresses % 16 == 0 && rows_ % kPack == 0;
+  }
+
+  REDUCE_DEVICE void move_packs(T* points, RealOf<T> radius) const {
+    using Values = Pack<T, kPack>;
+    const int packs = rows_ * 3 / kPack;
+    const auto means = Pack<MeanOf<T>, 3>::load(means_, 1);
+#pragma unroll 1
+    for (int first = lane_; first < packs; first += CenterPolicy::kVectorsPerStep * lanes_) {
+      Values values[CenterPolicy::kVectorsPerStep] = {};
+#pragma unroll
+      for (int i = 0; i < CenterPolicy::kVectorsPerStep; ++i) {
+        if (first + i * lanes_ < packs)
+          values[i] = reinterpret_cast<const Values*>(values_)[first + i * lanes_];
+      }
+#pragma unroll
+      for (int i = 0; i < CenterPolicy::kVectorsPerStep; ++i) {
+        const int element = (first + i * lanes_) * kPack;
+        if (element >= rows_ * 3) break;
+        const int column = element % 3;
+        const auto turned = Pack<MeanOf<T>, 3>::of([&](int k) {
+          return column == 0 ? means[k] : column == 1 ? means[(k + 1) % 3] : means[(k + 2) % 3];
+        });
+        Values::of([&](int k) {
+          return element + k < 3 * length_ ? moved(values[i][k], turned[k % 3], radius)
+                                           : values[i][k];
+        }).store(points + element);
+      }
+    }
+  }
+
+  // Lanes lie along the result's elements, so that its stores coalesce.
+  template <class Count>
+  REDUCE_DEVICE void move(T* points, Count columns, RealOf<T> radius) const {
+    using Number = decltype(+columns);
+    struct Place {
+      int row;
+      Number column;
+    };
+    const int width = static_cast<int>(min<Number>(Number{columns}, lanes_ + 1));
+    const Place step{lanes_ / width, lanes_ % width};
+    Place next{lane_ / width, lane_ % width};
+#pragma unroll 1
+    for (points += lane_; next.row < rows_; points += CenterPolicy::kValuesPerStep * lanes_) {
+      Place place[CenterPolicy::kValuesPerStep];
+      T value[CenterPolicy::kValuesPerStep] = {};
+#pragma unroll
+      for (int i = 0; i < CenterPolicy::kValuesPerStep; ++i) {
+        place[i] = next;
+        if (next.row < rows_) value[i] = at(next.row, next.column);
+        next = {next.row + step.row, next.column + step.column};
+        if (next.column >= columns) next = {next.row + 1, next.column - columns};
+      }
+#pragma unroll
+      for (int i = 0; i < CenterPolicy::kValuesPerStep; ++i) {
+        if (place[i].row >= rows_) break;
+        points[i * lanes_] =
+            keeps(place[i].row) ? moved(value[i], means_[place[i].column], radius) : value[i];
+      }
+    }
+  }
+
+  REDUCE_DEVICE void move_far(T* points, DistanceKey farthest) const {
+#pragma unroll 1
+    for (int64_t element = lane_; element < rows_ * job_.columns; element += lanes_) {
+      const auto row = static_cast<int>(element / job_.columns);
+      const int64_t column = element % job_.columns;
+      const T value = at(row, column);
+      points[element] = keeps(row) ? moved_far(value, means_[column], farthest) : value;
+    }
+  }
+
+  const Job& job_;
+  const Centering& centering_;
+  int64_t group_;
+  int64_t first_;
+  int rows_;
+  int length_;
+  int lane_;
+  int lanes_;
+  const T* values_;
+  const MeanOf<T>* means_;
+};
+
+}  // namespace reduce::cuda

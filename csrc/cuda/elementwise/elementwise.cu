@@ -1,0 +1,74 @@
+// Runs elementwise operations and dot products over the members of a grouping.
+#include "cuda/load/member_tiles.cuh"
+
+namespace reduce::cuda {
+namespace {
+
+template <class Op, int kCount>
+__global__ void __launch_bounds__(kSimpleThreads)
+    apply_to_members(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Op op) {
+  tiles.find_groups();
+  tiles.for_each([&](const Member& member, int64_t unit, bool is_present) {
+    if (is_present) op.template apply<kCount>(member, unit * kCount);
+  });
+}
+
+template <class Work>
+__global__ void __launch_bounds__(kSimpleThreads)
+    add_products(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Dots dots,
+                 int lanes_log2) {
+  tiles.find_groups();
+  const int lanes = 1 << lanes_log2;
+  tiles.for_each([&](const Member& member, int64_t unit, bool is_present) {
+    const int64_t head = unit >> lanes_log2;
+    const int lane = static_cast<int>(unit) & (lanes - 1);
+    Work total = member.is_kept() ? dots.lane_total<Work>(member, head, lane) : 0;
+    for (int apart = 1; apart < lanes; apart *= 2)
+      total += __shfl_xor_sync(kWholeWarp, total, apart);
+    if (is_present && lane == 0) dots.result.store(member.number, head, Pack<Work, 1>{total});
+  });
+}
+
+// Results are fresh tensors, so with whole quads in a row, each is aligned.
+template <class Op>
+void run_elementwise(Context& context, const Members& members, const Op& op) {
+  const auto in_tiles_of = [&](auto count) {
+    const int64_t units = members.columns / count;
+    const auto tiles = count == 4
+                           ? MemberTiles::cached(context, members, units, count * sizeof(float))
+                           : MemberTiles::of(context, members, units);
+    launch(context, apply_to_members<Op, decltype(count)::value>, tiles.shape(), tiles, op);
+  };
+  if constexpr (kTakesTiles<Op>) {
+    if (members.span % 4 == 0) return in_tiles_of(std::integral_constant<int, 4>{});
+  }
+  if constexpr (kIsOneOf<Op, Store<Spread, float>, Store<Spread, double>, Store<Rescale, float>,
+                         Store<Transform, double>>) {
+    if (members.columns == 3) return in_tiles_of(std::integral_constant<int, 3>{});
+  }
+  in_tiles_of(std::integral_constant<int, 1>{});
+}
+
+}  // namespace
+
+void CudaBackend::elementwise(const Members& members, const ElementwiseOp& op) {
+  std::visit(
+      [&]<class Op>(const Op& own) {
+        if constexpr (std::is_same_v<Op, Store<Spread, float>>) {
+          if (try_spread_vectors(context_, members, own.formula, own.result)) return;
+        } else if constexpr (requires { own.fill; }) {
+          if (try_copy_vectors(context_, members, own.rows, own.result.data, own.fill)) return;
+        }
+        run_elementwise(context_, members, own);
+      },
+      op);
+}
+
+void CudaBackend::dots(const Members& members, const Dots& dots) {
+  const int lanes = dots.lanes();
+  const auto tiles = MemberTiles::of(context_, members, dots.result.columns * lanes, lanes);
+  launch(context_, dots.in_float64 ? add_products<double> : add_products<float>, tiles.shape(),
+         tiles, dots, bit_width(lanes) - 1);
+}
+
+}  // namespace reduce::cuda

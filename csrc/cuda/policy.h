@@ -1,0 +1,270 @@
+// The tuning constants, in one struct for each route. None of them can change a result. A ratio in
+// a comment is the time that another path takes over that of the chosen one, as `make price-routes`
+// measures it on an H100.
+#pragma once
+
+#include <cstdint>
+
+namespace reduce::cuda {
+
+inline constexpr int kWarpLog2 = 5;
+inline constexpr int kWarp = 1 << kWarpLog2;
+inline constexpr unsigned kWholeWarp = 0xffffffffU;
+inline constexpr int kMaxThreads = 1024;  // in a block
+// The block size of the kernels whose threads work independently of one another.
+inline constexpr int kSimpleThreads = 256;
+// A thread that writes to scattered addresses takes this many rows, so that its loads overlap.
+inline constexpr int kScatteredPerThread = 4;
+// A grid grows until no thread checks more than this many entries of an index or of offsets.
+inline constexpr int kChecksPerThread = 16;
+// The block size of the kernels in which each thread needs 1.1 KiB of shared memory to divide.
+inline constexpr int kDividingThreads = 16;
+// Uneven work is cut into at most this many waves of blocks, so that later waves even it out.
+inline constexpr int kMaxWaves = 4;
+
+// Register limits, by the number of threads that they let share a multiprocessor.
+inline constexpr int kRegistersFor1024 = 64;
+inline constexpr int kRegistersFor1280 = 48;
+inline constexpr int kRegistersFor1536 = 40;  // also the exact pass's limit; see exact_pass.cuh
+inline constexpr int kRegistersFor2048 = 32;
+
+struct SegmentedPolicy {
+  // Small blocks free their multiprocessor sooner when groups are uneven.
+  static constexpr int kThreads = 128;
+  // Up to this many rows, one thread group for each tile is faster than two launches.
+  static constexpr int64_t kMaxRows = 4096;
+  // The limit in its place while each thread group has a multiprocessor or a cluster to itself.
+  static constexpr int64_t kMaxLoneRows = 16384;
+  // Below this, a thread for each column finishes sooner than a thread for four columns.
+  static constexpr int64_t kMinVec4Elements = 1 << 20;
+  // A thread group grows while each lane still gets this many rows, as more lanes coalesce better.
+  static constexpr int64_t kRowsPerLane = 8;
+  // With this many tiles in a row, the loads of neighbouring thread groups already coalesce. More
+  // than two lanes for each column would then leave a warp less than two sectors of each row.
+  static constexpr int64_t kWideTiles = 8;
+  static constexpr int64_t kWideLanesPerColumn = 2;
+  // A ragged group with more rows than this for each lane is taken by the whole warp.
+  static constexpr int64_t kMaxRowsPerLane = 64;
+  // A ragged group of this many rows goes to the fixed-point route, whose set-up it outweighs.
+  static constexpr int64_t kMinLongRows = 1024;
+  // The extremes and ties of one such group of wide rows take a warp longer than half a million
+  // rows take the card. So those groups leave earlier, while at most kMaxLongGroups can be long.
+  static constexpr int64_t kMinLongExtremeRows = 256;
+  static constexpr int64_t kMaxLongGroups = 2048;
+  // A block takes tiny gathered groups in turns, until each thread group has had this many rows, so
+  // that it finds their offsets in the L1 cache. Turns must leave each multiprocessor many blocks.
+  static constexpr int kRowsInTurns = 8;
+  static constexpr int64_t kMinTurnBlocksPerSm = 64;
+
+  // The scope of a cluster.
+  struct Cluster {
+    // The most blocks that every card with clusters runs together. A thread then takes one step.
+    static constexpr int kBlocks = 8;
+    static constexpr int kThreadsLog2 = 8;
+    // A cluster waits until all its blocks can start. With this many multiprocessors to choose
+    // from, a kernel that holds a few of them cannot keep it waiting.
+    static constexpr int kMinMultiprocessors = 4 * kBlocks;
+    // With fewer rows, one block is as fast.
+    static constexpr int64_t kMinRows = 2048;
+  };
+
+  // The scope of the grid, for strided rows.
+  struct Grid {
+    // A block uses one column of each cache line, so its traffic is elements times their stride.
+    // Past this traffic, the 16-byte loads of the fixed-point route repay its set-up.
+    static constexpr int64_t kMaxTraffic = 1 << 24;
+    // A single column of adjacent rows wastes no traffic, and has this limit instead.
+    static constexpr int64_t kMaxElements = 1 << 25;
+    // One tiny value among a million sends a float64 mean to the exact pass. The fixed-point route
+    // is then faster: 25 µs against 35 to center 1M×3 (H200).
+    static constexpr int64_t kMaxPreciseRows = 1 << 18;
+    // The blocks of the merging kernel must all start at once.
+    static constexpr int kMaxOutputsPerSm = 2;
+    static constexpr int kThreads = 512;
+    // More threads than this were slower on a million points.
+    static constexpr int kThreadsPerSm = 1536;
+    // Columns of this many rows are bound by memory, and fill the card with the largest blocks.
+    static constexpr int64_t kMinMemoryBoundRows = 1 << 23;
+    // One warp merges this many partial sums with all its loads in flight.
+    static constexpr int kMaxBlocks = 256;
+  };
+
+  // The kernel that merges the blocks of the grid, and runs their exact pass.
+  struct Merge {
+    // With 256, hostile 64×16384×3 data takes 2.9 times the usual time in place of 2.1 (H200).
+    static constexpr int kMaxSpan = 512;
+    static constexpr int kPartialsPerLane = 8;
+    // This many outputs side by side give a retry whole sectors. With 4, the column sums of hostile
+    // 8192×4096 data take 3.1 times the usual time in place of 2.2 (H200).
+    static constexpr int kMaxAcross = 16;
+    // Threads wait in case the exact pass is needed, and each makes the usual case a little slower.
+    // So there is at most one for this many rows. With 64, the mean of 1M×3 is 2% faster, but the
+    // sum of 2^20 loss gradients takes 2.9 times the usual time in place of 2.4 (H200).
+    static constexpr int64_t kRowsPerLane = 32;
+  };
+
+  // The N-d loaders, on jobs that the other loaders could take too.
+  struct Nd {
+    // Smaller jobs are bound by latency, which is lowest with the strided loader.
+    static constexpr int64_t kMinElements = 1 << 20;
+    // With fewer long outputs, the strided loader and the fixed-point route are as fast.
+    static constexpr int64_t kMinOutputs = 32;
+    // Narrower rows are one run of memory for the packed loader, and fewer rows need no lanes.
+    static constexpr int64_t kMinColumns = 16;
+    static constexpr int64_t kMinRows = 17;
+    // With more rows, the fixed-point route keeps up with torch and never reads its data twice. The
+    // two limits are for rows that lie across memory, and along it.
+    static constexpr int64_t kMaxRowsAcross = 1 << 15;
+    static constexpr int64_t kMaxRowsAlong = 1 << 19;
+    // From this length on, aligned vectors outweigh loading the two ends of a row value by value.
+    static constexpr int kMinUnalignedRowBytes = 256;
+    // Neighbouring threads load this much together. More left fewer lanes, and was no faster.
+    static constexpr int kLineBytes = 128;
+    static constexpr int kMaxSpan = 512;
+    // Threads that take more steps leave the card idle at the end of the kernel.
+    static constexpr int kMaxSteps = 32;
+    // A second kernel takes as long as this many steps.
+    static constexpr int kStepsPerLaunch = 4;
+  };
+};
+
+// The covariance route takes this many columns, and the center route this many at a time.
+inline constexpr int kPointColumns = 3;
+
+struct CovariancePolicy {
+  // A thread holds one step of points and all their sums, which leaves room for this many lanes.
+  static constexpr int kRegisters = 96;
+  static constexpr int kMaxLanes = 256;
+};
+
+struct CenterPolicy {
+  // One launch finds the means and moves the points. Past these sizes, separate kernels for the two
+  // are faster (H100). The last limit does not hold for narrow points of up to three columns.
+  static constexpr int64_t kMaxColumns = 16;
+  static constexpr int64_t kMaxCloudElements = 3 * SegmentedPolicy::kMaxLoneRows;
+  static constexpr int64_t kMaxElements = 1 << 21;
+  // The loads in flight in a thread that measures rows, moves values, or moves 16-byte vectors.
+  static constexpr int kRowsPerStep = 4;
+  static constexpr int kValuesPerStep = 6;
+  static constexpr int kVectorsPerStep = 3;
+  // The blocks that must fit a multiprocessor. Without these bounds, the rare loops for a radius
+  // that overflows would take the registers of a further block.
+  static constexpr int kMeasuringBlocksPerSm = 5;
+  static constexpr int kMovingBlocksPerSm = 3;
+  // A block's chunk of a long cloud gives each thread two steps of points.
+  static constexpr int64_t kChunkElements = 2 * kRowsPerStep * 3 * kSimpleThreads;
+};
+
+struct FixedPointPolicy {
+  // A multiple of 3, so that all threads of a block work on N×3 data.
+  static constexpr int kThreads = 384;
+  // This leaves each thread 80 registers, which hold a step of terms and their bins with no spill.
+  static constexpr int kBlocksPerSm = 2;
+  // This many 16-byte loads in flight for each thread cover the latency of HBM3.
+  static constexpr int kLoads = 4;
+  // A block prefetches this many loads for each thread as it starts. More was slower.
+  static constexpr int kPrefetchedLoads = 2;
+  // The shared memory for a block's accumulators. More would shrink the L1 cache.
+  static constexpr int kSharedBytes = 40 * 1024;
+  // The widest row that the packed loader takes, and the float64 sums that one block holds.
+  static constexpr int kTileSums = 64;
+  // Each block costs as much as four steps, so a further wave must leave each this many.
+  static constexpr int64_t kMinStepsPerBlock = 8;
+  // The bits kept free above a thread's first terms, so that its bins seldom move.
+  static constexpr int kHeadroom = 3;
+  // The same for products, whose 128-bit sums have room to spare.
+  static constexpr int kProductHeadroom = 10;
+  // Threads whose first terms lie this many binades apart keep as many more bits free.
+  static constexpr int kWideSpread = 12;
+  // Two bins hold the half types, and 104 bits of float64. float32 needs a third for a height
+  // beside a UTM northing, and six for softmax outputs. Only some loaders leave registers for six.
+  static constexpr int kFewBins = 2;
+  static constexpr int kSomeBins = 3;
+  static constexpr int kManyBins = 6;
+  // A thread skips its bins for this many steps once two steps in a row did not fit them. With six
+  // bins, a step counts only if this many of its terms did not fit.
+  static constexpr int kDirectSteps = 32;
+  static constexpr int kMinMisfits = 3;
+  // With these, the partial sums of a whole card take one round trip to the L2 cache.
+  static constexpr int kMergeThreads = 1024;
+  static constexpr int kPartialsPerThread = 8;
+  // Ragged groups share the chunks, so each group has few partial sums. All merging blocks start at
+  // once.
+  static constexpr int kRaggedMergeThreads = 128;
+  static constexpr int kRaggedMergeBlocksPerSm = 4;
+};
+
+struct SharedScatterPolicy {
+  static constexpr int kThreads = 512;
+  static constexpr int kBlocksPerSm = 2;
+  // With fewer replicas of each accumulator, a sorted index collides more than sorting costs.
+  static constexpr int kMinReplicas = 4;
+  // A block reads at least this much, to outweigh clearing and writing out its accumulators.
+  static constexpr int64_t kMinElementsPerBlock = 8192;
+};
+
+struct AtomicScatterPolicy {
+  // Sums by atomics take six more launches than a sort does, and are faster from this many rows on.
+  static constexpr int64_t kMinRows = 1 << 17;
+  // A row's columns and its count then fit two sectors. Wider rows gather well after a sort.
+  static constexpr int kMaxColumns = 7;
+  // With fewer rows in a group, the table is larger than the input and no faster than a sort.
+  static constexpr int64_t kMinRowsPerGroup = 4;
+  // Copies of the table, up to this many groups in all, keep atomics from queueing on one address.
+  static constexpr int64_t kMaxCopiedGroups = 1 << 16;
+  static constexpr int kMaxCopies = 64;
+};
+
+struct ModePolicy {
+  // The columns that are taken at once have at most this many elements, to bound the hash table.
+  static constexpr int64_t kMaxElements = 1 << 22;
+};
+
+struct SortPolicy {
+  // An idle card runs all these blocks at once, so each takes one tile of each phase.
+  static constexpr int kThreads = 512;
+  static constexpr int kBlocksPerSm = 2;
+  // From this size on, it is worth two idle launches to look whether no group has several rows.
+  static constexpr int64_t kMinLoneElements = 1 << 23;
+  // The counts of this many groups are kept in shared memory, where their atomics do not queue.
+  static constexpr int64_t kMaxSharedCounts = 4096;
+};
+
+struct MarkRowsPolicy {
+  // Without marks, each thread of a row checks the whole row, which is quadratic in its width.
+  static constexpr int64_t kMaxUnmarkedColumns = 16;
+  // A lane checks about this many columns, so that a point needs only one lane.
+  static constexpr int64_t kColumnsPerLane = 4;
+};
+
+struct ElementwisePolicy {
+  // The most threads across a row. With more, some widths would leave a fifth of a block idle.
+  static constexpr int64_t kMaxAcross = 64;
+  // A thread takes up to this many rows, which outweigh the block's search for their groups.
+  static constexpr int64_t kMaxSteps = 16;
+  // The most rows of a block, whose groups it keeps in shared memory.
+  static constexpr int64_t kMaxRows = 1024;
+  // If an index reads each group's row this often, tiles narrow until one tile of all groups fits a
+  // third of the L2 cache. They stay wide enough to fill a cache line.
+  static constexpr int64_t kMinRereads = 4;
+  static constexpr int kCacheDivisor = 3;
+  static constexpr int kMinAcross = 8;
+  // The counts of ties that a block keeps in shared memory: all those of a shared scatter.
+  static constexpr int kSharedTieCounts = 4 * SharedScatterPolicy::kThreads;
+};
+
+struct VoxelPolicy {
+  // A cloud is sorted in one launch if each multiprocessor gets at most one tile of this many rows.
+  static constexpr int kSortThreads = 512;
+  static constexpr int kSortRows = 4 * kSortThreads;
+  // This leaves a thread the registers for four points and its bounding box.
+  static constexpr int kBoundingBlocksPerSm = 3;
+  // Rows look up their voxels while the keys and their directory take about half of the L2 cache.
+  static constexpr int64_t kCacheBytesPerVoxel = 24;
+  // Scattered writes are several times faster while their target fits half of the L2 cache. That
+  // pays for reading their source up to this many times.
+  static constexpr int kInverseCacheDivisor = 2;
+  static constexpr int kMaxInversePasses = 8;
+};
+
+}  // namespace reduce::cuda

@@ -1,0 +1,143 @@
+// The most frequent value in each column of each group, with no sort. Work goes by element,
+// whatever the groups' lengths.
+//
+// A hash table gives all elements of one group, column and value the same leader: whichever came
+// first. Each adds one to its leader's count. The last to do so sees the whole count, so the
+// highest count seen for a result is that of its mode. Then the leaders with that count offer their
+// keys, and the lowest stays. Who leads depends on timing, but no result does.
+#include "cuda/load/member_tiles.cuh"
+#include "job/hash.h"
+#include "job/results.h"
+
+namespace reduce::cuda {
+namespace {
+
+// Most offers lose, and a read does not queue as an atomic on one word would.
+template <class Word>
+REDUCE_DEVICE void offer(Word* highest, Word word) {
+  if (word > __ldcg(highest)) atomicMax(highest, word);
+}
+
+// For some columns. An element's number is its member's times 2^width_log2, plus its column's
+// place.
+template <class Number>
+struct Tally {
+  Number* leaders;  // the table: an element's number plus one, or 0
+  uint64_t last_slot;
+  Number* counts;  // for each element
+  // For each group and column.
+  Number* highest_counts;
+  unsigned long long* inverted_keys;
+  int64_t first_column;
+  int width_log2;
+
+  REDUCE_DEVICE int64_t number_of(int64_t row, int64_t place) const {
+    return (row << width_log2) + place;
+  }
+
+  REDUCE_DEVICE uint64_t key_at(const Job& job, int64_t source, int64_t place) const {
+    const int64_t offset =
+        source * job.values.row_stride + (first_column + place) * job.values.column_stride;
+    return with_integer_type(job.values.dtype, [&]<class T>(T /*zero*/) {
+      return integer_term(job, static_cast<int64_t>(load_as<T>(job.values.data, offset)));
+    });
+  }
+
+  REDUCE_DEVICE Number leader_of(const Job& job, const Member& member, int64_t place) const {
+    const uint64_t key = key_at(job, member.source, place);
+    const auto own = static_cast<Number>(number_of(member.number, place));
+    const auto result = static_cast<uint64_t>(number_of(member.group, place));
+    // Neighbouring groups try neighbouring slots first, which share cache lines. An odd stride then
+    // reaches every slot, and half of them stay free.
+    uint64_t slot = mixed(key) + 2 * result;
+    for (const uint64_t stride = mixed(slot) | 1;; slot += stride) {
+      Number* entry = leaders + (slot & last_slot);
+      Number found = __ldcg(entry);
+      if (found == 0) found = atomicCAS(entry, Number{0}, own + 1);
+      if (found == 0) return own;
+      const auto row = static_cast<int64_t>((found - 1) >> width_log2);
+      const bool shares_group =
+          job.is_ragged() ? job.list[member.group] <= row && row < job.list[member.group + 1]
+                          : job.list[row] == member.group;
+      if (shares_group && number_of(row, place) == static_cast<int64_t>(found - 1) &&
+          key_at(job, job.values.gather[row], place) == key)
+        return found - 1;
+    }
+  }
+};
+
+template <class Number>
+__global__ void __launch_bounds__(kSimpleThreads)
+    count_values(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Job job,
+                 const __grid_constant__ Tally<Number> tally) {
+  tiles.find_groups();
+  tiles.for_each([&](const Member& member, int64_t place, bool /*is_present*/) {
+    const Number leader = member.is_kept() ? tally.leader_of(job, member, place) : ~Number{0};
+    // Labels repeat, so lanes with one leader share an atomic.
+    const unsigned peers = __match_any_sync(kWholeWarp, leader);
+    if (!member.is_kept() || lane_in_warp() != __ffs(static_cast<int>(peers)) - 1) return;
+    const auto added = static_cast<Number>(__popc(peers));
+    offer(tally.highest_counts + tally.number_of(member.group, place),
+          atomicAdd(tally.counts + leader, added) + added);
+  });
+}
+
+template <class Number>
+__global__ void __launch_bounds__(kSimpleThreads)
+    offer_keys(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Job job,
+               const __grid_constant__ Tally<Number> tally) {
+  tiles.find_groups();
+  tiles.for_each([&](const Member& member, int64_t place, bool /*is_present*/) {
+    if (!member.is_kept()) return;
+    const int64_t result = tally.number_of(member.group, place);
+    if (tally.counts[tally.number_of(member.number, place)] == tally.highest_counts[result])
+      offer<unsigned long long>(tally.inverted_keys + result,
+                                ~tally.key_at(job, member.source, place));
+  });
+}
+
+template <class Number>
+__global__ void store_modes(const __grid_constant__ Job job,
+                            const __grid_constant__ Tally<Number> tally) {
+  const int64_t result = thread_in_grid();
+  const int64_t group = result >> tally.width_log2;
+  const int64_t column = tally.first_column + result - tally.number_of(group, 0);
+  if (group >= job.groups || column >= job.columns) return;
+  store_or_fill(job, job.result,
+                {group, column, static_cast<int64_t>(tally.highest_counts[result])},
+                integer_extreme(job, ~tally.inverted_keys[result]));
+}
+
+template <class Number>
+void find_modes_with(Context& context, const Job& job, int width_log2) {
+  const int64_t elements = job.rows << width_log2;
+  const int64_t results = job.groups << width_log2;
+  const auto slots = static_cast<int64_t>(std::bit_ceil<uint64_t>(2 * elements));
+  const int64_t bytes = results * 8 + (slots + elements + results) * int64_t{sizeof(Number)};
+  Tally<Number> tally{};
+  tally.inverted_keys = reinterpret_cast<unsigned long long*>(context.scratch<char>(bytes));
+  tally.leaders = reinterpret_cast<Number*>(tally.inverted_keys + results);
+  tally.counts = tally.leaders + slots;
+  tally.highest_counts = tally.counts + elements;
+  tally.last_slot = slots - 1;
+  tally.width_log2 = width_log2;
+  for (; tally.first_column < job.columns; tally.first_column += int64_t{1} << width_log2) {
+    const int64_t width = min(job.columns - tally.first_column, int64_t{1} << width_log2);
+    const auto tiles = MemberTiles::of(context, {job, job.values.gather, width, width}, width);
+    clear(context, tally.inverted_keys, bytes);
+    launch(context, count_values<Number>, tiles.shape(), tiles, job, tally);
+    launch(context, offer_keys<Number>, tiles.shape(), tiles, job, tally);
+    launch(context, store_modes<Number>, one_thread_each(results), job, tally);
+  }
+}
+
+}  // namespace
+
+void find_modes(Context& context, const Job& job) {
+  const int64_t fitting = ModePolicy::kMaxElements / max(job.rows, job.groups);
+  const int width_log2 = bit_width(std::clamp<int64_t>(fitting, 1, 2 * job.columns - 1)) - 1;
+  if (job.rows < INT32_MAX) return find_modes_with<unsigned>(context, job, width_log2);
+  find_modes_with<unsigned long long>(context, job, width_log2);
+}
+
+}  // namespace reduce::cuda

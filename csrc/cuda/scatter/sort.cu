@@ -1,0 +1,224 @@
+// Rows grouped by index. Where no one-pass kernel serves, rows are sorted by counting, in whatever
+// order the atomics land, and then reduced as segments. The steps are phases of one launch.
+#include <cub/block/block_reduce.cuh>
+#include <cub/block/block_scan.cuh>
+
+#include "cuda/device/index_checks.cuh"
+#include "cuda/device/phases.cuh"
+
+namespace reduce::cuda {
+namespace {
+
+// Calls `visit(rows)` with kScatteredPerThread rows at a time, some of them past the last, and with
+// whole warps. The rows are shared among gridDim.x tiles.
+template <class Visit>
+REDUCE_DEVICE void for_each_step(int64_t tile, int64_t rows, const Visit& visit) {
+  for (int64_t first = tile * blockDim.x + threadIdx.x; first - lane_in_warp() < rows;
+       first += kScatteredPerThread * threads_in_grid())
+    visit(Pack<int64_t, kScatteredPerThread>::of(
+        [&](int i) { return first + i * threads_in_grid(); }));
+}
+
+// -1 for a row that is past the last, or in no group.
+template <class Row, class Rows>
+REDUCE_DEVICE auto groups_of(const Groups& index, const Rows& rows) {
+  const Rows entries = index.list.visit([&](const auto* list) {
+    return Rows::of([&](int i) { return rows[i] < index.rows ? list[rows[i]] : -1; });
+  });
+  return Pack<Row, kScatteredPerThread>::of([&](int i) {
+    return static_cast<Row>(checked_group(index, entries[i], rows[i] < index.rows));
+  });
+}
+
+// Counts the warp's rows, and returns each one's rank in its group. Lanes with one group share an
+// atomic, so that neither a sorted index nor a crowded group queues up on its counter.
+template <class Row>
+REDUCE_DEVICE auto count_rows(Row* counts, const Pack<Row, kScatteredPerThread>& groups) {
+  using Rows = Pack<Row, kScatteredPerThread>;
+  const auto peers = Pack<unsigned, kScatteredPerThread>::of(
+      [&](int i) { return __match_any_sync(kWholeWarp, groups[i]); });
+  const auto earlier = [&](int i) { return __popc(peers[i] & ((1U << lane_in_warp()) - 1)); };
+  const Rows firsts = Rows::of([&](int i) {
+    return earlier(i) == 0 && groups[i] >= 0
+               ? atomic_add(counts + groups[i], static_cast<Row>(__popc(peers[i])))
+               : 0;
+  });
+  return Rows::of([&](int i) {
+    return __shfl_sync(kWholeWarp, firsts[i], __ffs(static_cast<int>(peers[i])) - 1) + earlier(i);
+  });
+}
+
+// The sort's arrays, and what each phase does to one tile.
+template <class Row>
+struct Sorting {
+  using Rows = Pack<Row, kScatteredPerThread>;
+
+  TicketCounter* tickets;
+  Row* offsets;  // zeros at first, and each group's count until the scan
+  Row* totals;   // of the counts in each tile
+  Row* ranks;
+  Row* order;
+  Row* sources;  // `order` if nothing goes by a row's number, or if there is no gather
+  int* is_crowded;
+
+  REDUCE_DEVICE void count(const Job& job, int tile) const {
+    if (is_crowded != nullptr && tile == 0 && threadIdx.x == 0) *is_crowded = 0;
+    for_each_step(tile, job.rows, [&](const auto& rows) {
+      const Rows own = count_rows(offsets, groups_of<Row>(job, rows));
+#pragma unroll
+      for (int i = 0; i < kScatteredPerThread; ++i) {
+        if (rows[i] < job.rows) ranks[rows[i]] = own[i];
+      }
+    });
+  }
+
+  static REDUCE_DEVICE RowRange offsets_in(const Job& job, int tile) {
+    const int64_t share = ceil_div(job.groups + 1, threads_in_grid()) * SortPolicy::kThreads;
+    return {tile * share, min(job.groups + 1, (tile + 1) * share)};
+  }
+
+  REDUCE_DEVICE void add_counts(const Job& job, int tile) const {
+    using Reduce = cub::BlockReduce<Row, SortPolicy::kThreads>;
+    __shared__ typename Reduce::TempStorage reducing;
+    const auto [begin, end] = offsets_in(job, tile);
+    Row own = 0;
+    bool has_several = false;
+    for (int64_t k = begin + threadIdx.x; k < end; k += SortPolicy::kThreads) {
+      own += offsets[k];
+      has_several |= offsets[k] > 1;
+    }
+    if (is_crowded != nullptr && __syncthreads_or(has_several) != 0 && threadIdx.x == 0)
+      atomicOr(is_crowded, 1);
+    own = Reduce(reducing).Sum(own);
+    if (threadIdx.x == 0) totals[tile] = own;
+  }
+
+  // Replaces each count with the sum of those before it.
+  REDUCE_DEVICE void scan_counts(const Job& job, int tile) const {
+    using Scan = cub::BlockScan<Row, SortPolicy::kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+    __shared__ typename Scan::TempStorage scanning;
+    const auto [begin, end] = offsets_in(job, tile);
+    Row own = 0;
+    for (int earlier = thread_in_block(); earlier < tile; earlier += SortPolicy::kThreads)
+      own += totals[earlier];
+    Row before = 0;
+    Scan(scanning).ExclusiveSum(own, own, before);
+    for (int64_t first = begin; first < end; first += SortPolicy::kThreads) {
+      __syncthreads();
+      const int64_t k = first + threadIdx.x;
+      Row added = 0;
+      Scan(scanning).ExclusiveSum(k < end ? offsets[k] : 0, own, added);
+      if (k < end) offsets[k] = before + own;
+      before += added;
+    }
+  }
+
+  REDUCE_DEVICE bool keeps_both() const { return sources != order; }
+
+  REDUCE_DEVICE void place_rows(const Job& job, int tile) const {
+    const Gather& gather = job.values.gather;
+    for_each_step(tile, job.rows, [&](const auto& rows) {
+      const Rows groups = groups_of<Row>(job, rows);
+      const Rows places =
+          Rows::of([&](int i) { return groups[i] < 0 ? -1 : offsets[groups[i]] + ranks[rows[i]]; });
+      const Rows entries = Rows::of([&](int i) {
+        return static_cast<Row>(keeps_both() || groups[i] < 0 ? rows[i] : gather[rows[i]]);
+      });
+#pragma unroll
+      for (int i = 0; i < kScatteredPerThread; ++i) {
+        if (places[i] >= 0) order[places[i]] = entries[i];
+      }
+    });
+  }
+
+  // This is a phase of its own, as scattered reads take a third of the time of scattered writes.
+  REDUCE_DEVICE void fetch_sources(const Job& job, int tile) const {
+    const int64_t kept = offsets[job.groups];
+    for_each_step(tile, kept, [&](const auto& places) {
+      const Rows rows = Rows::of([&](int i) { return places[i] < kept ? order[places[i]] : 0; });
+      const Rows entries = job.values.gather.list.visit([&](const auto* list) {
+        return Rows::of([&](int i) { return static_cast<Row>(list[rows[i]]); });
+      });
+#pragma unroll
+      for (int i = 0; i < kScatteredPerThread; ++i) {
+        if (places[i] < kept) sources[places[i]] = entries[i];
+      }
+    });
+  }
+};
+
+template <class Row>
+__global__ void __launch_bounds__(SortPolicy::kThreads, SortPolicy::kBlocksPerSm)
+    sort_rows(const __grid_constant__ Job job, OnlyIf only_if,
+              const __grid_constant__ Sorting<Row> sorting) {
+  if (only_if.is_already_done()) return;
+  // The sort narrows the gather's entries, so later kernels could take a bad entry for a row.
+  if (job.values.gather) check_gather(job);
+  Ticket ticket(sorting.tickets);
+  ticket.run_phase(0, [&](int tile) { sorting.count(job, tile); });
+  ticket.run_phase(1, [&](int tile) { sorting.add_counts(job, tile); });
+  ticket.run_phase(2, [&](int tile) { sorting.scan_counts(job, tile); });
+  ticket.run_phase(3, [&](int tile) { sorting.place_rows(job, tile); });
+  if (sorting.keeps_both())
+    ticket.run_phase(4, [&](int tile) { sorting.fetch_sources(job, tile); });
+}
+
+__global__ void count_many_groups(Groups index, int64_t* sizes) {
+  for_each_step(blockIdx.x, index.rows,
+                [&](const auto& rows) { count_rows(sizes, groups_of<int64_t>(index, rows)); });
+}
+
+// A block reads fewer than 2^32 rows, as the grid fills the device.
+__global__ void count_few_groups(Groups index, int64_t* sizes) {
+  auto* own = dynamic_shared<unsigned>();
+  for (int group = thread_in_block(); group < index.groups; group += kSimpleThreads) own[group] = 0;
+  __syncthreads();
+  for_each_step(blockIdx.x, index.rows, [&](const auto& rows) {
+    for (const int group : groups_of<int>(index, rows).element) {
+      if (group >= 0) atomicAdd(own + group, 1U);
+    }
+  });
+  __syncthreads();
+  for (int group = thread_in_block(); group < index.groups; group += kSimpleThreads) {
+    if (own[group] != 0) atomic_add(sizes + group, int64_t{own[group]});
+  }
+}
+
+}  // namespace
+
+void CudaBackend::count(const Groups& index, int64_t* sizes) {
+  clear(context_, sizes, index.groups * sizeof(int64_t));
+  LaunchShape shape = one_wave(context_, ceil_div(index.rows, kScatteredPerThread));
+  if (index.groups > SortPolicy::kMaxSharedCounts)
+    return launch(context_, count_many_groups, shape, index, sizes);
+  shape.shared_bytes = index.groups * sizeof(unsigned);
+  launch(context_, count_few_groups, shape, index, sizes);
+}
+
+Job sorted_by_group(Context& context, const Job& job, OnlyIf only_if, int* is_crowded) {
+  const int64_t longest = max(job.rows, job.groups + 1);
+  return with_row_number_type(max(longest, job.source_rows()), [&]<class Row>(Row /*zero*/) {
+    const int64_t blocks = min(ceil_div(longest, SortPolicy::kThreads * kScatteredPerThread),
+                               SortPolicy::kBlocksPerSm * context.multiprocessors());
+    const bool needs_numbers = job.weights || job.ties || job.arg_extremes;
+    const bool keeps_both = job.values.gather && needs_numbers;
+    // One allocation and one clearing, as each costs the host time.
+    constexpr int64_t kCounterRows = sizeof(TicketCounter) / sizeof(Row);
+    const int64_t cleared = kCounterRows + job.groups + 1;
+    Row* memory = context.scratch<Row>(cleared + blocks + 2 * job.rows);
+    clear(context, memory, cleared * sizeof(Row));
+    Sorting<Row> sorting{reinterpret_cast<TicketCounter*>(memory), memory + kCounterRows};
+    sorting.is_crowded = is_crowded;
+    sorting.totals = sorting.offsets + job.groups + 1;
+    sorting.ranks = sorting.totals + blocks;
+    sorting.order = sorting.ranks + job.rows;
+    // The ranks are of no more use by then.
+    sorting.sources = keeps_both ? sorting.ranks : sorting.order;
+    launch(context, sort_rows<Row>, {blocks, SortPolicy::kThreads}, job, only_if, sorting);
+    Job segments = job.sorted(sorting.offsets, job.rows, sorting.order, sorting.sources);
+    if (!needs_numbers) segments.weights = {};
+    return segments;
+  });
+}
+
+}  // namespace reduce::cuda
