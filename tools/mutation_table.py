@@ -1,0 +1,272 @@
+"""The ways in which `make mutations` breaks the rounding and the proofs of exactness."""
+
+from typing import NamedTuple
+
+
+class Mutation(NamedTuple):
+    source: str  # under csrc
+    name: str
+    # A whole expression, or a whole statement with its semicolon, and what takes its place.
+    old: str
+    new: str
+    tests: str  # the name of the test file that must notice
+
+    @property
+    def is_cuda(self):
+        return self.source.startswith("cuda/")
+
+
+# For each source file, the remaining fields of its mutations.
+TABLE = {
+    "exact/rounding.h": [
+        ("ties away from even", "(past_half || (kept & 1) != 0)", "true", "rounding"),
+        (
+            "no sticky bit",
+            "sticky || (magnitude & (half - 1)) != 0",
+            "(magnitude & (half - 1)) != 0",
+            "rounding",
+        ),
+        (
+            "halves round twice",
+            "min(fabs(value), power_of_two(format.bias() + 1))",
+            "min<double>(fabsf(value), power_of_two(format.bias() + 1))",
+            "rounding",
+        ),
+    ],
+    "exact/estimate.h": [
+        ("no round-to-odd", "sum.low != 0 && (bits & 1) == 0", "false", "rounding"),
+        ("estimates forget their error", "error += fabs(second.low);", "", "rounding"),
+        ("no margin", "fabs(quotient) * (4 * relative_error + 0x1p-98)", "0.0", "rounding"),
+        (
+            "any count rounds twice",
+            "sum.is_one_double() && count < SmallCount::kLimit",
+            "sum.is_one_double() && count < INT32_MAX",
+            "rounding",
+        ),
+    ],
+    "cpu/float_mode.h": [
+        (
+            "inexact flag ignored",
+            "leaves_flag_clear(output, work) && has_inexact_flag()",
+            "(work(), true)",
+            "rounding",
+        ),
+        ("subnormals flushed", "_mm_setcsr(kDefault);", "", "float_mode"),
+    ],
+    "cpu/simd/table.h": [
+        (
+            "rough sums err once",
+            "magnitudes * static_cast<double>(rows)",
+            "magnitudes",
+            "vector_loops",
+        ),
+    ],
+    "cpu/simd/lane_states.h": [
+        ("lanes forget their error", "error += magnitudes_of(second.low);", "", "vector_loops"),
+    ],
+    "cpu/summing.h": [
+        ("inexact lanes fill exact sums", "sum.error == 0", "sum.error < 1e300", "vector_loops"),
+    ],
+    "cpu/simd/run_results.h": [
+        ("products have no margin", "totals.counts[lane] * 0x1p-51", "0.0", "vector_loops"),
+        ("quotients have no margin", "totals.counts[lane] * 0x1p-50", "0.0", "vector_loops"),
+        (
+            "any weight divides",
+            "error_factor * weight_magnitudes < field[kWeightsField][lane]",
+            "true",
+            "vector_loops",
+        ),
+        ("a run's bounds always agree", "any == 0", "true", "vector_loops"),
+    ],
+    "cpu/simd/outer_products.h": [
+        ("covariances have no margin", "(additions + 5) * 0x1p-53", "0.0", "covariance"),
+    ],
+    "cpu/simd/short_groups.h": [
+        ("a run rounds down twice", "Direction::kUp", "Direction::kDown", "vector_loops"),
+    ],
+    "cpu/group_tables.cpp": [
+        ("tables round down twice", "(highs ? *highs : lows)", "lows", "cpu"),
+        ("tables merge exactly", "exact && are_exact_", "are_exact_.load()", "cpu"),
+    ],
+    "job/centering.h": [
+        ("small squares underflow", "size < 0x1p-900", "false", "centering"),
+        (
+            "radii round to nearest",
+            "as_double(from_bits<Result>(nearest)) < unrounded",
+            "false",
+            "centering",
+        ),
+    ],
+    "job/split_mean.h": [
+        (
+            "means lose their low part",
+            "return value - high - low;",
+            "return value - high;",
+            "centering",
+        ),
+    ],
+    "job/weights.h": [
+        ("tiny weights round first", "exponent_ < 0 && weight != 0", "false", "weights"),
+    ],
+    "job/voxel_grid.h": [
+        ("integer cells round", "fabs(position - axis_origin) >= kIntegerLimit", "false", "voxels"),
+    ],
+    "elementwise/weight_terms.h": [
+        (
+            "the highest weight cancels",
+            "weight == summary.highest[member.group]",
+            "false",
+            "weights",
+        ),
+    ],
+    "cuda/accumulate/interval.cuh": [
+        ("products round up twice", "__fma_rd(a, b, low)", "__fma_ru(a, b, low)", "narrow_sums"),
+        (
+            "float32 products lose nothing",
+            "__fmaf_rd(a, b, c)",
+            "__fmaf_ru(a, b, c)",
+            "narrow_sums",
+        ),
+        ("overflows count as infinities", "__fadd_rz(a, b)", "a + b", "narrow_sums"),
+        ("shortening drops an error", "shorter.errors.add(top.low);", "", "narrow_sums"),
+    ],
+    "cuda/accumulate/rounding_test.cuh": [
+        ("means always decide", "bits == count.round_mean(sum.low, dtype)", "true", "exact_pass"),
+        ("sums always decide", "bits == round_to(sum.low + 0.0, dtype)", "true", "narrow_sums"),
+        (
+            "float64 sums always decide",
+            "bits == round_sum(sum.leading, sum.errors.low, dtype)",
+            "true",
+            "differential",
+        ),
+        (
+            "precise means round twice",
+            "rounded(mean.bits - 1) != rounded(mean.bits + 1)",
+            "false",
+            "centering",
+        ),
+        (
+            "float64 means always decide",
+            "mean == rough + count.divide_closely(low)",
+            "true",
+            "exact_pass",
+        ),
+    ],
+    "cuda/accumulate/rounding_test_float32.cuh": [
+        ("float32 bounds always agree", "low == high", "low <= high", "narrow_sums"),
+        ("half bounds always agree", "both >> 16 == (both & 0xffff)", "true", "narrow_sums"),
+        (
+            "quotients stay rough",
+            "fmaf(fmaf(-rough, count_, sum), reciprocal_, rough)",
+            "rough",
+            "narrow_sums",
+        ),
+        ("tiny means divide in float32", "fabsf(rough) >= kLeastFloatMean", "true", "narrow_sums"),
+        (
+            "weights have no errors",
+            "rough < 0 ? errors : Interval<float>{-errors.high, -errors.low}",
+            "Interval<float>{}",
+            "narrow_sums",
+        ),
+    ],
+    "cuda/accumulate/fixed_point.cuh": [
+        ("bins drop their remainders", "rests << 1 == 0", "true", "exact_pass"),
+        ("bins overflow", "steps_left_ = kStepBudget;", "steps_left_ = 1 << 30;", "sum_and_mean"),
+    ],
+    "cuda/accumulate/fixed_point_products.cuh": [
+        ("products are never outliers", "has_outliers |= is_outlier(term, base_);", "", "jobs"),
+        (
+            "products overflow",
+            "steps_left_ = kStepBudget;",
+            "steps_left_ = 1 << 30;",
+            "narrow_sums",
+        ),
+    ],
+    "cuda/accumulate/private_superaccumulator.cuh": [
+        (
+            "negative limbs borrow nothing",
+            "(rest - static_cast<int>(rest)) >> kLimbBits",
+            "rest / (int64_t{1} << kLimbBits)",
+            "exact_pass",
+        ),
+        ("lanes keep their infinities", "special += other.special;", "", "exact_pass"),
+    ],
+    "cuda/segmented/exact_pass.cu": [
+        (
+            "dropped rows are counted",
+            "job.drops_rows() ? kept : rows.size()",
+            "rows.size()",
+            "exact_pass",
+        ),
+    ],
+    "cuda/segmented/assignment.cuh": [
+        (
+            "the warp leaves larger groups out",
+            "work.is_left_to_warp && threads.lane() == 0",
+            "false",
+            "exact_pass",
+        ),
+    ],
+    "cuda/segmented/tile.cuh": [
+        (
+            "a retry always decides",
+            "decide_exactly(arguments.job(), work, kOutputs, undecided, arguments.nd_view());",
+            "",
+            "exact_pass",
+        ),
+    ],
+    "cuda/segmented/segmented.cu": [
+        ("clusters always decide", "__syncthreads_or(undecided) == 0", "true", "exact_pass"),
+        ("N-d blocks always decide", "!threads.any(undecided != 0)", "true", "exact_pass"),
+    ],
+    "cuda/segmented/across_blocks.cuh": [
+        ("merged blocks always decide", "!threads.any(is_undecided)", "true", "exact_pass"),
+        (
+            "blocks forget their width",
+            "sum.errors.merge({add_down(block.low, -block.high), 0});",
+            "",
+            "exact_pass",
+        ),
+        (
+            "inexact shares count as exact",
+            "sum.errors.low != sum.errors.high",
+            "false",
+            "exact_pass",
+        ),
+        ("shares lose their errors", "add_to_meeting(meeting, sum.errors.high);", "", "exact_pass"),
+    ],
+    "cuda/segmented/covariance.cu": [
+        ("inexact sums give centers", "is_decided &= is_exact(sum);", "", "exact_pass"),
+        (
+            "products always decide",
+            "undecided |= rounded.decided ? 0U : 1U << k;",
+            "",
+            "covariance",
+        ),
+    ],
+    "cuda/segmented/center.cu": [
+        ("inexact sums give means", "return is_exact(sum);", "return true;", "exact_pass"),
+        ("float64 centroids always decide", "return mean.decided;", "return true;", "exact_pass"),
+    ],
+    "cuda/fixed_point/reduce_chunks.cu": [
+        (
+            "shared accumulators never carry",
+            "additions < block.carry_budget()",
+            "true",
+            "sum_and_mean",
+        ),
+    ],
+    "cuda/fixed_point/merge_chunks.cu": [
+        (
+            "low limbs count as unused",
+            "atomicMin(&used.first, word - bin * partials.width);",
+            "",
+            "jobs",
+        ),
+    ],
+    "cuda/scatter/atomic_extremes.cu": [
+        ("a NaN has any rank", "value != value", "false", "groups")
+    ],
+    "cuda/scatter/atomic_sums.cu": [("atomics hide lost bits", "low.rest != 0", "false", "groups")],
+}
+MUTATIONS = [Mutation(source, *row) for source, rows in TABLE.items() for row in rows]
