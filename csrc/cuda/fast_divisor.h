@@ -5,7 +5,9 @@
 
 namespace reduce::cuda {
 
-// It is exact for numbers whose product with the divisor is under half the range of `Integer`.
+// With H = 2^(kBits - 1), the quotient of n >= 0 by d is exact if n * d < H. The reciprocal exceeds
+// H / d by at most 1, so n * reciprocal / H exceeds n / d by at most n / H < 1 / d. That is too
+// little to reach the next integer.
 template <class Integer>
 struct FastDivisor {
   using Bits = BitsOf<Integer>;

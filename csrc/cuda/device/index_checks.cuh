@@ -1,12 +1,12 @@
-// A job's lists as the device reads them. Their entries come unchecked, so each read checks.
+// Checked reads of a job's lengths, offsets, index and gather, which the host has not checked.
 #pragma once
 
 #include "cuda/device/launch.cuh"
 
 namespace reduce::cuda {
 
-// A failed assertion stops the kernel. These are not inlined and never return, so that they take no
-// registers from the loops around them.
+// A failed assertion stops the kernel. These functions are not inlined and never return, so that
+// they take no registers from the loops around them.
 [[noreturn]] inline __device__ __noinline__ void fail_on_rows(bool is_ragged) {
   assert(is_ragged && "torch_reduce: lengths must lie in 0..N");
   assert(false && "torch_reduce: ptr must not decrease, and must lie in 0..rows");
@@ -27,7 +27,7 @@ namespace reduce::cuda {
   __builtin_unreachable();
 }
 
-// Returns no rows for a bad range. A kernel may leave the report of that to another kernel.
+// Returns no rows for a bad range. With `reports` false, another kernel must report the error.
 REDUCE_DEVICE RowRange checked_rows(const Groups& groups, int64_t group, bool reports = true) {
   if (!groups.list) return {0, groups.rows};
   const RowRange rows = groups.rows_of(group);
@@ -36,7 +36,7 @@ REDUCE_DEVICE RowRange checked_rows(const Groups& groups, int64_t group, bool re
   return {is_valid ? rows.begin : 0, is_valid ? rows.end : 0};
 }
 
-// -1 for a row left out, and for one that is not present, whose entry is -1.
+// Returns -1 for a row that the index leaves out, and for an absent row, whose `entry` must be -1.
 REDUCE_DEVICE int64_t checked_group(const Groups& index, int64_t entry, bool is_present = true,
                                     bool of_rows = false) {
   if (static_cast<uint64_t>(entry) < static_cast<uint64_t>(index.groups)) return entry;
@@ -54,7 +54,7 @@ REDUCE_DEVICE void check_gather(const Job& job, RowRange skipped = {}) {
   }
 }
 
-// For a kernel on segments whose loader checks the entries that it reads. This checks the others.
+// Checks the gather outside all segments. The kernel's loader checks the entries that it reads.
 inline __device__ __noinline__ void check_unread_gather(const Job& job) {
   const RowRange used{job.list[0], job.list[job.groups]};
   if (!job.holds(used)) return fail_on_rows(true);

@@ -30,12 +30,11 @@ struct LaunchShape {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
-  // Asks that the kernel start before the one ahead of it ends, under the rules of
-  // dependent_launch.cuh.
+  // Asks for a dependent launch. The kernel must follow the rules in dependent_launch.cuh.
   bool is_dependent = false;
   int64_t blocks_y = 1;
   int64_t blocks_z = 1;
-  // The blocks along y form a cluster. It never overlaps.
+  // The blocks along y form a cluster. Such a launch is never dependent.
   bool is_clustered = false;
 };
 
@@ -43,23 +42,22 @@ inline LaunchShape one_thread_each(int64_t items) {
   return {ceil_div(items, kSimpleThreads), kSimpleThreads};
 }
 
-// For a kernel that loops over the items.
+// At most the threads that the card runs at once, for a kernel that loops over the items.
 inline LaunchShape one_wave(const Context& context, int64_t items) {
   const int64_t resident = context.device().threads_per_sm * context.multiprocessors();
   return one_thread_each(min(items, resident));
 }
 
-// A launch as the runtime takes it.
 class LaunchConfig {
  public:
   LaunchConfig(const Context& context, const LaunchShape& shape) {
     if (shape.is_clustered) {
-      manner_.id = cudaLaunchAttributeClusterDimension;
-      manner_.val.clusterDim = {1, static_cast<unsigned>(shape.blocks_y), 1};
+      attribute_.id = cudaLaunchAttributeClusterDimension;
+      attribute_.val.clusterDim = {1, static_cast<unsigned>(shape.blocks_y), 1};
     } else if (shape.is_dependent && context.has_launched_since_allocating() &&
                context.device().runs_hopper_code) {
-      manner_.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-      manner_.val.programmaticStreamSerializationAllowed = 1;
+      attribute_.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attribute_.val.programmaticStreamSerializationAllowed = 1;
     }
     config_.gridDim =
         dim3(static_cast<unsigned>(shape.blocks), static_cast<unsigned>(shape.blocks_y),
@@ -67,16 +65,16 @@ class LaunchConfig {
     config_.blockDim = dim3(shape.threads);
     config_.dynamicSmemBytes = shape.shared_bytes;
     config_.stream = context.stream();
-    config_.numAttrs = manner_.id != cudaLaunchAttributeIgnore ? 1 : 0;
+    config_.numAttrs = attribute_.id != cudaLaunchAttributeIgnore ? 1 : 0;
   }
 
   const cudaLaunchConfig_t* get() {
-    config_.attrs = &manner_;
+    config_.attrs = &attribute_;
     return &config_;
   }
 
  private:
-  cudaLaunchAttribute manner_{};
+  cudaLaunchAttribute attribute_{};
   cudaLaunchConfig_t config_{};
 };
 
@@ -100,14 +98,6 @@ T* cleared_scratch(Context& context, int64_t count) {
   return memory;
 }
 
-// CUB's calls first report the scratch they need, and run when given it.
-template <class Call>
-void run_cub(Context& context, const Call& call) {
-  size_t bytes = 0;
-  check(call(nullptr, bytes));
-  check(call(context.scratch<char>(static_cast<int64_t>(bytes)), bytes));
-}
-
 REDUCE_DEVICE int thread_in_block() { return static_cast<int>(threadIdx.x); }
 REDUCE_DEVICE int lane_in_warp() { return static_cast<int>(threadIdx.x % kWarp); }
 REDUCE_DEVICE int64_t threads_in_grid() { return int64_t{gridDim.x} * blockDim.x; }
@@ -119,7 +109,7 @@ REDUCE_DEVICE T* dynamic_shared() {
   return reinterpret_cast<T*>(shared_memory);
 }
 
-// For int32 or int64, and returns the earlier value.
+// Adds to an int32 or an int64, and returns its earlier value.
 template <class Integer>
 REDUCE_DEVICE Integer atomic_add(Integer* total, Integer amount) {
   using Word = std::conditional_t<sizeof(Integer) == 4, unsigned, unsigned long long>;
@@ -138,10 +128,10 @@ REDUCE_DEVICE void prefetch(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
-// Takes the lowest lane out of a ballot.
-REDUCE_DEVICE int pop_lane(unsigned& ballot) {
-  const int lane = __ffs(static_cast<int>(ballot)) - 1;
-  ballot &= ballot - 1;
+// Clears the lowest set bit, such as a lane of a ballot, and returns its position.
+REDUCE_DEVICE int pop_lane(unsigned& bits) {
+  const int lane = __ffs(static_cast<int>(bits)) - 1;
+  bits &= bits - 1;
   return lane;
 }
 

@@ -1,11 +1,11 @@
 // Several dependent phases in one launch, for calls whose time is mostly their launches.
 //
 // A barrier across the grid would need all blocks to run at once. They may never do so: another
-// stream's kernel can hold a multiprocessor while it waits for this one, and a stream can own only
-// a part of the card. So a block is not tied to a tile. Each phase has gridDim.x tiles, and a block
-// that is free takes the next ticket, which names a phase and a tile in that order.
+// stream's kernel can hold a multiprocessor while it waits for this one, and a stream may have only
+// a share of the card. So a block is not tied to a chunk of the work. Each phase has gridDim.x
+// chunks, and a free block takes the next ticket. Tickets go by phase, and then by chunk.
 //
-// A tile waits for all tiles of earlier phases. Those have lower tickets, so blocks that are
+// A chunk waits for all chunks of earlier phases. Those have lower tickets, so blocks that are
 // already running hold them. The lowest unfinished ticket therefore waits for nothing, and the
 // kernel ends even if only one block ever runs at a time.
 #pragma once
@@ -16,11 +16,11 @@
 
 namespace reduce::cuda {
 
-// The tickets taken in the low half, and the tiles finished in the high half, so that one atomic
-// finishes a tile and takes the next. It must be zero when the kernel starts.
+// The low half counts the tickets taken and the high half the chunks finished, so that one atomic
+// finishes a chunk and takes the next. The counter must be zero when the kernel starts.
 using TicketCounter = uint64_t;
 
-// All threads of a block call each method together. Another block may get a tile's next phase, so
+// All threads of a block call each method together. Another block may get a chunk's next phase, so
 // whatever that phase needs goes through global memory.
 class Ticket {
  public:
@@ -28,7 +28,7 @@ class Ticket {
     add_to_counter(kOneTicket);
   }
 
-  // Calls `work(tile)` for each tile of this phase that falls to the block. Every block goes
+  // Calls `work(chunk)` for each chunk of this phase that falls to the block. Every block goes
   // through the same phases, in rising order from 0.
   template <class Work>
   REDUCE_DEVICE void run_phase(int phase, const Work& work) {
@@ -41,8 +41,8 @@ class Ticket {
     }
   }
 
-  // Afterwards the block sees all that the first `phases` phases wrote. No tile finishes before the
-  // earlier phases have, so the count of finished tiles tells when they are complete.
+  // Afterwards the block sees all that the first `phases` phases wrote. No chunk finishes before
+  // the earlier phases have, so the count of finished chunks tells when they are complete.
   REDUCE_DEVICE void wait_for(int phases) {
     const unsigned needed = phases * gridDim.x;
     if (finished_ >= needed) return;

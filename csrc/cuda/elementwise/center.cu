@@ -1,5 +1,5 @@
-// Centers the clouds that are too large for the center route. Their means come from any other
-// route. They are then cut into chunks of rows: one launch measures those, and one writes them.
+// Centers the clouds that are too large for the center route, once another route has found their
+// means. One launch finds each cloud's radius, if that is wanted, and one writes the points.
 #include "cuda/device/thread_group.cuh"
 #include "cuda/elementwise/center_rows.cuh"
 
@@ -7,13 +7,14 @@ namespace reduce::cuda {
 namespace {
 
 struct CloudChunks {
-  FastDivisor<int64_t> in_cloud;
-  int64_t rows;  // of each
+  FastDivisor<int64_t> per_cloud;
+  int64_t rows;  // in each chunk
   int lanes_log2;
-  unsigned long long* distances;  // of each cloud, if it has a radius
+  unsigned long long* distances;  // each cloud's greatest DistanceKey, or null for no radii
 };
 
-// Measuring goes backwards, since the cache still holds what the launch before read last.
+// A thread group takes each chunk. The measuring launch takes them in reverse, since the cache
+// still holds the rows that the previous launch read last.
 template <class T, bool kWrites>
 __global__ void __launch_bounds__(kSimpleThreads, kWrites ? CenterPolicy::kMovingBlocksPerSm
                                                           : CenterPolicy::kMeasuringBlocksPerSm)
@@ -22,9 +23,9 @@ __global__ void __launch_bounds__(kSimpleThreads, kWrites ? CenterPolicy::kMovin
   const int lanes = 1 << chunks.lanes_log2;
   const int64_t block = kWrites ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
   const int64_t number = (block * blockDim.x + threadIdx.x) >> chunks.lanes_log2;
-  const bool is_present = chunks.in_cloud.quotient(number) < job.groups;
-  const int64_t group = is_present ? chunks.in_cloud.quotient(number) : 0;
-  const int64_t first = chunks.in_cloud.remainder(number) * chunks.rows;
+  const bool is_present = chunks.per_cloud.quotient(number) < job.groups;
+  const int64_t group = is_present ? chunks.per_cloud.quotient(number) : 0;
+  const int64_t first = chunks.per_cloud.remainder(number) * chunks.rows;
   const CloudRows<T> rows(job, centering, group,
                           {first, is_present ? min(job.rows, first + chunks.rows) : first}, lanes);
   if constexpr (kWrites) {
@@ -43,11 +44,11 @@ void center_in_chunks(Context& context, const Job& means, const Centering& cente
   unsigned long long* distances = centering.radii != nullptr
                                       ? cleared_scratch<unsigned long long>(context, means.groups)
                                       : nullptr;
-  const auto run = [&](auto kernel, int64_t rows, int64_t steps) {
-    const int lanes_log2 = bit_width(std::clamp<int64_t>(steps, 1, kSimpleThreads)) - 1;
+  const auto run = [&](auto kernel, int64_t rows, int64_t wanted_lanes) {
+    const int lanes_log2 = bit_width(std::clamp<int64_t>(wanted_lanes, 1, kSimpleThreads)) - 1;
     const int64_t count = max<int64_t>(ceil_div(means.rows, rows), 1);
     const int64_t all_threads = means.groups * count << lanes_log2;
-    // Few threads take small blocks, to reach more multiprocessors.
+    // If threads are few, small blocks spread them over more multiprocessors.
     const bool are_few = all_threads < context.multiprocessors() * kSimpleThreads;
     const int threads = are_few ? max(1 << lanes_log2, kWarp) : kSimpleThreads;
     launch(context, kernel,
@@ -57,11 +58,11 @@ void center_in_chunks(Context& context, const Job& means, const Centering& cente
   with_float_type(means.values.dtype, [&]<class T>(T /*zero*/) {
     const int64_t rows =
         max<int64_t>(CenterPolicy::kChunkElements / max<int64_t>(means.columns, 1), 1);
-    // A row's squares are added in order, so one lane takes it however wide it is.
-    const int64_t measured = max<int64_t>(rows, kWarp);
+    // A row's squares are added in order, so one lane measures a row however wide it is.
+    const int64_t measured_rows = max<int64_t>(rows, kWarp);
     if (distances != nullptr) {
-      run(center_chunks<T, false>, measured,
-          min(measured, means.rows) / (means.columns == 3 ? CenterPolicy::kRowsPerStep : 1));
+      run(center_chunks<T, false>, measured_rows,
+          min(measured_rows, means.rows) / (means.columns == 3 ? CenterPolicy::kRowsPerStep : 1));
     }
     run(center_chunks<T, true>, rows,
         min(rows, means.rows) * means.columns / (2 * CenterPolicy::kValuesPerStep));

@@ -1,16 +1,15 @@
-// Moves the rows of a cloud to its centroid, and scales them by its radius, once its means are
-// stored.
+// Subtracts a cloud's stored means from its rows, and scales the rows by the cloud's radius.
 #pragma once
 
 #include "cuda/load/values.cuh"
 
 namespace reduce::cuda {
 
-// What one lane does to its share of some rows of one cloud.
+// One lane's work on a chunk of one cloud's rows, which `lanes` threads share.
 template <class T>
 class CloudRows {
  public:
-  // `rows` are far fewer than 2^31.
+  // The chunk must have far fewer than 2^31 rows.
   REDUCE_DEVICE CloudRows(const Job& job, const Centering& centering, int64_t group, RowRange rows,
                           int lanes)
       : job_(job),
@@ -42,8 +41,8 @@ class CloudRows {
     T* points = static_cast<T*>(centering_.points) + (group_ * job_.rows + first_) * job_.columns;
     if (std::isinf(as_real(radius))) {
       move_far(points, farthest);
-    } else if (has_whole_packs(points)) {
-      move_packs(points, as_real(radius));
+    } else if (has_whole_vectors(points)) {
+      move_vectors(points, as_real(radius));
     } else if (job_.columns == 3) {
       move(points, std::integral_constant<int, 3>{}, as_real(radius));
     } else {
@@ -66,8 +65,8 @@ class CloudRows {
     return values_[row * job_.values.row_stride + column * job_.values.column_stride];
   }
 
-  // For the lane's kept rows. Without `may_overflow`, a point whose squares overflow may get the
-  // distance key of a NaN, which spares the usual case registers.
+  // Calls `visit(row, distance)` for the lane's kept rows. Without `may_overflow`, a point whose
+  // squares overflow may get the key of a NaN, which saves registers in the usual case.
   template <class Visit>
   REDUCE_DEVICE void for_each_distance(bool may_overflow, const Visit& visit) const {
     if (job_.columns != 3 || length_ == 0 || may_overflow) {
@@ -99,38 +98,38 @@ class CloudRows {
     }
   }
 
-  static constexpr int kPack = 16 / sizeof(T);
+  static constexpr int kPerVector = 16 / sizeof(T);
 
-  // Of points that lie back to back, with no mask.
-  REDUCE_DEVICE bool has_whole_packs(const T* points) const {
+  // Whether the chunk is 3-D points that lie back to back in aligned vectors, with no mask.
+  REDUCE_DEVICE bool has_whole_vectors(const T* points) const {
     const auto addresses =
         reinterpret_cast<uintptr_t>(points) | reinterpret_cast<uintptr_t>(values_);
     return job_.columns == 3 && job_.values.row_stride == 3 && job_.values.column_stride == 1 &&
-           !job_.mask && addresses % 16 == 0 && rows_ % kPack == 0;
+           !job_.mask && addresses % 16 == 0 && rows_ % kPerVector == 0;
   }
 
-  REDUCE_DEVICE void move_packs(T* points, RealOf<T> radius) const {
-    using Values = Pack<T, kPack>;
-    const int packs = rows_ * 3 / kPack;
+  REDUCE_DEVICE void move_vectors(T* points, RealOf<T> radius) const {
+    using Values = Pack<T, kPerVector>;
+    const int vectors = rows_ * 3 / kPerVector;
     const auto means = Pack<MeanOf<T>, 3>::load(means_, 1);
 #pragma unroll 1
-    for (int first = lane_; first < packs; first += CenterPolicy::kVectorsPerStep * lanes_) {
+    for (int first = lane_; first < vectors; first += CenterPolicy::kVectorsPerStep * lanes_) {
       Values values[CenterPolicy::kVectorsPerStep] = {};
 #pragma unroll
       for (int i = 0; i < CenterPolicy::kVectorsPerStep; ++i) {
-        if (first + i * lanes_ < packs)
+        if (first + i * lanes_ < vectors)
           values[i] = reinterpret_cast<const Values*>(values_)[first + i * lanes_];
       }
 #pragma unroll
       for (int i = 0; i < CenterPolicy::kVectorsPerStep; ++i) {
-        const int element = (first + i * lanes_) * kPack;
+        const int element = (first + i * lanes_) * kPerVector;
         if (element >= rows_ * 3) break;
         const int column = element % 3;
-        const auto turned = Pack<MeanOf<T>, 3>::of([&](int k) {
+        const auto rotated_means = Pack<MeanOf<T>, 3>::of([&](int k) {
           return column == 0 ? means[k] : column == 1 ? means[(k + 1) % 3] : means[(k + 2) % 3];
         });
         Values::of([&](int k) {
-          return element + k < 3 * length_ ? moved(values[i][k], turned[k % 3], radius)
+          return element + k < 3 * length_ ? moved(values[i][k], rotated_means[k % 3], radius)
                                            : values[i][k];
         }).store(points + element);
       }

@@ -8,8 +8,8 @@ template <class Op, int kCount>
 __global__ void __launch_bounds__(kSimpleThreads)
     apply_to_members(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Op op) {
   tiles.find_groups();
-  tiles.for_each([&](const Member& member, int64_t unit, bool is_present) {
-    if (is_present) op.template apply<kCount>(member, unit * kCount);
+  tiles.for_each([&](const Member& member, int64_t tile, bool is_present) {
+    if (is_present) op.template apply<kCount>(member, tile * kCount);
   });
 }
 
@@ -19,9 +19,9 @@ __global__ void __launch_bounds__(kSimpleThreads)
                  int lanes_log2) {
   tiles.find_groups();
   const int lanes = 1 << lanes_log2;
-  tiles.for_each([&](const Member& member, int64_t unit, bool is_present) {
-    const int64_t head = unit >> lanes_log2;
-    const int lane = static_cast<int>(unit) & (lanes - 1);
+  tiles.for_each([&](const Member& member, int64_t tile, bool is_present) {
+    const int64_t head = tile >> lanes_log2;
+    const int lane = static_cast<int>(tile) & (lanes - 1);
     Work total = member.is_kept() ? dots.lane_total<Work>(member, head, lane) : 0;
     for (int apart = 1; apart < lanes; apart *= 2)
       total += __shfl_xor_sync(kWholeWarp, total, apart);
@@ -29,14 +29,14 @@ __global__ void __launch_bounds__(kSimpleThreads)
   });
 }
 
-// Results are fresh tensors, so with whole quads in a row, each is aligned.
+// Results are fresh tensors, so if a row is a whole number of vec4s, each vec4 is aligned.
 template <class Op>
 void run_elementwise(Context& context, const Members& members, const Op& op) {
   const auto in_tiles_of = [&](auto count) {
-    const int64_t units = members.columns / count;
+    const int64_t per_row = members.columns / count;
     const auto tiles = count == 4
-                           ? MemberTiles::cached(context, members, units, count * sizeof(float))
-                           : MemberTiles::of(context, members, units);
+                           ? MemberTiles::cached(context, members, per_row, count * sizeof(float))
+                           : MemberTiles::of(context, members, per_row);
     launch(context, apply_to_members<Op, decltype(count)::value>, tiles.shape(), tiles, op);
   };
   if constexpr (kTakesTiles<Op>) {
@@ -53,13 +53,14 @@ void run_elementwise(Context& context, const Members& members, const Op& op) {
 
 void CudaBackend::elementwise(const Members& members, const ElementwiseOp& op) {
   std::visit(
-      [&]<class Op>(const Op& own) {
+      [&]<class Op>(const Op& typed) {
         if constexpr (std::is_same_v<Op, Store<Spread, float>>) {
-          if (try_spread_vectors(context_, members, own.formula, own.result)) return;
-        } else if constexpr (requires { own.fill; }) {
-          if (try_copy_vectors(context_, members, own.rows, own.result.data, own.fill)) return;
+          if (try_spread_vectors(context_, members, typed.formula, typed.result)) return;
+        } else if constexpr (requires { typed.fill; }) {
+          if (try_copy_vectors(context_, members, typed.rows, typed.result.data, typed.fill))
+            return;
         }
-        run_elementwise(context_, members, own);
+        run_elementwise(context_, members, typed);
       },
       op);
 }

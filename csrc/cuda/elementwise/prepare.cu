@@ -58,7 +58,7 @@ DeviceInfo describe_device(int device) {
     check(cudaDeviceGetAttribute(&value, attribute, device));
     return value;
   };
-  // Code for an older architecture may be running here, compiled from its PTX.
+  // The card may be running the PTX of an older architecture, so ask about a kernel, not the card.
   cudaFuncAttributes code{};
   check(cudaFuncGetAttributes(&code, mark_kept_rows));
   return {

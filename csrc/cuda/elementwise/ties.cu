@@ -1,5 +1,5 @@
 // Marks and counts the values that tie with their group's extreme, in groups of any length. A
-// thread takes the columns of one byte of ties.
+// thread's tile is the columns of one byte of ties.
 #include "cuda/load/member_tiles.cuh"
 
 namespace reduce::cuda {
@@ -13,17 +13,17 @@ REDUCE_DEVICE void add_count(const Ties& ties, int64_t place, int count) {
   }
 }
 
-// Where all of a long group ties, as after a ReLU, atomics would queue on its counts. So a block
-// counts its lowest groups in shared memory, and those are the only ones if groups are long.
+// Where all rows of a long group tie, as after a ReLU, atomics would queue on its counts. So a
+// block counts its first few groups in shared memory. If groups are long, its chunk has no others.
 template <class T>
 __global__ void __launch_bounds__(kSimpleThreads)
     mark_and_count(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Job job) {
   __shared__ int counts[ElementwisePolicy::kSharedTieCounts];
   if (!tiles.find_groups()) return;
-  const int64_t first_column = tiles.first_unit() * kTiesPerByte;
+  const int64_t first_column = tiles.first_tile() * kTiesPerByte;
   const auto width =
       static_cast<int>(min<int64_t>(tiles.across.value * kTiesPerByte, job.columns - first_column));
-  const int near_groups = ElementwisePolicy::kSharedTieCounts / width;
+  const int shared_groups = ElementwisePolicy::kSharedTieCounts / width;
   int64_t lowest = 0;
   if (job.layout == GroupLayout::kPadded) lowest = tiles.first_number() / job.rows;
   if (job.is_ragged())
@@ -33,9 +33,9 @@ __global__ void __launch_bounds__(kSimpleThreads)
     counts[k] = 0;
   __syncthreads();
 
-  tiles.for_each([&](const Member& member, int64_t unit, bool /*is_present*/) {
+  tiles.for_each([&](const Member& member, int64_t tile, bool /*is_present*/) {
     if (!member.is_kept()) return;
-    const int64_t column = unit * kTiesPerByte;
+    const int64_t column = tile * kTiesPerByte;
     const int64_t place = member.group * job.columns + column;
     // One row in flight would leave the thread waiting for memory.
     const int64_t later = member.row + 2 * tiles.down;
@@ -43,19 +43,20 @@ __global__ void __launch_bounds__(kSimpleThreads)
       prefetch(static_cast<const T*>(job.values.data) + job.values.offset_of(member.group, later) +
                column * job.values.column_stride);
     }
-    unsigned bits = matches_of_unit<T>(
-        job, member, unit, [](T value, T end) { return is_tie(as_real(value), as_real(end)); });
-    job.ties.bits[job.unsorted(member.number) * tiles.units + unit] = static_cast<uint8_t>(bits);
-    const auto near = static_cast<uint64_t>(member.group - lowest);
+    unsigned bits = matches_in_tile<T>(job, member, tile, [](T value, T extreme) {
+      return is_tie(as_real(value), as_real(extreme));
+    });
+    job.ties.bits[job.unsorted(member.number) * tiles.per_row + tile] = static_cast<uint8_t>(bits);
+    const auto shared_group = static_cast<uint64_t>(member.group - lowest);
     while (bits != 0) {
       const int i = pop_lane(bits);
-      if (near < near_groups) {
-        atomicAdd(counts + near * width + (column - first_column) + i, 1);
+      if (shared_group < shared_groups) {
+        atomicAdd(counts + shared_group * width + (column - first_column) + i, 1);
       } else if (job.layout == GroupLayout::kIndex) {
         // Any group of an index may be a long one, so the lanes that share a count add together.
-        const unsigned sharers = __match_any_sync(__activemask(), place + i);
-        if (lane_in_warp() == __ffs(static_cast<int>(sharers)) - 1)
-          add_count(job.ties, place + i, __popc(sharers));
+        const unsigned peers = __match_any_sync(__activemask(), place + i);
+        if (lane_in_warp() == __ffs(static_cast<int>(peers)) - 1)
+          add_count(job.ties, place + i, __popc(peers));
       } else {
         add_count(job.ties, place + i, 1);
       }

@@ -1,13 +1,13 @@
-// One extreme of a few narrow columns in many groups, by atomics on a table of ranks. A maximum
-// does not depend on the order of its atomics, so the rows need no sort.
+// Finds the minima or the maxima of a few narrow columns in many groups, with atomics on a table of
+// ranks. A maximum does not depend on the order of its atomics, so the rows need no sort.
 #include "cuda/load/row_step.cuh"
 #include "job/results.h"
 
 namespace reduce::cuda {
 namespace {
 
-// The wanted extreme has the highest rank, and a NaN one above all. No value has rank 0, which only
-// a NaN's key could give, so that marks an empty group.
+// The wanted extreme has the highest rank of all numbers, and a NaN ranks above it. Only a NaN's
+// key could give rank 0, so no value has that rank, and it marks an empty group.
 REDUCE_DEVICE unsigned rank_of(const Job& job, float value) {
   if (value != value) return UINT32_MAX;
   return job.maximum != nullptr ? key_of(value) : ~key_of(value);
@@ -28,7 +28,7 @@ __global__ void raise_ranks(const __grid_constant__ Job job, FastDivisor<int> co
   T raw[kRows] = {};
   step.visit(static_cast<const T*>(job.values.data) + column * job.values.column_stride,
              job.values.row_stride, [&](int i, const T* value) { raw[i] = ReadOnce{}(value); });
-  // A look first spares most atomics of a large group, which would queue on one word.
+  // Reading a rank first spares most atomics of a large group, which would queue on one word.
   unsigned seen[kRows];
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
@@ -45,9 +45,9 @@ __global__ void raise_ranks(const __grid_constant__ Job job, FastDivisor<int> co
 __global__ void store_ranked(const __grid_constant__ Job job, const unsigned* ranks) {
   if (thread_in_grid() >= job.groups * job.columns) return;
   const unsigned rank = ranks[thread_in_grid()];
-  Extremes<unsigned> end;
-  end.add(job.maximum != nullptr ? rank : ~rank);
-  store_total(job, {0, thread_in_grid(), rank != 0 ? 1 : 0}, end);
+  Extremes<unsigned> extreme;
+  extreme.add(job.maximum != nullptr ? rank : ~rank);
+  store_total(job, {0, thread_in_grid(), rank != 0 ? 1 : 0}, extreme);
 }
 
 }  // namespace

@@ -1,10 +1,10 @@
-// The most frequent value in each column of each group, with no sort. Work goes by element,
-// whatever the groups' lengths.
+// The most frequent value in each column of each group, with no sort. A thread takes one element at
+// a time, whatever the groups' lengths.
 //
 // A hash table gives all elements of one group, column and value the same leader: whichever came
-// first. Each adds one to its leader's count. The last to do so sees the whole count, so the
-// highest count seen for a result is that of its mode. Then the leaders with that count offer their
-// keys, and the lowest stays. Who leads depends on timing, but no result does.
+// first. Each element adds one to its leader's count. The last to do so sees the whole count, so
+// the highest count seen in a group's column is that of its mode. The leaders with that count then
+// offer their keys, and the lowest stays. Who leads depends on timing, but no result does.
 #include "cuda/load/member_tiles.cuh"
 #include "job/hash.h"
 #include "job/results.h"
@@ -18,11 +18,11 @@ REDUCE_DEVICE void offer(Word* highest, Word word) {
   if (word > __ldcg(highest)) atomicMax(highest, word);
 }
 
-// For some columns. An element's number is its member's times 2^width_log2, plus its column's
-// place.
+// The tables for the 2^width_log2 columns from first_column on. A `place` is a column's position
+// among those. An element's number is its member's number times 2^width_log2, plus its place.
 template <class Number>
 struct Tally {
-  Number* leaders;  // the table: an element's number plus one, or 0
+  Number* leaders;  // the hash table, whose slots hold an element's number plus one, or 0
   uint64_t last_slot;
   Number* counts;  // for each element
   // For each group and column.
@@ -45,16 +45,16 @@ struct Tally {
 
   REDUCE_DEVICE Number leader_of(const Job& job, const Member& member, int64_t place) const {
     const uint64_t key = key_at(job, member.source, place);
-    const auto own = static_cast<Number>(number_of(member.number, place));
+    const auto element = static_cast<Number>(number_of(member.number, place));
     const auto result = static_cast<uint64_t>(number_of(member.group, place));
-    // Neighbouring groups try neighbouring slots first, which share cache lines. An odd stride then
-    // reaches every slot, and half of them stay free.
+    // Neighbouring groups try neighbouring slots first, which share cache lines. The search ends:
+    // the table's size is a power of two, so an odd stride reaches every slot, and half stay free.
     uint64_t slot = mixed(key) + 2 * result;
     for (const uint64_t stride = mixed(slot) | 1;; slot += stride) {
       Number* entry = leaders + (slot & last_slot);
       Number found = __ldcg(entry);
-      if (found == 0) found = atomicCAS(entry, Number{0}, own + 1);
-      if (found == 0) return own;
+      if (found == 0) found = atomicCAS(entry, Number{0}, element + 1);
+      if (found == 0) return element;
       const auto row = static_cast<int64_t>((found - 1) >> width_log2);
       const bool shares_group =
           job.is_ragged() ? job.list[member.group] <= row && row < job.list[member.group + 1]

@@ -1,5 +1,5 @@
-// Rows grouped by index. Where no one-pass kernel serves, rows are sorted by counting, in whatever
-// order the atomics land, and then reduced as segments. The steps are phases of one launch.
+// Turns an index into segments with a counting sort in the phases of one launch, for the jobs that
+// no scatter route takes. The rows of a group end up in whatever order their atomics land.
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
@@ -9,17 +9,17 @@
 namespace reduce::cuda {
 namespace {
 
-// Calls `visit(rows)` with kScatteredPerThread rows at a time, some of them past the last, and with
-// whole warps. The rows are shared among gridDim.x tiles.
+// Calls `visit(rows)` for each step of one of gridDim.x interleaved chunks. Whole warps make each
+// call, so some of its rows may be past the last.
 template <class Visit>
-REDUCE_DEVICE void for_each_step(int64_t tile, int64_t rows, const Visit& visit) {
-  for (int64_t first = tile * blockDim.x + threadIdx.x; first - lane_in_warp() < rows;
+REDUCE_DEVICE void for_each_step(int64_t chunk, int64_t rows, const Visit& visit) {
+  for (int64_t first = chunk * blockDim.x + threadIdx.x; first - lane_in_warp() < rows;
        first += kScatteredPerThread * threads_in_grid())
     visit(Pack<int64_t, kScatteredPerThread>::of(
         [&](int i) { return first + i * threads_in_grid(); }));
 }
 
-// -1 for a row that is past the last, or in no group.
+// The group is -1 for a row that is past the last, or that the index leaves out.
 template <class Row, class Rows>
 REDUCE_DEVICE auto groups_of(const Groups& index, const Rows& rows) {
   const Rows entries = index.list.visit([&](const auto* list) {
@@ -48,76 +48,76 @@ REDUCE_DEVICE auto count_rows(Row* counts, const Pack<Row, kScatteredPerThread>&
   });
 }
 
-// The sort's arrays, and what each phase does to one tile.
+// The sort's arrays, and what each phase does to one chunk.
 template <class Row>
 struct Sorting {
   using Rows = Pack<Row, kScatteredPerThread>;
 
   TicketCounter* tickets;
   Row* offsets;  // zeros at first, and each group's count until the scan
-  Row* totals;   // of the counts in each tile
+  Row* totals;   // the sum of each chunk's counts
   Row* ranks;
   Row* order;
-  Row* sources;  // `order` if nothing goes by a row's number, or if there is no gather
+  Row* sources;  // the same array as `order`, unless both a gather and row numbers are needed
   int* is_crowded;
 
-  REDUCE_DEVICE void count(const Job& job, int tile) const {
-    if (is_crowded != nullptr && tile == 0 && threadIdx.x == 0) *is_crowded = 0;
-    for_each_step(tile, job.rows, [&](const auto& rows) {
-      const Rows own = count_rows(offsets, groups_of<Row>(job, rows));
+  REDUCE_DEVICE void count(const Job& job, int chunk) const {
+    if (is_crowded != nullptr && chunk == 0 && threadIdx.x == 0) *is_crowded = 0;
+    for_each_step(chunk, job.rows, [&](const auto& rows) {
+      const Rows row_ranks = count_rows(offsets, groups_of<Row>(job, rows));
 #pragma unroll
       for (int i = 0; i < kScatteredPerThread; ++i) {
-        if (rows[i] < job.rows) ranks[rows[i]] = own[i];
+        if (rows[i] < job.rows) ranks[rows[i]] = row_ranks[i];
       }
     });
   }
 
-  static REDUCE_DEVICE RowRange offsets_in(const Job& job, int tile) {
-    const int64_t share = ceil_div(job.groups + 1, threads_in_grid()) * SortPolicy::kThreads;
-    return {tile * share, min(job.groups + 1, (tile + 1) * share)};
+  static REDUCE_DEVICE RowRange offsets_in(const Job& job, int chunk) {
+    const int64_t chunk_size = ceil_div(job.groups + 1, threads_in_grid()) * SortPolicy::kThreads;
+    return {chunk * chunk_size, min(job.groups + 1, (chunk + 1) * chunk_size)};
   }
 
-  REDUCE_DEVICE void add_counts(const Job& job, int tile) const {
+  REDUCE_DEVICE void add_counts(const Job& job, int chunk) const {
     using Reduce = cub::BlockReduce<Row, SortPolicy::kThreads>;
     __shared__ typename Reduce::TempStorage reducing;
-    const auto [begin, end] = offsets_in(job, tile);
-    Row own = 0;
+    const auto [begin, end] = offsets_in(job, chunk);
+    Row sum = 0;
     bool has_several = false;
     for (int64_t k = begin + threadIdx.x; k < end; k += SortPolicy::kThreads) {
-      own += offsets[k];
+      sum += offsets[k];
       has_several |= offsets[k] > 1;
     }
     if (is_crowded != nullptr && __syncthreads_or(has_several) != 0 && threadIdx.x == 0)
       atomicOr(is_crowded, 1);
-    own = Reduce(reducing).Sum(own);
-    if (threadIdx.x == 0) totals[tile] = own;
+    sum = Reduce(reducing).Sum(sum);
+    if (threadIdx.x == 0) totals[chunk] = sum;
   }
 
   // Replaces each count with the sum of those before it.
-  REDUCE_DEVICE void scan_counts(const Job& job, int tile) const {
+  REDUCE_DEVICE void scan_counts(const Job& job, int chunk) const {
     using Scan = cub::BlockScan<Row, SortPolicy::kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
     __shared__ typename Scan::TempStorage scanning;
-    const auto [begin, end] = offsets_in(job, tile);
-    Row own = 0;
-    for (int earlier = thread_in_block(); earlier < tile; earlier += SortPolicy::kThreads)
-      own += totals[earlier];
+    const auto [begin, end] = offsets_in(job, chunk);
+    Row sum = 0;
+    for (int earlier = thread_in_block(); earlier < chunk; earlier += SortPolicy::kThreads)
+      sum += totals[earlier];
     Row before = 0;
-    Scan(scanning).ExclusiveSum(own, own, before);
+    Scan(scanning).ExclusiveSum(sum, sum, before);
     for (int64_t first = begin; first < end; first += SortPolicy::kThreads) {
       __syncthreads();
       const int64_t k = first + threadIdx.x;
       Row added = 0;
-      Scan(scanning).ExclusiveSum(k < end ? offsets[k] : 0, own, added);
-      if (k < end) offsets[k] = before + own;
+      Scan(scanning).ExclusiveSum(k < end ? offsets[k] : 0, sum, added);
+      if (k < end) offsets[k] = before + sum;
       before += added;
     }
   }
 
   REDUCE_DEVICE bool keeps_both() const { return sources != order; }
 
-  REDUCE_DEVICE void place_rows(const Job& job, int tile) const {
+  REDUCE_DEVICE void place_rows(const Job& job, int chunk) const {
     const Gather& gather = job.values.gather;
-    for_each_step(tile, job.rows, [&](const auto& rows) {
+    for_each_step(chunk, job.rows, [&](const auto& rows) {
       const Rows groups = groups_of<Row>(job, rows);
       const Rows places =
           Rows::of([&](int i) { return groups[i] < 0 ? -1 : offsets[groups[i]] + ranks[rows[i]]; });
@@ -132,9 +132,9 @@ struct Sorting {
   }
 
   // This is a phase of its own, as scattered reads take a third of the time of scattered writes.
-  REDUCE_DEVICE void fetch_sources(const Job& job, int tile) const {
+  REDUCE_DEVICE void fetch_sources(const Job& job, int chunk) const {
     const int64_t kept = offsets[job.groups];
-    for_each_step(tile, kept, [&](const auto& places) {
+    for_each_step(chunk, kept, [&](const auto& places) {
       const Rows rows = Rows::of([&](int i) { return places[i] < kept ? order[places[i]] : 0; });
       const Rows entries = job.values.gather.list.visit([&](const auto* list) {
         return Rows::of([&](int i) { return static_cast<Row>(list[rows[i]]); });
@@ -152,15 +152,15 @@ __global__ void __launch_bounds__(SortPolicy::kThreads, SortPolicy::kBlocksPerSm
     sort_rows(const __grid_constant__ Job job, OnlyIf only_if,
               const __grid_constant__ Sorting<Row> sorting) {
   if (only_if.is_already_done()) return;
-  // The sort narrows the gather's entries, so later kernels could take a bad entry for a row.
+  // The sort narrows the gather's entries to Row, which could turn a bad entry into a valid one.
   if (job.values.gather) check_gather(job);
   Ticket ticket(sorting.tickets);
-  ticket.run_phase(0, [&](int tile) { sorting.count(job, tile); });
-  ticket.run_phase(1, [&](int tile) { sorting.add_counts(job, tile); });
-  ticket.run_phase(2, [&](int tile) { sorting.scan_counts(job, tile); });
-  ticket.run_phase(3, [&](int tile) { sorting.place_rows(job, tile); });
+  ticket.run_phase(0, [&](int chunk) { sorting.count(job, chunk); });
+  ticket.run_phase(1, [&](int chunk) { sorting.add_counts(job, chunk); });
+  ticket.run_phase(2, [&](int chunk) { sorting.scan_counts(job, chunk); });
+  ticket.run_phase(3, [&](int chunk) { sorting.place_rows(job, chunk); });
   if (sorting.keeps_both())
-    ticket.run_phase(4, [&](int tile) { sorting.fetch_sources(job, tile); });
+    ticket.run_phase(4, [&](int chunk) { sorting.fetch_sources(job, chunk); });
 }
 
 __global__ void count_many_groups(Groups index, int64_t* sizes) {
@@ -168,19 +168,20 @@ __global__ void count_many_groups(Groups index, int64_t* sizes) {
                 [&](const auto& rows) { count_rows(sizes, groups_of<int64_t>(index, rows)); });
 }
 
-// A block reads fewer than 2^32 rows, as the grid fills the device.
+// 32-bit counts suffice: the grid fills the card, so a block reads fewer than 2^32 rows.
 __global__ void count_few_groups(Groups index, int64_t* sizes) {
-  auto* own = dynamic_shared<unsigned>();
-  for (int group = thread_in_block(); group < index.groups; group += kSimpleThreads) own[group] = 0;
+  auto* block_sizes = dynamic_shared<unsigned>();
+  for (int group = thread_in_block(); group < index.groups; group += kSimpleThreads)
+    block_sizes[group] = 0;
   __syncthreads();
   for_each_step(blockIdx.x, index.rows, [&](const auto& rows) {
     for (const int group : groups_of<int>(index, rows).element) {
-      if (group >= 0) atomicAdd(own + group, 1U);
+      if (group >= 0) atomicAdd(block_sizes + group, 1U);
     }
   });
   __syncthreads();
   for (int group = thread_in_block(); group < index.groups; group += kSimpleThreads) {
-    if (own[group] != 0) atomic_add(sizes + group, int64_t{own[group]});
+    if (block_sizes[group] != 0) atomic_add(sizes + group, int64_t{block_sizes[group]});
   }
 }
 
@@ -202,7 +203,7 @@ Job sorted_by_group(Context& context, const Job& job, OnlyIf only_if, int* is_cr
                                SortPolicy::kBlocksPerSm * context.multiprocessors());
     const bool needs_numbers = job.weights || job.ties || job.arg_extremes;
     const bool keeps_both = job.values.gather && needs_numbers;
-    // One allocation and one clearing, as each costs the host time.
+    // The arrays share one allocation and one memset, as each such call costs the host time.
     constexpr int64_t kCounterRows = sizeof(TicketCounter) / sizeof(Row);
     const int64_t cleared = kCounterRows + job.groups + 1;
     Row* memory = context.scratch<Row>(cleared + blocks + 2 * job.rows);
@@ -212,7 +213,7 @@ Job sorted_by_group(Context& context, const Job& job, OnlyIf only_if, int* is_cr
     sorting.totals = sorting.offsets + job.groups + 1;
     sorting.ranks = sorting.totals + blocks;
     sorting.order = sorting.ranks + job.rows;
-    // The ranks are of no more use by then.
+    // The last phase no longer needs the ranks, so the sources can overwrite them.
     sorting.sources = keeps_both ? sorting.ranks : sorting.order;
     launch(context, sort_rows<Row>, {blocks, SortPolicy::kThreads}, job, only_if, sorting);
     Job segments = job.sorted(sorting.offsets, job.rows, sorting.order, sorting.sources);

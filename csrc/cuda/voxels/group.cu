@@ -1,8 +1,8 @@
-// Rows by group and then by number, through CUB's radix sort.
+// Orders the rows of an index by group and then by row number, with CUB's radix sort.
 #include <cub/device/device_radix_sort.cuh>
 
 #include "cuda/device/index_checks.cuh"
-#include "cuda/voxels/radix_sort.cuh"
+#include "cuda/voxels/voxel_steps.cuh"
 
 namespace reduce::cuda {
 
@@ -24,7 +24,7 @@ template void sort_stably(Context&, cub::DoubleBuffer<uint64_t>&, cub::DoubleBuf
 
 namespace {
 
-// Rows of no group get the key after the last group's.
+// A row that the index leaves out gets the key after the last group's, and so sorts last.
 template <class Key, class Row>
 __global__ void make_group_keys(Groups index, Key* keys, Row* rows) {
   const int64_t row = thread_in_grid();

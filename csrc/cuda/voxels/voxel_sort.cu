@@ -1,11 +1,11 @@
-// A small cloud from its bounding box to its numbered voxels in the phases of one launch, since
-// launches and waits would be most of its time. A tile is VoxelPolicy::kSortRows consecutive
-// places.
+// Finds a small cloud's bounding box, sorts its rows and numbers its voxels in the phases of one
+// launch, since separate launches and waits would be most of its time. A place is a position in the
+// order being sorted, and a chunk is VoxelPolicy::kSortRows consecutive places.
 //
-// An item is a key with its row's number below it, as scattered writes are most of a pass.
-// The sort takes 8 bits of the keys at a time, lowest first. A row's new place counts the rows with
-// a lower digit, then those with its own in earlier tiles, in earlier warps of its tile, and
-// earlier in its warp. So it is stable, and rows end up by voxel and then by number.
+// An item is one word with a key above its row's number, as scattered writes take most of the time.
+// The radix sort takes 8-bit digits, lowest first. An item's new place is the number of items with
+// a lower digit, plus those with the same digit in earlier chunks, in earlier warps of its chunk,
+// and earlier in its warp. So the sort is stable, and orders by voxel and then by row.
 #include <cub/block/block_scan.cuh>
 
 #include "cuda/device/phases.cuh"
@@ -24,20 +24,20 @@ using Scan = cub::BlockScan<int, VoxelPolicy::kSortThreads, cub::BLOCK_SCAN_WARP
 struct Workspace {
   TicketCounter* tickets;
   SmallSort::Outcome* outcome;
-  BoundingBox* boxes;  // for each tile
+  BoundingBox* boxes;  // for each chunk
   uint64_t* items;
-  uint64_t* staged;  // each tile's items in the order of one digit, and in the end the sorted keys
+  uint64_t* staged;  // each chunk's items sorted by one digit, and in the end the sorted keys
   int* rows;
-  int* started;
-  int* counts;  // for each tile and digit
-  int* starts;  // for each tile and digit: where its items begin in the staged tile
+  int* started;  // as in SmallSort
+  int* counts;   // for each chunk and digit
+  int* starts;   // for each chunk and digit: where its items begin in the staged chunk
   int size;
   int row_bits;
 };
 
-// A warp's places follow each other, and a thread's i-th ones follow its earlier ones.
-REDUCE_DEVICE int place_of(int tile, int i) {
-  const int warp = tile * kWarps + thread_in_block() / kWarp;
+// Each warp has kRows * kWarp consecutive places, in the order of `i` and then of the lanes.
+REDUCE_DEVICE int place_of(int chunk, int i) {
+  const int warp = chunk * kWarps + thread_in_block() / kWarp;
   return (warp * kRows + i) * kWarp + lane_in_warp();
 }
 
@@ -45,28 +45,30 @@ REDUCE_DEVICE int digit_in(uint64_t item, int shift) {
   return static_cast<int>(item >> shift) & (kDigits - 1);
 }
 
-REDUCE_DEVICE void bound_tile(const VoxelGrid& grid, const Workspace& space, int tile) {
-  BoundingBox own;
+REDUCE_DEVICE void bound_chunk(const VoxelGrid& grid, const Workspace& space, int chunk) {
+  BoundingBox box;
   with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
-    add_to_box<kRows>(fixed, own, [&](int i) { return place_of(tile, i); });
+    add_to_box<kRows>(fixed, box, [&](int i) { return place_of(chunk, i); });
   });
-  merge_in_block(own);
-  if (threadIdx.x == 0) space.boxes[tile] = own;
+  merge_in_block(box);
+  if (threadIdx.x == 0) space.boxes[chunk] = box;
 }
 
-// Whether the cells fit an item, with `word` as their key. If not, the host sorts or says why not.
-REDUCE_DEVICE bool merge_tile_boxes(const VoxelGrid& grid, const Workspace& space, BoundingBox& box,
-                                    KeyWord& word) {
+// Sets the cloud's `box` and `word`, and returns whether a key and a row number fit one item. If
+// not, the host sorts with CUB or reports the error.
+REDUCE_DEVICE bool merge_chunk_boxes(const VoxelGrid& grid, const Workspace& space,
+                                     BoundingBox& box, KeyWord& word) {
   bool fits = false;
   if (thread_in_block() < kWarp) {
-    BoundingBox own;
+    BoundingBox merged;
 #pragma unroll 2
-    for (unsigned tile = threadIdx.x; tile < gridDim.x; tile += kWarp) own.merge(space.boxes[tile]);
-    ThreadGroup{kWarpLog2}.merge(own);
+    for (unsigned chunk = threadIdx.x; chunk < gridDim.x; chunk += kWarp)
+      merged.merge(space.boxes[chunk]);
+    ThreadGroup{kWarpLog2}.merge(merged);
     if (threadIdx.x == 0) {
-      box = own;
+      box = merged;
       box.read_origin(grid);
-      fits = own.kept > 0 && box.is_in_range(grid);
+      fits = merged.kept > 0 && box.is_in_range(grid);
       if (fits) word.start_at(grid, box, 0);
       fits = fits && word.end_column == grid.columns() && word.key_bits() + space.row_bits <= 64;
     }
@@ -74,28 +76,28 @@ REDUCE_DEVICE bool merge_tile_boxes(const VoxelGrid& grid, const Workspace& spac
   return __syncthreads_or(fits) != 0;
 }
 
-// The first pass makes the items from the points. Places past the last repeat it.
+// The first pass makes the items from the points. Places past the last repeat the last item.
 REDUCE_DEVICE void read_items(const VoxelGrid& grid, const KeyWord& word, const Workspace& space,
-                              int tile, bool is_first_pass, uint64_t (&item)[kRows]) {
-  const auto own_place = [&](int i) { return min(place_of(tile, i), space.size - 1); };
+                              int chunk, bool is_first_pass, uint64_t (&item)[kRows]) {
+  const auto clamped_place = [&](int i) { return min(place_of(chunk, i), space.size - 1); };
   if (!is_first_pass) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) item[i] = space.items[own_place(i)];
+    for (int i = 0; i < kRows; ++i) item[i] = space.items[clamped_place(i)];
     return;
   }
   with_fixed_shape(grid, [&](const VoxelGrid& fixed) {
     VoxelPoint point[kRows];
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) point[i] = fixed.point(own_place(i));
+    for (int i = 0; i < kRows; ++i) point[i] = fixed.point(clamped_place(i));
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
-      item[i] = word.key(fixed, point[i]) << space.row_bits | own_place(i);
+      item[i] = word.key(fixed, point[i]) << space.row_bits | clamped_place(i);
   });
 }
 
-// Sorts one tile by the digit at `shift`, so that items with one digit are then written together.
-REDUCE_DEVICE void stage_tile(const Workspace& space, int tile, int shift,
-                              const uint64_t (&item)[kRows], Scan::TempStorage& scanning) {
+// Sorts one chunk by the digit at `shift`, so that place_chunk() writes runs of adjacent items.
+REDUCE_DEVICE void stage_chunk(const Workspace& space, int chunk, int shift,
+                               const uint64_t (&item)[kRows], Scan::TempStorage& scanning) {
   __shared__ int before[kWarps][kDigits];
   const int warp = thread_in_block() / kWarp;
   for (int digit = lane_in_warp(); digit < kDigits; digit += kWarp) before[warp][digit] = 0;
@@ -103,7 +105,7 @@ REDUCE_DEVICE void stage_tile(const Workspace& space, int tile, int shift,
   int rank[kRows];
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
-    const bool is_present = place_of(tile, i) < space.size;
+    const bool is_present = place_of(chunk, i) < space.size;
     const unsigned peers = __match_any_sync(kWholeWarp, is_present ? digit_of(i) : -1);
     const int earlier = __popc(peers & ((1U << lane_in_warp()) - 1));
     __syncwarp();
@@ -113,67 +115,67 @@ REDUCE_DEVICE void stage_tile(const Workspace& space, int tile, int shift,
   }
   __syncthreads();
   const int digit = thread_in_block();
-  int in_tile = 0;
+  int in_chunk = 0;
   if (digit < kDigits) {
-    for (auto& own : before) in_tile += std::exchange(own[digit], in_tile);
-    space.counts[tile * kDigits + digit] = in_tile;
+    for (auto& of_warp : before) in_chunk += std::exchange(of_warp[digit], in_chunk);
+    space.counts[chunk * kDigits + digit] = in_chunk;
   }
   __shared__ int starts[kDigits];
   __shared__ uint64_t sorted[VoxelPolicy::kSortRows];
-  int tile_size = 0;
-  Scan(scanning).ExclusiveSum(in_tile, in_tile, tile_size);
-  if (digit < kDigits) space.starts[tile * kDigits + digit] = starts[digit] = in_tile;
+  int chunk_size = 0;
+  Scan(scanning).ExclusiveSum(in_chunk, in_chunk, chunk_size);
+  if (digit < kDigits) space.starts[chunk * kDigits + digit] = starts[digit] = in_chunk;
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
-    if (place_of(tile, i) < space.size)
+    if (place_of(chunk, i) < space.size)
       sorted[starts[digit_of(i)] + before[warp][digit_of(i)] + rank[i]] = item[i];
   }
   __syncthreads();
-  for (int place = thread_in_block(); place < tile_size; place += VoxelPolicy::kSortThreads)
-    space.staged[tile * VoxelPolicy::kSortRows + place] = sorted[place];
+  for (int place = thread_in_block(); place < chunk_size; place += VoxelPolicy::kSortThreads)
+    space.staged[chunk * VoxelPolicy::kSortRows + place] = sorted[place];
 }
 
-// Moves a staged tile's items to their places among all.
-REDUCE_DEVICE void place_tile(const Workspace& space, int tile, int shift,
-                              Scan::TempStorage& scanning) {
+// Moves a staged chunk's items to their places in the whole cloud.
+REDUCE_DEVICE void place_chunk(const Workspace& space, int chunk, int shift,
+                               Scan::TempStorage& scanning) {
   uint64_t item[kRows];
 #pragma unroll
-  for (int i = 0; i < kRows; ++i) item[i] = space.staged[min(place_of(tile, i), space.size - 1)];
-  // Neighbouring threads share a digit, and take every other tile.
+  for (int i = 0; i < kRows; ++i) item[i] = space.staged[min(place_of(chunk, i), space.size - 1)];
+  // Two neighbouring threads share a digit, and each adds up its counts in every other chunk.
   const int digit = thread_in_block() / 2;
-  const int start = tile * VoxelPolicy::kSortRows + space.starts[tile * kDigits + digit];
-  const auto tiles = static_cast<int>(gridDim.x);
+  const int start = chunk * VoxelPolicy::kSortRows + space.starts[chunk * kDigits + digit];
+  const auto chunks = static_cast<int>(gridDim.x);
   int total = 0;
-  int in_earlier_tiles = 0;
+  int in_earlier_chunks = 0;
 #pragma unroll 1
-  for (int first = thread_in_block() % 2; first < tiles; first += 2 * kWarp) {
+  for (int first = thread_in_block() % 2; first < chunks; first += 2 * kWarp) {
     int count[kWarp];
 #pragma unroll
     for (int i = 0; i < kWarp; ++i)
-      count[i] = first + 2 * i < tiles ? space.counts[(first + 2 * i) * kDigits + digit] : 0;
+      count[i] = first + 2 * i < chunks ? space.counts[(first + 2 * i) * kDigits + digit] : 0;
 #pragma unroll
     for (int i = 0; i < kWarp; ++i) {
       total += count[i];
-      in_earlier_tiles += first + 2 * i < tile ? count[i] : 0;
+      in_earlier_chunks += first + 2 * i < chunk ? count[i] : 0;
     }
   }
-  in_earlier_tiles += __shfl_xor_sync(kWholeWarp, in_earlier_tiles, 1);
+  in_earlier_chunks += __shfl_xor_sync(kWholeWarp, in_earlier_chunks, 1);
   Scan(scanning).ExclusiveSum(total, total);
   __shared__ int moves[kDigits];
-  if (threadIdx.x % 2 == 0) moves[digit] = total + in_earlier_tiles - start;
+  if (threadIdx.x % 2 == 0) moves[digit] = total + in_earlier_chunks - start;
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
-    const int place = place_of(tile, i);
+    const int place = place_of(chunk, i);
     if (place < space.size) space.items[place + moves[digit_in(item[i], shift)]] = item[i];
   }
 }
 
-// Takes the sorted items apart, and counts the tile's voxels that start at or before each place.
-REDUCE_DEVICE void number_in_tile(const Workspace& space, int tile, int kept,
-                                  Scan::TempStorage& scanning) {
-  const int first = tile * VoxelPolicy::kSortRows + thread_in_block() * kRows;
+// Splits items into keys and rows, and counts the voxels that start in the chunk up to each place.
+REDUCE_DEVICE void number_in_chunk(const Workspace& space, int chunk, int kept,
+                                   Scan::TempStorage& scanning) {
+  const int first = chunk * VoxelPolicy::kSortRows + thread_in_block() * kRows;
   uint64_t item[kRows + 1];
 #pragma unroll
   for (int i = 0; i <= kRows; ++i)
@@ -188,34 +190,34 @@ REDUCE_DEVICE void number_in_tile(const Workspace& space, int tile, int kept,
     space.staged[place] = key;
     space.rows[place] = static_cast<int>(item[i + 1] - (key << space.row_bits));
   }
-  int in_tile = 0;
-  Scan(scanning).InclusiveSum(started, started, in_tile);
-  if (threadIdx.x == 0) space.counts[tile] = in_tile;
+  int in_chunk = 0;
+  Scan(scanning).InclusiveSum(started, started, in_chunk);
+  if (threadIdx.x == 0) space.counts[chunk] = in_chunk;
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     if (first + i < kept) space.started[first + i] = started[i];
   }
 }
 
-// Adds the voxels of earlier tiles to those numbers. The last tile reports them all.
-REDUCE_DEVICE void number_in_cloud(const Workspace& space, int tile, const BoundingBox& box,
+// Adds the voxels of earlier chunks to `started`. The last chunk reports the number of voxels.
+REDUCE_DEVICE void number_in_cloud(const Workspace& space, int chunk, const BoundingBox& box,
                                    Scan::TempStorage& scanning) {
   const auto kept = static_cast<int>(box.kept);
   int started[kRows];
 #pragma unroll
   for (int i = 0; i < kRows; ++i)
-    started[i] = place_of(tile, i) < kept ? space.started[place_of(tile, i)] : 0;
-  int part = 0;
-  for (int other = thread_in_block(); other < tile; other += VoxelPolicy::kSortThreads)
-    part += space.counts[other];
+    started[i] = place_of(chunk, i) < kept ? space.started[place_of(chunk, i)] : 0;
+  int thread_sum = 0;
+  for (int other = thread_in_block(); other < chunk; other += VoxelPolicy::kSortThreads)
+    thread_sum += space.counts[other];
   int earlier = 0;
-  Scan(scanning).ExclusiveSum(part, part, earlier);
+  Scan(scanning).ExclusiveSum(thread_sum, thread_sum, earlier);
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
-    if (place_of(tile, i) < kept) space.started[place_of(tile, i)] = earlier + started[i];
+    if (place_of(chunk, i) < kept) space.started[place_of(chunk, i)] = earlier + started[i];
   }
-  if (tile + 1 == gridDim.x && threadIdx.x == 0)
-    *space.outcome = {box, earlier + space.counts[tile]};
+  if (chunk + 1 == gridDim.x && threadIdx.x == 0)
+    *space.outcome = {box, earlier + space.counts[chunk]};
 }
 
 __global__ void __launch_bounds__(VoxelPolicy::kSortThreads)
@@ -228,51 +230,51 @@ __global__ void __launch_bounds__(VoxelPolicy::kSortThreads)
   auto& word = *reinterpret_cast<KeyWord*>(word_storage);
   Ticket ticket(space.tickets);
   int phase = 0;
-  ticket.run_phase(phase++, [&](int tile) { bound_tile(grid, space, tile); });
+  ticket.run_phase(phase++, [&](int chunk) { bound_chunk(grid, space, chunk); });
   // Every block merges the boxes for itself, and so all agree on the phases that follow.
   ticket.wait_for(phase);
-  if (!merge_tile_boxes(grid, space, box, word)) {
+  if (!merge_chunk_boxes(grid, space, box, word)) {
     if (thread_in_grid() == 0) *space.outcome = {box, 0};
     return;
   }
   for (int bit = 0; bit < word.key_bits(); bit += kDigitBits) {
     const int shift = space.row_bits + bit;
-    ticket.run_phase(phase++, [&](int tile) {
+    ticket.run_phase(phase++, [&](int chunk) {
       uint64_t item[kRows];
-      read_items(grid, word, space, tile, /*is_first_pass=*/bit == 0, item);
-      stage_tile(space, tile, shift, item, scanning);
+      read_items(grid, word, space, chunk, /*is_first_pass=*/bit == 0, item);
+      stage_chunk(space, chunk, shift, item, scanning);
     });
-    ticket.run_phase(phase++, [&](int tile) { place_tile(space, tile, shift, scanning); });
+    ticket.run_phase(phase++, [&](int chunk) { place_chunk(space, chunk, shift, scanning); });
   }
-  ticket.run_phase(phase++, [&](int tile) {
-    number_in_tile(space, tile, static_cast<int>(box.kept), scanning);
+  ticket.run_phase(phase++, [&](int chunk) {
+    number_in_chunk(space, chunk, static_cast<int>(box.kept), scanning);
   });
-  ticket.run_phase(phase, [&](int tile) { number_in_cloud(space, tile, box, scanning); });
+  ticket.run_phase(phase, [&](int chunk) { number_in_cloud(space, chunk, box, scanning); });
 }
 
 }  // namespace
 
 SmallSort sort_small_cloud(Context& context, const VoxelGrid& grid) {
-  const int64_t tiles = ceil_div(grid.rows, VoxelPolicy::kSortRows);
-  // One allocation, as each costs the host time.
+  const int64_t chunks = ceil_div(grid.rows, VoxelPolicy::kSortRows);
+  // The arrays share one allocation, as each allocation costs the host time.
   const size_t bytes = sizeof(TicketCounter) + sizeof(SmallSort::Outcome) +
-                       tiles * (sizeof(BoundingBox) + 2 * kDigits * sizeof(int)) +
+                       chunks * (sizeof(BoundingBox) + 2 * kDigits * sizeof(int)) +
                        grid.rows * (2 * sizeof(uint64_t) + 2 * sizeof(int));
   Workspace space{
       reinterpret_cast<TicketCounter*>(context.scratch<char>(static_cast<int64_t>(bytes)))};
   space.outcome = reinterpret_cast<SmallSort::Outcome*>(space.tickets + 1);
   space.boxes = reinterpret_cast<BoundingBox*>(space.outcome + 1);
-  space.items = reinterpret_cast<uint64_t*>(space.boxes + tiles);
+  space.items = reinterpret_cast<uint64_t*>(space.boxes + chunks);
   space.staged = space.items + grid.rows;
   space.rows = reinterpret_cast<int*>(space.staged + grid.rows);
   space.started = space.rows + grid.rows;
   space.counts = space.started + grid.rows;
-  space.starts = space.counts + tiles * kDigits;
+  space.starts = space.counts + chunks * kDigits;
   space.size = static_cast<int>(grid.rows);
   space.row_bits = bit_width(grid.rows);
   clear(context, space.tickets, sizeof(TicketCounter));
   launch(context, bound_and_sort,
-         {tiles, VoxelPolicy::kSortThreads, box_merging_bytes(VoxelPolicy::kSortThreads)}, grid,
+         {chunks, VoxelPolicy::kSortThreads, box_merging_bytes(VoxelPolicy::kSortThreads)}, grid,
          space);
   return {read_back(context, space.outcome), space.staged, space.rows, space.started};
 }

@@ -1,9 +1,25 @@
-// What the voxel kernels for small and large clouds share.
+// What the kernels that sort rows, by voxel or by group, have in common.
 #pragma once
+
+#include <cub/util_type.cuh>
 
 #include "cuda/device/thread_group.cuh"
 
 namespace reduce::cuda {
+
+// CUB's calls first report the scratch they need, and run when given it.
+template <class Call>
+void run_cub(Context& context, const Call& call) {
+  size_t bytes = 0;
+  check(call(nullptr, bytes));
+  check(call(context.scratch<char>(static_cast<int64_t>(bytes)), bytes));
+}
+
+// Sorts by the lowest `bits` of the keys. CUB's sort is slow to compile, so only group.cu defines
+// this, for the types that with_sort_types() gives.
+template <class Key, class Row>
+void sort_stably(Context& context, cub::DoubleBuffer<Key>& keys, cub::DoubleBuffer<Row>& rows,
+                 int64_t count, int bits);
 
 template <class T>
 T read_back(const Context& context, const T* on_device) {
@@ -13,7 +29,7 @@ T read_back(const Context& context, const T* on_device) {
   return value;
 }
 
-// Adds the rows `row_of(i)` that the grid has. Their loads go out together.
+// Adds each row `row_of(i)` that is not past the last. All the loads are in flight together.
 template <int kRows, class RowOf>
 REDUCE_DEVICE void add_to_box(const VoxelGrid& grid, BoundingBox& box, const RowOf& row_of) {
   VoxelPoint point[kRows];
@@ -25,7 +41,7 @@ REDUCE_DEVICE void add_to_box(const VoxelGrid& grid, BoundingBox& box, const Row
   }
 }
 
-// Leaves the first thread with the bounding box of the block, which needs box_merging_bytes().
+// Gives thread 0 the block's bounding box. The launch needs box_merging_bytes() of shared memory.
 REDUCE_DEVICE void merge_in_block(BoundingBox& box) {
   ThreadGroup{bit_width(blockDim.x) - 1}.merge(box);
 }

@@ -4,7 +4,7 @@
 namespace reduce::cuda {
 namespace {
 
-// A thread takes this many adjacent columns of an item, which is all of a bare point's.
+// A thread takes this many adjacent columns of an item, which covers a point with no features.
 constexpr int64_t kColumnsPerThread = 4;
 
 template <class Step>
