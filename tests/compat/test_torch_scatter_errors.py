@@ -82,7 +82,7 @@ ASSERTING_CALLS = [
     "ts.gather_coo(ones(2), tensor([0, -1]))",
     "ts.scatter(ones(2, 2), tensor([[0, 2], [0, 1]]), dim_size=2)",
     "ts.segment_csr(ones(2, 2), tensor([[0, 3], [1, 2]]))",
-    # These take the sort route, the scatter digits route, and the sort inside a softmax.
+    # These take the sort route, the atomic scatter route, and the sort inside a softmax.
     "ts.scatter(ones(2), tensor([0, -1]), dim_size=9999)",
     "ts.scatter(ones(2**17), tensor([0] * (2**17 - 1) + [-1]), dim_size=9999)",
     "ts.scatter_softmax(ones(2**19), tensor([0] * (2**19 - 1) + [-1]), dim_size=2)",

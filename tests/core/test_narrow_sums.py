@@ -135,10 +135,10 @@ def test_long_weighted_means_of_any_width(columns, device):
     )
 
 
-def test_products_at_the_top_of_their_window_do_not_overflow_it(cuda):
+def test_products_at_the_top_of_their_fixed_point_range_do_not_overflow_it(cuda):
     """With this many groups, each gets one block.
 
-    A group's first rows place the window, and its other rows fill the window.
+    A group's first rows place the fixed-point accumulator, and its other rows fill it.
     """
     groups, rows, largest = 2000, 2**21, 2.0**20 - 2.0**-4
     x = torch.full((rows, 1), largest, device=cuda)

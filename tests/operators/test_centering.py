@@ -43,7 +43,7 @@ def test_many_small_clouds(dtype, kind, device):
     "shape",
     [(3, 1024, 3), (16_384, 3), (16_385, 3), (2, 35_000, 2), (5, 300, 16), (5, 300, 17), (3, 7000)],
 )
-def test_both_sides_of_what_a_team_takes(shape, device, threads):
+def test_both_sides_of_what_the_center_route_takes(shape, device, threads):
     threads(3)
     points, mask = torch.randn(shape) * 3 + 50, torch.rand(shape[:-1]) < 0.9
     for choice in ({}, {"mask": mask}):

@@ -58,9 +58,9 @@ def test_right_values(device):
     assert_same_bits(tr.mean(x), tr.mean(x, dim=0))
 
 
-# These cover each way to read along axes: packs of rows with and without leftover values at their
-# edges, packs of outputs, and single values. They also cover each number of threads that can share
-# a unit: one lane, a warp, several warps, and several blocks.
+# These cover each N-d loader: vectors of rows with and without leftover values at their edges,
+# vectors of outputs, and single values. They also cover each number of threads that can share a
+# tile: one lane, a warp, several warps, and several blocks.
 LAYOUTS = [
     ((300, 8), (1,)),
     ((9, 1003), (1,)),

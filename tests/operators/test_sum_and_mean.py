@@ -67,8 +67,8 @@ def test_runs_that_fill_every_carry_budget(dtype, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_runs_that_fill_a_slice_of_the_window(dtype, cuda):
-    """One of the values has low bits just under half of the step that the first slice rounds to."""
+def test_runs_that_fill_a_bin_of_the_fixed_point_accumulator(dtype, cuda):
+    """One of the values has low bits just under half of the step that the first bin rounds to."""
     last_bit = 2.0 ** (1 - oracle.FORMATS[dtype][0])
     for low_bits in range(2, 16):
         value = 1 + (2**low_bits - 1) * last_bit
@@ -78,7 +78,7 @@ def test_runs_that_fill_a_slice_of_the_window(dtype, cuda):
 
 @pytest.mark.parametrize("dtype", FLOATS[1:])
 @pytest.mark.parametrize("columns", [1, 60])
-def test_long_runs_that_no_window_holds(dtype, columns, device):
+def test_long_runs_that_no_fixed_point_accumulator_holds(dtype, columns, device):
     """Large values that cancel send every small value to the superaccumulator."""
     small = (2 - 2.0 ** (1 - oracle.FORMATS[dtype][0])) * 2.0**-100
     pattern = torch.tensor([2.0**100, -(2.0**100), *[small] * 5], dtype=dtype, device=device)

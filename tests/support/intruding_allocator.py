@@ -1,4 +1,4 @@
-"""Checks overlapping launches with an allocator that acts as a hostile thread on the same stream.
+"""Checks dependent launches with an allocator that acts as a hostile thread on the same stream.
 
 Before each allocation of a call, the allocator launches a slow sum of the very memory that it is
 about to hand out, and then frees that memory. Real allocators may do this, as they reuse memory in
@@ -50,7 +50,7 @@ class Allocator:
 
 
 def calls():
-    """Yields a function and its arguments for each route that has an overlapping launch."""
+    """Yields a function and its arguments for each route that has a dependent launch."""
     x, wide = torch.randn(200_000, 3), torch.randn(20_000, 40)
     few, many = torch.tensor([0, 5, 16_384, 200_000]), torch.tensor([*range(3000), 200_000])
     index = torch.randint(5000, (len(x),))
