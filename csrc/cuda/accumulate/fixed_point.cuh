@@ -1,28 +1,33 @@
-// The thread stage of long groups: what a thread keeps in registers between visits to its bins.
+// The fixed-point accumulator in which a thread adds terms exactly, in its registers.
 #pragma once
 
 #include "cuda/device/launch.cuh"
 
 namespace reduce::cuda {
 
-// An exact sum in the terms' own precision. Adding the splitter 1.5 * 2^e to a term under
-// 2^(e-1) rounds it to a multiple of the splitter's last bit. That multiple is the difference of
-// two bit patterns, so it is added as an integer, and the rest of the term is exact and goes on
-// to the next slice. What no slice takes goes straight to the bin.
+// Keeps `kSums` exact sums, each in `kBins` integers called bins, with only `Real` arithmetic.
+//
+// Each bin has a splitter 1.5 * 2^e, and e falls by kBinBits from one bin to the next. If |term| is
+// at most 2^(e-1), adding the splitter rounds it to a multiple of the splitter's ulp. The number of
+// those ulps is the difference of two bit patterns, so the bin adds it as an integer. The remainder
+// of the term is exact and at most half an ulp, which is small enough for the next bin.
+//
+// What the last bin leaves is spilled into the sink, which has a superaccumulator for each sum.
+// `sink.accumulators()` gives those, Sink::Ops adds to them, and count_additions() lets the sink
+// carry in time. The bins are flushed into the sink too, when they are full or their range moves.
 template <class Real, int kBins, int kRows, int kSums>
 class FixedPointSum {
  public:
-  // `sink.accumulators()` gives the thread's bin for each slot.
+  // Adds the terms of one step, and overwrites them.
   template <class Loaded, class Sink>
   REDUCE_DEVICE void add(Loaded& loaded, Sink& sink) {
     const Real size = size_of_terms(loaded);
-    // While the window is not placed, or is being passed over, no size is under its ceiling.
+    // The ceiling is 0 until the bins have a range, and while they are being skipped.
     const bool ready = size < ceiling_ && steps_left_ != 0;
     if (__builtin_expect(ready, 1) || make_room(loaded, size, sink)) {
       --steps_left_;
       if (__builtin_expect(!add_to_bins(loaded), 1)) return;
-      // With many bins, a remainder is most often one tiny term, and the other terms can be
-      // skipped.
+      // With many bins, most often only one tiny term has a remainder, so the zeros are skipped.
       if constexpr (kBins == FixedPointPolicy::kManyBins) {
         if (spill</*kSkipsZeros=*/true>(loaded, sink) >= FixedPointPolicy::kMinMisfits)
           note_misfit();
@@ -38,15 +43,15 @@ class FixedPointSum {
     if (top_ == 0) return;
     const auto accumulators = sink.accumulators();
 #pragma unroll
-    for (int s = 0; s < kBins; ++s) {
-      // Most data fills only two slices.
-      if (s > 1 && __builtin_expect(are_empty_from(s), 1)) break;
-      const int exponent = field_of_splitter(s) - kFormat.bias() - kBinBits;
+    for (int bin = 0; bin < kBins; ++bin) {
+      // Most data fills only two bins.
+      if (bin > 1 && __builtin_expect(are_empty_from(bin), 1)) break;
+      const int exponent = field_of_splitter(bin) - kFormat.bias() - kBinBits;
 #pragma unroll
-      for (int slot = 0; slot < kSums; ++slot) {
-        Sink::Ops::add_scaled(accumulators[slot],
-                              Scaled<Integer>{static_cast<Integer>(bins_[slot][s]), exponent});
-        bins_[slot][s] = 0;
+      for (int sum = 0; sum < kSums; ++sum) {
+        Sink::Ops::add_scaled(accumulators[sum],
+                              Scaled<Integer>{static_cast<Integer>(bins_[sum][bin]), exponent});
+        bins_[sum][bin] = 0;
       }
     }
   }
@@ -56,36 +61,37 @@ class FixedPointSum {
   using Integer = std::make_signed_t<Bits>;
   static constexpr Format kFormat = format_of(kDTypeOf<Real>);
   static constexpr int kBinBits = kFormat.fraction_bits;
-  // A term adds at most 2^(kSliceBits - 1) to a slice, which so stays under half its range.
+  // A term adds at most 2^(kBinBits - 1) to a bin, so this many steps fill half its signed range.
   static constexpr int kStepBudget = (1 << (8 * sizeof(Bits) - 1 - kBinBits)) / kRows;
-  // The exponent field of the first splitter, so that no sum overflows.
+  // The limit on `top_` that keeps term + splitter finite, and the ceiling that goes with it.
   static constexpr int kHighestTop = kFormat.special_exponent() - 2;
   static constexpr Real kTooLarge = static_cast<Real>(sizeof(Real) == 4 ? 0x1p125 : 0x1p1021);
 
   template <class Loaded, class Visit>
   static REDUCE_DEVICE void for_each_term(Loaded& loaded, const Visit& visit) {
 #pragma unroll
-    for (int slot = 0; slot < kSums; ++slot) {
+    for (int sum = 0; sum < kSums; ++sum) {
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) visit(loaded.term[row][slot], slot);
+      for (int row = 0; row < kRows; ++row) visit(loaded.term[row][sum], sum);
     }
   }
 
   REDUCE_DEVICE bool are_empty_from(int first) const {
     Bits any = 0;
 #pragma unroll
-    for (int slot = 0; slot < kSums; ++slot) {
+    for (int sum = 0; sum < kSums; ++sum) {
 #pragma unroll
-      for (int s = first; s < kBins; ++s) any |= bins_[slot][s];
+      for (int bin = first; bin < kBins; ++bin) any |= bins_[sum][bin];
     }
     return any == 0;
   }
 
-  // The lowest normal splitter has the last bit of a subnormal, and so takes all that is left.
+  // The exponent field. At 1, the splitter's ulp is the least subnormal, so no remainder is left.
   REDUCE_DEVICE int field_of_splitter(int bin) const { return max(top_ - bin * kBinBits, 1); }
 
-  // Any higher top is right too. A warp waits for each of its threads that moves, which they often
-  // would on values whose sizes lie far apart. So there they all start well above their largest.
+  // A `top_` whose ceiling is above `size`. Any higher one is correct too. A warp waits whenever
+  // one of its threads moves its range, which is often if the magnitudes of the terms lie far
+  // apart. In that case, all threads start well above the largest term of the warp.
   static REDUCE_DEVICE int top_for(Real size) {
     int needed = static_cast<int>(std::bit_cast<Bits>(size) >> kBinBits) + 2;
 #if __CUDA_ARCH__ >= 800
@@ -99,16 +105,16 @@ class FixedPointSum {
     return min(needed + FixedPointPolicy::kHeadroom, kHighestTop);
   }
 
-  // At least every |term|, and unlike a maximum it keeps a NaN.
+  // An upper bound on every |term|. It is a sum, because a maximum would lose a NaN.
   template <class Loaded>
   static REDUCE_DEVICE Real size_of_terms(Loaded& loaded) {
     Real size[2] = {};
-    for_each_term(loaded, [&](Real& term, int slot) { size[slot % 2] += fabs(term); });
+    for_each_term(loaded, [&](Real& term, int sum) { size[sum % 2] += fabs(term); });
     return size[0] + size[1];
   }
 
-  // Takes out terms that are not finite, and moves the window if need be. False if the bundle must
-  // go straight to the bins.
+  // Hands terms that are not finite to the sink, and flushes the bins and moves their range if need
+  // be. Returns false if the step must skip the bins.
   template <class Loaded, class Sink>
   REDUCE_DEVICE bool make_room(Loaded& loaded, Real size, Sink& sink) {
     if (!is_finite(size)) {
@@ -125,7 +131,7 @@ class FixedPointSum {
     sink.template count_additions<kBins * kSums>();
     top_ = top_for(size);
     ceiling_ = std::bit_cast<Real>(static_cast<Bits>(top_ - 1) << kBinBits);
-    // The threads of a warp then come due together, whenever each last moved its window.
+    // Only a spent budget is renewed, so that all threads of a warp spend theirs in the same step.
     if (steps_left_ == 0) steps_left_ = kStepBudget;
     return true;
   }
@@ -134,19 +140,20 @@ class FixedPointSum {
   static REDUCE_DEVICE void take_specials(Loaded& loaded, Sink& sink) {
     const auto accumulators = sink.accumulators();
 #pragma unroll
-    for (int slot = 0; slot < kSums; ++slot) {
+    for (int sum = 0; sum < kSums; ++sum) {
       Real special = 0;
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
-        Real& term = loaded.term[row][slot];
+        Real& term = loaded.term[row][sum];
         special += is_finite(term) ? 0 : term;
         term = is_finite(term) ? term : 0;
       }
-      if (special != 0) Sink::Ops::add_special(accumulators[slot], special);
+      if (special != 0) Sink::Ops::add_special(accumulators[sum], special);
     }
   }
 
-  // Two steps in a row that the bins could not hold stand for data that spans too many binades.
+  // A misfit is a step that left remainders. Two in a row suggest that the data spans more binades
+  // than the bins do, so the next steps go directly to the sink.
   REDUCE_DEVICE void note_misfit() {
     if (last_misfit_ == steps_left_ + 1) {
       direct_steps_ = FixedPointPolicy::kDirectSteps;
@@ -160,42 +167,42 @@ class FixedPointSum {
   REDUCE_DEVICE int spill(Loaded& loaded, Sink& sink) {
     const auto accumulators = sink.accumulators();
     int added = 0;
-    for_each_term(loaded, [&](Real& term, int slot) {
+    for_each_term(loaded, [&](Real& term, int sum) {
       if (kSkipsZeros && term == 0) return;
-      Sink::Ops::add_scaled(accumulators[slot], decompose(term));
+      Sink::Ops::add_scaled(accumulators[sum], decompose(term));
       ++added;
     });
     sink.template count_additions<kRows * kSums>();
     return added;
   }
 
-  // Leaves the rest of each term in the bundle, and says whether any is not zero.
+  // Replaces each term with its remainder, and returns whether any remainder is not zero.
   template <class Loaded>
   REDUCE_DEVICE bool add_to_bins(Loaded& loaded) {
 #pragma unroll
-    for (int s = 0; s < kBins; ++s) {
+    for (int bin = 0; bin < kBins; ++bin) {
       const Bits splitter =
-          static_cast<Bits>(field_of_splitter(s)) << kBinBits | Bits{1} << (kBinBits - 1);
-      Bits rests = 0;
-      for_each_term(loaded, [&](Real& term, int slot) {
+          static_cast<Bits>(field_of_splitter(bin)) << kBinBits | Bits{1} << (kBinBits - 1);
+      Bits remainders = 0;
+      for_each_term(loaded, [&](Real& term, int sum) {
         const Real shifted = term + std::bit_cast<Real>(splitter);
-        bins_[slot][s] += std::bit_cast<Bits>(shifted);
+        bins_[sum][bin] += std::bit_cast<Bits>(shifted);
         term -= shifted - std::bit_cast<Real>(splitter);
-        rests |= std::bit_cast<Bits>(term);
+        remainders |= std::bit_cast<Bits>(term);
       });
 #pragma unroll
-      for (int slot = 0; slot < kSums; ++slot) bins_[slot][s] -= kRows * splitter;
-      if (s > 0 && __builtin_expect(rests << 1 == 0, 1)) return false;
+      for (int sum = 0; sum < kSums; ++sum) bins_[sum][bin] -= kRows * splitter;
+      if (bin > 0 && __builtin_expect(remainders << 1 == 0, 1)) return false;
     }
     return true;
   }
 
   Bits bins_[kSums][kBins] = {};
-  int top_ = 0;         // 0 until a bundle places the window
-  Real ceiling_ = 0;    // a bundle must be under it
-  int steps_left_ = 0;  // before the slices could overflow
-  int last_misfit_ = -1;
-  int direct_steps_ = 0;
+  int top_ = 0;           // the exponent field of the first splitter, or 0 before the first step
+  Real ceiling_ = 0;      // the bins take a step only if size_of_terms() is under this
+  int steps_left_ = 0;    // before the bins could overflow
+  int last_misfit_ = -1;  // `steps_left_` at the last misfit
+  int direct_steps_ = 0;  // that are still to skip the bins
 };
 
 }  // namespace reduce::cuda

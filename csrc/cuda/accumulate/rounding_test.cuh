@@ -1,5 +1,6 @@
-// From an interval to its result. Rounding never changes the order of two numbers, so bounds that
-// round alike decide it. If they round apart, the caller reads the rows again.
+// The rounding tests for enclosures of a sum. Rounding never reverses the order of two numbers, so
+// if both bounds round to the same result, the exact sum does too. Otherwise the result is
+// undecided, and the caller needs a more precise sum.
 #pragma once
 
 #include "cuda/accumulate/rounding_test_float32.cuh"
@@ -14,7 +15,7 @@ REDUCE_DEVICE Estimate estimate_of(const CompensatedSum<Real>& sum) {
   return is_nan(width) ? Estimate{0, 0, HUGE_VAL} : Estimate{sum.leading, sum.errors.high, width};
 }
 
-// Each try_round() gives the mean, or with no count the sum.
+// Each try_round() tests the mean if it takes a count, and otherwise the sum.
 
 // Narrow terms in float64.
 
@@ -28,17 +29,19 @@ REDUCE_DEVICE Rounded try_round(const Interval<double>& sum, DType dtype) {
   return {bits, sum.low == sum.high || bits == round_to(sum.low + 0.0, dtype)};
 }
 
-// The float64 mean of a sum that is exactly one float64. By SmallCount's proof, it may be rounded
-// again to a narrow type.
+// The correctly rounded float64 mean of a sum that is exactly one float64. By the proof at
+// SmallCount, it may be rounded again to a narrow type.
 //
-// A midpoint t between two float64 numbers has 54 bits and the sum has 53, so the sum lies at least
-// an ulp of t from t * count. With a count under 2^28, the exact quotient then lies at least 2^-82
-// of itself from t. So the close quotient, which is good to 100 bits, rounds as the exact one does.
+// 1. A midpoint t between two float64 numbers has 54 significant bits, so t * count has at least
+//    54, and is not the sum. Both are multiples of t's last bit, so they differ by at least that
+//    bit.
+// 2. The count is under 2^28, so the exact quotient differs from t by at least 2^-82 of itself.
+// 3. divide_closely() is good to 100 bits before it rounds, so it is on the same side of every t.
 REDUCE_DEVICE double mean_of_exact(const Interval<double>& sum, SmallCount count) {
   return count.divide_closely(sum.high + 0.0);
 }
 
-// A NaN counts as exact too.
+// Whether the interval is a single number. A NaN counts as exact too.
 REDUCE_DEVICE bool is_exact(const Interval<double>& sum) { return !(sum.low < sum.high); }
 
 // float64 terms.
@@ -48,12 +51,16 @@ inline __device__ __noinline__ Rounded try_round_rare_mean(CompensatedSum<double
   return try_round_mean(estimate_of(sum), count, dtype);
 }
 
-// The exact mean is rough + rest / count, for a rest between `low` and `high`. A unit is the last
-// place of `rough`. high / count is under 4 units, as `remainder` and `near.low` are each at most
-// about 2 * count units. Within 8 units, a tie lies a whole number of quarter units from `rough`.
-// That offset has at most 6 bits, so by SmallCount's proof the close quotient is below, on or
-// above it just as the true one is. A `low` further off rounds to another result, and decides
-// nothing. is_moderate() keeps these offsets from underflow.
+// The exact mean is rough + rest / count, for some rest between `low` and `high`. The test rounds
+// that expression for both bounds. Why divide_closely() is precise enough, in ulps of `rough`:
+//
+// 1. `remainder` and `near.low` are each at most about 2 * count ulps, so high / count is under 4.
+// 2. Within 8 ulps, each midpoint between float64 numbers lies a whole number of quarter ulps from
+//    `rough`. (Quarters occur in the binade below.) is_moderate() keeps such offsets from
+//    underflow.
+// 3. Such an offset has at most 6 bits. So, by the proof at SmallCount, divide_closely() is below,
+//    on or above it just as the exact quotient is, and adding `rough` rounds both alike.
+// 4. If low / count is beyond 8 ulps, it gives another result than `high`, and nothing is decided.
 REDUCE_DEVICE Rounded try_round(const CompensatedSum<double>& sum, SmallCount count, DType dtype) {
   if (!is_finite(sum.inward)) return {round_to(sum.inward, dtype), true};
   const Interval<double>& errors = sum.errors;
@@ -68,7 +75,7 @@ REDUCE_DEVICE Rounded try_round(const CompensatedSum<double>& sum, SmallCount co
   return {round_to(mean, dtype), low == high || mean == rough + count.divide_closely(low)};
 }
 
-// An overflow decides nothing, as it may have happened on the way.
+// An overflow decides nothing, as only an intermediate sum may have overflowed.
 REDUCE_DEVICE Rounded try_round(const CompensatedSum<double>& sum, DType dtype) {
   if (!is_finite(sum.inward)) return {round_to(sum.inward, dtype), true};
   const uint64_t bits = round_sum(sum.leading, sum.errors.high, dtype);
@@ -95,11 +102,11 @@ REDUCE_DEVICE Rounded try_round(const TwoWordSum& sum, SmallCount count, DType d
                                               : try_round_in_float64(sum, count.value(), dtype);
 }
 
-// Each try_store() stores what it decides, and says whether that is all.
+// Each try_store() stores the results that it decides, and returns whether it decided them all.
 
-// For a narrow mean with a precise result. The true mean lies between the two float64 neighbours of
-// the precise one. If those round to the same narrow number, that is the narrow mean, with no
-// second division. Zero has a NaN for its lower neighbour here, and so is left to the caller.
+// For a job that wants a narrow mean and a precise one. The exact mean lies between the two
+// neighbours of the float64 mean. If both round to the same narrow number, that is the narrow mean,
+// with no second division. The bit pattern below zero is a NaN, so a zero mean is left undecided.
 REDUCE_DEVICE bool try_store_both_means(const Job& job, Target target, Estimate sum) {
   const Interval<double> errors{add_down(sum.trailing, -2 * sum.error),
                                 add_up(sum.trailing, 2 * sum.error)};
@@ -125,7 +132,7 @@ __device__ REDUCE_LARGE bool try_store_estimate(const Job& job, Target target, E
   return (is_precise_mean && try_store_both_means(job, target, sum)) || try_store(job, target, sum);
 }
 
-// It may also store a guess.
+// Needs job.are_simple(). It stores even an undecided result, which the caller overwrites.
 template <class Sum>
 REDUCE_DEVICE bool try_store_simple(const Job& job, Target target, const Sum& sum) {
   const auto count = static_cast<int>(target.count);
@@ -150,8 +157,7 @@ inline __device__ __noinline__ bool try_store_rare_ratio(const Job& job, Target 
   return reduce::try_store(job, target, sum, weight);
 }
 
-// Sums in float32 words serve only short groups with narrow results, which are nearly always
-// simple.
+// Sums in float32 words serve only short groups with narrow results, so most jobs are simple.
 REDUCE_DEVICE bool try_store(const Job& job, Target target, const TwoWordSum& sum) {
   if (job.are_simple()) return try_store_simple(job, target, sum);
   return try_store_rare_sum(job, target, estimate_of(sum));
@@ -177,13 +183,13 @@ REDUCE_DEVICE bool try_store(const Job& job, Target target, const CompensatedSum
   return reduce::try_store(job, target, estimate_of(sum), estimate_of(weight));
 }
 
-// Encloses integer * unit, for a power of two at which that neither overflows nor underflows.
+// Encloses integer * unit, where `unit` is a power of two. That must not overflow or underflow.
 REDUCE_DEVICE Interval<double> interval_of_multiple(int64_t integer, double unit) {
   return {__ll2double_rd(integer) * unit, __ll2double_ru(integer) * unit};
 }
 
-// Encloses limbs whose weights are normal numbers, with room above. The highest limb comes first,
-// so limbs that cancel do so before any addition rounds.
+// Encloses the value of the limbs, whose weights must suit interval_of_multiple(). The highest limb
+// comes first, so that limbs which cancel do so before any addition rounds.
 REDUCE_DEVICE Interval<double> interval_of(SuperaccumulatorView limbs) {
   Interval<double> sum;
 #pragma unroll

@@ -1,4 +1,4 @@
-// The block stage: accumulators in shared memory, which any thread may add to.
+// Accumulators in shared memory, to which any thread of a block may add.
 #pragma once
 
 #include "cuda/device/launch.cuh"
@@ -7,7 +7,7 @@
 
 namespace reduce::cuda {
 
-// One copy of one accumulator. Word k is dynamic shared word offset + k * stride.
+// One replica of one accumulator. Its words lie `stride` apart in dynamic shared memory.
 struct SharedAccumulator {
   int offset;
   int stride;
@@ -18,13 +18,14 @@ struct SharedAccumulator {
   }
 };
 
-// How the words of a bin take a term. Zeros are the empty state of each. A bin has kWords, and
-// gives kMergedWords to the grid stage.
+// The operations on a shared accumulator, for each way to combine. An empty accumulator is all
+// zeros. It has kWords in shared memory, which become kMergedWords of int64 in a partial.
 template <Combine kHow, class Term>
 struct AccumulatorOps;
 
-// Only 32-bit shared atomics are native, so each limb is two 16-bit digits, a word for each. An
-// addition then needs no branch and no reply, and a word has room for kRoom of them.
+// A superaccumulator. Only 32-bit shared atomics are native, so each limb is two 16-bit digits,
+// with a 32-bit word for each. The spare bits let a word take kRoom additions between carries, so
+// an addition needs no branch, and does not wait for the result of its atomics.
 template <class Real>
 struct AccumulatorOps<Combine::kExactSum, Real> {
   using Word = int;
@@ -37,38 +38,39 @@ struct AccumulatorOps<Combine::kExactSum, Real> {
 
   // Changes each word at most once, by less than 2^16.
   template <class Integer>
-  static REDUCE_DEVICE void add_scaled(SharedAccumulator bin, Scaled<Integer> term) {
+  static REDUCE_DEVICE void add_scaled(SharedAccumulator accumulator, Scaled<Integer> term) {
     const auto position = static_cast<unsigned>(term.exponent - layout_for<Real>().lowest_bit);
     const unsigned shift = position % kDigitBits;
-    Word* digit = bin.word<Word>(static_cast<int>(position / kDigitBits));
+    Word* digit = accumulator.word<Word>(static_cast<int>(position / kDigitBits));
     atomicAdd(digit, static_cast<int>(static_cast<unsigned>(term.integer) << shift & kDigitMask));
     Integer rest = term.integer >> (kDigitBits - shift);
 #pragma unroll
     for (int k = 1; k < sizeof(Integer) / 2; ++k, rest >>= kDigitBits) {
-      atomicAdd(digit += bin.stride, static_cast<int>(rest & kDigitMask));
+      atomicAdd(digit += accumulator.stride, static_cast<int>(rest & kDigitMask));
     }
-    atomicAdd(digit + bin.stride, static_cast<int>(rest));
+    atomicAdd(digit + accumulator.stride, static_cast<int>(rest));
   }
 
-  static REDUCE_DEVICE void add_special(SharedAccumulator bin, Real term) {
-    atomicOr(bin.word<Word>(kLimbs + layout_for<Real>().special_word(term)), 1);
+  static REDUCE_DEVICE void add_special(SharedAccumulator accumulator, Real term) {
+    atomicOr(accumulator.word<Word>(kLimbs + layout_for<Real>().special_word(term)), 1);
   }
 
-  static REDUCE_DEVICE void add(SharedAccumulator bin, Real term) {
-    if (is_finite(term)) return add_scaled(bin, decompose(term));
-    add_special(bin, term);
+  static REDUCE_DEVICE void add(SharedAccumulator accumulator, Real term) {
+    if (is_finite(term)) return add_scaled(accumulator, decompose(term));
+    add_special(accumulator, term);
   }
 
-  // Gives every word its room back. Other threads may go on adding meanwhile.
-  static __device__ __noinline__ void carry(SharedAccumulator bin) {
+  // Moves each word's excess into the next word, so that it can take kRoom additions again. Other
+  // threads may go on adding meanwhile.
+  static __device__ __noinline__ void carry(SharedAccumulator accumulator) {
 #pragma unroll 1
     for (int k = 0; k + 1 < 2 * kLimbs; ++k) {
-      const int excess = atomicAnd(bin.word<Word>(k), kDigitMask) >> kDigitBits;
-      atomicAdd(bin.word<Word>(k + 1), excess);
+      const int excess = atomicAnd(accumulator.word<Word>(k), kDigitMask) >> kDigitBits;
+      atomicAdd(accumulator.word<Word>(k + 1), excess);
     }
   }
 
-  // `word_total(k)` is word k over all replicas.
+  // Word k of a partial. `word_total(j)` must give shared word j, merged over all replicas.
   template <class WordTotal>
   static REDUCE_DEVICE int64_t merged_word(int k, const WordTotal& word_total) {
     const bool is_limb = k < kLimbs;
@@ -84,7 +86,7 @@ struct WordOps {
   static constexpr int kWords = kCount;
   static constexpr int kMergedWords = kCount;
 
-  static REDUCE_DEVICE void carry(SharedAccumulator /*bin*/) {}
+  static REDUCE_DEVICE void carry(SharedAccumulator /*accumulator*/) {}
 
   template <class WordTotal>
   static REDUCE_DEVICE int64_t merged_word(int k, const WordTotal& word_total) {
@@ -97,29 +99,25 @@ using AtomicBits = std::conditional_t<sizeof(Term) == 4, unsigned, unsigned long
 
 template <class Term>
 struct AccumulatorOps<Combine::kExtremes, Term> : WordOps<AtomicBits<Term>, 2> {
-  static REDUCE_DEVICE void merge(SharedAccumulator bin, Extremes<BitsOf<Term>> extremes) {
-    atomicMax(bin.word<AtomicBits<Term>>(0), AtomicBits<Term>{extremes.inverted_lowest});
-    atomicMax(bin.word<AtomicBits<Term>>(1), AtomicBits<Term>{extremes.highest});
+  static REDUCE_DEVICE void merge(SharedAccumulator accumulator, Extremes<BitsOf<Term>> extremes) {
+    atomicMax(accumulator.word<AtomicBits<Term>>(0), AtomicBits<Term>{extremes.inverted_lowest});
+    atomicMax(accumulator.word<AtomicBits<Term>>(1), AtomicBits<Term>{extremes.highest});
   }
 
-  static REDUCE_DEVICE void add(SharedAccumulator bin, Term term) {
-    merge(bin, {~key_of(term), key_of(term)});
+  static REDUCE_DEVICE void add(SharedAccumulator accumulator, Term term) {
+    merge(accumulator, {~key_of(term), key_of(term)});
   }
 };
 
 template <>
 struct AccumulatorOps<Combine::kIntegerSum, uint64_t> : WordOps<unsigned long long, 1> {
-  static REDUCE_DEVICE void merge(SharedAccumulator bin, IntegerSum<uint64_t> total) {
-    atomicAdd(bin.word<Word>(0), Word{total.sum});
+  static REDUCE_DEVICE void merge(SharedAccumulator accumulator, IntegerSum<uint64_t> total) {
+    atomicAdd(accumulator.word<Word>(0), Word{total.sum});
   }
 };
 
-// A thread carries its bins once it has added kAdditionsPerReplica * replicas terms to them.
-// The threads that share a replica then stay within its room together.
-inline constexpr int kAdditionsPerReplica = 16;
-
-// A block's bins: `sums` for each of `groups`, then a count for each group. Lanes of a warp use
-// different replicas, which lie in different banks.
+// A block's accumulators: `sums` for each of `groups`, and then a row count for each group. Each
+// has several replicas in different banks, so that the lanes of a warp seldom collide.
 template <Combine kHow, class Term>
 struct SharedAccumulators {
   using Ops = AccumulatorOps<kHow, Term>;
@@ -133,29 +131,27 @@ struct SharedAccumulators {
 
   // With as many replicas as fit `bytes`, which may be none.
   static SharedAccumulators fitting(int groups, int sums, size_t bytes) {
-    SharedAccumulators bins{groups, sums, kWarp};
-    while (bins.bytes() > bytes) bins.replicas /= 2;
-    return bins;
+    SharedAccumulators shared{groups, sums, kWarp};
+    while (shared.bytes() > bytes) shared.replicas /= 2;
+    return shared;
   }
 
-  // Room for what publish() writes.
-  static Partials partials(Context& context, const Job& job, int64_t records) {
-    return {context.scratch<int64_t>(records * job.sums() * kPublishedWords), job.sums(),
+  // Allocates `count` partials for what publish() writes.
+  static Partials partials(Context& context, const Job& job, int64_t count) {
+    return {context.scratch<int64_t>(count * job.sums() * kPublishedWords), job.sums(),
             kPublishedWords, sizeof(Term) == 4};
   }
 
   size_t bytes() const { return vectors() * sizeof(uint4); }
 
-  REDUCE_DEVICE int carry_budget() const { return kAdditionsPerReplica * replicas; }
-
-  REDUCE_DEVICE SharedAccumulator bin(int group, int sum) const {
-    return {(group * sums + sum) * replicas + own_replica(), stride()};
+  REDUCE_DEVICE SharedAccumulator at(int group, int sum) const {
+    return {(group * sums + sum) * replicas + replica_of_thread(), stride()};
   }
 
   // A block counts fewer than 2^31 rows, so the low half of a 64-bit word is enough.
   REDUCE_DEVICE void count(int group, unsigned rows) const {
     Word* counts = dynamic_shared<Word>() + Ops::kWords * stride();
-    atomicAdd(reinterpret_cast<unsigned*>(counts + group * replicas + own_replica()), rows);
+    atomicAdd(reinterpret_cast<unsigned*>(counts + group * replicas + replica_of_thread()), rows);
   }
 
   REDUCE_DEVICE void clear() const {
@@ -173,7 +169,8 @@ struct SharedAccumulators {
     __syncthreads();
   }
 
-  // Merges the replicas of the first `used` bins. `store(bin, word, total)` takes each word.
+  // Merges the replicas of the first `used` accumulators. Calls `store(number, word, total)` for
+  // each of their merged words, and for the group's row count as one further word.
   template <class Store>
   REDUCE_DEVICE void publish(int used, const Store& store) const {
     __syncthreads();
@@ -183,8 +180,8 @@ struct SharedAccumulators {
       const int number = k / kPublishedWords;
       const bool is_count = word == Ops::kMergedWords;
       const int place = !is_count ? number : groups == 1 ? 0 : number / sums;
-      store(number, word, Ops::merged_word(word, [&](int own) {
-              return total_of(own * stride() + place * replicas,
+      store(number, word, Ops::merged_word(word, [&](int shared_word) {
+              return total_of(shared_word * stride() + place * replicas,
                               kHow == Combine::kExtremes && !is_count);
             }));
     }
@@ -198,9 +195,9 @@ struct SharedAccumulators {
     return static_cast<int>((words * sizeof(Word) + sizeof(uint4) - 1) / sizeof(uint4));
   }
 
-  REDUCE_DEVICE int own_replica() const { return thread_in_block() & (replicas - 1); }
+  REDUCE_DEVICE int replica_of_thread() const { return thread_in_block() & (replicas - 1); }
 
-  // Threads start at different replicas, and so in different banks.
+  // Merges the replicas of one word. Threads start at different replicas, to avoid bank conflicts.
   REDUCE_DEVICE int64_t total_of(int first_word, bool by_maximum) const {
     int64_t total = 0;
     const auto add = [&](Word copy) {

@@ -1,4 +1,4 @@
-// How long groups are cut into parts, and how the blocks' findings for those reach the merge.
+// How long groups are cut into chunks of rows, and where blocks leave their sums for the merge.
 #pragma once
 
 #include "cuda/backend.h"
@@ -6,23 +6,25 @@
 
 namespace reduce::cuda {
 
-// Why no merged word overflows. When a block publishes, each of its FixedPointPolicy::kThreads
-// threads has made under 2^10 additions to a bin since it last carried, each of under 2^16 to a
-// digit. A limb is two digits, the upper one times 2^16, so over all replicas it is under 2^9 *
-// 2^10 * 2^32 = 2^51. This many such limbs add up in an int64. A scatter's limbs are twice that, in
-// far fewer blocks.
-inline constexpr int64_t kMaxParts = 4096;
-static_assert(FixedPointPolicy::kThreads <= 1 << 9 && kMaxParts <= int64_t{1} << (63 - 51));
+// With at most this many partials for a group, no merged limb overflows:
+// 1. When a block writes its partial, each of its at most 2^9 threads has made under 2^10 additions
+//    to a shared accumulator since it last carried. Each addition changes a digit by under 2^16.
+// 2. A limb is two digits, the upper one times 2^16. Summed over all replicas, it is therefore
+//    under 2^9 * 2^10 * 2^32 = 2^51, and 2^12 such limbs fit an int64.
+// The limbs of a shared scatter can be twice as large, but it has far fewer blocks.
+inline constexpr int64_t kMaxPartials = 4096;
+static_assert(FixedPointPolicy::kThreads <= 1 << 9 && kMaxPartials <= int64_t{1} << (63 - 51));
 
-// What blocks found for parts of groups: for each record and sum, the bin's words and a count.
+// A partial is what one block has summed for one group. For each of the group's sums, it holds the
+// words of a shared accumulator and then the number of rows that were kept.
 struct Partials {
   int64_t* words;
   int64_t sums;
-  int width;
-  bool narrow;  // the terms were float32
+  int words_per_sum;
+  bool is_narrow;  // whether the terms were float32
 
-  REDUCE_INLINE int64_t* at(int64_t record, int64_t sum) const {
-    return words + (record * sums + sum) * width;
+  REDUCE_INLINE int64_t* at(int64_t partial, int64_t sum) const {
+    return words + (partial * sums + sum) * words_per_sum;
   }
 };
 
@@ -32,14 +34,14 @@ REDUCE_INLINE int64_t merge_words(int64_t a, int64_t b, bool by_maximum) {
 }
 
 struct alignas(16) Probe {
-  int64_t group = -1;  // the long group there, if any
-  // At a group's first probe, the parts that it touches.
-  int first_part = 0;
-  int end_part = 0;
+  int64_t group = -1;  // the long group that holds the probe's row, if any
+  // The chunks that the group touches. Only the group's first probe has them.
+  int first_chunk = 0;
+  int end_chunk = 0;
 };
 
-// Finds the long groups of a ragged job without a list of them. Every `spacing`-th row is a
-// probe, so a group of at least that many rows covers one, and goes by the first that it covers.
+// Finds the long groups of a ragged job without a list of them. Every spacing()-th row is a probe,
+// so a group of at least that many rows covers a probe. The first that it covers identifies it.
 struct Probes {
   int spacing_log2 = 62;
   int64_t count = 0;
@@ -51,33 +53,24 @@ struct Probes {
   }
 };
 
-// Long groups are cut into parts of `part_rows`, and a block's findings for one are a record.
-// Padded groups have `parts` each, and `sharers` blocks take turns along a part, a record for each.
+// Each padded group is cut into `chunks` of `chunk_rows`. `blocks_per_chunk` blocks take the steps
+// of a chunk in turn, and each writes one partial.
 //
-// Ragged groups share `parts`, a block for each, and a group's stretch of part p has record
-// p + its first probe. No two get the same: of two long groups, the later one has a higher first
-// probe, and touches no part below the other's last. So parts + probes records are enough.
+// A ragged job's rows are cut into `chunks` regardless of the groups, with one block for each
+// chunk. A long group's rows in chunk c give partial number c + p, where p is the group's first
+// probe. These numbers are distinct: of two long groups, the later one has a higher p, and no chunk
+// below the earlier one's last. So chunks + probes.count partials are enough.
 struct Chunking {
-  int64_t part_rows = 0;
-  int64_t parts = 0;
-  int64_t sharers = 1;
+  int64_t chunk_rows = 0;
+  int64_t chunks = 0;
+  int64_t blocks_per_chunk = 1;
   Probes probes;
   OnlyIf only_if;
 
-  REDUCE_INLINE int64_t records_per_group() const { return parts * sharers; }
-
-  // For the rows of a ragged group.
-  REDUCE_INLINE bool is_long(const Job& job, RowRange rows) const {
-    return job.holds(rows) && rows.size() >= probes.spacing();
-  }
-
-  REDUCE_INLINE RowRange records_of(RowRange rows) const {
-    const int64_t probe = probes.first_from(rows.begin);
-    return {probe + rows.begin / part_rows, probe + ceil_div(rows.end, part_rows)};
-  }
+  REDUCE_INLINE int64_t partials_per_group() const { return chunks * blocks_per_chunk; }
 };
 
-void merge_partials(Context& context, const Job& job, const Chunking& split,
+void merge_partials(Context& context, const Job& job, const Chunking& chunking,
                     const Partials& partials);
 
 }  // namespace reduce::cuda

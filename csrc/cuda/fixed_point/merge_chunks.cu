@@ -1,4 +1,4 @@
-// The grid stage: adds up what blocks found for each result, and rounds it.
+// Adds up and rounds the partials of the fixed-point route and of the shared scatter.
 #include "cuda/accumulate/rounding_test.cuh"
 #include "cuda/device/launch.cuh"
 #include "cuda/fixed_point/chunks.h"
@@ -6,136 +6,142 @@
 namespace reduce::cuda {
 namespace {
 
-// For the words of a superaccumulator of narrow terms. A whole kernel waits for the one thread that
-// calls this, so the usual cases take the fewest steps.
+// The rounding test for a superaccumulator of narrow terms. The whole kernel waits for the one
+// thread that calls this, so it takes the usual cases in fewer instructions than store_exact().
 REDUCE_DEVICE bool try_store_narrow(const Job& job, Target target, int64_t* words) {
   constexpr LimbLayout kLayout = layout_for<float>();
   if ((words[kLayout.limbs] | words[kLayout.limbs + 1] | words[kLayout.limbs + 2]) != 0)
     return false;
-  // One float64 seldom holds a long sum, and then no Interval decides a float64 result.
+  // An Interval decides a float64 result only if the sum is exactly one float64, which is rare.
   if (job.wants_float64())
     return try_store_estimate(job, target, reduce::estimate_of(words, kLayout));
   return try_store(job, target, interval_of({words, kLayout}));
 }
 
-// The words from `first` to `last` are all that are not zero, in any of an output's sums.
+// In each of an output's sums, all words before `first` and after `last` are zero.
 struct UsedWords {
   int first;
   int last;
 };
 
-// Sums of float64 terms use a few of their many limbs.
+// The rounding test for sums of float64 terms. It reads only the few limbs that are in use.
 REDUCE_DEVICE bool try_store_used(const Job& job, Target target, int64_t* words, UsedWords used) {
   constexpr LimbLayout kLayout = layout_for<double>();
-  const LimbLayout own{kLayout.weight(used.first), used.last + 1 - used.first};
-  if (own.lowest_bit < -900 || kLayout.weight(used.last) > 900) return false;
-  const SuperaccumulatorView sum{words + used.first, own};
+  const LimbLayout layout{kLayout.weight(used.first), used.last + 1 - used.first};
+  // interval_of() needs limb weights that are normal numbers, and finite when multiplied by 2^63.
+  // These limits ensure both with a margin. The flag words follow the highest limb, so the upper
+  // limit also turns away a sum that is not finite.
+  if (layout.lowest_bit < -900 || kLayout.weight(used.last) > 900) return false;
+  const SuperaccumulatorView sum{words + used.first, layout};
   if (job.divides_by_weight())
     return try_store(job, target, estimate_of(sum),
-                     estimate_of(SuperaccumulatorView{sum.word + kSuperaccumulatorWords, own}));
+                     estimate_of(SuperaccumulatorView{sum.word + kSuperaccumulatorWords, layout}));
   if (job.term == TermKind::kValue && !job.wants_float64())
     return try_store(job, target, interval_of(sum));
   return try_store_estimate(job, target, estimate_of(sum));
 }
 
-// `words` holds the output's merged bins, back to back.
+// `words` holds the merged words of each of the output's sums, back to back.
 template <bool kExtremes>
-REDUCE_DEVICE void store_merged(const Job& job, Target target, int64_t* words, bool narrow,
+REDUCE_DEVICE void store_merged(const Job& job, Target target, int64_t* words, bool is_narrow,
                                 UsedWords used) {
   const auto first = static_cast<uint64_t>(words[0]);
   const auto second = static_cast<uint64_t>(words[1]);
   if (job.combine == Combine::kIntegerSum)
     return store_total(job, target, IntegerSum<uint64_t>{first});
   if (!kExtremes) {
-    if (narrow ? try_store_narrow(job, target, words) : try_store_used(job, target, words, used))
+    if (is_narrow ? try_store_narrow(job, target, words) : try_store_used(job, target, words, used))
       return;
-    return store_exact(job, target, words, narrow ? layout_for<float>() : layout_for<double>());
+    return store_exact(job, target, words, is_narrow ? layout_for<float>() : layout_for<double>());
   }
-  if (!narrow) return store_total<uint64_t>(job, target, {first, second});
+  if (!is_narrow) return store_total<uint64_t>(job, target, {first, second});
   store_total<uint32_t>(job, target, {static_cast<uint32_t>(first), static_cast<uint32_t>(second)});
 }
 
-// The whole block merges `records` for one output. Threads lie across its words, then down the
-// records. All that can be worked out before the partial results exist is.
+// The whole block merges one output of the partials in `range`. Threads lie across the output's
+// words, and then down the partials. They work out their addresses before the partials are ready.
 template <bool kExtremes>
 REDUCE_DEVICE void merge_output(const Job& job, const Partials& partials, int64_t group,
-                                int64_t output, RowRange records) {
-  constexpr int kLoads = 8;
-  __shared__ int64_t found[FixedPointPolicy::kMergeThreads];
+                                int64_t output, RowRange range) {
+  constexpr int kLoads = FixedPointPolicy::kPartialsPerThread;
+  __shared__ int64_t totals[FixedPointPolicy::kMergeThreads];
   __shared__ int64_t work[kExactWorkWords];
   __shared__ int64_t count;
   __shared__ UsedWords used;
-  const int across = job.sums_per_output() * partials.width;
-  const auto size = static_cast<int>(records.size());
+  const int across = job.sums_per_output() * partials.words_per_sum;
+  const auto size = static_cast<int>(range.size());
   const int down = min(static_cast<int>(blockDim.x) / across, size);
   const int word = thread_in_block() % across;
-  const int bin = word / partials.width;
-  const bool is_count = word + 1 == (bin + 1) * partials.width;
+  const int sum = word / partials.words_per_sum;
+  const bool is_count = word + 1 == (sum + 1) * partials.words_per_sum;
   const bool by_maximum = kExtremes && !is_count;
   const int first = thread_in_block() < across * down ? thread_in_block() / across : size;
-  const int64_t* source = partials.at(records.begin + first, output * job.sums_per_output()) + word;
-  const int64_t jump = down * partials.sums * partials.width;
-  // The limb of 2^0 counts as used, so that there is one.
+  const int64_t* source = partials.at(range.begin + first, output * job.sums_per_output()) + word;
+  const int64_t jump = down * partials.sums * partials.words_per_sum;
+  // The limb of 2^0 always counts as used, so that the range is never empty.
   constexpr int kOnes = -layout_for<double>().lowest_bit / kLimbBits;
   if (thread_in_block() == 0) used = {kOnes, kOnes};
   wait_for_predecessor();
 
   int64_t total = 0;
 #pragma unroll 1
-  for (int record = first; record < size; record += kLoads * down) {
+  for (int partial = first; partial < size; partial += kLoads * down) {
     int64_t loaded[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i, source += jump)
-      loaded[i] = record + i * down < size ? __ldcg(source) : 0;
+      loaded[i] = partial + i * down < size ? __ldcg(source) : 0;
 #pragma unroll
     for (const int64_t value : loaded) total = merge_words(total, value, by_maximum);
   }
-  found[thread_in_block()] = total;
+  totals[thread_in_block()] = total;
   __syncthreads();
   if (thread_in_block() < across) {
 #pragma unroll 8
-    for (int i = 1; i < down; ++i) total = merge_words(total, found[i * across + word], by_maximum);
-    if (!is_count) work[word - bin] = total;
-    if (is_count && bin == 0) count = total;
-    if (!kExtremes && !partials.narrow && !is_count && total != 0) {
-      atomicMin(&used.first, word - bin * partials.width);
-      atomicMax(&used.last, word - bin * partials.width);
+    for (int i = 1; i < down; ++i)
+      total = merge_words(total, totals[i * across + word], by_maximum);
+    if (!is_count) work[word - sum] = total;
+    if (is_count && sum == 0) count = total;
+    if (!kExtremes && !partials.is_narrow && !is_count && total != 0) {
+      atomicMin(&used.first, word - sum * partials.words_per_sum);
+      atomicMax(&used.last, word - sum * partials.words_per_sum);
     }
   }
   __syncthreads();
   if (thread_in_block() == 0)
-    store_merged<kExtremes>(job, {group, output, count}, work, partials.narrow, used);
+    store_merged<kExtremes>(job, {group, output, count}, work, partials.is_narrow, used);
 }
 
 // For padded groups and an index: a block for each output of each group.
 template <bool kExtremes>
 __global__ void __launch_bounds__(FixedPointPolicy::kMergeThreads)
-    merge_by_group(const __grid_constant__ Job job, const __grid_constant__ Chunking split,
+    merge_by_group(const __grid_constant__ Job job, const __grid_constant__ Chunking chunking,
                    Partials partials) {
   const auto outputs = static_cast<unsigned>(job.outputs());
   const int64_t group = blockIdx.x / outputs;
-  const RowRange records{group * split.records_per_group(),
-                         (group + 1) * split.records_per_group()};
-  merge_output<kExtremes>(job, partials, group, blockIdx.x % outputs, records);
+  const RowRange range{group * chunking.partials_per_group(),
+                       (group + 1) * chunking.partials_per_group()};
+  merge_output<kExtremes>(job, partials, group, blockIdx.x % outputs, range);
 }
 
-// For ragged groups. Most probes have no long one, so a block checks 32 at once.
+// For ragged groups: a block for each output of each probe that is the first of a long group. Few
+// probes are, so each lane checks a different one. All warps of a block check the same 32.
 template <bool kExtremes>
 __global__ void __launch_bounds__(FixedPointPolicy::kMergeThreads)
-    merge_by_probe(const __grid_constant__ Job job, Chunking split, FastDivisor<int64_t> outputs,
+    merge_by_probe(const __grid_constant__ Job job, Chunking chunking, FastDivisor<int64_t> outputs,
                    Partials partials) {
-  const int64_t items = split.probes.count * job.outputs();
+  const int64_t items = chunking.probes.count * job.outputs();
   wait_for_predecessor();
   for (int64_t first = blockIdx.x; first < items; first += int64_t{gridDim.x} * kWarp) {
-    const int64_t own = outputs.quotient(first + int64_t{gridDim.x} * lane_in_warp());
-    const Probe here = own < split.probes.count ? split.probes.found[own] : Probe{};
-    for (unsigned starts = __ballot_sync(kWholeWarp, here.end_part != 0); starts != 0;) {
+    const int64_t lane_probe = outputs.quotient(first + int64_t{gridDim.x} * lane_in_warp());
+    const Probe found =
+        lane_probe < chunking.probes.count ? chunking.probes.found[lane_probe] : Probe{};
+    for (unsigned starts = __ballot_sync(kWholeWarp, found.end_chunk != 0); starts != 0;) {
       const int lane = pop_lane(starts);
-      const int64_t probe = __shfl_sync(kWholeWarp, own, lane);
-      const RowRange records{probe + __shfl_sync(kWholeWarp, here.first_part, lane),
-                             probe + __shfl_sync(kWholeWarp, here.end_part, lane)};
-      merge_output<kExtremes>(job, partials, __shfl_sync(kWholeWarp, here.group, lane),
-                              first + int64_t{gridDim.x} * lane - probe * outputs.value, records);
+      const int64_t probe = __shfl_sync(kWholeWarp, lane_probe, lane);
+      const RowRange range{probe + __shfl_sync(kWholeWarp, found.first_chunk, lane),
+                           probe + __shfl_sync(kWholeWarp, found.end_chunk, lane)};
+      merge_output<kExtremes>(job, partials, __shfl_sync(kWholeWarp, found.group, lane),
+                              first + int64_t{gridDim.x} * lane - probe * outputs.value, range);
     }
   }
 }
@@ -147,12 +153,12 @@ __global__ void finish_states(const __grid_constant__ Job job) {
 
 }  // namespace
 
-void merge_partials(Context& context, const Job& job, const Chunking& split,
+void merge_partials(Context& context, const Job& job, const Chunking& chunking,
                     const Partials& partials) {
   const bool extremes = job.combine == Combine::kExtremes;
-  const int64_t across = job.sums_per_output() * partials.width;
+  const int64_t across = job.sums_per_output() * partials.words_per_sum;
   const int64_t wanted =
-      across * ceil_div(split.records_per_group(), FixedPointPolicy::kPartialsPerThread);
+      across * ceil_div(chunking.partials_per_group(), FixedPointPolicy::kPartialsPerThread);
   const int64_t most =
       job.is_ragged() ? FixedPointPolicy::kRaggedMergeThreads : FixedPointPolicy::kMergeThreads;
   const auto threads =
@@ -160,13 +166,13 @@ void merge_partials(Context& context, const Job& job, const Chunking& split,
   const int64_t ragged_blocks =
       FixedPointPolicy::kRaggedMergeBlocksPerSm * context.multiprocessors();
   if (job.is_ragged()) {
-    const int64_t blocks = min(split.probes.count * job.outputs(), ragged_blocks);
+    const int64_t blocks = min(chunking.probes.count * job.outputs(), ragged_blocks);
     return launch(context, extremes ? merge_by_probe<true> : merge_by_probe<false>,
-                  {blocks, threads, 0, true}, job, split, FastDivisor<int64_t>(job.outputs()),
+                  {blocks, threads, 0, true}, job, chunking, FastDivisor<int64_t>(job.outputs()),
                   partials);
   }
   launch(context, extremes ? merge_by_group<true> : merge_by_group<false>,
-         {job.groups * job.outputs(), threads, 0, true}, job, split, partials);
+         {job.groups * job.outputs(), threads, 0, true}, job, chunking, partials);
 }
 
 void CudaBackend::finish(const Job& job) {

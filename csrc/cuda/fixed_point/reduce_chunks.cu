@@ -1,4 +1,5 @@
-// Long groups: each block reduces a part exactly and writes it out, and a second kernel merges.
+// The fixed-point route, for long groups. Each block reduces a chunk exactly: its threads add in
+// registers, and spill into shared accumulators. merge_chunks.cu then merges the blocks' partials.
 #include "cuda/accumulate/fixed_point.cuh"
 #include "cuda/accumulate/fixed_point_products.cuh"
 #include "cuda/accumulate/totals.cuh"
@@ -7,16 +8,17 @@
 namespace reduce::cuda {
 namespace {
 
-// Keeps the element numbers of a part, even rounded up to whole steps, inside 31 bits.
-constexpr int64_t kMaxPartElements = int64_t{1} << 30;
+// Keeps the element numbers of a chunk, even rounded up to whole steps, inside 31 bits.
+constexpr int64_t kMaxChunkElements = int64_t{1} << 30;
 
-struct Part {
+// The rows of one group that lie in a block's chunk, and the number of the partial for them.
+struct Piece {
   int64_t group;
   RowRange rows;
-  int64_t record;
+  int64_t partial;
 };
 
-// The last group that starts at or before `row`. The loads of each round go out together.
+// The last group that starts at or before `row`. The search is eight-way, so that loads overlap.
 REDUCE_DEVICE int64_t group_at(const Groups& segments, int64_t row) {
   constexpr int kWaysLog2 = 3;
   int64_t group = 0;
@@ -36,80 +38,83 @@ REDUCE_DEVICE int64_t group_at(const Groups& segments, int64_t row) {
   return group;
 }
 
-REDUCE_DEVICE Probe look_at(const Job& job, const Chunking& split, int64_t probe) {
-  const int64_t row = probe * split.probes.spacing();
+REDUCE_DEVICE Probe probe_at(const Job& job, const Chunking& chunking, int64_t probe) {
+  const int64_t row = probe * chunking.probes.spacing();
   const int64_t group = group_at(job, row);
   const RowRange rows = job.rows_of(group);
-  if (!split.is_long(job, rows) || row < rows.begin || row >= rows.end) return {};
-  if (probe != split.probes.first_from(rows.begin)) return {group, 0, 0};
-  const RowRange records = split.records_of(rows);
-  return {group, static_cast<int>(records.begin - probe), static_cast<int>(records.end - probe)};
+  const bool is_long = job.holds(rows) && rows.size() >= chunking.probes.spacing();
+  if (!is_long || row < rows.begin || row >= rows.end) return {};
+  if (probe != chunking.probes.first_from(rows.begin)) return {group, 0, 0};
+  return {group, static_cast<int>(rows.begin / chunking.chunk_rows),
+          static_cast<int>(ceil_div(rows.end, chunking.chunk_rows))};
 }
 
-// The probes in a block's rows, and the next one. They meet every long group with a row here. A
-// part starts on a probe, so a group that began earlier covers the first. One that begins here is
-// at least as long as the probes' spacing, so it covers the first probe at or after its start.
-REDUCE_DEVICE RowRange probes_of_block(const Chunking& split) {
-  const int64_t end = split.probes.first_from((blockIdx.z + 1) * split.part_rows) + 1;
-  return {split.probes.first_from(blockIdx.z * split.part_rows), min(end, split.probes.count)};
+// The probes in a block's chunk, and the next one. Every long group with a row in the chunk covers
+// one of them. A chunk starts on a probe, so a group that began earlier covers that probe. A group
+// that begins in the chunk is at least spacing() long, so it covers the first probe from its start.
+REDUCE_DEVICE RowRange probes_of_block(const Chunking& chunking) {
+  const int64_t end = chunking.probes.first_from((blockIdx.z + 1) * chunking.chunk_rows) + 1;
+  return {chunking.probes.first_from(blockIdx.z * chunking.chunk_rows),
+          min(end, chunking.probes.count)};
 }
 
-__device__ __noinline__ void find_long_groups(const Job& job, const Chunking& split) {
-  const RowRange own = probes_of_block(split);
-  const bool idle = split.only_if.is_already_done();
-  for (int64_t probe = own.begin + thread_in_block(); probe < own.end; probe += blockDim.x) {
-    split.probes.found[probe] = idle ? Probe{} : look_at(job, split, probe);
+__device__ __noinline__ void find_long_groups(const Job& job, const Chunking& chunking) {
+  const RowRange probes = probes_of_block(chunking);
+  const bool is_done = chunking.only_if.is_already_done();
+  for (int64_t probe = probes.begin + thread_in_block(); probe < probes.end; probe += blockDim.x) {
+    chunking.probes.found[probe] = is_done ? Probe{} : probe_at(job, chunking, probe);
   }
   __syncthreads();
 }
 
-// The parts of groups that fall to one block. blockIdx.z is its part, and blockIdx.y its turn. A
-// padded group gives just one. For ragged ones, each warp finds the next probe that lies in a long
-// group, and then skips that group's other probes; all warps read the same, and so stay in step.
-class PartsOfBlock {
+// Iterates over the pieces of a block. blockIdx.z is the block's chunk, and blockIdx.y is its
+// number among the blocks of that chunk. A padded job gives it one piece. For a ragged job, each
+// warp finds the next probe that lies in a long group, and then skips that group's other probes.
+// All warps read the same probes, so they get the same pieces and reach the same barriers.
+class PiecesOfBlock {
  public:
-  REDUCE_DEVICE PartsOfBlock(const Job& job, const Chunking& split, int64_t padded_group)
-      : job_(job), split_(split), padded_group_(padded_group) {}
+  REDUCE_DEVICE PiecesOfBlock(const Job& job, const Chunking& chunking, int64_t padded_group)
+      : job_(job), chunking_(chunking), padded_group_(padded_group) {}
 
-  REDUCE_DEVICE bool next(Part& part) {
+  REDUCE_DEVICE bool next(Piece& piece) {
     if (!job_.is_ragged()) {
       if (probes_passed_++ > 0) return false;
-      part = {padded_group_, clipped(checked_rows(job_, padded_group_)),
-              (padded_group_ * gridDim.z + blockIdx.z) * gridDim.y + blockIdx.y};
+      piece = {padded_group_, clipped(checked_rows(job_, padded_group_)),
+               (padded_group_ * gridDim.z + blockIdx.z) * gridDim.y + blockIdx.y};
       return true;
     }
-    const Probes& probes = split_.probes;
-    const auto [first, end] = probes_of_block(split_);
+    const Probes& probes = chunking_.probes;
+    const auto [first, end] = probes_of_block(chunking_);
     while (first + probes_passed_ < end) {
-      const int64_t own = first + probes_passed_ + lane_in_warp();
-      const int64_t owner = own < end ? probes.found[own].group : -1;
-      unsigned found = __ballot_sync(kWholeWarp, owner >= 0);
+      const int64_t lane_probe = first + probes_passed_ + lane_in_warp();
+      const int64_t lane_group = lane_probe < end ? probes.found[lane_probe].group : -1;
+      unsigned found = __ballot_sync(kWholeWarp, lane_group >= 0);
       if (found == 0) {
         probes_passed_ += kWarp;
         continue;
       }
-      const int64_t group = __shfl_sync(kWholeWarp, owner, pop_lane(found));
+      const int64_t group = __shfl_sync(kWholeWarp, lane_group, pop_lane(found));
       const RowRange rows = job_.rows_of(group);
       probes_passed_ = static_cast<int>(min(probes.first_from(rows.end), end) - first);
-      part = {group, clipped(rows), blockIdx.z + probes.first_from(rows.begin)};
-      if (part.rows.size() > 0) return true;
+      piece = {group, clipped(rows), blockIdx.z + probes.first_from(rows.begin)};
+      if (piece.rows.size() > 0) return true;
     }
     return false;
   }
 
  private:
   REDUCE_DEVICE RowRange clipped(RowRange rows) const {
-    const int64_t begin = blockIdx.z * split_.part_rows;
-    return {max(rows.begin, begin), min(rows.end, begin + split_.part_rows)};
+    const int64_t begin = blockIdx.z * chunking_.chunk_rows;
+    return {max(rows.begin, begin), min(rows.end, begin + chunking_.chunk_rows)};
   }
 
   const Job& job_;
-  const Chunking& split_;
+  const Chunking& chunking_;
   int64_t padded_group_;
   int probes_passed_ = 0;
 };
 
-// For totals that never overflow their registers.
+// Takes the place of a FixedPointSum for extremes and integer sums, which never need to spill.
 template <Combine kHow, class Term, int kRows, int kSums>
 class RegisterTotals {
  public:
@@ -119,16 +124,15 @@ class RegisterTotals {
     for (int row = 0; row < kRows; ++row) {
       if (!loaded.keeps(row)) continue;
 #pragma unroll
-      for (int slot = 0; slot < kSums; ++slot) totals_[slot].add(key_of(loaded.term[row][slot]));
+      for (int sum = 0; sum < kSums; ++sum) totals_[sum].add(key_of(loaded.term[row][sum]));
     }
   }
 
   template <class Sink>
   REDUCE_DEVICE void flush(Sink& sink) {
-    const auto bins = sink.accumulators();
+    const auto accumulators = sink.accumulators();
 #pragma unroll
-    for (int slot = 0; slot < kSums; ++slot)
-      AccumulatorOps<kHow, Term>::merge(bins[slot], totals_[slot]);
+    for (int sum = 0; sum < kSums; ++sum) Sink::Ops::merge(accumulators[sum], totals_[sum]);
   }
 
  private:
@@ -138,7 +142,7 @@ class RegisterTotals {
 template <Combine kHow, class BlockLoader, class Term = typename BlockLoader::Term,
           class Element = typename BlockLoader::Element, int kRows = BlockLoader::kRows,
           int kSums = BlockLoader::kSums>
-using ThreadStage = std::conditional_t<
+using ThreadAccumulator = std::conditional_t<
     kHow != Combine::kExactSum, RegisterTotals<kHow, Term, kRows, kSums>,
     std::conditional_t<kIsProduct<Element>, FixedPointProductSum<Element, kRows, kSums>,
                        FixedPointSum<Term,
@@ -147,30 +151,34 @@ using ThreadStage = std::conditional_t<
                                      kRows, kSums>>>;
 
 // The shared accumulators to which one thread adds what its registers do not hold.
-template <class Accumulators, class BlockLoader>
+template <Combine kHow, class BlockLoader>
 struct SharedSink {
+  using Accumulators = SharedAccumulators<kHow, typename BlockLoader::Term>;
   using Ops = typename Accumulators::Ops;
+  // A thread carries after this many additions for each replica. The more replicas there are, the
+  // fewer threads share one, so together those threads stay within Ops::kRoom.
+  static constexpr int kAdditionsPerReplica = 16;
 
-  const Accumulators& block;
+  const Accumulators& shared;
   const BlockLoader& block_loader;
   int additions = 0;  // since the thread last carried its accumulators
 
-  // These are worked out when they are needed, which is seldom, so that the loop keeps its
-  // registers.
+  // One for each sum of the thread. They are seldom needed, so working them out each time leaves
+  // their registers to the loop.
   REDUCE_DEVICE auto accumulators() const {
     int sum = block_loader.first_sum();
     return Pack<SharedAccumulator, BlockLoader::kSums>::of([&](int /*k*/) {
-      return block.bin(0, std::exchange(sum, sum + 1 == block.sums ? 0 : sum + 1));
+      return shared.at(0, std::exchange(sum, sum + 1 == shared.sums ? 0 : sum + 1));
     });
   }
 
   template <int kAdditions>
   REDUCE_DEVICE void count_additions() {
-    // The 1 is for a term at the edge of a packed run.
+    // The 1 is for the single term that PackedLoader may add outside its steps.
     static_assert(FixedPointPolicy::kThreads * (kAdditionsPerReplica + kAdditions + 1) <=
                   Ops::kRoom);
     additions += kAdditions;
-    if (additions < block.carry_budget()) return;
+    if (additions < kAdditionsPerReplica * shared.replicas) return;
 #pragma unroll
     for (const SharedAccumulator accumulator : accumulators().element) Ops::carry(accumulator);
     additions = 0;
@@ -179,50 +187,51 @@ struct SharedSink {
 
 template <class BlockLoader, Combine kHow>
 __global__ void __launch_bounds__(FixedPointPolicy::kThreads, FixedPointPolicy::kBlocksPerSm)
-    reduce_parts(const __grid_constant__ Job job, const __grid_constant__ Chunking split,
-                 const __grid_constant__ Tiling tiling,
-                 const __grid_constant__ SharedAccumulators<kHow, typename BlockLoader::Term> bins,
-                 const __grid_constant__ Partials partials) {
-  using Term = typename BlockLoader::Term;
+    reduce_chunks(
+        const __grid_constant__ Job job, const __grid_constant__ Chunking chunking,
+        const __grid_constant__ BlockTiling tiling,
+        const __grid_constant__ SharedAccumulators<kHow, typename BlockLoader::Term> shared,
+        const __grid_constant__ Partials partials) {
   let_successor_start();
 
-  const auto tiles = static_cast<unsigned>(tiling.tiles);
-  const unsigned padded_group = tiles == 1 ? blockIdx.x : blockIdx.x / tiles;
-  const int64_t tile = blockIdx.x - padded_group * tiles;
+  const auto block_tiles = static_cast<unsigned>(tiling.block_tiles);
+  const unsigned padded_group = block_tiles == 1 ? blockIdx.x : blockIdx.x / block_tiles;
+  const int64_t block_tile = blockIdx.x - padded_group * block_tiles;
   if (job.is_ragged()) {
-    find_long_groups(job, split);
+    find_long_groups(job, chunking);
   } else if (threadIdx.x == 0) {
-    BlockLoader::warm(job, tiling, padded_group,
-                      blockIdx.z * split.part_rows + blockIdx.y * tiling.step_rows);
+    const int64_t row = blockIdx.z * chunking.chunk_rows + blockIdx.y * tiling.step_rows;
+    BlockLoader::prefetch_first_step(job, tiling, padded_group, row);
   }
-  PartsOfBlock parts(job, split, padded_group);
-  for (Part part{}; parts.next(part); __syncthreads()) {
-    bins.clear();
-    if (thread_in_block() < tiling.threads && part.rows.size() > 0) {
-      const BlockLoader block_loader(job, tiling, tile, part.group, part.rows);
-      SharedSink<SharedAccumulators<kHow, Term>, BlockLoader> sink{bins, block_loader};
-      ThreadStage<kHow, BlockLoader> stage;
-      const unsigned kept =
-          block_loader.walk([&](auto& terms) { stage.add(terms, sink); },
-                            [&](int sum, auto term) {
-                              AccumulatorOps<kHow, decltype(term)>::add(bins.bin(0, sum), term);
-                            });
-      stage.flush(sink);
-      if (kept != 0) bins.count(0, kept);
+  PiecesOfBlock pieces(job, chunking, padded_group);
+  for (Piece piece{}; pieces.next(piece); __syncthreads()) {
+    shared.clear();
+    if (thread_in_block() < tiling.threads && piece.rows.size() > 0) {
+      const BlockLoader block_loader(job, tiling, block_tile, piece.group, piece.rows);
+      SharedSink<kHow, BlockLoader> sink{shared, block_loader};
+      ThreadAccumulator<kHow, BlockLoader> in_registers;
+      const unsigned kept = block_loader.for_each_step(
+          [&](auto& terms) { in_registers.add(terms, sink); },
+          [&](int sum, auto term) {
+            AccumulatorOps<kHow, decltype(term)>::add(shared.at(0, sum), term);
+          });
+      in_registers.flush(sink);
+      if (kept != 0) shared.count(0, kept);
     }
-    const int64_t first = tile * bins.sums;
-    bins.publish(static_cast<int>(min<int64_t>(bins.sums, partials.sums - first)),
-                 [&](int sum, int word, int64_t total) {
-                   partials.at(part.record, first + sum)[word] = total;
-                 });
+    const int64_t first = block_tile * shared.sums;
+    shared.publish(static_cast<int>(min<int64_t>(shared.sums, partials.sums - first)),
+                   [&](int sum, int word, int64_t total) {
+                     partials.at(piece.partial, first + sum)[word] = total;
+                   });
   }
-  // Nothing here needs the short groups; this is rule 3 of dependent_launch.cuh.
+  // Nothing here needs the short groups' kernel. This is rule 3 of device/dependent_launch.cuh.
   wait_for_predecessor();
 }
 
-Chunking split_of(const Context& context, const Job& job, const Tiling& tiling, OnlyIf only_if) {
+Chunking chunking_of(const Context& context, const Job& job, const BlockTiling& tiling,
+                     OnlyIf only_if) {
   const int64_t resident = context.multiprocessors() * FixedPointPolicy::kBlocksPerSm;
-  const int64_t lists = job.row_lists() * tiling.tiles;
+  const int64_t lists = job.row_lists() * tiling.block_tiles;
   // Uneven groups, or groups too many to fill a wave evenly, need later waves to even them out.
   const bool uneven = (!job.is_ragged() && job.list && job.groups > 1) || lists > resident / 4;
   const int64_t steps = ceil_div(job.rows, tiling.step_rows);
@@ -231,56 +240,57 @@ Chunking split_of(const Context& context, const Job& job, const Tiling& tiling, 
                                    1, kMaxWaves)
              : 1;
   const int64_t blocks = max<int64_t>(1, min(resident * waves / lists, steps));
-  Chunking split{.only_if = only_if};
+  Chunking chunking{.only_if = only_if};
   if (job.is_ragged()) {
-    split.probes.spacing_log2 = long_rows_log2(job);
-    split.probes.count = split.probes.first_from(job.rows);
+    chunking.probes.spacing_log2 = long_rows_log2(job);
+    chunking.probes.count = chunking.probes.first_from(job.rows);
   }
-  const int64_t grain = job.is_ragged() ? split.probes.spacing() : tiling.step_rows;
-  const int64_t parts =
-      max(job.is_ragged() ? blocks : 1, ceil_div(job.rows, kMaxPartElements / tiling.sums.value));
-  split.part_rows = max<int64_t>(1, ceil_div(job.rows, parts * grain)) * grain;
-  split.parts = max<int64_t>(1, ceil_div(job.rows, split.part_rows));
-  split.sharers = job.is_ragged() ? 1 : max<int64_t>(1, blocks / split.parts);
-  if (split.records_per_group() > kMaxParts)
+  const int64_t grain = job.is_ragged() ? chunking.probes.spacing() : tiling.step_rows;
+  const int64_t chunks =
+      max(job.is_ragged() ? blocks : 1, ceil_div(job.rows, kMaxChunkElements / tiling.sums.value));
+  chunking.chunk_rows = max<int64_t>(1, ceil_div(job.rows, chunks * grain)) * grain;
+  chunking.chunks = max<int64_t>(1, ceil_div(job.rows, chunking.chunk_rows));
+  chunking.blocks_per_chunk = job.is_ragged() ? 1 : max<int64_t>(1, blocks / chunking.chunks);
+  if (chunking.partials_per_group() > kMaxPartials)
     throw std::length_error("torch_reduce: too many rows for CUDA");
-  return split;
+  return chunking;
 }
 
 template <class BlockLoader, Combine kHow>
 void launch_chunks(Context& context, const Job& job, OnlyIf only_if,
                    const std::function<void()>& launch_short) {
-  using BlockBins = SharedAccumulators<kHow, typename BlockLoader::Term>;
-  const Tiling tiling = BlockLoader::tiling(job);
-  Chunking split = split_of(context, job, tiling, only_if);
-  if (job.is_ragged()) split.probes.found = context.scratch<Probe>(split.probes.count);
+  using Accumulators = SharedAccumulators<kHow, typename BlockLoader::Term>;
+  const BlockTiling tiling = BlockLoader::tiling(job);
+  Chunking chunking = chunking_of(context, job, tiling, only_if);
+  if (job.is_ragged()) chunking.probes.found = context.scratch<Probe>(chunking.probes.count);
   const int64_t lists = job.row_lists();
-  const Partials partials =
-      BlockBins::partials(context, job, lists * split.records_per_group() + split.probes.count);
-  const auto bins = BlockBins::fitting(1, tiling.sums.value, FixedPointPolicy::kSharedBytes);
-  const LaunchShape shape{lists * tiling.tiles, FixedPointPolicy::kThreads,
-                          bins.bytes(),         job.is_ragged(),
-                          split.sharers,        split.parts};
+  const Partials partials = Accumulators::partials(
+      context, job, lists * chunking.partials_per_group() + chunking.probes.count);
+  const auto shared = Accumulators::fitting(1, tiling.sums.value, FixedPointPolicy::kSharedBytes);
+  const LaunchShape shape{.blocks = lists * tiling.block_tiles,
+                          .threads = FixedPointPolicy::kThreads,
+                          .shared_bytes = shared.bytes(),
+                          .is_dependent = job.is_ragged(),
+                          .blocks_y = chunking.blocks_per_chunk,
+                          .blocks_z = chunking.chunks};
   launch_short();
-  launch(context, reduce_parts<BlockLoader, kHow>, shape, job, split, tiling, bins, partials);
-  merge_partials(context, job, split, partials);
+  launch(context, reduce_chunks<BlockLoader, kHow>, shape, job, chunking, tiling, shared, partials);
+  merge_partials(context, job, chunking, partials);
 }
 
 }  // namespace
 
 void reduce_in_fixed_point(Context& context, const Job& job, LoaderKind kind, OnlyIf only_if,
                            const std::function<void()>& launch_short) {
-  const auto run = [&]<class BlockLoader>(std::type_identity<BlockLoader> /*loader*/, auto how) {
-    launch_chunks<BlockLoader, decltype(how)::value>(context, job, only_if, launch_short);
-  };
   const auto run_tiled = [&]<class Loader>(std::type_identity<Loader> /*loader*/, auto how) {
-    run(std::type_identity<TiledLoader<Loader>>{}, how);
+    launch_chunks<TiledLoader<Loader>, decltype(how)::value>(context, job, only_if, launch_short);
   };
   if (kind == LoaderKind::kGeneral) return with_general_loader<4>(job, run_tiled);
   if (kind == LoaderKind::kPacked || kind == LoaderKind::kPoints) {
     return with_float_job(job, [&]<class T>(T /*zero*/, auto how) {
-      if (kind == LoaderKind::kPacked) return run(std::type_identity<PackedLoader<T>>{}, how);
-      run_tiled(std::type_identity<ValueLoader<T, kPointColumns>>{}, how);
+      if (kind == LoaderKind::kPoints)
+        return run_tiled(std::type_identity<ValueLoader<T, kPointColumns>>{}, how);
+      launch_chunks<PackedLoader<T>, decltype(how)::value>(context, job, only_if, launch_short);
     });
   }
   with_narrow_type(job.values.dtype, [&]<class T>(T /*zero*/) {

@@ -1,4 +1,4 @@
-// Scatter to few groups: every block keeps all of them in shared memory.
+// A scatter to few groups. Each block adds a chunk of rows into shared accumulators for all groups.
 #include "cuda/accumulate/shared_accumulators.cuh"
 #include "cuda/load/terms.cuh"
 
@@ -7,25 +7,25 @@ namespace {
 
 template <class T, Combine kHow>
 __global__ void __launch_bounds__(SharedScatterPolicy::kThreads, SharedScatterPolicy::kBlocksPerSm)
-    add_to_bins(const __grid_constant__ Job job, bool is_vec4_aligned, int64_t part_rows,
-                SharedAccumulators<kHow, RealOf<T>> bins, Partials partials) {
+    scatter_chunks(const __grid_constant__ Job job, bool is_vec4_aligned, int64_t chunk_rows,
+                   SharedAccumulators<kHow, RealOf<T>> shared, Partials partials) {
   using Loader = ValueLoader<T, 4>;
   using Ops = AccumulatorOps<kHow, RealOf<T>>;
   let_successor_start();
-  bins.clear();
-  const auto across = static_cast<int>(ceil_div(bins.sums, Loader::kSums));
+  shared.clear();
+  const auto across = static_cast<int>(ceil_div(shared.sums, Loader::kSums));
   const int down = SharedScatterPolicy::kThreads / across;
-  const int unit = thread_in_block() % across;
-  const int first_sum = unit * Loader::kSums;
-  const int64_t begin = blockIdx.x * part_rows;
-  const int64_t end = thread_in_block() < across * down ? min(job.rows, begin + part_rows) : begin;
-  const Loader loader(job, {0, unit, is_vec4_aligned});
-  // The block carries together, before the threads that share a replica could fill its words.
-  const int sharers = min(down, SharedScatterPolicy::kThreads / bins.replicas);
+  const int tile = thread_in_block() % across;
+  const int first_sum = tile * Loader::kSums;
+  const int64_t begin = blockIdx.x * chunk_rows;
+  const int64_t end = thread_in_block() < across * down ? min(job.rows, begin + chunk_rows) : begin;
+  const Loader loader(job, {0, tile, is_vec4_aligned});
+  // The whole block carries at once, before the threads that share a replica could overflow it.
+  const int threads_per_replica = min(down, SharedScatterPolicy::kThreads / shared.replicas);
   const int steps_per_carry =
-      AccumulatorOps<Combine::kExactSum, float>::kRoom / (sharers * Loader::kRows);
+      AccumulatorOps<Combine::kExactSum, float>::kRoom / (threads_per_replica * Loader::kRows);
   RowStep<Loader::kRows> row_step({{begin + thread_in_block() / across, end}, down});
-  for (int step = 1, row = 0; row < part_rows;
+  for (int step = 1, row = 0; row < chunk_rows;
        ++step, row += down * Loader::kRows, row_step.advance()) {
     int64_t entry[Loader::kRows];
     row_step.fetch(job.list, entry);
@@ -34,17 +34,17 @@ __global__ void __launch_bounds__(SharedScatterPolicy::kThreads, SharedScatterPo
     for (int i = 0; i < Loader::kRows; ++i) {
       if (checked_group(job, entry[i], row_step.has(i)) < 0) continue;
       const auto group = static_cast<int>(entry[i]);
-      if (unit == 0) bins.count(group, 1);
+      if (tile == 0) shared.count(group, 1);
 #pragma unroll
-      for (int slot = 0; slot < Loader::kSums; ++slot) {
-        if (first_sum + slot < bins.sums)
-          Ops::add(bins.bin(group, first_sum + slot), loaded.term[i][slot]);
+      for (int sum = 0; sum < Loader::kSums; ++sum) {
+        if (first_sum + sum < shared.sums)
+          Ops::add(shared.at(group, first_sum + sum), loaded.term[i][sum]);
       }
     }
-    if (step % steps_per_carry == 0) bins.carry_all();
+    if (step % steps_per_carry == 0) shared.carry_all();
   }
-  bins.publish(bins.groups * bins.sums, [&](int bin, int word, int64_t total) {
-    partials.at(bin / bins.sums * gridDim.x + blockIdx.x, bin % bins.sums)[word] = total;
+  shared.publish(shared.groups * shared.sums, [&](int number, int word, int64_t total) {
+    partials.at(number / shared.sums * gridDim.x + blockIdx.x, number % shared.sums)[word] = total;
   });
 }
 
@@ -55,18 +55,18 @@ void scatter_in_shared_memory(Context& context, const Job& job) {
   const int64_t blocks =
       std::clamp<int64_t>(job.rows * job.columns / SharedScatterPolicy::kMinElementsPerBlock, 1,
                           context.multiprocessors() * SharedScatterPolicy::kBlocksPerSm);
-  const int64_t part_rows = ceil_div(job.rows, blocks);
+  const int64_t chunk_rows = ceil_div(job.rows, blocks);
   with_float_job(job, [&]<class T>(T /*zero*/, auto how) {
-    using BlockBins = SharedAccumulators<decltype(how)::value, RealOf<T>>;
-    const auto bins =
-        BlockBins::fitting(static_cast<int>(job.groups), static_cast<int>(job.columns), room);
-    const auto kernel = add_to_bins<T, decltype(how)::value>;
+    using Accumulators = SharedAccumulators<decltype(how)::value, RealOf<T>>;
+    const auto shared =
+        Accumulators::fitting(static_cast<int>(job.groups), static_cast<int>(job.columns), room);
+    const auto kernel = scatter_chunks<T, decltype(how)::value>;
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(room)));
-    const Partials partials = BlockBins::partials(context, job, job.groups * blocks);
-    launch(context, kernel, {blocks, SharedScatterPolicy::kThreads, bins.bytes()}, job,
-           has_aligned_vec4(job), part_rows, bins, partials);
-    merge_partials(context, job, {part_rows, blocks}, partials);
+    const Partials partials = Accumulators::partials(context, job, job.groups * blocks);
+    launch(context, kernel, {blocks, SharedScatterPolicy::kThreads, shared.bytes()}, job,
+           has_aligned_vec4(job), chunk_rows, shared, partials);
+    merge_partials(context, job, {chunk_rows, blocks}, partials);
   });
 }
 

@@ -1,13 +1,13 @@
-// A lane's share of a short group of points, for a kernel that needs whole rows twice and has no
-// registers to spare for the general readers.
+// The loader of the covariance route, which needs whole points twice and has no registers to spare
+// for the general loaders.
 #pragma once
 
 #include "cuda/load/row_step.cuh"
 
 namespace reduce::cuda {
 
-// For a job that has_point_rows(). Columns past the job's repeat its last. The lane keeps its last
-// bundle, so that a lone one is read once.
+// Loads one lane's rows of a short group. The job must have float values in at most kPointColumns,
+// and row numbers and a row stride that fit an int. Missing columns repeat the last column.
 template <class T, int kRows>
 class PointLoader {
  public:
@@ -20,13 +20,14 @@ class PointLoader {
         first_(static_cast<int>(rows.begin)),
         count_(static_cast<int>(rows.end) - first_) {}
 
-  // Calls `visit(point)` for each kept row.
+  // Calls `visit(point)` for each kept row. If `is_again` and the rows make only one step, they are
+  // still in registers from the first call, and are not loaded again.
   template <class Visit>
   REDUCE_DEVICE void for_each(bool is_again, const Visit& visit) {
     const bool is_held = is_again && count_ <= kRows * lanes_;
 #pragma unroll 1
     for (int done = 0; done < count_; done += kRows * lanes_) {
-      if (!is_held) read(first_ + done, count_ - done);
+      if (!is_held) load_step(first_ + done, count_ - done);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         if ((kept_ >> i & 1) != 0) visit(point_[i]);
@@ -35,8 +36,8 @@ class PointLoader {
   }
 
  private:
-  // A missing row reads the bundle's first again, which costs less than to skip it.
-  REDUCE_DEVICE void read(int first, int left) {
+  // For a missing row, this loads the step's first row again, which costs less than a branch.
+  REDUCE_DEVICE void load_step(int first, int left) {
     int row[kRows];
     kept_ = 0;
 #pragma unroll
@@ -54,10 +55,10 @@ class PointLoader {
       bool is_valid = true;
       values.gather.list.visit([&](const auto* entries) {
 #pragma unroll
-        for (int& own : row) {
-          const auto entry = entries[own];
+        for (int& number : row) {
+          const auto entry = entries[number];
           is_valid &= values.gather.holds(entry);
-          own = static_cast<int>(entry);
+          number = static_cast<int>(entry);
         }
       });
       if (!is_valid) {
@@ -70,8 +71,8 @@ class PointLoader {
     const auto load = [&](const auto& column) {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        const T* own = start + int64_t{row[i]} * stride;
-        point_[i] = Point::of([&](int c) { return own[column(c)]; });
+        const T* point = start + int64_t{row[i]} * stride;
+        point_[i] = Point::of([&](int c) { return point[column(c)]; });
       }
     };
     if (job_.columns == kPointColumns && values.column_stride == 1)

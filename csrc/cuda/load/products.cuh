@@ -1,32 +1,33 @@
-// Readers of narrow values whose terms are products. They keep the factors, which take fewer
-// registers than the float64 terms and can be multiplied with no float64.
+// Loaders of narrow values whose terms are products. They keep the factors, which take fewer
+// registers than the float64 terms and can be multiplied with no float64 operation.
 #pragma once
 
 #include "cuda/load/terms.cuh"
 
 namespace reduce::cuda {
 
-// The Element of such a reader is what it reads.
+// The Element of such a loader is a whole step of factors, whose at(row, sum) gives a term.
 template <class Element>
 inline constexpr bool kIsProduct = requires(Element rows) { rows.at(0, 0); };
 
-// Each column has kSums slots: its product with the weight, and then the weight.
+// Each column has a sum of its products with the weights. If kSumsPerOutput is 2, a sum of the
+// weights follows it.
 template <int kRows, int kColumns, int kSumsPerOutput>
 struct WeightedRows : Loaded<float, kRows, kColumns> {
   float weight[kRows];
 
-  static constexpr __device__ bool is_weight(int slot) { return slot % kSumsPerOutput == 1; }
+  static constexpr __device__ bool is_weight(int sum) { return sum % kSumsPerOutput == 1; }
 
-  // The first slot with the same terms.
-  static constexpr __device__ int first_like(int slot) { return is_weight(slot) ? 1 : slot; }
+  // The first sum that has the same terms as `sum`, so that an accumulator adds them only once.
+  static constexpr __device__ int first_like(int sum) { return is_weight(sum) ? 1 : sum; }
 
-  REDUCE_DEVICE double at(int row, int slot) const {
-    const double own = weight[row];
-    return is_weight(slot) ? own : own * this->term[row][slot / kSumsPerOutput];
+  REDUCE_DEVICE double at(int row, int sum) const {
+    const double factor = weight[row];
+    return is_weight(sum) ? factor : factor * this->term[row][sum / kSumsPerOutput];
   }
 };
 
-// For a job that has_narrow_products(), where a unit's columns share their weights.
+// For a job that has_narrow_products(), in which the columns of a tile share their weights.
 template <class T, int kColumns, int kSumsPerOutput, int kRowsPerStep = kColumns == 1 ? 8 : 4>
 class WeightedLoader {
  public:
@@ -38,10 +39,10 @@ class WeightedLoader {
   using Scalar = WeightedLoader<T, 1, kSumsPerOutput, 4>;
   using Step = RowStep<kRows>;
 
-  REDUCE_DEVICE WeightedLoader(const Job& job, ThreadTile unit)
+  REDUCE_DEVICE WeightedLoader(const Job& job, ThreadTile tile)
       : job_(job),
-        values_(job, unit),
-        weights_(job.weights, unit.group, {job.weights.head_of(unit.number * kColumns)}) {}
+        values_(job, tile),
+        weights_(job.weights, tile.group, {job.weights.head_of(tile.number * kColumns)}) {}
 
   REDUCE_DEVICE auto load(const RowStep<kRows>& step) const {
     Element rows;
@@ -64,19 +65,20 @@ template <int kRows>
 struct CenteredRows : Loaded<float, kRows, kPointColumns> {
   Pack<double, kPointColumns> center;
 
-  static constexpr __device__ int first_like(int slot) { return slot; }
+  static constexpr __device__ int first_like(int sum) { return sum; }
 
-  REDUCE_DEVICE double at(int row, int slot) const {
+  // The formula of OuterTerm. A dropped row has its three offsets cleared, not its six products.
+  REDUCE_DEVICE double at(int row, int sum) const {
     const auto offset = [&](int column) {
-      const double own = this->term[row][column] - center[column];
-      return this->keeps(row) ? own : 0;
+      const double difference = this->term[row][column] - center[column];
+      return this->keeps(row) ? difference : 0;
     };
-    const auto [first, second] = OuterTerm::pair_of(slot);
+    const auto [first, second] = OuterTerm::pair_of(sum);
     return offset(first) * offset(second);
   }
 };
 
-// All outputs of a covariance of up to kPointColumns, with no weights. Missing columns are 0.
+// Loads all outputs of an unweighted covariance of up to kPointColumns. Missing columns are 0.
 template <class T>
 class CovarianceLoader {
  public:
@@ -85,9 +87,9 @@ class CovarianceLoader {
   using Element = CenteredRows<kRows>;
   using Term = double;
 
-  REDUCE_DEVICE CovarianceLoader(const Job& job, ThreadTile unit)
-      : values_(job, unit), center_(Pack<double, kPointColumns>::of([&](int column) {
-          return column < job.columns ? job.center[unit.group * job.columns + column] : 0;
+  REDUCE_DEVICE CovarianceLoader(const Job& job, ThreadTile tile)
+      : values_(job, tile), center_(Pack<double, kPointColumns>::of([&](int column) {
+          return column < job.columns ? job.center[tile.group * job.columns + column] : 0;
         })) {}
 
   REDUCE_DEVICE auto load(const RowStep<kRows>& step) const {

@@ -1,11 +1,11 @@
-// The rows that a thread reads at once.
+// A step is the rows that a thread loads at once.
 #pragma once
 
 #include "cuda/device/index_checks.cuh"
 
 namespace reduce::cuda {
 
-// A load that leaves the cache to a table that the kernel scatters to.
+// A streaming load, which leaves the cache to the table that the kernel scatters to.
 struct ReadOnce {
   template <class Value>
   REDUCE_DEVICE Value operator()(const Value* value) const {
@@ -18,8 +18,8 @@ struct LaneRows : RowRange {
   int spacing;
 };
 
-// Tiny groups are bound by their additions. So at these rows of a step, a lane that has no further
-// row skips the rest.
+// The time for tiny groups goes into additions. So at these rows of a step, a lane checks whether
+// it has run out of rows, and then skips the remaining additions.
 constexpr __device__ bool is_worth_skipping(int row) { return row == 2 || row == 4; }
 
 // A lane's next `kRows` rows, which it loads before it uses any. `Row` must hold their offsets, and
@@ -66,8 +66,8 @@ class RowStep {
     }
   }
 
-  // The same through the operand's gather, if it has one. Where bit i of `left_out` is set, row i
-  // belongs to no group, so its entry in the gather may be any number.
+  // As visit(), but through the operand's gather if it has one. If bit i of `left_out` is set, row
+  // i belongs to no group, so its entry in the gather may be any number.
   template <class T, class Load>
   REDUCE_DEVICE void gather(const Operand& operand, const T* start, const Load& load,
                             unsigned left_out = 0) const {
@@ -85,7 +85,7 @@ class RowStep {
     }
   }
 
-  // Entries of rows that are not present are -1.
+  // Loads each row's entry of `list`. A row that is not present gets -1.
   REDUCE_DEVICE void fetch(IndexArray list, int64_t (&entry)[kRows]) const {
     fetch(list, entry, [](const auto* pointer) { return *pointer; });
   }
@@ -98,13 +98,14 @@ class RowStep {
     list.visit([&](const auto* entries) { visit(entries, 1, load); });
   }
 
-  // Bit i is set if the job keeps row i. `mask` is the group's, and `finite()` gives such bits too.
+  // Bit i is set if the job keeps row i. `mask` points to the group's mask, and `finite()` returns
+  // a bit for each row that is finite.
   template <class Finite>
   REDUCE_DEVICE unsigned kept(const Grouping& grouping, const Bool* mask,
                               const Finite& finite) const {
     const auto unmasked = [&] {
       unsigned byte[kRows] = {};
-      visit(mask, grouping.mask.row_stride, [&](int i, const Bool* own) { byte[i] = own->byte; });
+      visit(mask, grouping.mask.row_stride, [&](int i, const Bool* keep) { byte[i] = keep->byte; });
       return where([&](int i) { return byte[i] != 0; });
     };
     return grouping.kept(grouping.mask ? ~0U : present(), unmasked, finite);

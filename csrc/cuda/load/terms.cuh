@@ -5,7 +5,7 @@
 
 namespace reduce::cuda {
 
-// Some columns of one group of an operand, of any element type.
+// Loads `kCount` columns of one group of an operand, of any element type.
 template <int kCount>
 class Columns {
  public:
@@ -19,7 +19,7 @@ class Columns {
     for (int k = 0; k < kCount; ++k) apart_[k] = (column[k] - column[0]) * operand.column_stride;
   }
 
-  // Each calls `take(i, k, value)` with column k of each row i, or with 0 for a missing row.
+  // Each read function calls `take(i, k, value)` for column k of each row i. A missing row gives 0.
   template <int kRows, class Take>
   REDUCE_DEVICE void read_doubles(const RowStep<kRows>& step, const Take& take) const {
     if (operand_.dtype < DType::kFloat64) return read_narrow(step, take);
@@ -38,7 +38,7 @@ class Columns {
     });
   }
 
-  // Integers load by their size alone, which takes a fraction of the code.
+  // Signed and unsigned integers of one size share their loads, which takes a fraction of the code.
   template <int kRows, class Take>
   REDUCE_DEVICE void read_integers(const RowStep<kRows>& step, const Take& take) const {
     const DType dtype = operand_.dtype;
@@ -75,8 +75,8 @@ class Columns {
 // tenth of the time.
 enum class TermSource : uint8_t { kAny, kUnweightedFloat32 };
 
-// One output of any job. Terms are float64, and a second sum takes their weights. If `TermType` is
-// uint64, the terms are what integer sums and extremes take.
+// Loads the float64 terms of one output of any job. If kSumsPerOutput is 2, the second sum takes
+// the weights. For integer sums and extremes, `TermType` is uint64; see integer_term().
 template <class FormulaType, int kSumsPerOutput, class TermType = double,
           TermSource kSource = TermSource::kAny, int kRowsPerStep = 8>
 class TermLoader {
@@ -85,19 +85,19 @@ class TermLoader {
   static constexpr int kRows = kRowsPerStep;
   using Formula = FormulaType;
   using View = Job;
-  // Fewer rows make less code, and a retry is rare.
+  // The loader for a retry, which is rare. Fewer rows make less code.
   using Scalar = TermLoader<Formula, kSumsPerOutput, TermType, kSource, 2>;
   using Element = TermType;
   using Term = TermType;
   using Step = RowStep<kRows>;
 
-  REDUCE_DEVICE TermLoader(const Job& job, ThreadTile unit)
+  REDUCE_DEVICE TermLoader(const Job& job, ThreadTile tile)
       : job_(job),
-        formula_(Formula::of(job, unit.group, unit.number)),
-        values_(job.values, unit.group, formula_.column),
-        weights_(job.weights, unit.group, {job.weights.head_of(unit.number)}),
-        mask_(start_in<Bool>(job.mask, unit.group)),
-        scale_(kMayScale ? job.weight_summary.scale(unit.group, job.weights.head_of(unit.number))
+        formula_(Formula::of(job, tile.group, tile.number)),
+        values_(job.values, tile.group, formula_.column),
+        weights_(job.weights, tile.group, {job.weights.head_of(tile.number)}),
+        mask_(start_in<Bool>(job.mask, tile.group)),
+        scale_(kMayScale ? job.weight_summary.scale(tile.group, job.weights.head_of(tile.number))
                          : WeightScale(0)) {}
 
   REDUCE_DEVICE auto load(const RowStep<kRows>& step) const {
@@ -118,7 +118,7 @@ class TermLoader {
         values_.read_doubles(step, take);
       if (!kBareFloat32 && job_.weights) weigh(step, loaded);
     }
-    // The plan has marked the rows that are not finite.
+    // For this loader, the plan turns skip_nonfinite into a mask, so all rows count as finite here.
     loaded.kept_rows = step.kept(job_, mask_, [] { return ~0U; });
     if (__popc(loaded.kept_rows) < kRows) loaded.clear_dropped();
     return loaded;
@@ -170,7 +170,7 @@ auto with_float_job(const Job& job, const Function& function) {
   });
 }
 
-// Calls `function(type_identity of the reader, way to combine)` for any job.
+// Calls `function(type_identity of the loader, way to combine)` for any job.
 template <int kValueColumns, class Function>
 void with_general_loader(const Job& job, const Function& function) {
   using std::type_identity;

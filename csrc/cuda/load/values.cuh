@@ -1,5 +1,5 @@
-// What a thread reads from a row. A reader serves one unit of a group, kSlots neighbouring sums,
-// and issues all loads of a bundle of rows before it uses any.
+// The loaders of float values. A loader gives a thread the terms of one tile, which is kSums
+// adjacent sums of a group. It issues all the loads of a step, kRows rows, before it uses any.
 #pragma once
 
 #include "cuda/load/row_step.cuh"
@@ -7,7 +7,7 @@
 
 namespace reduce::cuda {
 
-// A bundle's terms. Those of rows that are not kept are zero.
+// The terms of one step. Bit i of `kept_rows` is set if row i is kept, and other rows have zeros.
 template <class Term, int kRows, int kSums>
 struct Loaded {
   Term term[kRows][kSums];
@@ -31,15 +31,15 @@ REDUCE_DEVICE auto as_loaded(const Pack<T, kSums>* raw, unsigned kept_rows) {
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
 #pragma unroll
-    for (int slot = 0; slot < kSums; ++slot) loaded.term[i][slot] = as_real(raw[i].element[slot]);
+    for (int sum = 0; sum < kSums; ++sum) loaded.term[i][sum] = as_real(raw[i].element[sum]);
   }
   return loaded;
 }
 
-// A reader's place in the job.
+// The tile that a thread loads.
 struct ThreadTile {
   int64_t group;
-  int64_t number;
+  int64_t number;  // among the tiles of the group
   bool is_vec4_aligned = false;
 };
 
@@ -48,7 +48,7 @@ REDUCE_DEVICE const T* start_in(const RowArray& array, int64_t group) {
   return static_cast<const T*>(array.data) + array.start_of(group);
 }
 
-// Float values, of any rows.
+// Float values with any strides, through any gather, mask or test for finite rows.
 template <class T, int kColumns,
           int kRowsPerStep = kColumns == 1 ? 8 : (kColumns == 3 ? 24 : 16) / sizeof(RealOf<T>)>
 class ValueLoader {
@@ -61,31 +61,31 @@ class ValueLoader {
   using Scalar = ValueLoader<T, 1>;
   using Step = RowStep<kRows>;
 
-  REDUCE_DEVICE ValueLoader(const Job& job, ThreadTile unit)
+  REDUCE_DEVICE ValueLoader(const Job& job, ThreadTile tile)
       : job_(job),
-        unit_(unit),
-        start_(start_in<T>(job.values, unit.group) +
-               unit.number * kSums * job.values.column_stride),
-        mask_(start_in<Bool>(job.mask, unit.group)) {}
+        tile_(tile),
+        start_(start_in<T>(job.values, tile.group) +
+               tile.number * kSums * job.values.column_stride),
+        mask_(start_in<Bool>(job.mask, tile.group)) {}
 
   // `left_out` is as in RowStep::gather().
   REDUCE_DEVICE auto load(const RowStep<kRows>& step, unsigned left_out = 0) const {
     Pack<T, kSums> raw[kRows] = {};
-    // Asked for first, so that it travels beside the values and not after them.
+    // The mask is prefetched, so that its latency overlaps that of the values.
     if (kSums > 1 && job_.mask)
       step.visit(mask_, job_.mask.row_stride, [](int, const Bool* keep) { prefetch(keep); });
     const bool is_triple = kSums == 3 && job_.columns == 3 && job_.values.column_stride == 1;
-    if (kSums == 1 || is_triple || (kSums == 4 && unit_.is_vec4_aligned)) {
+    if (kSums == 1 || is_triple || (kSums == 4 && tile_.is_vec4_aligned)) {
       const auto load = [&](int i, const T* row) {
         raw[i] = *reinterpret_cast<const Pack<T, kSums>*>(row);
       };
       step.gather(job_.values, start_, load, left_out);
     } else {
-      const int64_t width = job_.columns - unit_.number * kSums;
+      const int64_t width = job_.columns - tile_.number * kSums;
       const auto load = [&](int i, const T* row) {
 #pragma unroll
-        for (int slot = 0; slot < kSums; ++slot) {
-          if (slot < width) raw[i].element[slot] = row[slot * job_.values.column_stride];
+        for (int sum = 0; sum < kSums; ++sum) {
+          if (sum < width) raw[i].element[sum] = row[sum * job_.values.column_stride];
         }
       };
       step.gather(job_.values, start_, load, left_out);
@@ -97,7 +97,8 @@ class ValueLoader {
   }
 
  private:
-  // The plan has the rows of a gather marked first.
+  // Bit i is set if all columns of row i are finite. This can ignore the gather, because the plan
+  // turns skip_nonfinite into a mask for a job that has one.
   REDUCE_DEVICE unsigned finite_rows(const RowStep<kRows>& step,
                                      const Loaded<Term, kRows, kSums>& loaded) const {
     if (job_.columns <= kSums) {
@@ -112,7 +113,7 @@ class ValueLoader {
 #pragma unroll 1
     for (int64_t column = 0; column < job_.columns; ++column) {
       T value[kRows] = {};
-      step.visit(start_in<T>(job_.values, unit_.group) + column * job_.values.column_stride,
+      step.visit(start_in<T>(job_.values, tile_.group) + column * job_.values.column_stride,
                  job_.values.row_stride, [&](int i, const T* pointer) { value[i] = *pointer; });
       bits &= step.where([&](int i) { return is_finite(as_real(value[i])); });
     }
@@ -120,7 +121,7 @@ class ValueLoader {
   }
 
   const Job& job_;
-  ThreadTile unit_;
+  ThreadTile tile_;
   const T* start_;
   const Bool* mask_;
 };
