@@ -234,7 +234,7 @@ struct Planner {
     const bool adjacent = job.values.column_stride == 1 || job.columns == 1;
     const bool small_gaps = period >= job.columns && period <= 2 * job.columns + 2;
     const bool is_packed =
-        period == 1 || (adjacent && small_gaps && period <= FixedPointPolicy::kTileSums);
+        period == 1 || (adjacent && small_gaps && period <= FixedPointPolicy::kBlockTileSums);
     if (takes(kPacked, is_strided(job) && is_packed)) return {Route::kFixedPoint, kPacked};
     const bool has_points = job.columns <= kPointColumns;
     if (takes(kPoints, has_points && job.are_float_values())) return {Route::kFixedPoint, kPoints};

@@ -1,6 +1,5 @@
-// The tuning constants, in one struct for each route. None of them can change a result. A ratio in
-// a comment is the time that another path takes over that of the chosen one, as `make price-routes`
-// measures it on an H100.
+// The tuning constants, in one struct for each route. None of them can change a result.
+// docs/architecture.md has the price of each route, as `make price-routes` measures it.
 #pragma once
 
 #include <cstdint>
@@ -167,7 +166,7 @@ struct FixedPointPolicy {
   // The shared memory for a block's accumulators. More would shrink the L1 cache.
   static constexpr int kSharedBytes = 40 * 1024;
   // The widest row that the packed loader takes, and the float64 sums that one block holds.
-  static constexpr int kTileSums = 64;
+  static constexpr int kBlockTileSums = 64;
   // Each block costs as much as four steps, so a further wave must leave each this many.
   static constexpr int64_t kMinStepsPerBlock = 8;
   // The bits kept free above a thread's first terms, so that its bins seldom move.
@@ -221,7 +220,7 @@ struct ModePolicy {
 };
 
 struct SortPolicy {
-  // An idle card runs all these blocks at once, so each takes one tile of each phase.
+  // An idle card runs all these blocks at once, so each takes one chunk of each phase.
   static constexpr int kThreads = 512;
   static constexpr int kBlocksPerSm = 2;
   // From this size on, it is worth two idle launches to look whether no group has several rows.
@@ -244,8 +243,8 @@ struct ElementwisePolicy {
   static constexpr int64_t kMaxSteps = 16;
   // The most rows of a block, whose groups it keeps in shared memory.
   static constexpr int64_t kMaxRows = 1024;
-  // If an index reads each group's row this often, tiles narrow until one tile of all groups fits a
-  // third of the L2 cache. They stay wide enough to fill a cache line.
+  // If an index reads each group's row this often, panels narrow until one panel of all groups fits
+  // a third of the L2 cache. They stay wide enough to fill a cache line.
   static constexpr int64_t kMinRereads = 4;
   static constexpr int kCacheDivisor = 3;
   static constexpr int kMinAcross = 8;
@@ -254,7 +253,8 @@ struct ElementwisePolicy {
 };
 
 struct VoxelPolicy {
-  // A cloud is sorted in one launch if each multiprocessor gets at most one tile of this many rows.
+  // A cloud is sorted in one launch if each multiprocessor gets at most one chunk of this many
+  // rows.
   static constexpr int kSortThreads = 512;
   static constexpr int kSortRows = 4 * kSortThreads;
   // This leaves a thread the registers for four points and its bounding box.

@@ -84,3 +84,32 @@ def test_masked_clouds_and_their_epilogues(scope, dtype, device):
         assert_same_bits(tr.covariance(points, mask=keep), cloud_oracle.covariance(x, mask=mask))
     with jobs.paths(f"center/{scope}"):
         assert_same_bits(tr.normalize(points, mask=keep), cloud_oracle.normalize(x, mask=mask))
+
+
+@pytest.mark.parametrize("loader", [None, "nd scalar", "nd rows", "nd vec4", "strided"])
+def test_only_some_blocks_of_an_output_need_the_exact_pass(loader, device):
+    """The retry and the exact pass must agree on which rows belong to each block."""
+    rng = np.random.default_rng(0)
+    x = torch.zeros(32, 2**17)
+    for row in x:
+        first = int(rng.integers(2**17 - 5))
+        row[rng.integers(2**17, size=3000)] = torch.randint(1, 99, (3000,)) * 2.0**-90
+        row[first : first + 5] = torch.tensor([2.0**100, 1, 2.0**-100, -(2.0**100), -1])
+    # Without the four large values, a float64 sum is exact.
+    expected = x.double().masked_fill(x.abs() >= 1, 0).sum(1).float()
+    x = x.mT.contiguous().mT if loader == "nd vec4" else x
+    with jobs.paths(loader and f"segmented/{loader}/grid"):
+        assert_same_bits(tr.sum(x.to(device), dim=1), expected)
+
+
+@pytest.mark.parametrize("scope", ["block", "grid"])
+@pytest.mark.parametrize("loader", ["strided", "nd scalar"])
+def test_a_small_term_that_only_a_second_word_keeps(loader, scope, device):
+    x = torch.zeros(8, 16_384)
+    x[:, :3] = torch.tensor([2.0**60, -(2.0**60), 3 * 2.0**-40])
+    # In some outputs the large terms cancel within one block, and in others across blocks.
+    x = torch.stack([row[torch.randperm(len(row))] if k % 2 else row for k, row in enumerate(x)])
+    x[0, [0, 1, 2, 8192]] = x[0, [0, 8192, 2, 1]]
+    for speed in jobs.FLOAT64_SPEEDS:
+        with jobs.paths(f"segmented/{loader}/{scope}"), jobs.float64_speed(speed):
+            assert_same_bits(tr.sum(x.to(device), dim=1), torch.full((8,), 3 * 2.0**-40), speed)

@@ -148,3 +148,10 @@ def test_a_weighted_covariance_of_no_columns_has_second_derivatives(device):
     loss = tr.covariance(x, weights=weights).cov.square().sum()
     (gradient,) = torch.autograd.grad(loss, weights, create_graph=True)
     assert torch.autograd.grad(gradient.square().sum(), weights)[0].tolist() == [0] * 5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_float64_matrix_of_wide_rows_with_no_correction(dtype, device):
+    x = torch.randn(3, 100, 4).to(dtype)
+    options = {"correction": 0, "dtype": torch.float64}
+    assert_same_bits(tr.covariance(x.to(device), **options), cloud_oracle.covariance(x, **options))

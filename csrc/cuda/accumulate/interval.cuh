@@ -162,7 +162,8 @@ template <class Errors>
 REDUCE_DEVICE Interval<double> in_float64(const CompensatedSum<float, Errors>& sum) {
   if (!is_finite(sum.inward)) return {sum.inward, sum.inward};
   const Interval<double> wide = widened(sum);
-  // After an overflow, all that is known is that no sum of float32 terms reaches 2^200.
+  // After an overflow nothing is known. These bounds round to opposite infinities, and so decide
+  // no narrow result.
   return wide.low <= wide.high ? wide : Interval<double>{-0x1p200, 0x1p200};
 }
 

@@ -8,7 +8,7 @@ namespace reduce::cuda {
 // Every addition carries at once, and leaves each limb in [-2^31, 2^31). So no number of terms can
 // overflow a limb, and a small sum of either sign leaves the high limbs zero.
 //
-// It is the sink of a FixedPointSum, which calls add() only a few times for each output.
+// It is the sink of a FixedPointSum, which on most data calls add() only a few times.
 class PrivateSuperaccumulator {
  public:
   REDUCE_DEVICE explicit PrivateSuperaccumulator(LimbLayout layout) : layout_(layout) {

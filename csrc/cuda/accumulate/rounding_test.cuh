@@ -51,6 +51,9 @@ inline __device__ __noinline__ Rounded try_round_rare_mean(CompensatedSum<double
   return try_round_mean(estimate_of(sum), count, dtype);
 }
 
+// Rounds to float64 the mean of a sum whose upper bound is `near`, and whose width is that of
+// `errors`.
+//
 // The exact mean is rough + rest / count, for some rest between `low` and `high`. The test rounds
 // that expression for both bounds. Why divide_closely() is precise enough, in ulps of `rough`:
 //
@@ -61,18 +64,23 @@ inline __device__ __noinline__ Rounded try_round_rare_mean(CompensatedSum<double
 // 3. Such an offset has at most 6 bits. So, by the proof at SmallCount, divide_closely() is below,
 //    on or above it just as the exact quotient is, and adding `rough` rounds both alike.
 // 4. If low / count is beyond 8 ulps, it gives another result than `high`, and nothing is decided.
-REDUCE_DEVICE Rounded try_round(const CompensatedSum<double>& sum, SmallCount count, DType dtype) {
-  if (!is_finite(sum.inward)) return {round_to(sum.inward, dtype), true};
-  const Interval<double>& errors = sum.errors;
-  const Pair near = two_sum(sum.leading, errors.high);
-  if (near.high == 0) return {0, errors.low == errors.high};
-  if (dtype != DType::kFloat64 || !is_moderate(near.high))
-    return try_round_rare_mean(sum, count.value(), dtype);
+REDUCE_DEVICE Rounded try_round_moderate_mean(Pair near, Interval<double> errors,
+                                              SmallCount count) {
   const auto [rough, remainder] = count.divide_roughly(near.high);
   const double high = add_up(remainder, near.low);
   const double low = add_down(add_down(remainder, near.low), add_down(errors.low, -errors.high));
   const double mean = rough + count.divide_closely(high);
-  return {round_to(mean, dtype), low == high || mean == rough + count.divide_closely(low)};
+  return {round_to(mean, DType::kFloat64),
+          low == high || mean == rough + count.divide_closely(low)};
+}
+
+REDUCE_DEVICE Rounded try_round(const CompensatedSum<double>& sum, SmallCount count, DType dtype) {
+  if (!is_finite(sum.inward)) return {round_to(sum.inward, dtype), true};
+  const Pair near = two_sum(sum.leading, sum.errors.high);
+  if (near.high == 0) return {0, sum.errors.low == sum.errors.high};
+  if (dtype != DType::kFloat64 || !is_moderate(near.high))
+    return try_round_rare_mean(sum, count.value(), dtype);
+  return try_round_moderate_mean(near, sum.errors, count);
 }
 
 // An overflow decides nothing, as only an intermediate sum may have overflowed.
@@ -106,13 +114,14 @@ REDUCE_DEVICE Rounded try_round(const TwoWordSum& sum, SmallCount count, DType d
 
 // For a job that wants a narrow mean and a precise one. The exact mean lies between the two
 // neighbours of the float64 mean. If both round to the same narrow number, that is the narrow mean,
-// with no second division. The bit pattern below zero is a NaN, so a zero mean is left undecided.
+// with no second division.
 REDUCE_DEVICE bool try_store_both_means(const Job& job, Target target, Estimate sum) {
   const Interval<double> errors{add_down(sum.trailing, -2 * sum.error),
                                 add_up(sum.trailing, 2 * sum.error)};
-  if (!is_moderate(sum.leading) || !is_finite(errors.high - errors.low)) return false;
-  const Rounded mean = try_round(CompensatedSum<double>{{sum.leading, errors}, sum.leading},
-                                 SmallCount(static_cast<int>(target.count)), DType::kFloat64);
+  const Pair near = two_sum(sum.leading, errors.high);
+  if (!is_moderate(near.high) || !is_finite(errors.high - errors.low)) return false;
+  const Rounded mean =
+      try_round_moderate_mean(near, errors, SmallCount(static_cast<int>(target.count)));
   const auto rounded = [&](uint64_t bits) {
     return round_to(std::bit_cast<double>(bits), job.result_dtype);
   };
@@ -132,7 +141,12 @@ __device__ REDUCE_LARGE bool try_store_estimate(const Job& job, Target target, E
   return (is_precise_mean && try_store_both_means(job, target, sum)) || try_store(job, target, sum);
 }
 
-// Needs job.are_simple(). It stores even an undecided result, which the caller overwrites.
+// Whether an output is one result in its own column, and a SmallCount can divide it.
+REDUCE_DEVICE bool is_simple(const Job& job, Target target) {
+  return job.are_simple() && job.term == TermKind::kValue && target.count < SmallCount::kLimit;
+}
+
+// For an output that is_simple(). It stores even an undecided result, which the caller overwrites.
 template <class Sum>
 REDUCE_DEVICE bool try_store_simple(const Job& job, Target target, const Sum& sum) {
   const auto count = static_cast<int>(target.count);
@@ -142,8 +156,7 @@ REDUCE_DEVICE bool try_store_simple(const Job& job, Target target, const Sum& su
 }
 
 REDUCE_DEVICE bool try_store(const Job& job, Target target, const Interval<double>& sum) {
-  if (target.count < SmallCount::kLimit && job.are_simple())
-    return try_store_simple(job, target, sum);
+  if (is_simple(job, target)) return try_store_simple(job, target, sum);
   return try_store_estimate(job, target, {sum.high, 0, sum.high - sum.low});
 }
 
@@ -159,7 +172,7 @@ inline __device__ __noinline__ bool try_store_rare_ratio(const Job& job, Target 
 
 // Sums in float32 words serve only short groups with narrow results, so most jobs are simple.
 REDUCE_DEVICE bool try_store(const Job& job, Target target, const TwoWordSum& sum) {
-  if (job.are_simple()) return try_store_simple(job, target, sum);
+  if (is_simple(job, target)) return try_store_simple(job, target, sum);
   return try_store_rare_sum(job, target, estimate_of(sum));
 }
 
@@ -173,7 +186,7 @@ REDUCE_DEVICE bool try_store(const Job& job, Target target, const TwoWordSum& su
 }
 
 REDUCE_DEVICE bool try_store(const Job& job, Target target, const CompensatedSum<double>& sum) {
-  if (job.are_simple() && job.result_dtype == DType::kFloat64 && target.count < SmallCount::kLimit)
+  if (is_simple(job, target) && job.result_dtype == DType::kFloat64)
     return try_store_simple(job, target, sum);
   return try_store_estimate(job, target, estimate_of(sum));
 }

@@ -32,7 +32,8 @@ class TiledLoader {
     const int64_t tiles = ceil_div(job.sums(), kSums);
     const bool channels_first = job.values.row_stride == 1 && job.outputs() == job.columns;
     const int64_t widest =
-        channels_first ? 1 : FixedPointPolicy::kTileSums * sizeof(double) / sizeof(Term) / kSums;
+        channels_first ? 1
+                       : FixedPointPolicy::kBlockTileSums * sizeof(double) / sizeof(Term) / kSums;
     const int64_t block_tiles = ceil_div(tiles, widest);
     const auto across = static_cast<int>(ceil_div(tiles, block_tiles));
     const int down = FixedPointPolicy::kThreads / across;

@@ -85,7 +85,7 @@ class NdLoader {
  public:
   static constexpr LoaderShape kShape = shape_of(kKind, sizeof(T));
   using View = NdView;
-  using Scalar = NdLoader<T, kKind == LoaderKind::kNdRows ? kKind : LoaderKind::kNdScalar>;
+  using Scalar = NdLoader<T, LoaderKind::kNdScalar>;
   using Element = T;
   using Term = RealOf<T>;
   static constexpr int kSums = kShape.columns;

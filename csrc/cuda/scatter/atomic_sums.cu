@@ -1,6 +1,7 @@
-// Scatter of a few narrow columns to many groups, by integer atomics. Each value becomes two
-// digits on a grid under its column's largest one. A flag is raised if any value has bits below
-// that grid, or is not finite; the caller then sorts the rows instead.
+// The atomic scatter route for sums: a few narrow columns in many groups, by integer atomics. Each
+// value becomes a fixed-point number of two digits, scaled to its column's largest value. A flag is
+// raised if any value has bits below the low digit, or is not finite. The caller then sorts the
+// rows instead.
 #include "cuda/accumulate/rounding_test.cuh"
 #include "cuda/load/row_step.cuh"
 
@@ -8,8 +9,8 @@ namespace reduce::cuda {
 namespace {
 
 struct Table {
-  // [2 digits, copies, groups, fields]. The field after the columns counts rows. Low digits lie
-  // apart because few values have one, so their half stays out of the cache.
+  // The shape is [2 digits, copies, groups, fields]. The field after the columns counts rows. Few
+  // values have a low digit, so the low digits lie apart, where they stay out of the cache.
   unsigned long long* words;
   int64_t digit_stride;
   int copies;  // a power of two
@@ -100,16 +101,18 @@ __global__ void __maxnreg__(kRegistersFor1536)
       __shfl_sync(kWholeWarp, digits[0], static_cast<int>(job.columns), 1 << table.fields_log2);
   if (group >= job.groups || field >= job.columns) return;
   const Target target{group, field, count};
-  const double unit = power_of_two(table.unit_of(job, field));
-  const double low_unit = unit * power_of_two(-table.digit_bits);
-  Interval<double> enclosure = interval_of_multiple(digits[0], unit);
-  enclosure.merge(interval_of_multiple(digits[1], low_unit));
-  if (try_store(job, target, enclosure)) return;
+  const auto unit_of = [&](int digit) {
+    return power_of_two(table.unit_of(job, field) - digit * table.digit_bits);
+  };
+  if (is_simple(job, target)) {
+    Interval<double> sum = interval_of_multiple(digits[0], unit_of(0));
+    if (digits[1] != 0) sum.merge(interval_of_multiple(digits[1], unit_of(1)));
+    if (try_store_simple(job, target, sum)) return;
+  }
   Estimate sum;
   for (int k = 0; k < 2; ++k) {
-    const double own_unit = k == 0 ? unit : low_unit;
-    sum.add(static_cast<double>(digits[k] >> 32) * 0x1p32 * own_unit);
-    sum.add(static_cast<double>(static_cast<uint32_t>(digits[k])) * own_unit);
+    sum.add(static_cast<double>(digits[k] >> 32) * 0x1p32 * unit_of(k));
+    sum.add(static_cast<double>(static_cast<uint32_t>(digits[k])) * unit_of(k));
   }
   if (!try_store_estimate(job, target, sum)) *table.failed = 1;
 }
@@ -129,12 +132,9 @@ OnlyIf scatter_sums_atomically(Context& context, const Job& job, const float* ra
   table.ranges = ranges;
   table.words = cleared_scratch<unsigned long long>(context, 2 * table.digit_stride + 1);
   table.failed = reinterpret_cast<int*>(table.words + 2 * table.digit_stride);
-  with_float_type(job.values.dtype, [&](auto zero) {
-    if constexpr (sizeof(zero) < 8) {
-      launch(context, add_digits<decltype(zero)>,
-             one_thread_each(ceil_div(job.rows << table.fields_log2, kScatteredPerThread)), job,
-             table);
-    }
+  const int64_t threads = ceil_div(job.rows << table.fields_log2, kScatteredPerThread);
+  with_narrow_type(job.values.dtype, [&]<class T>(T /*zero*/) {
+    launch(context, add_digits<T>, one_thread_each(threads), job, table);
   });
   launch(context, round_digits, one_thread_each(job.groups << table.fields_log2), job, table);
   return {table.failed};

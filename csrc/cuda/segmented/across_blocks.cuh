@@ -110,12 +110,14 @@ REDUCE_DEVICE bool is_left_undecided(const ArgumentsFor<Loader>& arguments,
 
 // The gridDim.y blocks that share an undecided output each take their share of its rows again. If a
 // compensated sum holds a block's share with no error, the block adds that to the meeting.
-// Otherwise it runs the exact pass, which adds to the same meeting. A single block needs no
-// meeting.
+// Otherwise it runs the exact pass, which adds to the same meeting. So `Loader` must give each
+// block the rows that the exact pass would: lane k of the grid takes row k, and so on. A single
+// block needs no meeting.
 template <class Loader>
 REDUCE_DEVICE void retry_across_blocks(const ArgumentsFor<Loader>& arguments,
                                        const AssignmentFor<Loader>& work,
                                        unsigned long long* meeting) {
+  static_assert(Loader::kSums == 1 && std::is_same_v<Loader, typename Loader::Scalar>);
   bool needs_exact_pass = true;
   if constexpr (sizeof(typename Loader::Term) == 4) {
     const auto totals = [&] {
@@ -156,7 +158,9 @@ template <class Sum, class Total, bool kIsNd, class Index>
 REDUCE_DEVICE Totals<Sum, 1> merge_block_totals(const BlockTotals& block_totals,
                                                 const Assignment<Index>& work, int64_t outputs) {
   constexpr int kPerLane = SegmentedPolicy::Merge::kPartialsPerLane;
+  // A larger sum leaves registers for fewer loads.
   constexpr int kLoads = sizeof(Sum) > sizeof(Interval<double>) ? kPerLane / 2 : kPerLane;
+  // These are enough lanes for each to load kPerLane totals, and they fill at least a warp.
   const int wanted_log2 = max(bit_width(2 * block_totals.blocks - 1) - bit_width(kPerLane),
                               kWarpLog2 - work.threads.across_log2);
   // A strided output has so few blocks that one warp loads all their intervals at once.

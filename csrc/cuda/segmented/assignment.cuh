@@ -95,22 +95,22 @@ REDUCE_DEVICE Index tile_number(ThreadGroup threads, unsigned block) {
 template <class Index, bool kMaySpanWarps = true, class Reduce, class Retry>
 REDUCE_DEVICE void reduce_and_retry(const ThreadLayout& layout, const Groups& groups,
                                     unsigned block, const Reduce& reduce, const Retry& retry) {
-  const ThreadGroup own{layout.lanes_log2};
-  if constexpr (!kMaySpanWarps) __builtin_assume(!own.spans_warps());
-  const Assignment<Index> work(layout, groups, own, tile_number<Index>(own, block));
+  const ThreadGroup threads{layout.lanes_log2};
+  if constexpr (!kMaySpanWarps) __builtin_assume(!threads.spans_warps());
+  const Assignment<Index> work(layout, groups, threads, tile_number<Index>(threads, block));
   const unsigned undecided = reduce(work);
-  if (__builtin_expect(!own.any(undecided != 0 || work.is_left_to_warp), 1)) return;
+  if (__builtin_expect(!threads.any(undecided != 0 || work.is_left_to_warp), 1)) return;
 
-  unsigned waiting = __ballot_sync(kWholeWarp, work.is_left_to_warp && own.lane() == 0);
-  const Index own_number = opaque(work.number);
+  unsigned waiting = __ballot_sync(kWholeWarp, work.is_left_to_warp && threads.lane() == 0);
+  const Index first_number = opaque(work.number);
 #pragma unroll 1
-  for (bool retries = own.any(undecided != 0); retries || waiting != 0; retries = false) {
+  for (bool retries = threads.any(undecided != 0); retries || waiting != 0; retries = false) {
     __syncwarp();  // These stores must follow those that the warp made earlier.
     const Index number =
-        __shfl_sync(kWholeWarp, own_number, retries ? lane_in_warp() : pop_lane(waiting));
-    const ThreadGroup threads{retries ? own.lanes_log2 : kWarpLog2};
-    if constexpr (!kMaySpanWarps) __builtin_assume(!threads.spans_warps());
-    retry(Assignment<Index>(layout, groups, threads, number), retries ? undecided : ~0U);
+        __shfl_sync(kWholeWarp, first_number, retries ? lane_in_warp() : pop_lane(waiting));
+    const ThreadGroup takers{retries ? threads.lanes_log2 : kWarpLog2};
+    if constexpr (!kMaySpanWarps) __builtin_assume(!takers.spans_warps());
+    retry(Assignment<Index>(layout, groups, takers, number), retries ? undecided : ~0U);
   }
 }
 

@@ -100,7 +100,7 @@ REDUCE_DEVICE unsigned add_any_terms(const Job& job, const NdView* nd_view, Thre
   }
   if (job.are_float_values()) {
     return with_float_type(values.dtype, [&]<class T>(T /*zero*/) {
-      return add_exactly<ValueLoader<T, 1, 4>>(job, output, rows, false, sink);
+      return add_exactly<ValueLoader<T, 1, sizeof(T) == 8 ? 2 : 4>>(job, output, rows, false, sink);
     });
   }
   return with_formula(job.term, [&]<class Formula>(Formula /*blank*/) {

@@ -21,8 +21,8 @@ struct UndecidedTile {
 };
 
 // Loads the rows again into superaccumulators, and stores the correctly rounded results. All the
-// threads that tile.threads.sync() joins must call it. It stores an output of every such tile, if
-// that output is undecided in any of them.
+// threads that tile.threads.sync() joins must call it. It may store decided outputs of their tiles
+// again.
 //
 // `nd_view` is null unless the kernel has an N-d loader. With a `meeting`, gridDim.y blocks share
 // the tile, which has one output and drops no rows. Each then only adds its sum to the meeting.

@@ -8,6 +8,7 @@
 namespace reduce::cuda {
 namespace {
 
+// A tuned loader has its own limit, unless its totals need more. Integer sums need fewer.
 template <class Loader, class Total>
 constexpr int registers_for() {
   if constexpr (kIsTuned<Loader>) {
@@ -89,17 +90,17 @@ __global__ void __maxnreg__(kRegistersFor1024)
 #if __CUDA_ARCH__ >= 900
   using Policy = SegmentedPolicy::Cluster;
   constexpr ThreadGroup kThreads{Policy::kThreadsLog2};
-  Mailbox::of_block().open();
+  Mailbox::open();
   const auto work = assignment_in_grid<Loader>(arguments, kThreads, blockIdx.x);
   const auto lane =
       totals_of_lane<Loader, Total>(arguments.view, work, blockIdx.y, Policy::kBlocks);
-  Mailbox::of_block().send(in_float64(lane.total[0]));
+  Mailbox::send(in_float64(lane.total[0]));
   if (blockIdx.y != 0) return;
   unsigned undecided = 0;
   if (thread_in_block() < kWarp) {
     const SmallCount divisor = early_divisor(arguments.outputs(), work.count);
-    undecided = store_tile<Loader>(
-        arguments, work, Totals<Interval<double>, 1>{Mailbox::of_block().receive()}, &divisor);
+    undecided = store_tile<Loader>(arguments, work, Totals<Interval<double>, 1>{Mailbox::receive()},
+                                   &divisor);
   }
   if (__builtin_expect(__syncthreads_or(undecided) == 0, 1)) return;
   retry_tile<Loader, Interval<double>>(
@@ -161,6 +162,7 @@ struct SegmentedLaunch {
     with_total<Loader, Combine::kExactSum>([&]<class Total>(Total /*empty*/) {
       LaunchShape clustered = shape<Loader, Total>();
       clustered.is_clustered = true;
+      clustered.shared_bytes = max(clustered.shared_bytes, Mailbox::kSharedBytes);
       launch(context, reduce_in_cluster<Loader, Total>, clustered,
              Arguments<StridedView>{plan.layout, *strided_view(job), job});
     });

@@ -147,6 +147,7 @@ template <class Loader, class Total>
 REDUCE_DEVICE void retry_tile(const ArgumentsFor<Loader>& arguments,
                               const AssignmentFor<Loader>& work, unsigned undecided) {
   constexpr int kOutputs = kOutputsOf<Loader>;
+  undecided &= (1U << kOutputs) - 1;
 #pragma unroll 1
   for (int k = 0; k < kOutputs; ++k) {
     if (kOutputs > 1 && !work.threads.any((undecided >> k & 1) != 0)) continue;
