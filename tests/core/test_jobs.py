@@ -162,6 +162,12 @@ def walk(grouping, sizes, columns, seed):
             yield make_job(rng, grouping, terms, outputs, sizes, columns, dtype)
 
 
+def paths_to_force(job):
+    """One path for each distinct plan. A plan ends at a pre-pass, so a few others are drawn too."""
+    distinct = {tuple(job.plan(jobs.CARDS["H100"], path)): path for path in jobs.PATHS}
+    return [None, *distinct.values(), *(jobs.PATHS[k] for k in torch.randperm(len(jobs.PATHS))[:4])]
+
+
 @pytest.mark.parametrize("grouping", GROUPINGS, ids=lambda g: "-".join([g[0], *g[1]]))
 @pytest.mark.parametrize(("sizes", "columns"), [([0, 1, 2, 3, 40], 4), ([2500, 0, 7, 1], 3)])
 def test_the_whole_product(grouping, sizes, columns, device):
@@ -171,7 +177,7 @@ def test_the_whole_product(grouping, sizes, columns, device):
                 job.run(device)
             continue
         expected = expected_results(job)
-        for path in [None, *(jobs.PATHS if device == "cuda" else [])]:
+        for path in paths_to_force(job) if device == "cuda" else [None]:
             with jobs.paths(path):
                 actual = job.run(device)
             assert_same_bits(actual, expected, f"{path}: {describe(job)}")

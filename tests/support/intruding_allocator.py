@@ -8,16 +8,22 @@ stream order. A kernel that writes its scratch too early spoils the slow sum.
 import ctypes
 import itertools
 
+import jobs
 import oracle
 import torch
 
 import torch_reduce as tr
 
 ARENA_BYTES = 2**32
-# The kernel that sums this tensor lets its successor start at once. The values cancel, so the sum
-# is undecided, and one warp reads the tensor twice more.
+# One warp sums this tensor, in a kernel that lets its successor start at once. The values cancel,
+# so the sum is undecided, and the warp reads the tensor again.
 VICTIM = torch.ones(16384)
 VICTIM[-2:] = torch.tensor([2.0**100, -(2.0**100)])
+
+
+def slow_sum(values):
+    with jobs.paths("segmented/strided/warp"):
+        return tr.sum(values)
 
 
 class Allocator:
@@ -44,7 +50,7 @@ class Allocator:
             return start if self.next.value <= self.end else None
         victim, self.victim = self.victim, None
         freed = torch.empty(size // 4 + len(victim), device="cuda")[: len(victim)]
-        self.sums.append(tr.sum(freed.copy_(victim)))
+        self.sums.append(slow_sum(freed.copy_(victim)))
         self.victim = victim
         return freed.data_ptr()
 
@@ -72,7 +78,7 @@ def calls():
 def main():
     allocator = Allocator()
     victim = VICTIM.cuda()
-    tr.sum(victim.clone())
+    slow_sum(victim.clone())
     for number, (function, *inputs) in enumerate(calls()):
         on_device = [tensor.cuda() for tensor in inputs]
         function(*on_device)  # Loading a kernel waits for the device.

@@ -53,6 +53,24 @@ PATHS = [
     *FIXED_POINT_PATHS,
     *("shared scatter", "atomic scatter", "mode"),
 ]
+# The cards for which tests make plans.
+CARDS = {
+    name: {
+        "runs_hopper_code": int(name == "H100"),
+        "has_fast_float64": int(name == "H100"),
+        "threads_per_sm": {"H100": 2048, "T4": 1024}.get(name, 1536),
+        "multiprocessors_for_clusters": count,
+        "multiprocessors": count,
+        "shared_bytes_per_sm": kib << 10,
+        "reserved_bytes_per_block": reserved,
+    }
+    for name, count, kib, reserved in [
+        ("H100", 132, 228, 1024),
+        ("RTX 4090", 128, 100, 1024),
+        ("T4", 40, 64, 0),
+        ("Orin Nano", 8, 164, 1024),
+    ]
+}
 
 
 def code_of(path):
