@@ -26,7 +26,7 @@ def trained(function):
 
 
 def run_training(rng):
-    """Trains on groups of every length. Rows of whole 16-byte packs have separate kernels."""
+    """Trains on groups of every length. Rows of whole 16-byte vectors have separate kernels."""
     sizes = torch.tensor([*[1] * 300, 0, 70, 500, 2000])
     ptr, index = torch.cat([sizes[:1], sizes]).cumsum(0), torch.arange(304).repeat_interleave(sizes)
     for columns, dtype in [(8, torch.float32), (72, torch.float16), (3, torch.float32)]:

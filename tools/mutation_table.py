@@ -68,7 +68,7 @@ TABLE = {
         ("inexact lanes fill exact sums", "sum.error == 0", "sum.error < 1e300", "vector_loops"),
     ],
     "cpu/simd/run_results.h": [
-        ("products have no margin", "totals.counts[lane] * 0x1p-51", "0.0", "vector_loops"),
+        ("products have no margin", "totals.counts[lane] * 0x1p-51", "0.0", "narrow_sums"),
         ("quotients have no margin", "totals.counts[lane] * 0x1p-50", "0.0", "vector_loops"),
         (
             "any weight divides",
@@ -85,8 +85,8 @@ TABLE = {
         ("a run rounds down twice", "Direction::kUp", "Direction::kDown", "vector_loops"),
     ],
     "cpu/group_tables.cpp": [
-        ("tables round down twice", "(highs ? *highs : lows)", "lows", "cpu"),
-        ("tables merge exactly", "exact && are_exact_", "are_exact_.load()", "cpu"),
+        ("tables round down twice", "(highs ? *highs : lows)", "lows", "vector_loops"),
+        ("tables merge exactly", "exact && are_exact_", "are_exact_.load()", "vector_loops"),
     ],
     "job/centering.h": [
         ("small squares underflow", "size < 0x1p-900", "false", "centering"),
@@ -170,7 +170,7 @@ TABLE = {
         ),
     ],
     "cuda/accumulate/fixed_point.cuh": [
-        ("bins drop their remainders", "rests << 1 == 0", "true", "exact_pass"),
+        ("bins drop their remainders", "remainders << 1 == 0", "true", "exact_pass"),
         ("bins overflow", "steps_left_ = kStepBudget;", "steps_left_ = 1 << 30;", "sum_and_mean"),
     ],
     "cuda/accumulate/fixed_point_products.cuh": [
@@ -251,7 +251,7 @@ TABLE = {
     "cuda/fixed_point/reduce_chunks.cu": [
         (
             "shared accumulators never carry",
-            "additions < block.carry_budget()",
+            "additions < kAdditionsPerReplica * shared.replicas",
             "true",
             "sum_and_mean",
         ),
@@ -259,7 +259,7 @@ TABLE = {
     "cuda/fixed_point/merge_chunks.cu": [
         (
             "low limbs count as unused",
-            "atomicMin(&used.first, word - bin * partials.width);",
+            "atomicMin(&used.first, word - sum * partials.words_per_sum);",
             "",
             "jobs",
         ),

@@ -5,11 +5,13 @@ in build/mutations. The mutations of CUDA code run only where there is a GPU.
 """
 
 import argparse
+import functools
 import os
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,8 +20,9 @@ from processes import ROOT, python
 
 TREE = ROOT / "build" / "mutations"
 NO_MUTATION = -1
-# This goes at the end of a header that every source includes. Each CUDA source has a variable of
-# its own on the device, so each adds a function that sets that variable.
+SWITCH_HEADER = "exact/portability.h"
+# This goes at the end of that header. Each CUDA source has a variable of its own on the device, so
+# each adds a function that sets that variable.
 SWITCH = """
 #include <vector>
 inline int mutation_on_host = -1;
@@ -46,34 +49,29 @@ sys.exit(pytest.main(sys.argv[1:]))
 """
 
 
-def with_switches(source, text):
-    for number, mutation in enumerate(MUTATIONS):
-        if mutation.source != source:
-            continue
-        old, new, is_on = mutation.old, mutation.new, f"MUTATION == {number}"
-        if old.endswith(";"):
-            text = text.replace(old, f"{{ if ({is_on}) {{ {new} }} else {{ {old} }} }}")
-        else:
-            text = text.replace(old, f"({is_on} ? ({new}) : ({old}))")
-    return text + SWITCH if source == "exact/portability.h" else text
+def edit(source, change):
+    """The file is dated by what it was made from, so a later run compiles only what has changed."""
+    path = TREE / "csrc" / source
+    time = max(file.stat().st_mtime for file in (path, *Path(__file__).parent.glob("mutation*.py")))
+    path.write_text(change(path.read_text()))
+    os.utime(path, (time, time))
 
 
-def copy_with_switches(original, copy):
-    """The copy keeps the original's time, so that a later run compiles only what has changed."""
-    source = os.path.relpath(original, ROOT / "csrc")
-    if source.startswith(".."):
-        return shutil.copy2(original, copy)
-    text = with_switches(source, (ROOT / original).read_text())
-    if not os.path.exists(copy) or (TREE / copy).read_text() != text:
-        (TREE / copy).write_text(text)
-    return copy
+def with_switch(number, text):
+    old, new, is_on = MUTATIONS[number].old, MUTATIONS[number].new, f"MUTATION == {number}"
+    statement = f"{{ if ({is_on}) {{ {new} }} else {{ {old} }} }}"
+    switched = statement if old.endswith(";") else f"({is_on} ? ({new}) : ({old}))"
+    return f'#include "{SWITCH_HEADER}"\n' + text.replace(old, switched)
 
 
 def build(with_cuda):
+    for folder in ("csrc", "tests"):
+        shutil.rmtree(TREE / folder, ignore_errors=True)
     ignored = shutil.ignore_patterns(".*", "build", "__pycache__", "*.so")
-    shutil.copytree(
-        ROOT, TREE, ignore=ignored, copy_function=copy_with_switches, dirs_exist_ok=True
-    )
+    shutil.copytree(ROOT, TREE, ignore=ignored, dirs_exist_ok=True)
+    edit(SWITCH_HEADER, lambda text: text + SWITCH)
+    for number, mutation in enumerate(MUTATIONS):
+        edit(mutation.source, functools.partial(with_switch, number))
     python("setup.py", "build_ext", "--inplace", cwd=TREE, TORCH_REDUCE_CUDA=str(int(with_cuda)))
 
 
