@@ -56,7 +56,7 @@ def compile_kernels(sources: Path, build: Path, architectures: str, debug: bool)
         "  depfile = $out.d",
         "  deps = gcc",
         "rule link",
-        f"  command = {shlex.join(nvcc)} --device-link $in -o $out",
+        f"  command = {shlex.join(nvcc)} --device-link --cudadevrt=none $in -o $out",
         "  description = the device link",
         f"build linked.o: link {LINKED_FOLDER}.o",
     ]
