@@ -1,6 +1,6 @@
-"""Breaks the rounding and the proofs of exactness one at a time, and sees the tests fail.
+"""Breaks the rounding and the proofs of exactness one at a time, and checks that a test fails.
 
-One library is built, in which a switch guards each mutation. It is built from a copy of the tree,
+One library is built, in which a switch guards each mutation. The build uses a copy of the tree,
 in build/mutations. The mutations of CUDA code run only where there is a GPU.
 """
 
@@ -21,8 +21,8 @@ from processes import ROOT, python
 TREE = ROOT / "build" / "mutations"
 NO_MUTATION = -1
 SWITCH_HEADER = "exact/portability.h"
-# This goes at the end of that header. Each CUDA source has a variable of its own on the device, so
-# each adds a function that sets that variable.
+# SWITCH goes at the end of SWITCH_HEADER. Each CUDA source has its own mutation_on_device, so each
+# source registers a function that sets its copy, and mutate() calls all those functions.
 SWITCH = """
 #include <vector>
 inline int mutation_on_host = -1;
@@ -50,7 +50,11 @@ sys.exit(pytest.main(sys.argv[1:]))
 
 
 def edit(source, change):
-    """The file is dated by what it was made from, so a later run compiles only what has changed."""
+    """Rewrites one source in the copy of the tree.
+
+    The source gets the latest modification time of its original and of the mutation scripts, so a
+    later run compiles only what has changed.
+    """
     path = TREE / "csrc" / source
     time = max(file.stat().st_mtime for file in (path, *Path(__file__).parent.glob("mutation*.py")))
     path.write_text(change(path.read_text()))
@@ -83,7 +87,7 @@ def tests_fail(number, tests, on_cuda):
     command = [sys.executable, "-c", script, "-xq", *selection, path]
     environment = os.environ | {"PYTHONPATH": str(TREE)}
     result = subprocess.run(command, cwd=TREE, env=environment, capture_output=True, text=True)
-    # Any other status says nothing about the mutation.
+    # Any other exit status, such as that of a crash, says nothing about the mutation.
     statuses = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
     assert result.returncode in statuses and not result.stderr.startswith("Traceback"), result
     return result.returncode == pytest.ExitCode.TESTS_FAILED

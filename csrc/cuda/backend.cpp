@@ -1,4 +1,4 @@
-// Follows the plan.
+// Launches the kernels that the plan names.
 #include "cuda/backend.h"
 
 namespace reduce::cuda {
@@ -13,7 +13,7 @@ Path noted(Path path) {
   auto& scopes =
       test_hooks.scopes_taken[static_cast<int>(path.route)][static_cast<int>(path.loader)];
   const auto bit = static_cast<uint8_t>(1 << static_cast<int>(path.scope));
-  // Reading first spares the threads of a process a write to one cache line in every call.
+  // Reading first keeps the host's threads from all writing to one cache line in every call.
   if ((scopes & bit) == 0) scopes |= bit;
   return path;
 }
@@ -95,7 +95,7 @@ void CudaBackend::launch_path(const Plan& plan, const Job& job) {
 }
 
 void CudaBackend::run_covariance(const Job& means, const Outputs& matrices) {
-  // The covariance route divides by a SmallCount.
+  // The covariance route divides by a SmallCount, which the corrected count must therefore fit.
   const bool is_usual = magnitude_of(matrices.correction) < SmallCount::kLimit / 2;
   const Plan plan = planned(means, is_usual ? Epilogue::kCovariance : Epilogue::kNone);
   const Route route = plan.path.route;
@@ -109,7 +109,7 @@ void CudaBackend::run_covariance(const Job& means, const Outputs& matrices) {
   const auto launch_short = [&] { reduce_covariances(context_, plan, means, products); };
   if (!plan.long_groups) return launch_short();
   reduce_in_fixed_point(context_, means, plan.long_groups.loader, {}, std::ref(launch_short));
-  // This takes scratch memory, so its first launch waits for the centers that it must read.
+  // This call takes scratch memory, so its first launch is not dependent, and waits for the means.
   reduce_in_fixed_point(context_, products,
                         noted(fixed_point_path(products, context_.device(), forced_)).loader);
 }

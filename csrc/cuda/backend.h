@@ -13,14 +13,14 @@ namespace reduce::cuda {
 struct TestHooks {
   std::atomic<Path> forced_path;
   std::atomic<std::optional<bool>> forced_fast_float64;
-  // For each route and loader, a bit for each scope with which a call has taken them.
+  // For each pair of a route and a loader, a bit for each scope in which a call has taken the pair.
   std::atomic<uint8_t> scopes_taken[static_cast<int>(Route::kMode) + 1]
                                    [static_cast<int>(LoaderKind::kNdVec4) + 1];
 };
 
 inline TestHooks test_hooks;
 
-// What one launch leaves of a small cloud. The arrays are valid only if it found any voxels.
+// The result of sort_small_cloud(). The arrays are valid only if outcome.voxels is positive.
 struct SmallSort {
   struct Outcome {
     BoundingBox box;
@@ -30,10 +30,10 @@ struct SmallSort {
   Outcome outcome;
   const uint64_t* keys;
   const int* rows;
-  const int* started;  // the voxels that start at or before each kept place
+  const int* started;  // for each kept row in sorted order, how many voxels start by that row
 };
 
-// Checks lengths, offsets, order and index on the device. Only the voxel steps wait for the device.
+// The kernels check lengths, offsets, order and index, so the host waits only when it voxelizes.
 class CudaBackend final : public Backend {
  public:
   CudaBackend(cudaStream_t stream, DeviceInfo device, Context::Allocator allocator);
@@ -72,12 +72,12 @@ Job with_rows_marked(Context& context, Job job);
 // segment has several rows.
 Job sorted_by_group(Context& context, const Job& job, OnlyIf only_if = {},
                     int* is_crowded = nullptr);
-// Does all the work unless the segments are crowded.
+// Stores all the results, unless `is_crowded` says that some segment has several rows.
 void copy_lone_rows(Context& context, const Job& segments, const int* is_crowded);
 
 // The segmented routes leave out the long groups of a ragged job.
 void reduce_segmented(Context& context, const Plan& plan, const Job& job);
-// This also finds the ties or arg-extremes of its groups, and clears those of the long groups.
+// This route also finds the ties or arg-extremes of short groups, and clears those of long groups.
 void reduce_segmented_extremes(Context& context, const Plan& plan, const Job& job);
 void reduce_covariances(Context& context, const Plan& plan, const Job& means, const Job& products);
 void reduce_and_center(Context& context, const Plan& plan, const Job& means,
@@ -95,7 +95,8 @@ void scatter_extremes_atomically(Context& context, const Job& job);
 OnlyIf scatter_sums_atomically(Context& context, const Job& job, const float* ranges);
 void find_modes(Context& context, const Job& job);
 
-// These take the groups with over `marked_rows` rows. If that is -1, they clear all groups first.
+// These two take the groups with over `marked_rows` rows, as the route has done the others. If
+// `marked_rows` is -1, they take every group, and first clear its tie counts or arg-extremes.
 void mark_other_ties(Context& context, const Job& job, int64_t marked_rows);
 void find_other_arg_extremes(Context& context, const Job& job, int64_t marked_rows);
 // The means must be stored already.

@@ -1,4 +1,4 @@
-// What the plan, the chooser of lanes and the N-d loaders must agree on.
+// What plan.cpp, thread_layout.cpp and the N-d loaders must agree on.
 #pragma once
 
 #include <algorithm>

@@ -8,12 +8,12 @@ namespace reduce::cuda {
 
 enum class Route : uint8_t {
   kNone,
-  // The pre-passes. All but the first turn the job into another one, which gets its own plan.
+  // The pre-passes. All but the first turn the job into another job, which gets its own plan.
   kCheckLists,
   kMarkRows,
   kSort,
   kLoneRows,
-  // The routes that reduce.
+  // The routes that reduce. The first four are "the segmented routes", which have thread groups.
   kSegmented,
   kSegmentedExtremes,
   kCovariance,
@@ -28,18 +28,18 @@ enum class Route : uint8_t {
 enum class LoaderKind : uint8_t {
   kNone,
   kGeneral,         // any job that is not N-d
-  kWeighted,        // narrow values and narrow weights, kept as factors
-  kPoints,          // three columns of float values
-  kCenteredPoints,  // three columns of narrow values, for all their products about a center
+  kWeighted,        // narrow values and narrow weights, multiplied only as they are added
+  kPoints,          // up to three columns of float values
+  kCenteredPoints,  // up to three narrow columns, for all their products about a center
   kPacked,          // rows that lie back to back, as one run of 16-byte vectors
   kGathered,        // aligned vectors of segments, through a gather or with weights
   kStrided,         // one column of a strided view
   kStridedVec4,     // four aligned columns of a strided view
   kNdGeneral,       // a value of any type, in an N-d layout of any size
   kNdScalar,        // a float value, in an N-d layout whose offsets fit 32 bits
-  kNdRows,          // the same, with 16 bytes of adjacent rows in one load
-  kNdVec2,          // the same, with two adjacent outputs in one load
-  kNdVec4,          // the same, with four
+  kNdRows,          // as kNdScalar, with 16 bytes of adjacent rows in one load
+  kNdVec2,          // as kNdScalar, with two adjacent outputs in one load
+  kNdVec4,          // as kNdScalar, with four adjacent outputs in one load
 };
 
 constexpr bool is_nd(LoaderKind loader) { return loader >= LoaderKind::kNdGeneral; }
@@ -47,7 +47,7 @@ constexpr bool is_nd(LoaderKind loader) { return loader >= LoaderKind::kNdGenera
 // How far the threads that share an output extend, and so how their totals merge.
 enum class Scope : uint8_t { kNone, kWarp, kBlock, kCluster, kGrid };
 
-// A route, with its loader and scope if it has several.
+// A route, with its loader and its scope where the route has a choice of those.
 struct alignas(4) Path {
   Route route = Route::kNone;
   LoaderKind loader = LoaderKind::kNone;
@@ -64,7 +64,7 @@ struct LoaderShape {
   int registers = kRegistersFor1024;
 };
 
-// For the segmented route, on values of `bytes` each.
+// The shape of a loader of the segmented route, for values of `bytes` bytes each.
 constexpr LoaderShape shape_of(LoaderKind loader, int bytes) {
   const auto narrow_or_wide = [&](int registers) {
     return bytes < 8 ? registers : kRegistersFor1024;

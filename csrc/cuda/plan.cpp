@@ -1,4 +1,4 @@
-// Each choice has two conditions: it `can` give the right result, and it `pays`.
+// Each choice has two conditions: it `can` give the right result, and it `pays`, by being faster.
 #include "cuda/plan.h"
 
 #include "cuda/nd_plan.h"
@@ -72,7 +72,8 @@ struct Planner {
   // Whether there are so few outputs that each can have several multiprocessors.
   bool is_lone() const { return job.groups * job.outputs() <= device.multiprocessors / 4; }
 
-  // For padded groups. A state needs the exact sum, for which the rows would be read twice.
+  // Whether one thread group should take each tile of padded groups. A state needs the exact sum,
+  // for which a thread group would read the rows twice: for an interval, and in the exact pass.
   bool is_short() const {
     const bool many_small = job.groups >= 2 * device.multiprocessors &&
                             job.rows <= Segmented::kMaxLoneRows / job.columns;
@@ -99,7 +100,7 @@ struct Planner {
            job.groups + job.rows / Segmented::kRowsPerLane <= kIntLimit / job.columns;
   }
 
-  // The gathered loader takes no weights, ties, a weight for each vector, or vectors of weights.
+  // The gathered loader takes unweighted rows, ties, one weight for each vector, or weight vectors.
   bool has_gathered_weights() const {
     const Factor& weights = job.weights;
     if (!weights || job.weights_are_ties) return true;
@@ -142,8 +143,9 @@ struct Planner {
   bool takes_center() const {
     const bool can =
         job.rows <= Segmented::kMaxLoneRows && job.columns <= CenterPolicy::kMaxColumns;
-    // Otherwise the general loader would find precise means, which is slower at any size: 290 µs
-    // against 191 to center 500k×32×3 (H200). The center route reads wider rows several times.
+    // Outside the center route, the general loader finds precise means, and is slower at any size:
+    // 290 µs against 191 to center 500k×32×3 (H200). Rows of more than kPointColumns keep the size
+    // limit, since the center route reads them several times.
     const bool has_precise_points = job.precise_result != nullptr && job.columns <= kPointColumns;
     const int64_t most = has_precise_points ? INT64_MAX : CenterPolicy::kMaxElements / job.groups;
     return can && takes(Route::kCenter, true,
@@ -209,7 +211,8 @@ struct Planner {
     const bool is_along = runs_along_rows(nd_layout);
     if (job.rows > (is_along ? Nd::kMaxRowsAlong : Nd::kMaxRowsAcross)) return false;
     if (!is_strided_view) return true;
-    // The strided loader is slow on long rows, and on halves or pairs, which it loads one by one.
+    // The strided loader is slow on long groups. It also loads one by one the 16-bit values and the
+    // pairs of columns that an N-d loader takes as vectors.
     if (is_along)
       return !has_strided_path || job.rows > Segmented::kMaxLoneRows ||
              (loader == kNdRows && size_of(job.values.dtype) == 2);
@@ -294,7 +297,8 @@ Plan plan_for(const Job& job, const DeviceInfo& device, const PlanOptions& optio
     plan.merging = choose.merging(plan.layout, is_nd(plan.path.loader));
   if (job.is_ragged() && job.rows >= plan.layout.long_rows)
     plan.long_groups = fixed_point_path(job, device, options.forced);
-  // Only an exact sum decides a float64 result, and a float64 interval stays exact for longer.
+  // An interval decides a float64 result only while its bounds are equal, and a float64 interval
+  // keeps them equal for longer than float32 words do.
   plan.encloses_in_float64 = device.has_fast_float64 || job.wants_float64();
   return plan;
 }

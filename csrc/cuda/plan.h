@@ -1,4 +1,4 @@
-// The choice of kernels and threads for a job. It needs no GPU, and no launch chooses for itself.
+// The choice of a job's path, and of the threads of the segmented routes. It needs no GPU.
 #pragma once
 
 #include "cuda/thread_layout.h"
@@ -7,8 +7,8 @@
 
 namespace reduce::cuda {
 
-// A flag in device memory, if there is one. An earlier kernel leaves it 0 if it has done all the
-// work, and the kernels that were launched in case it could not then return at once.
+// An optional flag in device memory, which makes a launch conditional. The flag is 0 if a quicker
+// method has done all the work, and the kernels that were launched as its fallback then return.
 struct OnlyIf {
   const int* flag = nullptr;
 
@@ -17,10 +17,10 @@ struct OnlyIf {
 
 struct Plan {
   Path path;
-  // The fixed-point path for the long groups of a ragged job, if it may have any.
+  // The fixed-point path for the long groups of a ragged job, if the job could have long groups.
   Path long_groups;
   GridLayout layout;   // of the segmented routes
-  GridLayout merging;  // of their second kernel, in the scope of the grid
+  GridLayout merging;  // of the second kernel, which only the scope of the grid has
   // Whether narrow terms are enclosed in float64. Otherwise they are enclosed in float32 words.
   bool encloses_in_float64 = true;
   OnlyIf only_if;
@@ -30,8 +30,8 @@ struct Plan {
 enum class Epilogue : uint8_t { kNone, kCovariance, kCentering };
 
 struct PlanOptions {
-  // Each part of this path is taken wherever it gives the right result, however slowly. Elsewhere
-  // the job then takes the sort and the general loaders.
+  // The route, loader and scope of this path are each taken wherever they give the right result,
+  // however slowly. Where they cannot, the job takes the sort and the general loaders.
   Path forced;
   Epilogue epilogue = Epilogue::kNone;
   // Only the sort, and sums of the segments that it makes, can be conditional.
@@ -43,8 +43,8 @@ Plan plan_for(const Job& job, const DeviceInfo& device, const PlanOptions& optio
 // The path on which the fixed-point route would take the job's long groups.
 Path fixed_point_path(const Job& job, const DeviceInfo& device, Path forced);
 
-// Voxels have no job, and only these choices. While any path is forced, small clouds take the
-// kernels of large ones.
+// Voxelizing has no Job, and only the next three choices. While any path is forced, small clouds
+// take the kernels of large ones.
 
 inline bool sorts_at_once(const VoxelGrid& grid, const DeviceInfo& device, Path forced) {
   return !forced && grid.rows > 0 && grid.rows <= VoxelPolicy::kSortRows * device.multiprocessors;
@@ -64,8 +64,8 @@ inline bool looks_up_voxels(const VoxelGrid& grid, int64_t voxels, const DeviceI
 
 // The plan and the launches must agree on the rest of this file.
 
-// A strided view has no precise result. In the scope of the grid, the second kernel stores that
-// through the job, so the first kernel can view the job without it.
+// A strided view cannot have a precise result. In the scope of the grid, the second kernel stores
+// the precise result through the job, so the first kernel can take a view that leaves it out.
 inline std::optional<StridedView> view_for_grid(Job job) {
   job.precise_result = nullptr;
   return strided_view(job);

@@ -1,5 +1,5 @@
 // The tuning constants, in one struct for each route. None of them can change a result.
-// docs/architecture.md has the price of each route, as `make price-routes` measures it.
+// docs/architecture.md has a glossary, and the times that `make price-routes` measures.
 #pragma once
 
 #include <cstdint>
@@ -32,36 +32,38 @@ struct SegmentedPolicy {
   static constexpr int kThreads = 128;
   // Up to this many rows, one thread group for each tile is faster than two launches.
   static constexpr int64_t kMaxRows = 4096;
-  // The limit in its place while each thread group has a multiprocessor or a cluster to itself.
+  // This replaces kMaxRows if the outputs are so few that each has multiprocessors to itself, or if
+  // many small groups fill the card. It also limits padded groups on the other segmented routes.
   static constexpr int64_t kMaxLoneRows = 16384;
   // Below this, a thread for each column finishes sooner than a thread for four columns.
   static constexpr int64_t kMinVec4Elements = 1 << 20;
   // A thread group grows while each lane still gets this many rows, as more lanes coalesce better.
   static constexpr int64_t kRowsPerLane = 8;
-  // With this many tiles in a row, the loads of neighbouring thread groups already coalesce. More
-  // than two lanes for each column would then leave a warp less than two sectors of each row.
+  // With this many tiles across a row, the loads of neighbouring thread groups already coalesce.
+  // More than two lanes for each column would then leave a warp less than two sectors of each row.
   static constexpr int64_t kWideTiles = 8;
   static constexpr int64_t kWideLanesPerColumn = 2;
-  // A ragged group with more rows than this for each lane is taken by the whole warp.
+  // The whole warp may take over a ragged group with more rows than this for each lane.
   static constexpr int64_t kMaxRowsPerLane = 64;
-  // A ragged group of this many rows goes to the fixed-point route, whose set-up it outweighs.
+  // Only ragged groups of at least this many rows repay the set-up of the fixed-point route.
   static constexpr int64_t kMinLongRows = 1024;
-  // The extremes and ties of one such group of wide rows take a warp longer than half a million
-  // rows take the card. So those groups leave earlier, while at most kMaxLongGroups can be long.
+  // For the extremes and ties of wide rows, one warp takes longer over kMinLongRows rows than the
+  // card takes over half a million. So such jobs have a lower limit, as low as this, but never so
+  // low that more than kMaxLongGroups groups could be long.
   static constexpr int64_t kMinLongExtremeRows = 256;
   static constexpr int64_t kMaxLongGroups = 2048;
   // A block takes tiny gathered groups in turns, until each thread group has had this many rows, so
-  // that it finds their offsets in the L1 cache. Turns must leave each multiprocessor many blocks.
+  // that later turns find their offsets in the L1 cache. Each multiprocessor must keep many blocks.
   static constexpr int kRowsInTurns = 8;
   static constexpr int64_t kMinTurnBlocksPerSm = 64;
 
   // The scope of a cluster.
   struct Cluster {
-    // The most blocks that every card with clusters runs together. A thread then takes one step.
+    // The largest cluster that every card with clusters can run. It gives each lane just one step.
     static constexpr int kBlocks = 8;
     static constexpr int kThreadsLog2 = 8;
     // A cluster waits until all its blocks can start. With this many multiprocessors to choose
-    // from, a kernel that holds a few of them cannot keep it waiting.
+    // from, another kernel that holds a few of them cannot keep the cluster waiting.
     static constexpr int kMinMultiprocessors = 4 * kBlocks;
     // With fewer rows, one block is as fast.
     static constexpr int64_t kMinRows = 2048;
@@ -69,8 +71,8 @@ struct SegmentedPolicy {
 
   // The scope of the grid, for strided rows.
   struct Grid {
-    // A block uses one column of each cache line, so its traffic is elements times their stride.
-    // Past this traffic, the 16-byte loads of the fixed-point route repay its set-up.
+    // A block uses one column of each cache line, so the traffic is the job's elements times the
+    // row stride. Past this traffic, the 16-byte loads of the fixed-point route repay its set-up.
     static constexpr int64_t kMaxTraffic = 1 << 24;
     // A single column of adjacent rows wastes no traffic, and has this limit instead.
     static constexpr int64_t kMaxElements = 1 << 25;
@@ -90,7 +92,8 @@ struct SegmentedPolicy {
 
   // The kernel that merges the blocks of the grid, and runs their exact pass.
   struct Merge {
-    // With 256, hostile 64×16384×3 data takes 2.9 times the usual time in place of 2.1 (H200).
+    // The most threads in a span; see ThreadGroup. With 256, hostile 64×16384×3 data takes 2.9
+    // times the usual time in place of 2.1 (H200).
     static constexpr int kMaxSpan = 512;
     static constexpr int kPartialsPerLane = 8;
     // This many outputs side by side give a retry whole sectors. With 4, the column sums of hostile
@@ -108,16 +111,18 @@ struct SegmentedPolicy {
     static constexpr int64_t kMinElements = 1 << 20;
     // With fewer long outputs, the strided loader and the fixed-point route are as fast.
     static constexpr int64_t kMinOutputs = 32;
-    // Narrower rows are one run of memory for the packed loader, and fewer rows need no lanes.
+    // Rows of fewer columns are one run of memory for the packed loader, and a group of fewer rows
+    // needs only one lane.
     static constexpr int64_t kMinColumns = 16;
     static constexpr int64_t kMinRows = 17;
     // With more rows, the fixed-point route keeps up with torch and never reads its data twice. The
-    // two limits are for rows that lie across memory, and along it.
+    // second limit is for a layout that runs_along_rows(), and the first is for any other.
     static constexpr int64_t kMaxRowsAcross = 1 << 15;
     static constexpr int64_t kMaxRowsAlong = 1 << 19;
-    // From this length on, aligned vectors outweigh loading the two ends of a row value by value.
+    // If an output's adjacent rows fill this many bytes, loading them as aligned vectors outweighs
+    // loading the two unaligned ends value by value.
     static constexpr int kMinUnalignedRowBytes = 256;
-    // Neighbouring threads load this much together. More left fewer lanes, and was no faster.
+    // Neighbouring threads load this much together. More leaves fewer lanes, and is no faster.
     static constexpr int kLineBytes = 128;
     static constexpr int kMaxSpan = 512;
     // Threads that take more steps leave the card idle at the end of the kernel.
@@ -138,7 +143,7 @@ struct CovariancePolicy {
 
 struct CenterPolicy {
   // One launch finds the means and moves the points. Past these sizes, separate kernels for the two
-  // are faster (H100). The last limit does not hold for narrow points of up to three columns.
+  // tasks are faster (H100). kMaxElements does not limit narrow points of up to three columns.
   static constexpr int64_t kMaxColumns = 16;
   static constexpr int64_t kMaxCloudElements = 3 * SegmentedPolicy::kMaxLoneRows;
   static constexpr int64_t kMaxElements = 1 << 21;
@@ -165,18 +170,19 @@ struct FixedPointPolicy {
   static constexpr int kPrefetchedLoads = 2;
   // The shared memory for a block's accumulators. More would shrink the L1 cache.
   static constexpr int kSharedBytes = 40 * 1024;
-  // The widest row that the packed loader takes, and the float64 sums that one block holds.
+  // The largest row stride that the packed loader takes, and the float64 sums that one block holds.
   static constexpr int kBlockTileSums = 64;
-  // Each block costs as much as four steps, so a further wave must leave each this many.
+  // A block's set-up costs as much as four steps, so a further wave must leave each this many.
   static constexpr int64_t kMinStepsPerBlock = 8;
   // The bits kept free above a thread's first terms, so that its bins seldom move.
   static constexpr int kHeadroom = 3;
   // The same for products, whose 128-bit sums have room to spare.
   static constexpr int kProductHeadroom = 10;
-  // Threads whose first terms lie this many binades apart keep as many more bits free.
+  // If the terms of a warp's threads lie this many binades apart, all those threads keep this many
+  // further bits free above the warp's largest term.
   static constexpr int kWideSpread = 12;
-  // Two bins hold the half types, and 104 bits of float64. float32 needs a third for a height
-  // beside a UTM northing, and six for softmax outputs. Only some loaders leave registers for six.
+  // Two bins hold the half types, and 104 bits of float64. float32 needs three to add a height to a
+  // UTM northing, and six for softmax outputs. Only some loaders leave registers for six.
   static constexpr int kFewBins = 2;
   static constexpr int kSomeBins = 3;
   static constexpr int kManyBins = 6;
@@ -205,7 +211,7 @@ struct SharedScatterPolicy {
 struct AtomicScatterPolicy {
   // Sums by atomics take six more launches than a sort does, and are faster from this many rows on.
   static constexpr int64_t kMinRows = 1 << 17;
-  // A row's columns and its count then fit two sectors. Wider rows gather well after a sort.
+  // A group's sums and its count then fit two sectors. Wider rows gather well after a sort.
   static constexpr int kMaxColumns = 7;
   // With fewer rows in a group, the table is larger than the input and no faster than a sort.
   static constexpr int64_t kMinRowsPerGroup = 4;
@@ -223,14 +229,14 @@ struct SortPolicy {
   // An idle card runs all these blocks at once, so each takes one chunk of each phase.
   static constexpr int kThreads = 512;
   static constexpr int kBlocksPerSm = 2;
-  // From this size on, it is worth two idle launches to look whether no group has several rows.
+  // From this size on, the chance that no group has several rows is worth two idle launches.
   static constexpr int64_t kMinLoneElements = 1 << 23;
   // The counts of this many groups are kept in shared memory, where their atomics do not queue.
   static constexpr int64_t kMaxSharedCounts = 4096;
 };
 
 struct MarkRowsPolicy {
-  // Without marks, each thread of a row checks the whole row, which is quadratic in its width.
+  // Without a mask, each thread of a row checks the whole row, which is quadratic in its width.
   static constexpr int64_t kMaxUnmarkedColumns = 16;
   // A lane checks about this many columns, so that a point needs only one lane.
   static constexpr int64_t kColumnsPerLane = 4;
@@ -243,8 +249,8 @@ struct ElementwisePolicy {
   static constexpr int64_t kMaxSteps = 16;
   // The most rows of a block, whose groups it keeps in shared memory.
   static constexpr int64_t kMaxRows = 1024;
-  // If an index reads each group's row this often, panels narrow until one panel of all groups fits
-  // a third of the L2 cache. They stay wide enough to fill a cache line.
+  // If an index reads each group's row this often, a block takes fewer columns, until those columns
+  // of all groups fit a third of the L2 cache. It still takes enough to fill a cache line.
   static constexpr int64_t kMinRereads = 4;
   static constexpr int kCacheDivisor = 3;
   static constexpr int kMinAcross = 8;

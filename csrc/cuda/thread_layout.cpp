@@ -1,4 +1,4 @@
-// The one chooser of lanes, and what each loader asks of it.
+// choose_lanes() sizes every thread group. Each LayoutChooser method states its Demand for that.
 #include "cuda/thread_layout.h"
 
 #include "cuda/nd_plan.h"
@@ -10,16 +10,16 @@ using Policy = SegmentedPolicy;
 
 struct Demand {
   int64_t tiles;
-  int64_t steps;      // that a single lane would take over all rows of a tile
-  int64_t min_lanes;  // that make the loads coalesce
+  int64_t steps;      // the steps that a single lane would take over all rows of a tile
+  int64_t min_lanes;  // the lanes that the loads need to coalesce
   int max_span;       // the most threads in 2^across_log2 neighbouring thread groups
   int across_log2 = 0;
-  // If given, the threads in one wave of blocks. Lanes are then also added to balance the waves.
+  // The threads in one wave of blocks, or 0. If it is given, lanes are also added to balance waves.
   int64_t wave_threads = 0;
 };
 
-// A thread group gets the lanes that its loads need to coalesce, and more while the card has idle
-// threads. It never gets more than would leave each lane one step.
+// A thread group gets the lanes that its loads need to coalesce. It gets more while the card has
+// idle threads, but only until each lane is left with one step.
 GridLayout choose_lanes(const Demand& demand, const DeviceInfo& device, Scope forced,
                         int usual_threads = Policy::kThreads) {
   GridLayout layout{{.across_log2 = demand.across_log2}};
@@ -53,8 +53,8 @@ void spread_over_grid(GridLayout& layout, int64_t steps, int64_t threads) {
   layout.blocks_per_tile = std::clamp<int64_t>(threads / (layout.blocks * layout.threads), 1, most);
 }
 
-// For a layout whose tiles have whole blocks, which then find their column and group with no
-// division.
+// For a layout that gives each tile whole blocks. A block then reads its column and its group from
+// blockIdx, with no division.
 GridLayout by_column_and_group(GridLayout layout, const Job& job) {
   layout.blocks = job.columns;
   layout.blocks_z = job.groups;
@@ -76,7 +76,8 @@ int64_t typical_rows(const Job& job) {
 
 }  // namespace
 
-// The limit lies well over the average, so that groups of even length are never long.
+// The limit is at least three times the average length, so that groups of equal length are not
+// long. But it stops at 2 * kMaxRows, from which every group is long.
 int long_rows_log2(const Job& job) {
   const bool has_wide_extremes = job.combine == Combine::kExtremes && job.sums() >= kWarp;
   const int64_t least = has_wide_extremes
@@ -105,7 +106,7 @@ GridLayout LayoutChooser::in_block(LoaderShape shape, int64_t outputs, int max_l
   if (!job.is_ragged()) return layout;
 
   layout.long_rows = 1 << long_rows_log2(job);
-  // The whole warp takes a group's tiles one after another, which pays only if they are few.
+  // The whole warp takes a group's tiles one after another, which pays only if the tiles are few.
   const int lanes = 1 << layout.lanes_log2;
   if (lanes < kWarp && job.sums() < kWarp && job.sums() * lanes * shape.loads < kWarp * 8)
     layout.max_rows = static_cast<int>(
@@ -121,7 +122,7 @@ GridLayout LayoutChooser::gathered(LoaderShape shape, bool takes_turns) const {
     layout.turns = static_cast<int>(max<int64_t>(min(wanted, most), 1));
     layout.blocks = ceil_div(layout.blocks, layout.turns);
   }
-  // A few long groups need few threads, but the whole gather must be checked. Further blocks help.
+  // A few large groups need few threads, so further blocks are added to check the whole gather.
   if (job.values.gather.checks_unread) {
     const int64_t resident = device.threads_per_sm * device.multiprocessors;
     layout.blocks = max(layout.blocks, min(job.rows / kChecksPerThread, resident) / layout.threads);
@@ -191,7 +192,7 @@ GridLayout LayoutChooser::merging(const GridLayout& first, bool is_nd) const {
   GridLayout layout = choose_lanes({outputs, steps, merging_lanes, Merge::kMaxSpan, across_log2},
                                    device, Scope::kGrid);
   layout.tiles = FastDivisor<int64_t>(outputs);
-  // An integer sum is never undecided, and needs no further blocks.
+  // An integer sum is never undecided, so it needs no further blocks for a retry.
   if (job.combine != Combine::kExactSum) return layout;
   spread_over_grid(layout, steps, device.multiprocessors * kMaxThreads);
   if (forced == Scope::kGrid) layout.blocks_per_tile = max<int64_t>(layout.blocks_per_tile, 2);

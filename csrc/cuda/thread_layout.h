@@ -12,12 +12,12 @@
 namespace reduce::cuda {
 
 // From the lowest, the bits of a thread's number are: its tile among 2^across_log2 neighbouring
-// tiles, its lane, and then further tiles. Only N-d loaders lay tiles side by side in this way.
+// tiles, its lane, and then further tiles. Only the N-d loaders have an across_log2 above 0.
 struct ThreadLayout {
   FastDivisor<int64_t> tiles{1};  // in each group
   int lanes_log2 = 0;
   int across_log2 = 0;
-  // A ragged group with more rows is taken by the whole warp, unless it is a long group.
+  // The whole warp takes a ragged group with more rows than this, unless the group is long.
   int max_rows = INT32_MAX;
   // A ragged group with at least this many rows is long, and is left to the fixed-point route.
   int long_rows = INT32_MAX;
@@ -30,7 +30,7 @@ struct GridLayout : ThreadLayout {
   int64_t blocks = 0;
   int64_t blocks_per_tile = 1;  // several only in the scope of a cluster or the grid
 
-  // Where whole blocks take a column, `blocks` counts the columns, and this counts the groups.
+  // Where whole blocks take one column, `blocks` counts the columns, and blocks_z the groups.
   int64_t blocks_z = 1;
 
   Scope scope() const {
@@ -39,10 +39,10 @@ struct GridLayout : ThreadLayout {
   }
 };
 
-// Ragged groups of at least 2^this rows are long.
+// A ragged group is long if it has at least 2^long_rows_log2(job) rows.
 int long_rows_log2(const Job& job);
 
-// Each layout is for one path. If `forced` is a scope that the path can have, it is used.
+// Each method lays out one kind of path, in the `forced` scope if the path can have that scope.
 struct LayoutChooser {
   const Job& job;
   const DeviceInfo& device;
@@ -56,7 +56,7 @@ struct LayoutChooser {
   GridLayout strided_in_cluster() const;
   GridLayout strided_in_grid() const;
   GridLayout nd(LoaderShape shape) const;
-  // For the kernel that merges the blocks of `first`. Each of its tiles is one output.
+  // For the kernel that merges the totals of the blocks of `first`. Each tile there is one output.
   GridLayout merging(const GridLayout& first, bool is_nd) const;
 };
 

@@ -14,9 +14,9 @@ REDUCE_DEVICE double add_up(double a, double b) { return __dadd_ru(a, b); }
 REDUCE_DEVICE double add_inward(double a, double b) { return __dadd_rz(a, b); }
 
 // Each addition rounds `low` down and `high` up, so low <= the exact sum <= high in any order of
-// the terms. The bounds part only when an addition rounds. In float64, that takes a narrow term
-// 2^29 times smaller than the sum so far. Narrow terms cannot overflow float64, and a NaN or an
-// infinity among them makes both bounds the right result.
+// the terms. The bounds part only when an addition rounds. In float64, that happens only once some
+// narrow term is 2^29 times smaller than the running sum. Narrow terms cannot overflow float64, and
+// a NaN or an infinity among them makes both bounds the right result.
 template <class Real>
 struct Interval {
   Real low = 0;
@@ -61,8 +61,8 @@ struct Expansion {
 };
 
 // An Expansion that can tell an overflow from a term that is not finite. `inward` is the sum
-// rounded toward zero, which never overflows. So it is finite unless a term is not, and then it is
-// the result.
+// rounded toward zero, which never overflows. So `inward` is finite if all terms are, and otherwise
+// it is the infinity or NaN that the result must be.
 template <class Real, class Errors = Interval<Real>>
 struct CompensatedSum : Expansion<Real, Errors> {
   Real inward = 0;
@@ -101,9 +101,10 @@ struct CompensatedSum : Expansion<Real, Errors> {
   }
 };
 
-// These enclose narrow terms with no float64 operation. A term costs 9 instructions in two words
-// and 15 in three, against 3 in a float64 Interval. Two words leave most long sums that cancel
-// undecided, so they serve only where the loader leaves no registers for a third.
+// These enclose narrow terms with no float64 operation. The innermost Interval counts as one word.
+// A term costs 9 instructions in two words and 15 in three, against 3 in a float64 Interval. Two
+// words leave most long sums that cancel undecided, so they serve only where the loader leaves no
+// registers for a third.
 using TwoWordSum = CompensatedSum<float>;
 using ThreeWordSum = CompensatedSum<float, Expansion<float>>;
 
@@ -121,8 +122,8 @@ auto with_one_more_word(CompensatedSum<Real, Errors>)
 template <class Total>
 using OneMoreWord = decltype(with_one_more_word(Total{}));
 
-// The rounding tests take two words at most. Once the first two words are added, so that they no
-// longer cancel, the rest fits one word less. Any other total stays as it is.
+// The rounding tests take two words at most. Once the first two words of a longer sum are added,
+// they no longer cancel, and the sum can drop a word. Any other total stays as it is.
 template <class Total>
 REDUCE_DEVICE const Total& in_two_words(const Total& total) {
   return total;

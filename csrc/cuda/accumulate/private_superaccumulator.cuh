@@ -8,7 +8,7 @@ namespace reduce::cuda {
 // Every addition carries at once, and leaves each limb in [-2^31, 2^31). So no number of terms can
 // overflow a limb, and a small sum of either sign leaves the high limbs zero.
 //
-// It is the sink of a FixedPointSum, which on most data calls add() only a few times.
+// A FixedPointSum adds here whatever its bins cannot hold, which on most data is only a few terms.
 class PrivateSuperaccumulator {
  public:
   REDUCE_DEVICE explicit PrivateSuperaccumulator(LimbLayout layout) : layout_(layout) {
@@ -58,7 +58,7 @@ class PrivateSuperaccumulator {
     return tally.kept;
   }
 
-  // Calls `visit(word, amount)` for each word of the layout that is not zero.
+  // Calls `visit(word, amount)` for each word of the layout that may be nonzero.
   template <class Visit>
   REDUCE_DEVICE void for_each_word(const Visit& visit) const {
 #pragma unroll 1
@@ -66,7 +66,7 @@ class PrivateSuperaccumulator {
     if (special_ != 0) visit(layout_.special_word(special_), int64_t{1});
   }
 
-  // A sum that is not finite comes with no error, which tells the rounding test that it is true.
+  // A sum that is not finite gets an error of 0, by which the rounding test rules out an overflow.
   REDUCE_DEVICE Estimate estimate() const {
     if (special_ != 0) return {special_, 0, 0};
     if (used_.end == 0) return {};

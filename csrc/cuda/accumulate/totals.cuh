@@ -6,7 +6,7 @@
 
 namespace reduce::cuda {
 
-// The totals for the ways to combine that never round.
+// The totals of extremes and of integer sums, which never round.
 template <Combine kHow, class Term>
 using IntegerTotal =
     std::conditional_t<kHow == Combine::kExtremes, Extremes<BitsOf<Term>>, IntegerSum<uint64_t>>;
@@ -76,7 +76,7 @@ REDUCE_DEVICE void add_rows(const Loader& loader, LaneRows rows, AnyTotals& tota
   }
 }
 
-// Stores the results of tile `number` with one instruction, if `results` are wanted.
+// Stores the results of tile `number` with one instruction, unless `results` is null.
 template <class T, int kCount>
 REDUCE_DEVICE void store_vector(void* results, int number, const uint64_t (&bits)[kCount]) {
   using Vector = Pack<StoredBitsOf<T>, kCount>;
@@ -85,8 +85,8 @@ REDUCE_DEVICE void store_vector(void* results, int number, const uint64_t (&bits
       Vector::of([&](int k) { return static_cast<StoredBitsOf<T>>(bits[k]); });
 }
 
-// For simple outputs of type T, from `count` rows. Returns a bit for each output that is undecided,
-// whose stored result is then only a guess.
+// Rounds and stores a tile of simple outputs of type T, from `count` rows. Returns a bit for each
+// output that is undecided, whose stored result is then only a guess.
 template <class T, class Total, int kCount>
 REDUCE_DEVICE unsigned store_simple(const Outputs& outputs, int number, int count,
                                     const Total (&total)[kCount], const SmallCount* known_divisor) {
@@ -124,8 +124,8 @@ REDUCE_DEVICE unsigned store_simple(const Outputs& outputs, int number, int coun
   return undecided;
 }
 
-// For one output of any job, whose second total, if it has one, is its weight. Returns whether the
-// output is decided. If it is not, a guess may have been stored.
+// Rounds and stores one output of any job. A second total, if there is one, is the sum of the
+// weights. Returns whether the output is decided. If it is not, a guess may have been stored.
 template <class Total, int kCount>
 REDUCE_DEVICE bool try_store_any(const Job& job, Target target, const Total (&total)[kCount]) {
   if constexpr (!kIsEnclosure<Total>) {
@@ -138,7 +138,7 @@ REDUCE_DEVICE bool try_store_any(const Job& job, Target target, const Total (&to
   }
 }
 
-// The same behind a call, which keeps the code of a retry small.
+// try_store_any() behind a function call, which keeps the code of a retry small.
 template <class Total, int kCount>
 __device__ __noinline__ bool try_store_retried(const Job& job, Target target,
                                                Totals<Total, kCount> totals) {

@@ -6,8 +6,8 @@
 
 namespace reduce::cuda {
 
-// Each warp of the cluster sends its sum to the first block's dynamic shared memory. A barrier
-// counts the bytes that arrive, so a sender need not wait for them, and its block may end.
+// Each warp of the cluster sends its sum to the first block's dynamic shared memory. A barrier in
+// that block counts the bytes that arrive, so a sender need not wait, and its own block may end.
 struct Mailbox {
   using Policy = SegmentedPolicy::Cluster;
   static constexpr int kWarps = (Policy::kBlocks << Policy::kThreadsLog2) / kWarp;
@@ -41,8 +41,8 @@ struct Mailbox {
         : "memory");
   }
 
-  // The first warp of the first block calls this, and gets the cluster's sum. Bytes may arrive
-  // before they are expected, since the barrier also waits for the arrival of thread 0.
+  // The first warp of the first block calls this, and gets the cluster's sum. Bytes may safely
+  // arrive before expect_tx announces them, since the barrier also waits for thread 0 to arrive.
   static REDUCE_DEVICE Interval<double> receive() {
     if (thread_in_block() == 0) {
       asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier()),

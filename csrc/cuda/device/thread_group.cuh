@@ -7,8 +7,8 @@
 
 namespace reduce::cuda {
 
-// The lanes of a thread group lie 2^across_log2 threads apart, with those of its neighbours in
-// between; see ThreadLayout. A span is the threads of all those neighbours.
+// The lanes of a thread group lie 2^across_log2 threads apart, with the lanes of its neighbours in
+// between; see ThreadLayout. A span is the threads of all those interleaved thread groups.
 //
 // If a span lies within a warp, all threads of the warp must call each method together. Otherwise
 // all threads of the block must.
@@ -33,7 +33,7 @@ struct ThreadGroup {
     return (spans_warps() ? __syncthreads_or(holds) : __any_sync(kWholeWarp, holds)) != 0;
   }
 
-  // Leaves the first lane with the merged totals of all lanes. Across warps, it needs dynamic
+  // Leaves the first lane, or all lanes, with the merged totals. A merge across warps needs dynamic
   // shared memory for 2^across_log2 totals for each warp of the block.
   template <class Total>
   REDUCE_DEVICE void merge(Total& total, bool to_all_lanes = false) const {
@@ -46,7 +46,8 @@ struct ThreadGroup {
     merge(total, /*to_all_lanes=*/true);
   }
 
-  // As merge(), for a caller that ends or calls any() before the shared memory is used again.
+  // As merge(), but with no final barrier. So the caller must end, or vote with any(), before the
+  // shared memory is used again.
   template <class Total>
   REDUCE_DEVICE void merge_before_vote(Total& total, bool to_all_lanes = false) const {
     merge_in_warp(total, min(span(), kWarp));
@@ -65,8 +66,8 @@ struct ThreadGroup {
     merge_in_warp(total, min<int>(count, kWarp));
   }
 
-  // The part of merge() that lies within a warp, for the lanes among each `width` threads. It
-  // leaves all of them with the result.
+  // The part of merge() that lies within a warp. It merges the lanes of a thread group among each
+  // `width` adjacent threads, and leaves all those lanes with the result.
   template <class Total>
   REDUCE_DEVICE void merge_in_warp(Total& total, int width) const {
     for (int distance = 1 << across_log2; distance < width; distance *= 2)

@@ -1,8 +1,8 @@
-// Aligned vectors of a short segment's rows, which may be gathered and weighted. Message passing
-// takes this loader in both directions.
+// Aligned vectors of a short segment's rows, which may be gathered and weighted. Message passing on
+// a graph takes this loader in its forward pass and in its backward pass.
 //
-// The loop only clamps a gather's entries to the array. The kernel reports bad entries through
-// check_gather(), so that each is checked once and not by every thread of its row.
+// The loader only clamps a gather's entries to the array. The kernel reports bad entries through
+// check_gather(), so that each entry is checked once and not by every thread of its row.
 #pragma once
 
 #include "cuda/load/values.cuh"
@@ -50,8 +50,8 @@ struct GatheredLoader {
   }
 
   // Calls `visit(vector, load_other(number))` for each of the lane's rows, where `number` is the
-  // number that the row had before any sort. The next step's entries of the gathers are loaded
-  // beside this step's rows.
+  // number that the row had before any sort. While one step's rows load, so do the next step's
+  // entries of both gathers: that of the values, and that of the numbers.
   template <int kRows = kShape.loads, class LoadOther, class Visit>
   REDUCE_DEVICE void for_each(LaneRows rows, const LoadOther& load_other,
                               const Visit& visit) const {
@@ -107,7 +107,7 @@ REDUCE_DEVICE auto weights_from(const Factor& weights, int64_t entry) {
              unsigned number) { return at_row<Value>(start, number, row_bytes); };
 }
 
-// Adds a lane's rows with whichever weights the job has. By has_adjacent_terms(), a float64
+// Adds a lane's rows with whichever weights the job has. has_adjacent_terms() says why a float64
 // Interval holds the products as safely as it does the values.
 template <class Loader, class Sum, int kSums>
 REDUCE_DEVICE void add_gathered_rows(const Loader& loader, LaneRows rows, Sum (&sums)[kSums]) {

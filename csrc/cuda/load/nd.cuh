@@ -5,9 +5,9 @@
 
 namespace reduce::cuda {
 
-// Axes::offset_of() with no remainders. Each further axis has a gap: its stride, less the distance
-// that the axis before it covers. The offset is the number times the first stride, plus each gap
-// times the number of moves along its axis. That sum may wrap around on the way.
+// Axes::offset_of() with no remainders. Each axis after the first has a gap: its stride, less the
+// distance that the axis before it covers. The offset of element n is n times the first stride,
+// plus each gap times the moves along its axis up to element n. That sum may wrap on the way.
 class Offsets {
  public:
   explicit Offsets(const Axes& axes) : count_(axes.count - 1), stride_(axes.axis[0].stride) {
@@ -78,8 +78,8 @@ struct NdView {
 };
 
 // Float values whose offsets fit 32 bits. One load has adjacent rows or adjacent outputs, as
-// shape_of() says. Vectors of outputs are aligned. So are vectors of rows, unless the rows have one
-// axis: then the few at either end that fill no aligned vector are loaded one by one.
+// shape_of() says. Every vector is aligned. Only rows along a single axis may start or end off that
+// alignment, and the few rows at either end that fill no vector are then loaded one by one.
 template <class T, LoaderKind kKind>
 class NdLoader {
  public:
@@ -95,8 +95,8 @@ class NdLoader {
         start_(static_cast<const T*>(view.values) +
                view.output_offsets.of(static_cast<unsigned>(tile.number) * kSums)) {}
 
-  // Calls `take(k, term)` for each value of the lane's share in output k, and for some zeros. The
-  // lane takes the loads `lane`, `lane + lanes`, ...
+  // Calls `take(k, term)` for each of the lane's values, where k is the value's output in the tile.
+  // Absent rows may give zeros too. The lane takes the loads `lane`, `lane + lanes`, ...
   template <class Take>
   REDUCE_DEVICE void for_each(unsigned lane, unsigned lanes, const Take& take) const {
     constexpr unsigned kRows = kShape.rows_per_load;
@@ -109,7 +109,7 @@ class NdLoader {
       const unsigned row = number < unaligned ? number : number + loads * kRows;
       return row < rows ? start_[row] : T{};
     };
-    // This load comes first, so that it travels beside the vectors.
+    // This load is issued first, so that its latency overlaps that of the vectors.
     const T first_edge = kRows > 1 && lane < 2 * kRows ? edge(lane) : T{};
     const T* vectors = start_ + unaligned;
     pin(vectors);

@@ -1,7 +1,7 @@
 // The atomic scatter route for sums: a few narrow columns in many groups, by integer atomics. Each
-// value becomes a fixed-point number of two digits, scaled to its column's largest value. A flag is
-// raised if any value has bits below the low digit, or is not finite. The caller then sorts the
-// rows instead.
+// value becomes a fixed-point number of two digits, each in an int64, scaled to the largest
+// magnitude in its column. A flag is raised if any value has bits below the low digit or is not
+// finite, or if a sum fails the rounding test. The caller then sorts the rows instead.
 #include "cuda/accumulate/rounding_test.cuh"
 #include "cuda/load/row_step.cuh"
 
@@ -23,7 +23,7 @@ struct Table {
     return static_cast<int>(thread) & ((1 << fields_log2) - 1);
   }
 
-  // The high digit counts units of 2^result.
+  // The high digit counts units of 2^unit_of(job, column).
   REDUCE_DEVICE int unit_of(const Job& job, int column) const {
     const float largest = fmaxf(fabsf(ranges[column]), fabsf(ranges[job.columns + column]));
     return decompose(largest).exponent + FLT_MANT_DIG - digit_bits;
@@ -46,7 +46,7 @@ REDUCE_DEVICE Cut cut(unsigned size, int shift) {
   return {uint64_t{size >> dropped} << max(shift, 0), size & ((1U << dropped) - 1)};
 }
 
-// The lanes of a row add to neighbouring words, which reach the L2 cache as one request.
+// The threads of a row add to neighbouring words, which reach the L2 cache as one request.
 template <class T>
 __global__ void add_digits(const __grid_constant__ Job job, Table table) {
   constexpr int kRows = kScatteredPerThread;

@@ -28,15 +28,15 @@ REDUCE_DEVICE SmallCount early_divisor(const Outputs& outputs, int64_t count) {
   return divisor;
 }
 
-// The scratch memory through which the first kernel of the grid's scope reaches the second.
+// The scratch memory in which the first kernel of the grid's scope passes its totals to the second.
 struct BlockTotals {
-  // If several blocks of the second kernel share each output, this starts with a meeting for each.
-  // Then come the totals that the first kernel's blocks found, for each output and block.
+  // If several blocks of the second kernel share each output, `words` starts with a meeting for
+  // each output; see meeting_words(). Then come the first kernel's totals, by output and block.
   unsigned long long* words = nullptr;
   int meeting_word_count = 0;
   int blocks = 0;
 
-  // The totals of N-d outputs lie side by side, as the threads that write and read them do.
+  // One block's totals of neighbouring N-d outputs lie side by side, as their threads do.
   template <class Total, bool kIsNd>
   REDUCE_DEVICE Total* at(int64_t output, int block, int64_t outputs) const {
     auto* totals = static_cast<Total*>(__builtin_assume_aligned(words + meeting_word_count, 16));
@@ -71,9 +71,9 @@ REDUCE_DEVICE void add_to_meeting(unsigned long long* meeting, double sum) {
 
 // Counts a block that has added its sum to the meeting. The last block to do so stores the output.
 //
-// Every block has merged the same intervals in the same order, so all have found the output
-// undecided, and all arrive here. Each may have stored a guess. But the thread that stored it is
-// the one that is counted here, with a release, so the last block's result follows every guess.
+// Every block has merged the same totals in the same order, so all have found the output undecided,
+// and all arrive here. Each block may have stored a guess. But the thread that stored the guess
+// also raises the count, with a release, so the last block's result follows every guess.
 template <class Loader>
 REDUCE_DEVICE void leave_meeting(const ArgumentsFor<Loader>& arguments,
                                  const AssignmentFor<Loader>& work, unsigned long long* meeting) {
@@ -109,10 +109,10 @@ REDUCE_DEVICE bool is_left_undecided(const ArgumentsFor<Loader>& arguments,
 }
 
 // The gridDim.y blocks that share an undecided output each take their share of its rows again. If a
-// compensated sum holds a block's share with no error, the block adds that to the meeting.
-// Otherwise it runs the exact pass, which adds to the same meeting. So `Loader` must give each
-// block the rows that the exact pass would: lane k of the grid takes row k, and so on. A single
-// block needs no meeting.
+// compensated sum holds a block's share with no error, the block adds that sum to the meeting.
+// Otherwise the block runs the exact pass, which adds to the same meeting. So `Loader` must give
+// each block the rows that the exact pass would: of the n lanes in all those blocks, lane k takes
+// rows k, k + n, and so on. A single block needs no meeting.
 template <class Loader>
 REDUCE_DEVICE void retry_across_blocks(const ArgumentsFor<Loader>& arguments,
                                        const AssignmentFor<Loader>& work,
@@ -152,8 +152,8 @@ REDUCE_DEVICE void add_block_total(CompensatedSum<double>& sum, const Interval<d
   sum.errors.merge({add_down(block.low, -block.high), 0});
 }
 
-// Leaves the first lane with the sum of the blocks' totals. Few totals take fewer lanes than a
-// retry would, so that one warp can most often merge them.
+// Leaves the first lane with the sum of the blocks' totals. The thread group is sized for a retry,
+// so if the totals are few, only some of its lanes load them. Most often those fit one warp.
 template <class Sum, class Total, bool kIsNd, class Index>
 REDUCE_DEVICE Totals<Sum, 1> merge_block_totals(const BlockTotals& block_totals,
                                                 const Assignment<Index>& work, int64_t outputs) {
@@ -193,9 +193,9 @@ REDUCE_DEVICE Totals<Sum, 1> merge_block_totals(const BlockTotals& block_totals,
   return sum;
 }
 
-// The second kernel of the grid's scope. `Loader` takes one output, for a retry. The gridDim.y
-// blocks that share an output each merge its totals, and so agree on whether it is undecided
-// without waiting for one another.
+// The second kernel of the grid's scope. `Loader` loads a single output, and serves only a retry.
+// The gridDim.y blocks that share an output each merge all its totals, and so agree on whether the
+// output is undecided without waiting for one another.
 template <class Loader, class Total>
 __global__ void __maxnreg__(kRegistersFor1024)
     merge_blocks(const __grid_constant__ BlockTotals block_totals,
@@ -220,8 +220,8 @@ __global__ void __maxnreg__(kRegistersFor1024)
     if (__builtin_expect(!threads.any(is_undecided), 1)) return;
     const auto work = assignment_in_grid<Loader>(arguments, threads, opaque(blockIdx.x));
     if constexpr (std::is_same_v<Total, Interval<double>>) {
-      // The blocks' intervals are often exact where their sum in one float64 is not. A precise
-      // result always needs this.
+      // The blocks' intervals are often exact where their sum in one float64 is not, so a
+      // compensated sum merges them again. A job with a precise result always needs this merge.
       const auto sum = merge_block_totals<CompensatedSum<double>, Total, kIsNd>(
           block_totals, work, arguments.layout.tiles.value);
       if (!threads.any(is_left_undecided<Loader>(arguments, work, sum))) return;

@@ -6,7 +6,8 @@
 
 namespace reduce::cuda {
 
-// `Index` is int where the plan has seen that tiles and rows fit it, and else int64.
+// One thread's tile and rows. `Index` is int where the plan has checked that the numbers of tiles
+// and rows fit an int, and int64 elsewhere.
 template <class Index>
 struct Assignment {
   ThreadGroup threads;
@@ -46,8 +47,8 @@ struct Assignment {
     count = exists ? static_cast<Index>(view.rows) : 0;
   }
 
-  // For whole blocks that take one column of padded group blockIdx.z. A kernel that leaves the
-  // report of a bad length to a later kernel makes no call.
+  // For whole blocks that take one column of padded group blockIdx.z. With `reports` false, a later
+  // kernel must report a bad length, and this kernel is spared the function call that does so.
   REDUCE_DEVICE Assignment(const Groups& groups, ThreadGroup lanes, unsigned column, bool reports)
       : threads(lanes),
         number(blockIdx.z * gridDim.x + column),
@@ -70,8 +71,8 @@ struct Assignment {
   }
 };
 
-// Returns `value`, in a way that the compiler cannot see through. A retry starts from such a value,
-// so that the first pass keeps nothing in registers for it.
+// Returns `value`, in a way that the compiler cannot see through. A retry works out its assignment
+// anew from such a value, so that the first pass keeps nothing in registers for the retry.
 template <class Value>
 REDUCE_DEVICE Value opaque(Value value) {
   return __shfl_sync(kWholeWarp, value, lane_in_warp());
@@ -87,11 +88,11 @@ REDUCE_DEVICE Index tile_number(ThreadGroup threads, unsigned block) {
                             (thread & (across - 1)));
 }
 
-// Calls `reduce(assignment)` with the thread group's tile, which returns a bit for each output that
-// it left undecided. If any thread that synchronises with this one has such bits,
-// `retry(assignment, bits)` gets the same tile.
-// `retry` then gets each tile of the warp that had too many rows for its few lanes, and the whole
-// warp takes that tile. Only `retry` lies in a loop, so the usual case keeps its registers.
+// Calls `reduce(assignment)` on the thread group's tile, and gets a bit for each output that is
+// left undecided. If any thread that synchronises with this one has such bits, `retry(assignment,
+// bits)` gets the same tile. The whole warp then calls `retry` on each of its tiles that had too
+// many rows for one thread group. Only `retry` lies in a loop, so the usual case keeps its
+// registers.
 template <class Index, bool kMaySpanWarps = true, class Reduce, class Retry>
 REDUCE_DEVICE void reduce_and_retry(const ThreadLayout& layout, const Groups& groups,
                                     unsigned block, const Reduce& reduce, const Retry& retry) {
@@ -105,7 +106,7 @@ REDUCE_DEVICE void reduce_and_retry(const ThreadLayout& layout, const Groups& gr
   const Index first_number = opaque(work.number);
 #pragma unroll 1
   for (bool retries = threads.any(undecided != 0); retries || waiting != 0; retries = false) {
-    __syncwarp();  // These stores must follow those that the warp made earlier.
+    __syncwarp();  // The stores of `retry` must follow the warp's earlier stores.
     const Index number =
         __shfl_sync(kWholeWarp, first_number, retries ? lane_in_warp() : pop_lane(waiting));
     const ThreadGroup takers{retries ? threads.lanes_log2 : kWarpLog2};

@@ -7,7 +7,7 @@
 namespace reduce::cuda {
 namespace {
 
-// Stores one column's mean in each form that the job wants, and says whether it is decided.
+// Stores one column's mean in each form that the job wants, and says whether the mean is decided.
 template <class T>
 REDUCE_DEVICE bool try_store_mean(const Job& job, int64_t place, int count, SmallCount divisor,
                                   const Float64Sum<RealOf<T>>& sum) {

@@ -10,8 +10,9 @@ namespace {
 constexpr int kProducts = OuterTerm::outputs(kPointColumns);
 using Center = Pack<double, kPointColumns>;
 
-// An Interval serves for narrow values with results of the same type. Their products lie within
-// 2^±600, so the sums neither overflow nor underflow. Larger totals leave room for fewer rows.
+// An Interval serves for narrow values with results of the same type. The products of such values
+// about their center lie within 2^±600, so the sums neither overflow nor underflow. Any other Total
+// is larger, and leaves registers for only half as many rows.
 template <class Total>
 constexpr bool kIsInterval = std::is_same_v<Total, Interval<double>>;
 template <class T, class Total>
@@ -55,8 +56,8 @@ REDUCE_DEVICE unsigned store_products(const Job& job, const Assignment<int>& wor
   return undecided;
 }
 
-// Stores a group's means, and gives every lane their float64 `center`. Returns whether this lane
-// found both decided.
+// Stores a group's means, and gives every lane the same means in float64 as `center`. Returns
+// whether this lane found the means decided in both types.
 template <class T, class Total, class Sum>
 REDUCE_DEVICE bool store_means(const Job& job, const Assignment<int>& work,
                                const Counted<Totals<Sum, kPointColumns>>& sums, Center& center) {
@@ -85,7 +86,7 @@ REDUCE_DEVICE bool store_means(const Job& job, const Assignment<int>& work,
   return is_decided;
 }
 
-// Returns a bit for each product that this lane found undecided.
+// Returns a bit for each product that this lane found undecided, or all bits if a mean was.
 template <class T, class Total>
 REDUCE_DEVICE unsigned store_covariance(const Job& means, const Job& products,
                                         const Assignment<int>& work) {
@@ -112,11 +113,11 @@ __global__ void __maxnreg__(kIsInterval<Total> ? CovariancePolicy::kRegisters
   const auto reduce = [&](const Assignment<int>& work) REDUCE_INLINE_LAMBDA {
     return store_covariance<T, Total>(means, products, work);
   };
-  // On a lattice most products cancel to zero, which a compensated sum decides and an Interval of
-  // rounded sums does not.
+  // For points on a lattice, most sums of products cancel to zero. A compensated sum decides such a
+  // zero, and an Interval whose additions have rounded does not.
   const auto retry = [&](const Assignment<int>& work, unsigned /*outputs*/) REDUCE_INLINE_LAMBDA {
     const unsigned undecided = store_covariance<T, CompensatedSum<double>>(means, products, work);
-    // The exact pass reads the center from memory, so it stores all the means first.
+    // The exact pass over the products reads the center from memory, so the means go first.
     const auto columns = static_cast<int>(means.columns);
     decide_exactly(means, work, columns, undecided != 0 ? ~0U : 0);
     decide_exactly(products, work, OuterTerm::outputs(columns), undecided);

@@ -54,7 +54,8 @@ struct ColumnLoader {
   }
 };
 
-// Adds a lane's terms, or else their weights. Returns how many rows it kept, if it can drop any.
+// Adds a lane's terms, or with `adds_weights` their weights. Returns how many rows the lane kept,
+// but only if the loader can drop rows.
 template <class Loader>
 __device__ __noinline__ unsigned add_exactly(const typename Loader::View& view, ThreadTile output,
                                              LaneRows rows, bool adds_weights, PrivateSink sink) {
@@ -118,11 +119,11 @@ __device__ __noinline__ void test_or_divide(const Job& job, Target target, int64
   store_exact(job, target, work, limb_layout_of(job));
 }
 
-// Stores by long division the outputs of the lanes that need it: states, and quotients that lie
-// within 2^-98 of a midpoint or near the limits of float64. A division needs more words than a
-// thread's stack has room for, so the lanes take turns in the warp's share of the dynamic shared
-// memory. `copy_sum(view)` writes the lane's sum there. The sum of an output's weights is in the
-// next lane.
+// Stores the output of each thread that `needs_division`: states, and quotients that lie within
+// 2^-98 of a midpoint or near the limits of float64. A long division needs more words than a
+// thread's stack has room for, so the threads take turns in their warp's share of the dynamic
+// shared memory. `copy_sum(view)` writes a thread's sum there. The sum of an output's weights is in
+// the next thread of the warp.
 template <auto kStore, class CopySum>
 REDUCE_DEVICE void divide_in_turns(const Job& job, Target target, bool needs_division,
                                    const CopySum& copy_sum) {
@@ -140,8 +141,8 @@ REDUCE_DEVICE void divide_in_turns(const Job& job, Target target, bool needs_div
   }
 }
 
-// Stores the output of each lane that `stores`, from its `sum`. If the job divides by weights, the
-// next lane holds their sum.
+// Stores the output of each thread that `stores`, from its `sum`. If the job divides by weights,
+// the next thread of the warp holds the sum of the weights.
 REDUCE_DEVICE void store_sums(const Job& job, Target target, bool stores,
                               const PrivateSuperaccumulator& sum) {
   const Estimate estimate = sum.estimate();
@@ -191,7 +192,7 @@ __device__ __noinline__ void store_meeting(const Job& job, Target target,
 
 __device__ __noinline__ void exact_pass(const Job& job, const NdView* nd_view, UndecidedTile tile,
                                         unsigned long long* meeting) {
-  // The results must follow the first pass's guesses.
+  // The exact results must be stored after the guesses of earlier passes, which they overwrite.
   tile.threads.sync();
   // A thread keeps one sum at a time. So that the loads coalesce as those of the first pass did,
   // neighbouring lanes take neighbouring sums of the tile, as far as there are lanes for that.
@@ -199,8 +200,8 @@ __device__ __noinline__ void exact_pass(const Job& job, const NdView* nd_view, U
   const int sums_log2 = bit_width(2 * tile.outputs - 1) - 1 + by_weight;
   const int moved_log2 =
       min(sums_log2, min(tile.threads.lanes_log2, kWarpLog2 - tile.threads.across_log2));
-  // The two sums of a weighted output must lie side by side. If its thread group has one lane, two
-  // thread groups join, and take each of their outputs in turn.
+  // The two sums of a weighted output must lie in adjacent threads. If a thread group has only one
+  // lane, two thread groups join, and take their two outputs one after the other.
   const bool joins = by_weight > moved_log2;
   const int place =
       thread_in_block() >> tile.threads.across_log2 & (joins ? 1 : (1 << moved_log2) - 1);

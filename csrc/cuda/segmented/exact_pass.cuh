@@ -1,8 +1,8 @@
 // The one exact pass, which every segmented kernel calls for the outputs that it leaves undecided.
 //
-// It is compiled once, in exact_pass.cu, and the device linker joins it to the kernels. A function
-// may not use more registers than a kernel that calls it. So the build limits the functions of this
-// folder to kRegistersFor1536, and each kernel here states its own limit.
+// The pass is compiled once, in exact_pass.cu, and the device linker joins it to the kernels. A
+// function may not use more registers than a kernel that calls it. So the build limits the
+// functions of this folder to kRegistersFor1536, and each kernel here states its own limit.
 #pragma once
 
 #include "cuda/segmented/assignment.cuh"
@@ -21,11 +21,11 @@ struct UndecidedTile {
 };
 
 // Loads the rows again into superaccumulators, and stores the correctly rounded results. All the
-// threads that tile.threads.sync() joins must call it. It may store decided outputs of their tiles
-// again.
+// threads that tile.threads.sync() joins must call it. Outputs of their tiles that were already
+// decided may be stored again.
 //
 // `nd_view` is null unless the kernel has an N-d loader. With a `meeting`, gridDim.y blocks share
-// the tile, which has one output and drops no rows. Each then only adds its sum to the meeting.
+// the tile, which has one output and drops no rows. Each block then only adds to the meeting.
 __device__ void exact_pass(const Job& job, const NdView* nd_view, UndecidedTile tile,
                            unsigned long long* meeting = nullptr);
 
@@ -41,7 +41,7 @@ REDUCE_INLINE LimbLayout limb_layout_of(const Job& job) {
 // those blocks. It starts as zeros.
 REDUCE_INLINE constexpr int meeting_words(LimbLayout layout) { return layout.words() + 1; }
 
-// A whole warp calls this. Each lane that `is_last` at its meeting stores that output.
+// A whole warp calls this. Each thread with `is_last` rounds its meeting, and stores the `target`.
 __device__ void store_meeting(const Job& job, Target target, const unsigned long long* meeting,
                               bool is_last);
 

@@ -9,8 +9,8 @@
 namespace reduce::cuda {
 namespace {
 
-// A maximum that keeps a NaN and puts -0 below +0, as the maximum of the keys does. From
-// architecture 8.0 on it is one instruction.
+// A maximum that keeps a NaN and puts -0 below +0, as the other routes do through key_of(). From
+// sm_80 on it is one instruction.
 struct Highest {
   float value = -INFINITY;
 
@@ -23,7 +23,7 @@ struct Highest {
   }
 };
 
-// The plan has seen to it that an arg-extreme's key is a row's number. All ones stands for no row.
+// The plan requires an ArgExtremes::shift of 0, so a key is a row's number. ~0U stands for no row.
 struct LeastKey {
   unsigned key = ~0U;
 

@@ -1,6 +1,6 @@
-// The kernels of the segmented route, one for each scope. A thread group encloses the sums of one
-// tile, merges them within its scope, and runs the rounding test. What that leaves undecided gets a
-// second try with one more word of precision, and then the exact pass.
+// The kernels of the segmented route, by scope. A thread group encloses the sums of one tile,
+// merges them within its scope, and runs the rounding test. An output that the test leaves
+// undecided gets a retry, most often with one more word of precision, and then the exact pass.
 #include "cuda/device/cluster.cuh"
 #include "cuda/nd_plan.h"
 #include "cuda/segmented/across_blocks.cuh"
@@ -8,7 +8,8 @@
 namespace reduce::cuda {
 namespace {
 
-// A tuned loader has its own limit, unless its totals need more. Integer sums need fewer.
+// A tuned loader has its own register limit, unless its totals need more. Of the other loaders, the
+// N-d one needs fewer registers for integer sums.
 template <class Loader, class Total>
 constexpr int registers_for() {
   if constexpr (kIsTuned<Loader>) {
@@ -45,8 +46,9 @@ __global__ void __maxnreg__((registers_for<Loader, Total>()))
 }
 
 // The scope of the grid: gridDim.y blocks share each tile, and leave their totals to
-// merge_blocks(). The N-d loaders also come here with a single block, which then finishes its tiles
-// itself. A strided tile has whole blocks, of 2^kLanesLog2 threads.
+// merge_blocks(). The N-d loaders use this kernel in the scope of a warp or a block too: gridDim.y
+// is then 1, and each block finishes its own tiles. A strided tile has whole blocks, of
+// 2^kLanesLog2 threads.
 template <class Loader, class Total, int kLanesLog2 = 0, bool kIsNd = ArgumentsFor<Loader>::kIsNd>
 __global__ void __maxnreg__((kIsNd ? registers_for<Loader, Total>() : kRegistersFor2048))
     reduce_in_grid(const __grid_constant__ BlockTotals block_totals,
@@ -79,11 +81,11 @@ __global__ void __maxnreg__((kIsNd ? registers_for<Loader, Total>() : kRegisters
   block_totals.clear_meetings();
 }
 
-// The scope of a cluster, for a few strided columns. One multiprocessor would be slow over them,
-// yet they are so short that a second launch would be much of their time.
+// The scope of a cluster, for a few strided columns. They are too long for one multiprocessor each,
+// yet so short that a second launch would be much of the call's time.
 //
-// The first block merges and rounds. It also takes a retry alone: keeping the other blocks for that
-// made every call 3% slower, and the retry no faster (16,384 rows, H200).
+// The first block merges and rounds. It also runs any retry alone: keeping the other blocks for a
+// retry makes every call 3% slower, and the retry no faster (16,384 rows, H200).
 template <class Loader, class Total>
 __global__ void __maxnreg__(kRegistersFor1024)
     reduce_in_cluster(const __grid_constant__ Arguments<StridedView> arguments) {
@@ -108,7 +110,8 @@ __global__ void __maxnreg__(kRegistersFor1024)
 #endif
 }
 
-// This is never launched. Its threads alone decide how many of its blocks a multiprocessor holds.
+// Only the occupancy query uses this kernel. It needs no other resource, so the number of threads
+// alone decides how many of its blocks a multiprocessor holds.
 __global__ void __launch_bounds__(kMaxThreads, 1) occupancy_probe() {}
 
 // The launches of one job.
@@ -196,7 +199,7 @@ struct SegmentedLaunch {
     launch(context, merge_blocks<typename Loader::Scalar, Merged>, second, block_totals, arguments);
   }
 
-  // This makes one allocation, as each costs the host time.
+  // The meetings and the totals share one allocation, as each allocation costs the host time.
   BlockTotals take_block_totals(size_t total_bytes) const {
     const int64_t outputs = job.groups * job.columns;
     const int64_t blocks = plan.layout.blocks_per_tile;

@@ -7,8 +7,8 @@
 
 namespace reduce::cuda {
 
-// The arguments of a segmented kernel. A compact view comes before the job, since each further 64
-// bytes of arguments that a kernel reads cost it 45 ns (H200).
+// The arguments of a segmented kernel. The usual case reads only the compact view, which comes
+// before the job, since each further 64 bytes of arguments that a kernel reads cost 45 ns (H200).
 template <class View>
 struct Arguments {
   ThreadLayout layout;
@@ -28,7 +28,7 @@ struct Arguments {
   }
 };
 
-// Only the loaders that take the whole job can follow a sort, and so be conditional.
+// Only a loader whose View is the Job can follow a sort, so only these arguments have an OnlyIf.
 template <>
 struct Arguments<Job> {
   ThreadLayout layout;
@@ -59,18 +59,18 @@ using IndexFor = std::conditional_t<kIsTuned<Loader>, int, int64_t>;
 template <class Loader>
 using AssignmentFor = Assignment<IndexFor<Loader>>;
 
-// Only the general loaders of whole jobs can drop rows, and so must count them.
+// Only the untuned loaders whose View is the Job can drop rows, and so must count the kept ones.
 template <class Loader, class Total>
 using TotalsFor =
     std::conditional_t<std::is_same_v<typename Loader::View, Job> && !kIsTuned<Loader>,
                        Counted<Totals<Total, Loader::kSums>>, Totals<Total, Loader::kSums>>;
 
-// The outputs in a tile. A general loader has one, whose second sum may be that of its weights.
+// The outputs in a tile. An untuned loader has one output, whose weights may make a second sum.
 template <class Loader>
 inline constexpr int kOutputsOf = kIsTuned<Loader> ? Loader::kSums : 1;
 
-// The total for a second try. Terms that are rounded products would gain little from a further
-// word.
+// The total for a retry. A loader with a Formula gets no further word, since terms that are rounded
+// products would gain little from one.
 template <class Loader, class Total>
 using RetryTotal = std::conditional_t<requires {
   typename Loader::Formula;
@@ -141,8 +141,8 @@ REDUCE_DEVICE unsigned reduce_tile(const ArgumentsFor<Loader>& arguments,
   return store_tile<Loader, kIsRetry>(arguments, work, totals);
 }
 
-// Takes the `undecided` outputs of such a tile again, with one more word of precision, and then
-// exactly if it must. It takes them one at a time, which leaves the registers for that word.
+// Takes the `undecided` outputs of such a tile again in a RetryTotal, and runs the exact pass on
+// any that remain. It takes one output at a time, which leaves registers for the larger total.
 template <class Loader, class Total>
 REDUCE_DEVICE void retry_tile(const ArgumentsFor<Loader>& arguments,
                               const AssignmentFor<Loader>& work, unsigned undecided) {
