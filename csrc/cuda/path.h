@@ -96,6 +96,6 @@ constexpr LoaderShape extremes_shape(int bytes) { return {8, 8 / bytes}; }
 
 // A thread of the covariance or the center route takes whole points.
 constexpr LoaderShape covariance_shape() { return {kPointColumns, 8}; }
-constexpr LoaderShape points_shape(int bytes) { return {kPointColumns, bytes == 8 ? 3 : 6}; }
+constexpr LoaderShape center_shape(int bytes) { return {kPointColumns, bytes == 8 ? 3 : 6}; }
 
 }  // namespace reduce::cuda

@@ -70,16 +70,16 @@ struct Planner {
   // Thread groups within a block.
 
   // Whether there are so few outputs that each can have several multiprocessors.
-  bool is_lone() const { return job.groups * job.outputs() <= device.multiprocessors / 4; }
+  bool has_few_outputs() const { return job.groups * job.outputs() <= device.multiprocessors / 4; }
 
   // Whether one thread group should take each tile of padded groups. A state needs the exact sum,
   // for which a thread group would read the rows twice: for an interval, and in the exact pass.
   bool is_short() const {
     const bool many_small = job.groups >= 2 * device.multiprocessors &&
-                            job.rows <= Segmented::kMaxLoneRows / job.columns;
-    return takes(
-        Route::kSegmented, job.rows <= Segmented::kMaxLoneRows,
-        job.states == nullptr && (is_lone() || many_small || job.rows <= Segmented::kMaxRows));
+                            job.rows <= Segmented::kMaxShortRows / job.columns;
+    return takes(Route::kSegmented, job.rows <= Segmented::kMaxShortRows,
+                 job.states == nullptr &&
+                     (has_few_outputs() || many_small || job.rows <= Segmented::kMaxRows));
   }
 
   bool has_aligned_results() const {
@@ -136,13 +136,13 @@ struct Planner {
         max(max(job.rows, job.source_rows()), job.values.row_stride) <= kIntLimit &&
         job.groups + job.row_lists() * job.rows <= kIntLimit;
     return takes(
-        Route::kCovariance, has_points && (job.is_ragged() || job.rows <= Segmented::kMaxLoneRows),
+        Route::kCovariance, has_points && (job.is_ragged() || job.rows <= Segmented::kMaxShortRows),
         job.is_ragged() || job.rows <= Segmented::kMaxRows || job.groups >= device.multiprocessors);
   }
 
   bool takes_center() const {
     const bool can =
-        job.rows <= Segmented::kMaxLoneRows && job.columns <= CenterPolicy::kMaxColumns;
+        job.rows <= Segmented::kMaxShortRows && job.columns <= CenterPolicy::kMaxColumns;
     // Outside the center route, the general loader finds precise means, and is slower at any size:
     // 290 µs against 191 to center 500k×32×3 (H200). Rows of more than kPointColumns keep the size
     // limit, since the center route reads them several times.
@@ -167,10 +167,10 @@ struct Planner {
 
   bool takes_cluster() const {
     using Cluster = Segmented::Cluster;
-    const bool can = device.runs_hopper_code && job.rows <= Segmented::kMaxLoneRows &&
+    const bool can = device.runs_hopper_code && job.rows <= Segmented::kMaxShortRows &&
                      device.multiprocessors_for_clusters >= Cluster::kMinMultiprocessors &&
                      job.are_simple();
-    return takes(Scope::kCluster, can, is_lone() && job.rows >= Cluster::kMinRows) &&
+    return takes(Scope::kCluster, can, has_few_outputs() && job.rows >= Cluster::kMinRows) &&
            fits_strided_grid();
   }
 
@@ -214,7 +214,7 @@ struct Planner {
     // The strided loader is slow on long groups. It also loads one by one the 16-bit values and the
     // pairs of columns that an N-d loader takes as vectors.
     if (is_along)
-      return !has_strided_path || job.rows > Segmented::kMaxLoneRows ||
+      return !has_strided_path || job.rows > Segmented::kMaxShortRows ||
              (loader == kNdRows && size_of(job.values.dtype) == 2);
     return job.rows < Nd::kMinRows ? loader == kNdVec2 : job.columns >= Nd::kMinColumns;
   }
@@ -270,7 +270,7 @@ GridLayout layout_of(Path path, const LayoutChooser& choose) {
     return choose.gathered(extremes_shape(bytes), /*takes_turns=*/false);
   if (path.route == Route::kCovariance)
     return choose.in_block(covariance_shape(), 1, CovariancePolicy::kMaxLanes);
-  if (path.route == Route::kCenter) return choose.in_block(points_shape(bytes), 1, kMaxThreads);
+  if (path.route == Route::kCenter) return choose.in_block(center_shape(bytes), 1, kMaxThreads);
   if (path.scope == Scope::kCluster) return choose.strided_in_cluster();
   if (path.scope == Scope::kGrid) return choose.strided_in_grid();
   const LoaderShape shape = shape_of(path.loader, bytes);

@@ -34,7 +34,7 @@ struct SegmentedPolicy {
   static constexpr int64_t kMaxRows = 4096;
   // This replaces kMaxRows if the outputs are so few that each has multiprocessors to itself, or if
   // many small groups fill the card. It also limits padded groups on the other segmented routes.
-  static constexpr int64_t kMaxLoneRows = 16384;
+  static constexpr int64_t kMaxShortRows = 16384;
   // Below this, a thread for each column finishes sooner than a thread for four columns.
   static constexpr int64_t kMinVec4Elements = 1 << 20;
   // A thread group grows while each lane still gets this many rows, as more lanes coalesce better.
@@ -145,7 +145,7 @@ struct CenterPolicy {
   // One launch finds the means and moves the points. Past these sizes, separate kernels for the two
   // tasks are faster (H100). kMaxElements does not limit narrow points of up to three columns.
   static constexpr int64_t kMaxColumns = 16;
-  static constexpr int64_t kMaxCloudElements = 3 * SegmentedPolicy::kMaxLoneRows;
+  static constexpr int64_t kMaxCloudElements = 3 * SegmentedPolicy::kMaxShortRows;
   static constexpr int64_t kMaxElements = 1 << 21;
   // The loads in flight in a thread that measures rows, moves values, or moves 16-byte vectors.
   static constexpr int kRowsPerStep = 4;

@@ -183,8 +183,8 @@ REDUCE_DEVICE void reduce_sum(const Job& job, const NdView* nd_view, ThreadTile 
 }  // namespace
 
 __device__ __noinline__ void store_meeting(const Job& job, Target target,
-                                           const unsigned long long* meeting, bool is_last) {
-  divide_in_turns<test_or_divide>(job, target, is_last, [&](const SuperaccumulatorView& copy) {
+                                           const unsigned long long* meeting, bool stores) {
+  divide_in_turns<test_or_divide>(job, target, stores, [&](const SuperaccumulatorView& copy) {
 #pragma unroll 8
     for (int k = 0; k < copy.layout.words(); ++k) copy.word[k] = __ldcg(meeting + k);
   });

@@ -41,9 +41,9 @@ REDUCE_INLINE LimbLayout limb_layout_of(const Job& job) {
 // those blocks. It starts as zeros.
 REDUCE_INLINE constexpr int meeting_words(LimbLayout layout) { return layout.words() + 1; }
 
-// A whole warp calls this. Each thread with `is_last` rounds its meeting, and stores the `target`.
+// A whole warp calls this. Each thread that `stores` rounds its meeting, and stores the `target`.
 __device__ void store_meeting(const Job& job, Target target, const unsigned long long* meeting,
-                              bool is_last);
+                              bool stores);
 
 // Runs the exact pass if any thread that calls this together has an undecided output.
 template <class Index>
