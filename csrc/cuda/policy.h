@@ -1,5 +1,6 @@
 // The tuning constants, in one struct for each route. None of them can change a result.
 // docs/architecture.md has a glossary, and the times that `make price-routes` measures.
+// docs/speed.md describes the hostile data and the loss gradients that some comments cite.
 #pragma once
 
 #include <cstdint>

@@ -93,9 +93,10 @@ GridLayout LayoutChooser::in_block(LoaderShape shape, int64_t outputs, int max_l
   const int64_t rows = typical_rows(job);
   const bool channels_first = job.has_consecutive_rows();
   const bool is_wide = tiles >= Policy::kWideTiles && !channels_first;
-  const int64_t coalescing_lanes = min<int64_t>(
-      is_wide ? Policy::kWideLanesPerColumn * shape.columns : kWarp,
-      std::bit_floor<uint64_t>(rows / (channels_first ? shape.loads : Policy::kRowsPerLane)));
+  const int64_t most_lanes = is_wide ? Policy::kWideLanesPerColumn * shape.columns : kWarp;
+  const int64_t busy_lanes = rows / (channels_first ? shape.loads : Policy::kRowsPerLane);
+  const auto coalescing_lanes =
+      static_cast<int64_t>(std::bit_floor<uint64_t>(min(most_lanes, busy_lanes)));
   if (job.is_ragged()) max_lanes = min(max_lanes, 2 * Policy::kThreads);
   // A launch that will most likely find its work done takes large blocks, which leave sooner.
   const int threads = is_conditional ? kMaxThreads / 2 : Policy::kThreads;
