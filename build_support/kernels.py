@@ -45,27 +45,34 @@ def gencode_flags(architectures: str) -> list[str]:
 
 
 def compile_kernels(sources: Path, build: Path, architectures: str, debug: bool) -> list[str]:
-    """Compiles each folder of `sources`/cuda as one source, and returns the object files."""
+    """Compiles the kernels of `sources`/cuda as two sources, and returns the object files.
+
+    The two take about as long. Each further source would take ten seconds to parse its headers.
+    """
+    kernels = sorted(sources.glob("cuda/*/*.cu"))
+    linked = [path for path in kernels if path.parent.name == LINKED_FOLDER]
+    joined(build / "segmented.cu", linked)
+    joined(build / "other.cu", [path for path in kernels if path not in linked])
     nvcc = [f"{cpp_extension.CUDA_HOME}/bin/nvcc", *gencode_flags(architectures), *HOST_FLAGS]
     nvcc += ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
     flags = [*FLAGS, f"-I{sources.resolve()}", *(["-g", "-lineinfo"] if debug else [])]
     lines = [
         "rule compile",
         f"  command = {shlex.join(nvcc + flags)} $further -MD -MF $out.d -c $in -o $out",
-        "  description = csrc/cuda/$folder",
+        "  description = the $name kernels",
         "  depfile = $out.d",
         "  deps = gcc",
         "rule link",
         f"  command = {shlex.join(nvcc)} --device-link --cudadevrt=none $in -o $out",
         "  description = the device link",
-        f"build linked.o: link {LINKED_FOLDER}.o",
+        "build segmented.o: compile segmented.cu",
+        "  name = segmented",
+        f"  further = {shlex.join(LINKED_FLAGS)}",
+        "build other.o: compile other.cu",
+        "  name = other",
+        "build linked.o: link segmented.o",
     ]
-    folders = sorted({path.parent.name for path in sources.glob("cuda/*/*.cu")})
-    for folder in folders:
-        joined(build / f"{folder}.cu", sorted(sources.glob(f"cuda/{folder}/*.cu")))
-        lines += [f"build {folder}.o: compile {folder}.cu", f"  folder = {folder}"]
-        lines += [f"  further = {shlex.join(LINKED_FLAGS)}"] if folder == LINKED_FOLDER else []
     write_if_changed(build / "build.ninja", "\n".join([*lines, ""]))
     jobs = ["-j", os.environ["MAX_JOBS"]] if "MAX_JOBS" in os.environ else []
     subprocess.run(["ninja", *jobs], cwd=build, check=True)
-    return [str(build / f"{name}.o") for name in [*folders, "linked"]]
+    return [str(build / f"{name}.o") for name in ("segmented", "other", "linked")]
