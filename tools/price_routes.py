@@ -7,7 +7,7 @@ import argparse
 import functools
 
 import torch
-from jobs import PATHS, paths
+from jobs import ND_LOADERS, PATHS, paths
 
 import torch_reduce as tr
 from benchmarks.cases.case import K, M, label
@@ -17,6 +17,10 @@ from benchmarks.measure.timing import cold_copies, device_time, wall_time
 
 # A forced path is not timed further if a rough timing is this many times the best so far.
 HOPELESS = 20
+# A rough timing is by the clock, and so holds up to this many µs of the host's time.
+HOST_TIME = 100
+# With its scope forced, an N-d loader gets only a few blocks, so each is first tried with none.
+FORCED = [*(f"segmented/{loader}" for loader in ND_LOADERS), *PATHS]
 
 
 def dense(function, *shape, dtype=torch.float32, **options):
@@ -68,14 +72,14 @@ CALLS = [
 def times_by_paths(function, copies):
     """Times keyed by the paths that a call takes. The planner's choice comes first."""
     times = {}
-    for forced in [None, *PATHS]:
+    for forced in [None, *FORCED]:
         with paths(forced) as taken:
             function(*copies[0])
         key = " + ".join(sorted(taken))
         if key not in times:
             with paths(forced):
                 rough = wall_time(function, copies, seconds=0) if times else 0
-                is_hopeless = rough > HOPELESS * min(times.values(), default=0)
+                is_hopeless = rough > HOST_TIME + HOPELESS * min(times.values(), default=0)
                 times[key] = rough if is_hopeless else device_time(function, copies)
     return times
 
