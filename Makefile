@@ -1,5 +1,5 @@
 # Each target sets up what it needs in $(VENV). To use a Python that already has torch, with no
-# network, pass PYTHON=...; for tests it also needs pytest, hypothesis and numpy.
+# network, pass PYTHON=...; it also needs ninja, and for tests pytest, hypothesis and numpy.
 VENV ?= .venv
 TORCH ?= torch==2.11.*
 SHELL := bash
@@ -16,7 +16,7 @@ NATIVE := tests/native/core_check.cpp $(wildcard csrc/cpu/*.cpp csrc/cpu/simd/*.
 NATIVE_FLAGS := -std=c++20 -Icsrc -ffp-contract=off -fno-trapping-math -pthread
 CPP_FILES = $(shell find csrc benchmarks examples tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test build bench price-routes stress lint sanitize-cuda sanitize-cpu check-aarch64 mutations clean
+.PHONY: demo test build wheel bench price-routes stress lint sanitize-cuda sanitize-cpu check-aarch64 mutations clean
 
 demo: build
 	$(PYTHON) -m torch_reduce
@@ -24,9 +24,16 @@ demo: build
 test: build
 	$(PYTHON) -m pytest $(ARGS)
 
-# torch has ninja print each whole command, of which the source's name is enough.
 build: $(READY)
-	@$(PYTHON) setup.py --quiet build_ext --inplace | sed -uE 's,^(\[[0-9/]+\]) .* -c [^ ]*(csrc/[^ ]+) .*,\1 \2,'
+	@$(PYTHON) -m build_support
+
+# auditwheel gives the wheel the manylinux tag that PyPI demands. The libraries that it leaves out
+# come with the user's torch.
+wheel: $(READY)
+	rm -rf build/wheel
+	TORCH_REDUCE_CUDA=1 TORCH_CUDA_ARCH_LIST=all $(PYTHON) -m pip wheel --no-deps -w build/wheel .
+	$(PYTHON) -m auditwheel repair --patcher none --wheel-dir dist \
+	  --exclude 'libtorch_c*' --exclude libc10.so --exclude libgomp.so.1 build/wheel/*.whl
 
 bench: build
 	$(PYTHON) -m benchmarks $(ARGS)
@@ -67,7 +74,7 @@ mutations: $(READY)
 	$(TOOL) $(PYTHON) tools/mutations.py $(ARGS)
 
 clean:
-	rm -rf build dist *.egg-info torch_reduce/*.so torch_reduce/build.json
+	rm -rf build dist *.egg-info torch_reduce/{*.so,build.json,binding_sources}
 
 $(VENV)/ready: requirements-dev.txt
 	python3 -m venv $(VENV)

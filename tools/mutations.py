@@ -22,12 +22,13 @@ TREE = ROOT / "build" / "mutations"
 NO_MUTATION = -1
 SWITCH_HEADER = "exact/portability.h"
 # SWITCH goes at the end of SWITCH_HEADER. Each CUDA source has its own mutation_on_device, so each
-# source registers a function that sets its copy, and mutate() calls all those functions.
+# source registers a function that sets its copy, and mutate() calls all those functions. The
+# host's variables are exported, so that the core and the binding share them.
 SWITCH = """
 #include <vector>
-inline int mutation_on_host = -1;
-inline std::vector<void (*)()> mutation_setters;
-extern "C" [[gnu::used, gnu::visibility("default")]] inline void mutate(int number, bool on_cuda) {
+REDUCE_EXPORT inline int mutation_on_host = -1;
+REDUCE_EXPORT inline std::vector<void (*)()> mutation_setters;
+extern "C" [[gnu::used]] REDUCE_EXPORT inline void mutate(int number, bool on_cuda) {
   mutation_on_host = number;
   for (auto set : mutation_setters) on_cuda ? set() : void();
 }
@@ -76,7 +77,7 @@ def build(with_cuda):
     edit(SWITCH_HEADER, lambda text: text + SWITCH)
     for number, mutation in enumerate(MUTATIONS):
         edit(mutation.source, functools.partial(with_switch, number))
-    python("setup.py", "build_ext", "--inplace", cwd=TREE, TORCH_REDUCE_CUDA=str(int(with_cuda)))
+    python("-m", "build_support", cwd=TREE, TORCH_REDUCE_CUDA=str(int(with_cuda)))
 
 
 def tests_fail(number, tests, on_cuda):

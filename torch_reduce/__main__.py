@@ -1,4 +1,7 @@
-"""`python -m torch_reduce`: a demonstration, and the text to paste into a bug report."""
+"""`python -m torch_reduce`: a demonstration, and the text to paste into a bug report.
+
+Like any import, it first compiles the binding if this torch needs one.
+"""
 
 import argparse
 import platform
@@ -10,7 +13,7 @@ import torch
 from torch import Tensor
 
 import torch_reduce
-from torch_reduce._library import build_record
+from torch_reduce._library import REBUILD, RECORD, TORCH, WHY_NO_CUDA
 
 # All coordinates lie on this grid, so integer arithmetic gives the exact sums without the library.
 STEPS_PER_METRE = 64
@@ -18,11 +21,11 @@ STEPS_PER_METRE = 64
 
 def describe() -> list[str]:
     """Prints the set-up, and returns the devices that the build can use."""
-    build = build_record()
-    kernels = f"CUDA {build['cuda']} for {build['architectures']}"
-    if not build["cuda"]:
-        kernels = f"CPU only, as {build['why_no_cuda']}"
-    print(f"torch_reduce {torch_reduce.__version__}, built for torch {build['torch']}: {kernels}")
+    kernels = f"CUDA {RECORD.cuda} for {RECORD.architectures}"
+    if WHY_NO_CUDA:
+        kernels = f"CPU only, as {WHY_NO_CUDA}"
+    print(f"torch_reduce {torch_reduce.__version__}: {kernels}")
+    print(f"binding: {torch_reduce.library_path()}")
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(f"cpu: {torch.ops.reduce._instruction_set()}, {torch.get_num_threads()} threads")
     if not torch.cuda.is_available():
@@ -30,7 +33,9 @@ def describe() -> list[str]:
         return ["cpu"]
     major, minor = torch.cuda.get_device_capability()
     print(f"cuda: {torch.cuda.get_device_name()}, sm_{major}{minor}")
-    return ["cpu", "cuda"] if build["cuda"] else ["cpu"]
+    if WHY_NO_CUDA and TORCH.cuda:
+        print(REBUILD)
+    return ["cpu"] if WHY_NO_CUDA else ["cpu", "cuda"]
 
 
 def utm_cloud(points: int) -> Tensor:

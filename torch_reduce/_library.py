@@ -1,57 +1,91 @@
-"""Loads the compiled library, once it is known to match the torch that is running."""
+"""Loads the binding for the torch that is running, and through it the core."""
 
-import json
+import os
+import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from torch_reduce._binding.cache import cached_binding
+from torch_reduce._binding.compiler import CompilerError
+from torch_reduce._binding.record import BINDING, Record, TorchBuild
+
 FOLDER = Path(__file__).resolve().parent
 REBUILD = (
-    "From the torch_reduce source, run: pip install --force-reinstall --no-deps --no-cache-dir ."
+    "To build for this torch, run this in torch_reduce's source: "
+    f"{sys.executable} -m pip install --force-reinstall --no-deps --no-cache-dir . "
+    "(with uv, activate the environment and run: uv pip install --reinstall --no-deps --no-cache .)"
 )
 
 
-def library_path() -> str:
-    """The shared library that a C++ program loads to get the operators."""
-    return str(FOLDER / "libtorch_reduce.so")
-
-
-def build_record() -> dict[str, Any]:
-    """The torch and CUDA versions that the library was built with."""
+def _read_record() -> Record:
     try:
-        record: dict[str, Any] = json.loads((FOLDER / "build.json").read_text())
+        return Record.read(FOLDER)
     except FileNotFoundError:
         raise ImportError(
             f"torch_reduce in {FOLDER} is not built. Run `make build` in its checkout, or leave "
             "the checkout to use an installed copy."
         ) from None
-    return record
 
 
-def _version_prefix(version: str, parts: int) -> str:
-    return ".".join(version.split(".")[:parts])
+RECORD = _read_record()
+TORCH = TorchBuild.of(torch)
+# None if the operators take CUDA tensors.
+WHY_NO_CUDA = RECORD.why_no_cuda(TORCH)
 
 
-def _load() -> None:
-    record = build_record()
-    built = record["torch"] + (f" with CUDA {record['cuda']}" if record["cuda"] else "")
-    running = torch.__version__ + (f" with CUDA {torch.version.cuda}" if torch.version.cuda else "")
-    advice = f"torch_reduce was built for torch {built}, but this is torch {running}. {REBUILD}"
-    same_cuda = not record["cuda"] or _version_prefix(record["cuda"], 1) == _version_prefix(
-        torch.version.cuda or "", 1
-    )
-    if (
-        _version_prefix(record["torch"], 2) != _version_prefix(torch.__version__, 2)
-        or not same_cuda
-    ):
-        raise ImportError(advice)
+def _refuse_wrong_torch() -> None:
+    if reason := TORCH.why_too_old():
+        raise ImportError(reason)
+    # Whoever installed kernels and has a GPU expects to use them. device_count() asks NVML, so
+    # the process can still fork afterwards.
+    is_unusable = RECORD.cuda and WHY_NO_CUDA and os.environ.get("TORCH_REDUCE_CUDA") != "0"
+    if is_unusable and torch.cuda.device_count() > 0:
+        advice = "" if TORCH.rocm else f"{REBUILD}\n"
+        raise ImportError(
+            f"torch_reduce cannot use the GPU, as {WHY_NO_CUDA}.\n{advice}"
+            "To use torch_reduce on the CPU alone, set TORCH_REDUCE_CUDA=0."
+        )
+
+
+def _find_binding() -> Path:
+    if RECORD.torch == TORCH:
+        return FOLDER / BINDING
+    problem = f"torch_reduce has to compile its binding for torch {TORCH.version}"
     try:
-        torch.ops.load_library(library_path())
+        return cached_binding(FOLDER, RECORD, Path(torch.__file__).parent, TORCH)
+    except CompilerError as error:
+        raise ImportError(
+            f"{problem}, but {error}\n`{sys.executable} -m torch_reduce` tries again, and the "
+            "compiler is not needed after that."
+        ) from None
+    except (OSError, RuntimeError) as error:  # Path.home() raises the latter if there is no home.
+        raise ImportError(
+            f"{problem}, but cannot use its cache: {error}\nSet TORCH_REDUCE_CACHE to a folder "
+            f"of your own, and run `{sys.executable} -m torch_reduce`."
+        ) from None
+
+
+def _load() -> Path:
+    _refuse_wrong_torch()
+    binding = _find_binding()
+    try:
+        torch.ops.load_library(str(binding))
     except OSError as error:
-        cause = str(error.__cause__ or error)
-        detail = "This torch is another build." if "undefined symbol" in cause else cause
-        raise ImportError(f"{advice}\n{detail}") from None
+        advice = REBUILD if binding.parent == FOLDER else f"Delete {binding.parent} and try again."
+        raise ImportError(
+            f"torch_reduce cannot load its library: {error.__cause__ or error}\n{advice}"
+        ) from None
+    return binding
 
 
-_load()
+_LOADED = _load()
+
+
+def library_path() -> str:
+    """The shared library that a C++ program loads to get the operators.
+
+    The library is the binding for the running torch. It needs `libtorch_reduce_core.so`, which is
+    in the same folder.
+    """
+    return str(_LOADED)

@@ -7,29 +7,12 @@
 
 #include "cpu/float_mode.h"
 #include "exact/portability.h"
+#include "job/callback.h"
 
 namespace reduce::cpu {
 
 // Waking the pool costs about as much as reading this many elements.
 inline constexpr int64_t kElementsPerThread = 1 << 15;
-
-// A reference to a callable that outlives it. A function that takes one is compiled once for all
-// its callers, and so is the callable, which cannot be inlined into it.
-template <class... Arguments>
-class Callback {
- public:
-  template <class Function>
-  Callback(const Function& function)
-      : function_(&function), call_([](const void* erased, Arguments... arguments) {
-          (*static_cast<const Function*>(erased))(arguments...);
-        }) {}
-
-  void operator()(Arguments... arguments) const { call_(function_, arguments...); }
-
- private:
-  const void* function_;
-  void (*call_)(const void*, Arguments...);
-};
 
 struct Threads {
   // Calls `work` with each number below `workers`, and returns when all those calls are done.

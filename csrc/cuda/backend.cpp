@@ -1,8 +1,24 @@
-// Launches the kernels that the plan names.
+// CUDA's part of core.h, and the launches of the kernels that the plan names.
 #include "cuda/backend.h"
 
+#include <array>
+
+#include "cuda/check.h"
+
 namespace reduce::cuda {
+
+TestHooks test_hooks;
+
 namespace {
+
+// Asking the driver is slow, so each card is described once. Threads that make their first calls
+// together may each ask, and they get equal answers.
+const DeviceInfo& card_of(int device) {
+  static std::array<std::atomic<const DeviceInfo*>, INT8_MAX + 1> cards;
+  auto& card = cards.at(device);
+  if (card == nullptr) card = new DeviceInfo(describe_device(device));
+  return *card;
+}
 
 DeviceInfo as_forced(DeviceInfo device) {
   device.has_fast_float64 = test_hooks.forced_fast_float64.load().value_or(device.has_fast_float64);
@@ -20,8 +36,19 @@ Path noted(Path path) {
 
 }  // namespace
 
-CudaBackend::CudaBackend(cudaStream_t stream, DeviceInfo device, Context::Allocator allocator)
-    : context_(stream, as_forced(device), allocator) {}
+void run_task(BackendTask task, int device, cudaStream_t stream, Allocator allocate) {
+  CudaBackend backend(stream, card_of(device), allocate);
+  task(backend);
+}
+
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &status));
+  return status != cudaStreamCaptureStatusNone;
+}
+
+CudaBackend::CudaBackend(cudaStream_t stream, DeviceInfo device, Allocator allocate)
+    : context_(stream, as_forced(device), allocate) {}
 
 Plan CudaBackend::planned(const Job& job, Epilogue epilogue, OnlyIf only_if) const {
   Plan plan = plan_for(job, context_.device(), {forced_, epilogue, only_if});

@@ -1,24 +1,12 @@
 // The CUDA backend, and the launches behind each of its routes.
 #pragma once
 
-#include <atomic>
-
 #include "cuda/context.h"
 #include "cuda/plan.h"
+#include "cuda/test_hooks.h"
 #include "job/backend.h"
 
 namespace reduce::cuda {
-
-// What tests and benchmarks can force on every call, and observe.
-struct TestHooks {
-  std::atomic<Path> forced_path;
-  std::atomic<std::optional<bool>> forced_fast_float64;
-  // For each pair of a route and a loader, a bit for each scope in which a call has taken the pair.
-  std::atomic<uint8_t> scopes_taken[static_cast<int>(Route::kMode) + 1]
-                                   [static_cast<int>(LoaderKind::kNdVec4) + 1];
-};
-
-inline TestHooks test_hooks;
 
 // The result of sort_small_cloud(). The arrays are valid only if outcome.voxels is positive.
 struct SmallSort {
@@ -36,7 +24,7 @@ struct SmallSort {
 // The kernels check lengths, offsets, order and index, so the host waits only when it voxelizes.
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(cudaStream_t stream, DeviceInfo device, Context::Allocator allocator);
+  CudaBackend(cudaStream_t stream, DeviceInfo device, Allocator allocate);
 
   void center(const Job& job, const Centering& centering) override;
   void finish(const Job& job) override;

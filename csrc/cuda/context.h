@@ -3,24 +3,17 @@
 
 #include <cuda_runtime_api.h>
 
-#include <memory>
 #include <vector>
 
+#include "core.h"
 #include "cuda/device_info.h"
-#include "exact/portability.h"
 
 namespace reduce::cuda {
 
 class Context {
  public:
-  // Memory is handed back while kernels still use it, so it must be reused in stream order only.
-  struct Allocator {
-    void* (*allocate)(size_t bytes, cudaStream_t stream);
-    void (*release)(void* memory);
-  };
-
-  Context(cudaStream_t stream, const DeviceInfo& device, Allocator allocator)
-      : stream_(stream), device_(device), allocator_(allocator) {}
+  Context(cudaStream_t stream, const DeviceInfo& device, Allocator allocate)
+      : stream_(stream), device_(device), allocate_(allocate) {}
 
   cudaStream_t stream() const { return stream_; }
   const DeviceInfo& device() const { return device_; }
@@ -31,8 +24,7 @@ class Context {
   T* scratch(int64_t count) {
     const size_t bytes = max<int64_t>(count, 1) * sizeof(T);
     has_launched_since_allocating_ = false;
-    Owner memory(allocator_.allocate(bytes, stream_), allocator_.release);
-    return static_cast<T*>(scratch_.emplace_back(std::move(memory)).get());
+    return static_cast<T*>(scratch_.emplace_back(allocate_(bytes)).memory);
   }
 
   // Only then may the next launch be a dependent one. See device/dependent_launch.cuh.
@@ -40,12 +32,10 @@ class Context {
   void note_launch() { has_launched_since_allocating_ = true; }
 
  private:
-  using Owner = std::unique_ptr<void, void (*)(void*)>;
-
   cudaStream_t stream_;
   DeviceInfo device_;
-  Allocator allocator_;
-  std::vector<Owner> scratch_;
+  Allocator allocate_;
+  std::vector<Scratch> scratch_;
   bool has_launched_since_allocating_ = false;
 };
 

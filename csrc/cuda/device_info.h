@@ -23,7 +23,7 @@ struct DeviceInfo {
   }
 };
 
-// `device` must be the current one. Asking the driver is slow, so callers keep the answer.
+// `device` must be the current one.
 DeviceInfo describe_device(int device);
 
 }  // namespace reduce::cuda

@@ -38,7 +38,8 @@ struct PlanOptions {
   OnlyIf only_if;
 };
 
-Plan plan_for(const Job& job, const DeviceInfo& device, const PlanOptions& options = {});
+REDUCE_EXPORT Plan plan_for(const Job& job, const DeviceInfo& device,
+                            const PlanOptions& options = {});
 
 // The path on which the fixed-point route would take the job's long groups.
 Path fixed_point_path(const Job& job, const DeviceInfo& device, Path forced);

@@ -40,6 +40,8 @@ static_assert(FLT_EVAL_METHOD == 0, "each operation must round to its own type")
 #define REDUCE_CALLS_EITHER_SIDE
 #endif
 #define REDUCE_INLINE_LAMBDA __attribute__((always_inline))
+// Marks what the binding may use of the core. See core.h.
+#define REDUCE_EXPORT __attribute__((visibility("default")))
 
 namespace reduce {
 

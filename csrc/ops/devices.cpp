@@ -9,7 +9,6 @@
 #include <omp.h>
 #endif
 
-#include "cpu/backend.h"
 #include "ops/operators.h"
 
 namespace reduce::ops {
@@ -53,21 +52,9 @@ void shut_down_pool() {
 
 void run_on(c10::Device device, BackendTask task) {
   if (!device.is_cpu()) return run_on_cuda(device, task);
-  cpu::CpuBackend backend(at::get_num_threads(), launch_workers, chosen_loops());
-  task(backend);
+  cpu::run_task(task, at::get_num_threads(), launch_workers, chosen_loops());
 }
 
-#ifndef REDUCE_WITH_CUDA
-void run_on_cuda(c10::Device device, BackendTask /*task*/) {
-  TORCH_CHECK(
-      false, "torch_reduce was built without CUDA, but got a tensor on ", device,
-      ". `python -m torch_reduce` says why. Install the CUDA toolkit that matches torch, if "
-      "that is missing, then install torch_reduce again.");
-}
-
-bool is_capturing(c10::Device /*device*/) { return false; }
-#endif
-
-std::string instruction_set() { return chosen_loops().name; }
+std::string instruction_set() { return cpu::name_of(chosen_loops()); }
 
 }  // namespace reduce::ops

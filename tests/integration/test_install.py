@@ -1,6 +1,5 @@
 """Each way to install, tried outside the checkout. The builds run only with --install."""
 
-import json
 import os
 import re
 import shutil
@@ -12,12 +11,24 @@ import pytest
 import torch
 from processes import ROOT, python, run
 
-from torch_reduce._library import build_record
+from torch_reduce._library import WHY_NO_CUDA
 
 pytestmark = pytest.mark.slow
-RELEASE = ".".join(torch.__version__.split(".")[:2])
-# A CPU-only build goes through the same steps as a CUDA build, in half the time.
-OUTSIDE = {"PYTHONPATH": None, "VIRTUAL_ENV": None, "TORCH_REDUCE_CUDA": "0"}
+# Only one test builds kernels, which takes minutes.
+CPU_ONLY = {"TORCH_REDUCE_CUDA": "0"}
+COMPILING = "torch_reduce: compiling the binding"
+
+
+@pytest.fixture(autouse=True)
+def _users_shell(tmp_path, monkeypatch):
+    """A shell with no CUDA toolkit, no activated environment and an empty cache of bindings."""
+    hidden = ("nvcc", "../pyvenv.cfg")
+    path = [p for p in os.get_exec_path() if not any(Path(p, name).exists() for name in hidden)]
+    monkeypatch.setenv("PATH", os.pathsep.join(path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "no toolkit"))
+    monkeypatch.setenv("TORCH_REDUCE_CACHE", str(tmp_path / "bindings"))
+    for name in ("LIBRARY_PATH", "CPATH", "VIRTUAL_ENV", "CONDA_PREFIX", "TORCH_REDUCE_CUDA"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture
@@ -25,7 +36,7 @@ def source(request, tmp_path):
     """A git repository of the files that a clone would have."""
     if not request.config.getoption("--install"):
         pytest.skip("pass --install; it needs a package index and takes minutes")
-    folder = tmp_path / "source"
+    folder = tmp_path / "the source"
     for name in run(
         "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT
     ).splitlines():
@@ -48,23 +59,22 @@ def environment_with_torch(prefix):
     return prefix / "bin" / "python"
 
 
+def outside(*command, cwd, **options):
+    return run(*command, cwd=cwd, PYTHONPATH=None, PWD=str(cwd), **options)
+
+
 def demonstrate(interpreter, folder):
-    output = run(interpreter, "-m", "torch_reduce", "--points", 1000, cwd=folder, **OUTSIDE)
-    assert "CPU only, as TORCH_REDUCE_CUDA is 0" in output
-    assert "reduce.mean" in output
+    output = outside(interpreter, "-m", "torch_reduce", "--points", 1000, cwd=folder, **CPU_ONLY)
+    errors = re.findall(r"reduce\.(?:mean|sum) .* ([\d.]+) ulp", output)
+    assert errors and all(float(error) <= 0.5 for error in errors)
     return output
 
 
-def uv_install(*arguments, folder, active=None, on_path=None, check=True):
-    """Runs uv as from a shell in `folder`, with no environment activated except `active`."""
+def uv_install(*arguments, cwd, active=None, **options):
+    if active:
+        options |= {"VIRTUAL_ENV": str(active), "PATH": f"{active / 'bin'}:{os.environ['PATH']}"}
     uv = pytest.importorskip("uv").find_uv_bin()
-    path = [p for p in os.get_exec_path() if not (Path(p).parent / "pyvenv.cfg").exists()]
-    shell = OUTSIDE | {"PWD": str(folder), "CONDA_PREFIX": None, "UV_CACHE_DIR": str(folder / "uv")}
-    shell |= {"VIRTUAL_ENV": active and str(active), "VIRTUAL_ENV_PROMPT": active and active.name}
-    if active or on_path:
-        path.insert(0, str((active or on_path) / "bin"))
-    shell["PATH"] = os.pathsep.join(path)
-    return run(uv, "pip", "install", *arguments, cwd=folder, check=check, **shell)
+    return outside(uv, "pip", "install", *arguments, cwd=cwd, **options)
 
 
 def packages_changed(output):
@@ -73,70 +83,85 @@ def packages_changed(output):
 
 # The longest test comes first. The test after it is bound to the same worker, so that test should
 # be a short one.
+def test_one_wheel_built_with_no_toolkit_serves_every_torch(source, tmp_path):
+    if not (torch.version.cuda or "").startswith("13."):
+        pytest.skip("needs a torch for CUDA 13")
+    python("-m", "build", "--sdist", "--no-isolation", "-o", tmp_path, source, cwd=tmp_path)
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    interpreter = environment_with_torch(tmp_path / "env")
+    pip = [interpreter, "-m", "pip"]
+    build = [*pip, "wheel", "--verbose", "--no-deps", "--no-cache-dir", sdist]
+    log = outside(*build, cwd=tmp_path, TORCH_CUDA_ARCH_LIST="9.0+PTX", LDFLAGS="-Wl,--trace")
+    assert re.search(r"kernels for 9.0\+PTX with the nvcc in \S+/nvidia/cu13", log)
+    # A toolkit on the linker's path would hide a library that the fetched packages lack.
+    (runtime,) = set(re.findall(r"/\S*libcudart[\w.]*", log))
+    assert runtime.endswith("/nvidia/cu13/lib/libcudart_static.a")
+
+    (wheel,) = tmp_path.glob("*-py3-none-linux_*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        (metadata,) = (name for name in archive.namelist() if name.endswith("METADATA"))
+        needs = re.findall(r"^Requires-Dist: ([^;\n]*)$", archive.read(metadata).decode(), re.M)
+        assert needs == ["torch>=2.8"]
+        assert sum(file.file_size for file in archive.infolist()) < 12e6
+        assert not [name for name in archive.namelist() if name.endswith("hooks.cpp")]
+    log = outside(*pip, "install", wheel, cwd=tmp_path)
+    assert re.search(r"Successfully installed torch.reduce-\S+$", log, re.M)
+    output = demonstrate(interpreter, tmp_path)
+    assert "for 9.0+PTX" in output and COMPILING not in output
+
+    for requirement, kernels in (("torch==2.8.*", "has CUDA 12"), ("torch", "for 9.0+PTX")):
+        python("-m", "venv", "--clear", "--without-pip", tmp_path / "other")
+        other = tmp_path / "other" / "bin" / "python"
+        uv_install("--python", other, requirement, cwd=tmp_path)
+        log = uv_install("--python", other, wheel, cwd=tmp_path)
+        assert packages_changed(log) == ["torch-reduce"]
+        output = demonstrate(other, tmp_path)
+        assert kernels in output and COMPILING in output
+    shutil.rmtree(tmp_path / "other")
+
+
+def test_uv_fetches_nvcc(source, tmp_path):
+    """The architecture is one that no nvcc offers, so the build ends once it has asked nvcc."""
+    environment_with_torch(tmp_path / "env")
+    too_old = {"TORCH_REDUCE_CUDA": "1", "TORCH_CUDA_ARCH_LIST": "5.2"}
+    output = uv_install(source, cwd=tmp_path, active=tmp_path / "env", check=False, **too_old)
+    assert f"with CUDA {torch.version.cuda}, 7.5 is the oldest" in " ".join(output.split())
+
+
 def test_a_git_url_brings_a_torch(source, tmp_path):
     """Uses free-threaded Python, if it is installed."""
     run(shutil.which("python3.14t") or sys.executable, "-m", "venv", tmp_path / "env")
     interpreter = tmp_path / "env" / "bin" / "python"
-    run(interpreter, "-m", "pip", "install", f"git+file://{source}", cwd=tmp_path, **OUTSIDE)
-    demonstrate(interpreter, tmp_path)
-    assert list(tmp_path.glob("env/lib/*/site-packages/torch"))
+    url = f"git+{source.as_uri()}"
+    outside(interpreter, "-m", "pip", "install", "--no-compile", url, cwd=tmp_path, **CPU_ONLY)
+    assert COMPILING in demonstrate(interpreter, tmp_path)
     shutil.rmtree(tmp_path / "env")
 
 
-def test_uv_finds_an_environment_that_is_not_activated_or_says_how(source, tmp_path):
-    elsewhere = ["--dry-run", "--python", environment_with_torch(tmp_path / "env"), source]
-    assert "--no-build-isolation" in uv_install(*elsewhere, folder=tmp_path, check=False)
-    output = uv_install(*elsewhere, "--no-build-isolation", folder=tmp_path)
-    assert packages_changed(output) == ["torch-reduce"]
-    environment_with_torch(tmp_path / ".venv")
-    assert packages_changed(uv_install("--dry-run", ".", folder=source)) == ["torch-reduce"]
-    python("-m", "venv", "--without-pip", tmp_path / "tools")
-    output = uv_install("--dry-run", ".", folder=source, on_path=tmp_path / "tools", check=False)
-    assert "--no-build-isolation" in output
+@pytest.mark.parametrize(("name", "is_active"), [("env", True), (".venv", False)])
+def test_uv_builds_for_the_torch_of_its_environment(name, is_active, source, tmp_path):
+    """The torch is a stand-in that the build refuses, by its version, before it compiles."""
+    python("-m", "venv", "--without-pip", tmp_path / name)
+    (packages,) = (tmp_path / name).glob("lib/*/site-packages")
+    (packages / "torch.py").write_text(
+        "from types import SimpleNamespace as Fields\n"
+        "__version__, version = '2.3.4', Fields(git_version='', cuda=None, hip=None)\n"
+        "cuda = Fields(is_available=lambda: False)\n"
+    )
+    active = tmp_path / name if is_active else None
+    output = uv_install("--no-deps", ".", cwd=source, active=active, check=False)
+    assert "but found 2.3.4" in " ".join(output.split())
 
 
-def test_pip_keeps_the_installed_torch(source, tmp_path):
-    build = ["-m", "build", "--sdist", "--no-isolation", "-o", tmp_path, source]
-    python(*build, cwd=tmp_path, **OUTSIDE)
-    (sdist,) = tmp_path.glob("*.tar.gz")
+def test_uv_keeps_the_torch_of_an_environment_that_it_does_not_name(source, tmp_path):
     interpreter = environment_with_torch(tmp_path / "env")
-
-    def pip(*arguments):
-        return run(interpreter, "-m", "pip", *arguments, "--no-cache-dir", cwd=tmp_path, **OUTSIDE)
-
-    assert re.search(r"Would install torch_reduce-\S+$", pip("install", "--dry-run", sdist), re.M)
-    pip("wheel", "--no-deps", sdist)
-    (wheel,) = tmp_path.glob("*-py3-none-linux_*.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        (metadata,) = (name for name in archive.namelist() if name.endswith("METADATA"))
-        assert f"Requires-Dist: torch=={RELEASE}.*" in archive.read(metadata).decode()
-    pip("install", wheel)
-    assert f"built for torch {torch.__version__}" in demonstrate(interpreter, tmp_path)
-
-
-def test_uv_keeps_the_torch_of_an_activated_environment(source, tmp_path):
-    interpreter = environment_with_torch(tmp_path / "env")
-    output = uv_install(source, folder=tmp_path, active=tmp_path / "env")
+    output = uv_install("--python", interpreter, source, cwd=tmp_path, **CPU_ONLY)
     assert packages_changed(output) == ["torch-reduce"]
-    assert f"built for torch {torch.__version__}" in demonstrate(interpreter, tmp_path)
-
-
-@pytest.mark.parametrize("change", [{"torch": "2.3.1"}, {"cuda": "9.2"}])
-def test_a_mismatch_gives_both_versions_and_the_fix(change, tmp_path):
-    record = shutil.copytree(ROOT / "torch_reduce", tmp_path / "torch_reduce") / "build.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | change))
-    message = python("-c", "import torch_reduce", cwd=tmp_path, check=False).splitlines()[-1]
-    for part in (
-        "ImportError",
-        *change.values(),
-        torch.__version__,
-        "pip install --force-reinstall",
-    ):
-        assert part in message
+    assert f"torch {torch.__version__}," in demonstrate(interpreter, tmp_path)
 
 
 def test_a_build_without_cuda_refuses_cuda_tensors():
-    if build_record()["cuda"] or not torch.cuda.is_available():
+    if not WHY_NO_CUDA or not torch.cuda.is_available():
         pytest.skip("needs a CUDA device and a build with TORCH_REDUCE_CUDA=0")
-    with pytest.raises(RuntimeError, match=r"built without CUDA.*Install the CUDA toolkit"):
+    with pytest.raises(RuntimeError, match=r"built without CUDA.*python -m torch_reduce"):
         torch.ops.reduce.sum(torch.ones(3, device="cuda"))

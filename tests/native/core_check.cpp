@@ -7,6 +7,7 @@
 #include <random>
 #include <thread>
 
+#include "core.h"
 #include "cpu/backend.h"
 #include "job/results.h"
 

@@ -4,11 +4,8 @@
 #include <torch/library.h>
 
 #include "cuda/plan.h"
+#include "cuda/test_hooks.h"
 #include "ops/call.h"
-
-#ifdef REDUCE_WITH_CUDA
-#include "cuda/backend.h"
-#endif
 
 namespace reduce::ops {
 namespace {

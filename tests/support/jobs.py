@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from torch_reduce._library import build_record
+from torch_reduce._library import RECORD
 
 HOOKS = torch.ops.reduce_tests
 # Each list is in the order of the matching C++ enum.
@@ -170,6 +170,6 @@ def paths(forced=None):
 
 def paths_of_this_card():
     """The paths that can run here. Clusters need Hopper or newer, and a build for such a card."""
-    is_built = re.search(r"\b(9|1\d)\.", build_record()["architectures"])
+    is_built = re.search(r"\b(9|1\d)\.", RECORD.architectures)
     has_clusters = is_built and torch.cuda.get_device_capability() >= (9, 0)
     return [path for path in PATHS if has_clusters or not path.endswith("cluster")]

@@ -13,15 +13,15 @@ from calls import Call, float_arguments
 from draws import INTEGERS, MOST_RESULTS, Draw
 
 import torch_reduce
-from torch_reduce._library import build_record
+from torch_reduce._library import WHY_NO_CUDA
 
 
 def devices():
     if not torch.cuda.is_available() or os.environ.get("TORCH_REDUCE_CUDA") == "0":
         return ["cpu"]
-    if not build_record()["cuda"]:
+    if WHY_NO_CUDA:
         raise RuntimeError(
-            f"there is a GPU, but the build cannot use it, as {build_record()['why_no_cuda']}; "
+            f"there is a GPU, but the build cannot use it, as {WHY_NO_CUDA}; "
             "set TORCH_REDUCE_CUDA=0 to test the CPU alone"
         )
     return ["cpu", "cuda"]

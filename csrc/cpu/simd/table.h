@@ -185,18 +185,4 @@ struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, Typ
 
 extern const Loops kPortableLoops, kAvx2Loops, kAvx512Loops;
 
-// The loops with the widest vectors that this processor can run and that `limit` allows. A limit of
-// "AVX512" allows all loops, "AVX2" those up to AVX2, and "DEFAULT" only the portable loops.
-inline const Loops& widest_loops([[maybe_unused]] std::string_view limit) {
-#ifdef __x86_64__
-  // Every processor with AVX2 and FMA has F16C too.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
-  if (avx2 && avx512 && limit == "AVX512") return kAvx512Loops;
-  if (avx2 && limit.starts_with("AVX")) return kAvx2Loops;
-#endif
-  return kPortableLoops;
-}
-
 }  // namespace reduce::cpu

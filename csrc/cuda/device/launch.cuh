@@ -5,26 +5,16 @@
 
 #include <algorithm>
 #include <stdexcept>
-#include <string>
 
 // Bad indices must stop a release build too.
 #undef NDEBUG
 #include <cassert>
 
 #include "cuda/backend.h"
+#include "cuda/check.h"
 #include "cuda/device/dependent_launch.cuh"
 
 namespace reduce::cuda {
-
-inline void check(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // So that the next call, ours or torch's, does not inherit it.
-  std::string message = std::string("torch_reduce: CUDA error: ") + cudaGetErrorString(status);
-  if (status == cudaErrorNoKernelImageForDevice) {
-    message += ". Build again with this GPU's architecture, 7.0 or newer, in TORCH_CUDA_ARCH_LIST";
-  }
-  throw std::runtime_error(message);
-}
 
 struct LaunchShape {
   int64_t blocks;

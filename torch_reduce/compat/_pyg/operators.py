@@ -16,12 +16,12 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch_geometric.typing import SparseTensor
 
-from torch_reduce._library import build_record
+from torch_reduce._library import WHY_NO_CUDA
 from torch_reduce.compat import _strict
 from torch_reduce.groups import count_groups
 
 Arguments = ParamSpec("Arguments")
-HAS_CUDA = bool(build_record()["cuda"])
+HAS_CUDA = WHY_NO_CUDA is None
 # Other subclasses, such as DTensor and PyG's HashTensor, have rules for torch's operators alone.
 SUPPORTED_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
