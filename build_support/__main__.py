@@ -7,13 +7,10 @@ from build_support import ROOT
 from build_support.choice import check_machine, choose, nvcc_requirements
 from build_support.libraries import announcement, build
 from build_support.target import find_target
-
-# nvcc gets a folder of its own, because installing it beside torch could change torch's packages.
-FETCHED = ROOT / "build" / "nvcc"
+from build_support.toolkit import FETCHED
 
 check_machine()
 target = find_target(for_this_machine=True)
-sys.path.append(str(FETCHED))
 if requirements := nvcc_requirements(target):
     print(f"torch_reduce: fetching {requirements[0]} into {FETCHED}", file=sys.stderr)
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", "--upgrade"]

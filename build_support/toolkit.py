@@ -9,12 +9,15 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from build_support import ROOT
 from build_support.target import Version
 from torch_reduce._binding import compiler
 from torch_reduce._binding.record import version_numbers
 
 OLDEST_TOOLKIT = (12, 4)  # for __maxnreg__
 OLDEST_PACKAGED = (13, 0)  # The Python packages of earlier toolkits have no nvcc.
+# `make` fetches nvcc into this folder. Installing it beside torch could change torch's packages.
+FETCHED = ROOT / "build" / "nvcc"
 
 
 class NoKernelsError(Exception):
@@ -77,7 +80,7 @@ def likely_homes(major: int) -> list[Path]:
     else:
         on_path = shutil.which("nvcc")
         homes = [*([Path(on_path).parents[1]] if on_path else []), Path("/usr/local/cuda")]
-    homes += [Path(folder, "nvidia", f"cu{major}") for folder in sys.path]
+    homes += [Path(folder, "nvidia", f"cu{major}") for folder in (*sys.path, str(FETCHED))]
     return [home.absolute() for home in dict.fromkeys(homes) if (home / "bin" / "nvcc").exists()]
 
 

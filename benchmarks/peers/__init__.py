@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.cpp_extension import CUDA_HOME
+
+from build_support.toolkit import find_toolkit, nvcc_command
+from torch_reduce._binding.record import version_numbers
 
 SOURCE = Path(__file__).with_name("kernels.cu")
 
@@ -22,7 +24,9 @@ def _kernels() -> ctypes.CDLL:
     if not library.exists() or library.stat().st_mtime < SOURCE.stat().st_mtime:
         library.parent.mkdir(exist_ok=True)
         flags = ["-O3", "-std=c++20", f"-arch={architecture}", "-shared", "-Xcompiler=-fPIC"]
-        subprocess.run([f"{CUDA_HOME}/bin/nvcc", *flags, SOURCE, "-o", library], check=True)
+        home = find_toolkit(version_numbers(str(torch.version.cuda))).home
+        files = [f"-L{home / 'lib'}", str(SOURCE), "-o", str(library)]
+        subprocess.run([*nvcc_command(home), *flags, *files], check=True)
     return ctypes.CDLL(str(library))
 
 

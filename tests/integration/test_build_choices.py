@@ -12,7 +12,7 @@ import random_cases
 import torch
 from processes import ROOT, python, run
 
-from build_support import choice, float_flags
+from build_support import choice, float_flags, toolkit
 from build_support.architectures import PTX_VERSIONS, Architecture, gencode_flags
 from build_support.libraries import announcement
 from build_support.target import Target, find_target
@@ -56,6 +56,7 @@ def _bare_machine(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     without_nvcc = [folder for folder in sys.path if not any(Path(folder).glob("nvidia/*/bin"))]
     monkeypatch.setattr(sys, "path", without_nvcc)
+    monkeypatch.setattr(toolkit, "FETCHED", tmp_path / "fetched")
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", "2.36"))
 
