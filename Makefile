@@ -1,5 +1,6 @@
-# Each target sets up what it needs in $(VENV). To use a Python that already has torch, with no
-# network, pass PYTHON=...; it also needs ninja, and for tests pytest, hypothesis and numpy.
+# Each target sets up what it needs in $(VENV). To use a Python that already has torch, pass
+# PYTHON=...; it also needs ninja, and for tests pytest, hypothesis and numpy. The network is then
+# used only to fetch a missing nvcc.
 VENV ?= .venv
 TORCH ?= torch==2.11.*
 SHELL := bash
@@ -77,6 +78,7 @@ clean:
 	rm -rf build dist *.egg-info torch_reduce/{*.so,build.json,binding_sources}
 
 $(VENV)/ready: requirements-dev.txt
+	python3 -m build_support.machine
 	python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet uv
 	$(PYTHON) -m uv pip install --quiet "$(TORCH)" -r requirements-dev.txt

@@ -10,8 +10,9 @@ from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).parent))
 from build_support import ROOT
-from build_support.choice import check_machine, choose
+from build_support.choice import choose
 from build_support.libraries import announcement, build
+from build_support.machine import check_machine
 from build_support.target import find_target
 
 

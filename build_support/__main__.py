@@ -4,8 +4,9 @@ import subprocess
 import sys
 
 from build_support import ROOT
-from build_support.choice import check_machine, choose, nvcc_requirements
+from build_support.choice import choose, nvcc_requirements
 from build_support.libraries import announcement, build
+from build_support.machine import check_machine
 from build_support.target import find_target
 from build_support.toolkit import FETCHED
 

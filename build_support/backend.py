@@ -4,7 +4,8 @@ from typing import Any
 
 from setuptools import build_meta
 
-from build_support.choice import check_machine, nvcc_requirements
+from build_support.choice import nvcc_requirements
+from build_support.machine import check_machine
 from build_support.target import find_target
 
 

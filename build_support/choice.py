@@ -1,12 +1,10 @@
 """Decides what a build makes, and stops a build that could not serve its user."""
 
 import os
-import platform
 import sys
 from dataclasses import dataclass
 
 from build_support.architectures import Architecture, choose_architectures
-from build_support.float_flags import refuse_inexact_flags
 from build_support.target import Target, Version
 from build_support.toolkit import (
     OLDEST_PACKAGED,
@@ -15,7 +13,6 @@ from build_support.toolkit import (
     find_toolkit,
     package_requirement,
 )
-from torch_reduce._binding.compiler import CompilerError, find_compiler
 from torch_reduce._binding.record import version_numbers
 
 # With no torch yet, the installer will bring PyPI's, which is for CUDA 13.
@@ -28,22 +25,6 @@ class Choice:
     toolkit: Toolkit | None  # None if the build is for the CPU alone
     architectures: list[Architecture]
     why_no_kernels: str | None
-
-
-def check_machine() -> None:
-    """Makes the checks that need neither torch nor a download."""
-    if sys.platform != "linux":
-        system = "macOS" if platform.system() == "Darwin" else platform.system()
-        sys.exit(f"torch_reduce runs only on Linux, and this is {system}")
-    if os.environ.get("TORCH_REDUCE_CUDA", "") not in ("", "0", "1"):
-        sys.exit(
-            f"torch_reduce: TORCH_REDUCE_CUDA is {os.environ['TORCH_REDUCE_CUDA']}, not 0 or 1"
-        )
-    refuse_inexact_flags()
-    try:
-        find_compiler()
-    except CompilerError as error:
-        sys.exit(f"torch_reduce cannot be built, as {error}")
 
 
 def why_unwanted(target: Target) -> str | None:
@@ -88,7 +69,7 @@ def without_kernels(target: Target, error: NoKernelsError) -> Choice:
 
 def choose(target: Target) -> Choice:
     if target.torch and (reason := target.torch.why_too_old()):
-        sys.exit(reason)
+        sys.exit(f"{reason} in {target.torch_folder}")
     if reason := why_unwanted(target):
         return without_kernels(target, NoKernelsError(reason))
     try:

@@ -1,6 +1,7 @@
 """Runs the steps of a build, and puts its libraries, sources and record into the package."""
 
 import hashlib
+import math
 import shlex
 import shutil
 import subprocess
@@ -11,11 +12,11 @@ from build_support import ROOT
 from build_support.choice import Choice
 from build_support.steps import (
     FOLDER,
-    JOBS,
     Step,
     binding_sources,
     binding_steps,
     core_steps,
+    jobs,
     sources,
 )
 from build_support.toolkit import dotted
@@ -33,15 +34,17 @@ def announcement(choice: Choice) -> str:
     kernels += MACHINE_CODE_SECONDS * len(architectures)
     # However many cores there are, one architecture's kernels can use only two.
     longest = (PTX_SECONDS + MACHINE_CODE_SECONDS) / 2 if architectures else BINDING_SECONDS
-    seconds = max((CPU_SECONDS + BINDING_SECONDS * bool(torch) + kernels) / JOBS, longest)
-    lines = [f"torch_reduce: building; from scratch, that takes about {round(seconds / 60)} min"]
+    seconds = max((CPU_SECONDS + BINDING_SECONDS * bool(torch) + kernels) / jobs(), longest)
+    lines = [
+        f"torch_reduce: building; from scratch, that takes about {math.ceil(seconds / 60)} min"
+    ]
     if toolkit := choice.toolkit:
         listed = " ".join(map(str, architectures))
         lines.append(f"the CPU code, and kernels for {listed} with the nvcc in {toolkit.home}")
     else:
         lines.append(f"the CPU code alone, as {choice.why_no_kernels}")
     if torch:
-        lines.append(f"the binding for torch {torch.version}")
+        lines.append(f"the binding for torch {torch.version} in {choice.target.torch_folder}")
     else:
         lines.append("no binding, as no torch was found; the first import will compile one")
     return "\n  ".join(lines)
@@ -70,7 +73,7 @@ def run_steps(steps: list[Step]) -> None:
     write_if_changed(FOLDER / "build.ninja", "\n".join([*lines, ""]))
     if not shutil.which("ninja"):
         sys.exit(f"torch_reduce needs ninja to build. Run: {sys.executable} -m pip install ninja")
-    if subprocess.run(["ninja", f"-j{JOBS}"], cwd=FOLDER).returncode != 0:
+    if subprocess.run(["ninja", f"-j{jobs()}"], cwd=FOLDER).returncode != 0:
         sys.exit("torch_reduce: the build failed, for the reason above")
 
 

@@ -1,8 +1,8 @@
 """The compiler's commands, as steps for ninja.
 
-All paths are relative to the build folder, so that no library holds a path of the machine that
-built it. Each file's name says what the file was made for, so one folder serves every torch and
-every list of architectures, and a switch between them compiles only what differs.
+The project's paths are relative to the build folder, so that a compiler cache serves any checkout.
+Each file's name says what the file was made for, so one folder serves every torch and every list of
+architectures, and a switch between them compiles only what differs.
 """
 
 import os
@@ -13,7 +13,7 @@ from pathlib import Path
 from build_support import ROOT
 from build_support.architectures import gencode_flags
 from build_support.choice import Choice
-from build_support.toolkit import Toolkit, nvcc_command
+from build_support.toolkit import Toolkit, nvcc_command, runtime_flags
 from torch_reduce._binding import compiler
 from torch_reduce._binding.record import BINDING, CORE
 
@@ -22,7 +22,6 @@ from torch_reduce._binding.record import BINDING, CORE
 DEBUG = os.environ.get("TORCH_REDUCE_DEBUG") == "1"
 FOLDER = ROOT / "build" / ("debug" if DEBUG else "release")
 TO_ROOT = Path("../..")
-JOBS = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
 
 # Fusing a multiplication with an addition would change bits between devices.
 NVCC_FLAGS = ["-std=c++20", "-O3", "--fmad=false", "--expt-relaxed-constexpr"]
@@ -39,6 +38,10 @@ class Step:
     command: list[str]
     # For a step that compiles, the files that its source includes. The build writes that source.
     joined: list[Path] = field(default_factory=list)
+
+
+def jobs() -> int:
+    return int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
 
 
 def sources(*patterns: str) -> list[Path]:
@@ -87,7 +90,7 @@ def cuda_steps(choice: Choice, toolkit: Toolkit, folder: str) -> list[Step]:
     # The best compression needs the driver of CUDA 12.4, which a user of CUDA 12 may lack.
     compress = "--compress-mode=size" if toolkit.release >= (13, 0) else "-Xfatbin=-compress-all"
     nvcc = [*nvcc_command(toolkit.home), *gencode_flags(choice.architectures), NVCC_HOST_FLAGS]
-    nvcc += [compress, f"--threads={max(min(JOBS // 2, len(choice.architectures)), 1)}"]
+    nvcc += [compress, f"--threads={max(min(jobs() // 2, len(choice.architectures)), 1)}"]
     command = [*nvcc, *NVCC_FLAGS, *includes(), *(["-g", "-lineinfo"] if DEBUG else [])]
     # The two sources take about as long. A third would take ten seconds to parse its headers.
     kernels = sources("csrc/cuda/segmented/*.cu")
@@ -112,10 +115,7 @@ def core_steps(choice: Choice, cxx: list[str]) -> list[Step]:
     if toolkit := choice.toolkit:
         folder = "-".join(map(str, ["cuda", *toolkit.release, *choice.architectures]))
         steps = cuda_steps(choice, toolkit, folder) + steps
-        # The core has a CUDA runtime of its own, so that it loads beside any torch. That runtime
-        # and torch's share the driver's contexts and streams.
-        libraries = [f"-L{toolkit.home / name}" for name in ("lib64", "lib")]
-        libraries += ["-lcudart_static", "-ldl", "-lrt", "-Wl,--exclude-libs,ALL"]
+        libraries = runtime_flags(toolkit.home)
     objects = [step.output for step in steps]
     command = [*cxx, "-shared", "-pthread", f"-Wl,--no-undefined,-soname,{CORE}", *objects]
     command += [*libraries, *users_flags("LDFLAGS")]

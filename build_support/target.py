@@ -31,7 +31,7 @@ class Target:
 
 
 def describe_torch() -> None:
-    """Prints one line about this interpreter's torch, and nothing if there is none."""
+    """Prints a last line of JSON about this interpreter's torch, if it has one."""
     if find_spec("torch"):
         import torch
 
@@ -40,13 +40,21 @@ def describe_torch() -> None:
         print(json.dumps([asdict(TorchBuild.of(torch)), os.path.dirname(torch.__file__), gpus]))
 
 
-def likely_interpreters() -> list[Path]:
-    """The interpreters that uv may be installing for, in uv's order. It does not tell the build."""
-    on_path = [Path(folder, "python3") for folder in os.get_exec_path()]
-    activated = [path for path in on_path if (path.parent.parent / "pyvenv.cfg").exists()]
+def users_interpreter() -> Path:
+    """The interpreter that an installer is probably installing for, if it builds with another.
+
+    uv builds with a temporary interpreter, and does not name the user's. So this follows uv's own
+    order: an activated environment, the nearest .venv, and then any Python on PATH.
+    """
+    on_path = [Path(folder).parent for folder in os.get_exec_path()]
+    on_path = [prefix for prefix in on_path if prefix.resolve() != Path(sys.prefix).resolve()]
+    activated = [prefix for prefix in on_path if (prefix / "pyvenv.cfg").exists()]
+    if "CONDA_PREFIX" in os.environ and os.environ.get("CONDA_DEFAULT_ENV") != "base":
+        activated.append(Path(os.environ["CONDA_PREFIX"]))
     started_in = Path(os.environ.get("PWD", "."))
-    nearby = [folder / ".venv/bin/python3" for folder in (started_in, *started_in.parents)]
-    return [path for path in dict.fromkeys(activated + nearby + on_path) if path.exists()]
+    nearby = [folder / ".venv" for folder in (started_in, *started_in.parents)]
+    likely = [prefix / "bin" / "python3" for prefix in activated + nearby + on_path]
+    return next(filter(Path.exists, likely), Path(sys.executable))
 
 
 def gpus_of_driver() -> list[Version]:
@@ -58,20 +66,18 @@ def gpus_of_driver() -> list[Version]:
 
 
 def find_target(for_this_machine: bool = False) -> Target:
-    environment = dict(os.environ)
-    interpreters = [Path(sys.executable)]
+    environment, interpreter = dict(os.environ), Path(sys.executable)
     if "pip-build-env" in environment.get("PYTHONPATH", ""):
         # pip builds with the user's interpreter, and hides its packages by these two variables.
         del environment["PYTHONPATH"]
         environment.pop("PYTHONNOUSERSITE", None)
-    else:
-        interpreters += likely_interpreters()
+    elif not (for_this_machine or find_spec("torch")):
+        interpreter = users_interpreter()
     script = "from build_support.target import describe_torch; describe_torch()"
-    for interpreter in interpreters:
-        answer = subprocess.run(
-            [interpreter, "-c", script], cwd=ROOT, env=environment, stdout=subprocess.PIPE
-        )
-        if answer.returncode == 0 and answer.stdout:
-            torch, folder, gpus = json.loads(answer.stdout.splitlines()[-1])
-            return Target(TorchBuild(**torch), Path(folder), [*map(tuple, gpus)], for_this_machine)
-    return Target(None, None, gpus_of_driver(), for_this_machine)
+    answer = subprocess.run(
+        [interpreter, "-c", script], cwd=ROOT, env=environment, stdout=subprocess.PIPE
+    )
+    if answer.returncode != 0 or not answer.stdout:
+        return Target(None, None, gpus_of_driver(), for_this_machine)
+    torch, folder, gpus = json.loads(answer.stdout.splitlines()[-1])
+    return Target(TorchBuild(**torch), Path(folder), [*map(tuple, gpus)], for_this_machine)

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +49,15 @@ def nvcc_command(home: Path) -> list[str]:
     return [str(home / "bin" / "nvcc"), *(["-ccbin", host] if host else [])]
 
 
+def runtime_flags(home: Path) -> list[str]:
+    """Links a private copy of the CUDA runtime, with which the core loads beside any torch.
+
+    That runtime and torch's share the driver's contexts and streams.
+    """
+    folders = [f"-L{home / name}" for name in ("lib64", "lib")]
+    return [*folders, "-lcudart_static", "-ldl", "-lrt", "-Wl,--exclude-libs,ALL"]
+
+
 def package_requirement(cuda: Version) -> str:
     """The Python package with the nvcc for a torch of this CUDA version.
 
@@ -84,14 +94,21 @@ def likely_homes(major: int) -> list[Path]:
     return [home.absolute() for home in dict.fromkeys(homes) if (home / "bin" / "nvcc").exists()]
 
 
+def try_building(home: Path) -> None:
+    """Fails if the toolkit lacks a part, or refuses the host's compiler or C library."""
+    with tempfile.TemporaryDirectory() as folder:
+        empty = ["-std=c++20", "-include", "cub/version.cuh", "-x", "cu", "-c", os.devnull]
+        compiler.run([*nvcc_command(home), *empty, "-o", f"{folder}/trial.o"])
+        linker = [*compiler.find_compiler(), "-shared", *runtime_flags(home)]
+        compiler.run([*linker, "-o", f"{folder}/trial.so"])
+
+
 def tried(home: Path, cuda: Version) -> Toolkit:
     nvcc = home / "bin" / "nvcc"
     try:
-        # This fails if the toolkit lacks a part, or refuses the host's compiler or C library.
-        trial = ["-std=c++20", "-include", "cub/version.cuh", "-x", "cu", "-c", os.devnull]
-        compiler.run([*nvcc_command(home), *trial, "-o", os.devnull])
+        try_building(home)
     except (compiler.CompilerError, OSError) as error:
-        raise NoKernelsError(str(error)) from None
+        raise NoKernelsError(f"the toolkit in {home} does not work: {error}") from None
     banner = subprocess.check_output([nvcc, "--version"], text=True)
     (release,) = versions_in(banner, r"release (\d+)\.(\d+)")
     if release < OLDEST_TOOLKIT:

@@ -8,14 +8,13 @@ import torch
 
 from torch_reduce._binding.cache import cached_binding
 from torch_reduce._binding.compiler import CompilerError
-from torch_reduce._binding.record import BINDING, Record, TorchBuild
+from torch_reduce._binding.record import BINDING, Record, TorchBuild, version_numbers
 
 FOLDER = Path(__file__).resolve().parent
-REBUILD = (
-    "To build for this torch, run this in torch_reduce's source: "
-    f"{sys.executable} -m pip install --force-reinstall --no-deps --no-cache-dir . "
-    "(with uv, activate the environment and run: uv pip install --reinstall --no-deps --no-cache .)"
-)
+REBUILD = f"""To build for this torch, run one of these in a checkout of torch_reduce:
+  {sys.executable} -m pip install --force-reinstall --no-deps --no-cache-dir .
+  uv pip install --reinstall --no-deps --no-cache .  # with this environment activated
+If torch comes from PYTHONPATH, install setuptools>=77 and ninja, and add --no-build-isolation."""
 
 
 def _read_record() -> Record:
@@ -41,11 +40,12 @@ def _refuse_wrong_torch() -> None:
     # the process can still fork afterwards.
     is_unusable = RECORD.cuda and WHY_NO_CUDA and os.environ.get("TORCH_REDUCE_CUDA") != "0"
     if is_unusable and torch.cuda.device_count() > 0:
-        advice = "" if TORCH.rocm else f"{REBUILD}\n"
-        raise ImportError(
-            f"torch_reduce cannot use the GPU, as {WHY_NO_CUDA}.\n{advice}"
-            "To use torch_reduce on the CPU alone, set TORCH_REDUCE_CUDA=0."
-        )
+        lines = [f"torch_reduce cannot use the GPU, as {WHY_NO_CUDA}."]
+        if not TORCH.rocm:
+            major = version_numbers(str(RECORD.cuda))[0]
+            lines += [REBUILD, f"Or keep this build, and use it with a torch for CUDA {major}."]
+        lines.append("To use torch_reduce on the CPU alone, set TORCH_REDUCE_CUDA=0.")
+        raise ImportError("\n".join(lines))
 
 
 def _find_binding() -> Path:
@@ -72,7 +72,12 @@ def _load() -> Path:
     try:
         torch.ops.load_library(str(binding))
     except OSError as error:
-        advice = REBUILD if binding.parent == FOLDER else f"Delete {binding.parent} and try again."
+        advice = REBUILD
+        if binding.parent != FOLDER:
+            advice = (
+                f"Delete {binding.parent} and try again. If that does not help, name another "
+                "compiler in CXX, or a folder that may hold programs in TORCH_REDUCE_CACHE."
+            )
         raise ImportError(
             f"torch_reduce cannot load its library: {error.__cause__ or error}\n{advice}"
         ) from None

@@ -4,6 +4,7 @@ The compiler is a stand-in that copies the checkout's binding. test_install.py u
 """
 
 import dataclasses
+import fcntl
 import os
 import platform
 import shutil
@@ -87,7 +88,8 @@ def test_eight_ranks_compile_once_and_leave_the_package_alone(machine):
         outputs = list(pool.map(lambda _: machine.python("-c", USE, HALFWAY="sleep 2"), range(8)))
     (entry,) = machine.entries()
     assert all(f"7.0 {entry / BINDING}" in output for output in outputs)
-    (line,) = lines_of_ours("".join(outputs))
+    assert all(len(lines_of_ours(output)) <= 1 for output in outputs)
+    (line,) = (line for line in lines_of_ours("".join(outputs)) if "waiting" not in line)
     assert torch.__version__ in line and str(machine.cache) in line
     assert len(machine.compilations()) == 1
     assert files() == before
@@ -100,6 +102,18 @@ def test_the_import_after_an_interrupted_one_compiles_again(machine, stop):
     assert "7.0 " in machine.python("-c", USE)
     assert len(machine.compilations()) == 2
     assert len(machine.entries()) == 1
+
+
+def test_a_process_that_waits_for_another_says_so(machine, monkeypatch):
+    entry = machine.binding().parent
+    shutil.rmtree(entry)
+    (lock,) = machine.cache.glob(".*.lock")
+    said = []
+    with lock.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        monkeypatch.setattr(cache, "_say", lambda news: (said.append(news), held.close()))
+        assert machine.binding().exists()
+    assert said[0] == f"waiting for the process that is making {entry}"
 
 
 @pytest.mark.slow

@@ -15,7 +15,8 @@ from processes import ROOT, python, run
 from build_support import choice, float_flags, toolkit
 from build_support.architectures import PTX_VERSIONS, Architecture, gencode_flags
 from build_support.libraries import announcement
-from build_support.target import Target, find_target
+from build_support.machine import check_machine
+from build_support.target import Target, find_target, users_interpreter
 from torch_reduce._binding.record import TorchBuild
 from torch_reduce._library import TORCH
 
@@ -29,7 +30,7 @@ TOOLKITS = {
 }
 
 
-def install_toolkit(home, release, complaint=""):
+def install_toolkit(home, release, complaint="", runtime="!<arch>\n"):
     known = "\n".join(f"compute_{number}" for number in TOOLKITS[release])
     nvcc = home / "bin" / "nvcc"
     nvcc.parent.mkdir(parents=True)
@@ -42,6 +43,8 @@ def install_toolkit(home, release, complaint=""):
         esac"""
     )
     nvcc.chmod(0o755)
+    (home / "lib").mkdir()
+    (home / "lib" / "libcudart_static.a").write_text(runtime)
 
 
 def target(cuda="13.0", gpus=(), rocm=None, version="2.11.0", **options):
@@ -182,7 +185,9 @@ def test_which_nvcc_is_fetched(machine, asked, glibc, version, monkeypatch):
     assert choice.nvcc_requirements(machine) == [requirement]
 
 
-@pytest.mark.parametrize("unusable", [("12.8",), ("13.0", "unsupported GNU version")])
+@pytest.mark.parametrize(
+    "unusable", [("12.8",), ("13.0", "unsupported GNU version"), ("13.0", "", "damaged")]
+)
 def test_a_fetched_nvcc_replaces_an_unusable_toolkit(unusable, tmp_path):
     install_toolkit(tmp_path / "toolkit", *unusable)
     assert choice.nvcc_requirements(target())
@@ -199,11 +204,40 @@ def test_an_old_torch_stops_the_build():
         choice.choose(target(version="2.7.1"))
 
 
-def test_a_mac_stops_the_build(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "darwin")
-    monkeypatch.setattr(platform, "system", lambda: "Darwin")
-    with pytest.raises(SystemExit, match="only on Linux, and this is macOS"):
-        choice.check_machine()
+@pytest.mark.parametrize("entry", ["build_support", "build_support.machine"])
+def test_a_mac_stops_the_build(entry):
+    mac = "sys.platform, platform.system = 'darwin', lambda: 'Darwin'; del os.sched_getaffinity"
+    start = f"runpy.run_module('{entry}', run_name='__main__')"
+    output = python("-c", f"import os, platform, runpy, sys; {mac}; {start}", check=False)
+    assert output == "torch_reduce runs only on Linux, and this is macOS\n"
+
+
+def test_make_checks_the_machine_before_it_downloads(tmp_path):
+    unset = {"PYTHON": None, "MAKEFLAGS": None}
+    output = run("make", f"VENV={tmp_path}/env", cwd=ROOT, check=False, CXX="absent++", **unset)
+    assert "apt install g++" in output and not (tmp_path / "env").exists()
+
+
+def test_the_guess_of_an_environment_follows_uvs_order(tmp_path, monkeypatch):
+    pythons = [tmp_path / name / "bin" / "python3" for name in ("env", "conda", ".venv", "usr")]
+    for path in pythons:
+        path.parent.mkdir(parents=True)
+        path.touch()
+    (tmp_path / "env" / "pyvenv.cfg").touch()
+    monkeypatch.setenv("PATH", f"{sys.prefix}/bin:{pythons[3].parent}:{pythons[0].parent}")
+    monkeypatch.setenv("CONDA_PREFIX", str(tmp_path / "conda"))
+    monkeypatch.setenv("CONDA_DEFAULT_ENV", "project")
+    monkeypatch.setenv("PWD", str(tmp_path / "project"))
+    for path in pythons:
+        assert users_interpreter() == path
+        path.unlink()
+
+
+@pytest.mark.slow
+def test_the_real_package_loads_after_build_support():
+    script = "import build_support.toolkit, torch, torch_reduce as tr; print(tr.sum(torch.ones(7)))"
+    assert "tensor(7.)" in python("-c", script)
+    assert "--only" in python("-m", "benchmarks", "--help", cwd=ROOT)
 
 
 @pytest.mark.parametrize(
@@ -217,7 +251,7 @@ def test_a_mac_stops_the_build(monkeypatch):
 def test_a_bad_setting_stops_the_build(variable, value, message, monkeypatch):
     monkeypatch.setenv(variable, value)
     with pytest.raises(SystemExit, match=message):
-        choice.check_machine()
+        check_machine()
 
 
 @pytest.mark.slow

@@ -37,6 +37,10 @@ def entry_name(record: Record, torch: TorchBuild) -> str:
     return f"torch-{torch.version}-{hashlib.sha256(key.encode()).hexdigest()[:20]}"
 
 
+def _say(news: str) -> None:
+    print(f"torch_reduce: {news}", file=sys.stderr, flush=True)
+
+
 def _is_whole(entry: Path) -> bool:
     return (entry / BINDING).exists() and (entry / CORE).exists()
 
@@ -55,11 +59,9 @@ def _compile(
 ) -> None:
     """The caller holds the entry's lock."""
     command = compiler.find_compiler()
-    print(
-        f"torch_reduce: compiling the binding for torch {torch.version}, which takes about a "
-        f"minute and is kept in {entry.parent}",
-        file=sys.stderr,
-        flush=True,
+    _say(
+        f"compiling the binding for torch {torch.version}, which takes about a minute and is kept "
+        f"in {entry.parent}"
     )
     # A process that was killed has left its folder, and a cleaner may have left half an entry.
     for leftover in entry.parent.glob(f"{entry.name}*/"):
@@ -91,7 +93,11 @@ def cached_binding(package: Path, record: Record, torch_folder: Path, torch: Tor
         entry.parent.mkdir(0o755, parents=True, exist_ok=True)
         # The kernel releases the lock when its holder ends, so a killed process blocks no other.
         with (entry.parent / f".{entry.name}.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                _say(f"waiting for the process that is making {entry}")
+                fcntl.flock(lock, fcntl.LOCK_EX)
             if not _is_whole(entry):
                 _compile(entry, package, record, torch_folder, torch)
     _refuse_foreign(entry, package)

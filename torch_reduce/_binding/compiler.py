@@ -36,7 +36,7 @@ def find_compiler() -> list[str]:
         run([*command, "-std=c++20", "-fopenmp", "-fsyntax-only", "-xc++", "-"], trial)
     except CompilerError as error:
         raise CompilerError(
-            f"the compiler must have C++20 and OpenMP, as g++ 11 has. {INSTALL_GCC}. {error}"
+            f"the compiler must have C++20 and OpenMP, as g++ 12 has. {INSTALL_GCC}. {error}"
         ) from None
     return command
 

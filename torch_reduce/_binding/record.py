@@ -1,5 +1,7 @@
 """What a build made. The build stores this record beside its libraries, as build.json."""
 
+from __future__ import annotations
+
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -27,7 +29,7 @@ class TorchBuild:
     rocm: str | None
 
     @classmethod
-    def of(cls, torch: ModuleType) -> "TorchBuild":
+    def of(cls, torch: ModuleType) -> TorchBuild:
         about = torch.version
         return cls(str(torch.__version__), about.git_version, about.cuda, about.hip)
 
@@ -53,7 +55,7 @@ class Record:
     why_no_kernels: str | None
 
     @classmethod
-    def read(cls, folder: Path) -> "Record":
+    def read(cls, folder: Path) -> Record:
         fields = json.loads((folder / RECORD).read_text())
         return cls(**fields | {"torch": fields["torch"] and TorchBuild(**fields["torch"])})
 
