@@ -115,6 +115,39 @@ def test_a_captured_backward_replays_with_the_bits_of_the_cpu(row, points, cuda)
     assert_same_bits(result, gradient(row.function, x.cpu()))
 
 
+FIRST_CALL = """
+import torch, torch_reduce as tr
+from concurrent.futures import ThreadPoolExecutor
+
+def in_a_graph(x):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = tr.mean(x)
+    graph.replay()
+    return result
+
+def in_a_thread(x):
+    return ThreadPoolExecutor().submit(tr.mean, x).result()
+
+x = torch.randn(200_000, 3)
+print("same:", torch.equal({call}(x.cuda()).cpu(), tr.mean(x)))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("call", "variables"),
+    [
+        ("in_a_graph", {}),
+        ("in_a_thread", {}),
+        ("tr.mean", {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}),
+    ],
+)
+def test_the_first_call_of_a_process(call, variables, cuda):
+    """That call also starts the core's own CUDA runtime."""
+    assert "same: True" in python("-c", FIRST_CALL.format(call=call), **variables)
+
+
 def test_no_leak(cuda):
     x = torch.randn(20_000, 3, device=cuda)
     tr.mean(x)
