@@ -9,6 +9,8 @@ SHELL := bash
 ifndef PYTHON
 PYTHON := $(abspath $(VENV))/bin/python
 READY := $(VENV)/ready
+# Another Python may lack pytest-xdist.
+WORKERS := -n $$(nproc) --maxprocesses 10 --dist worksteal
 endif
 export PATH := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON))):$(PATH)
 
@@ -23,7 +25,7 @@ demo: build
 	$(PYTHON) -m torch_reduce
 
 test: build
-	$(PYTHON) -m pytest $(ARGS)
+	$(PYTHON) -m pytest $(WORKERS) $(ARGS)
 
 build: $(READY)
 	@$(PYTHON) -m build_support
