@@ -18,8 +18,8 @@ def reliability_divisor(scaled, is_highest, correction):
     """
     count, top, rest = int(is_highest.sum()), float(scaled.max()), scaled[~is_highest]
     others, squares = (round_to(exact_sum(terms), torch.float64) for terms in (rest, rest * rest))
-    has_few_outputs = count == 1 and abs(others) < 2.0**-300 and squares < 2.0**-600
-    lift, tops = 300 if has_few_outputs and correction == 1 else 0, count * top
+    one_dominates = count == 1 and abs(others) < 2.0**-300 and squares < 2.0**-600
+    lift, tops = 300 if one_dominates and correction == 1 else 0, count * top
     rest = others * 2.0**lift * (2 * tops + others) - correction * squares * 2.0**lift
     above = (count - correction) * top * tops + rest
     return Fraction(above / (tops + others) if tops + others else 0), lift
