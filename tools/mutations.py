@@ -1,7 +1,7 @@
 """Breaks the rounding and the proofs of exactness one at a time, and checks that a test fails.
 
-One library is built, in which a switch guards each mutation. The build uses a copy of the tree,
-in build/mutations. The mutations of CUDA code run only where there is a GPU.
+The package is built once, with a switch that guards each mutation. The build uses a copy of the
+tree, in build/mutations. The mutations of CUDA code run only where there is a GPU.
 """
 
 import argparse
