@@ -4,8 +4,10 @@
 namespace reduce::cuda {
 namespace {
 
+// The blocks are smaller than this bound, which serves to limit a thread to kRegistersFor1024.
+// With __maxnreg__, the compiler would also give more registers to the operations that need few.
 template <class Op, int kCount>
-__global__ void __launch_bounds__(kSimpleThreads)
+__global__ void __launch_bounds__(kMaxThreads)
     apply_to_members(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Op op) {
   tiles.find_groups();
   tiles.for_each([&](const Member& member, int64_t tile, bool is_present) {
@@ -13,8 +15,9 @@ __global__ void __launch_bounds__(kSimpleThreads)
   });
 }
 
+// With no limit, this kernel takes three more registers and 15% more time (H200).
 template <class Work>
-__global__ void __launch_bounds__(kSimpleThreads)
+__global__ void __maxnreg__(kRegistersFor1024)
     add_products(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Dots dots,
                  int lanes_log2) {
   tiles.find_groups();
