@@ -98,6 +98,9 @@ def run_calls():
             x = x.view(layers, rows, 2, 4).transpose(1, 2).contiguous()
             for columns in (1, 2, 4):
                 agree(lambda x: tr.sum(x, dim=(0, 2)), x[..., :columns].contiguous())
+    # Thread groups that a block interleaves.
+    x = torch.stack([hostile.values(rng, "cancelling", (120, 43), torch.float32)] * 25)
+    agree(lambda x, w: (tr.mean(x, weights=w), tr.mean(x, mask=w > 0)), x, torch.ones(25, 120))
     agree(tr.mean, torch.randn(64, 16, 1024))
     agree(tr.mean, torch.ones(2, 5, 0), torch.tensor([1, 5]))
     agree(

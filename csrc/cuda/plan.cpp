@@ -276,6 +276,7 @@ GridLayout layout_of(Path path, const LayoutChooser& choose) {
   const LoaderShape shape = shape_of(path.loader, bytes);
   if (is_nd(path.loader)) return choose.nd(shape);
   if (path.loader == kGathered) return choose.gathered(shape, /*takes_turns=*/true);
+  if (path.loader == kGeneral || path.loader == kWeighted) return choose.interleaved(shape);
   return choose.in_block(shape, choose.job.outputs(), kMaxThreads);
 }
 

@@ -70,6 +70,10 @@ int across_log2_for(const NdLayout& nd_layout, int columns, int64_t most) {
   return ceil_log2(min(most, nd_layout.outputs.axis[0].size / columns));
 }
 
+bool has_wide_rows(const Job& job, int64_t tiles) {
+  return tiles >= Policy::kWideTiles && !job.has_consecutive_rows();
+}
+
 int64_t typical_rows(const Job& job) {
   return job.is_ragged() ? ceil_div(job.rows, job.groups) : job.rows;
 }
@@ -92,8 +96,8 @@ GridLayout LayoutChooser::in_block(LoaderShape shape, int64_t outputs, int max_l
   const int64_t tiles = ceil_div(outputs, shape.columns);
   const int64_t rows = typical_rows(job);
   const bool channels_first = job.has_consecutive_rows();
-  const bool is_wide = tiles >= Policy::kWideTiles && !channels_first;
-  const int64_t most_lanes = is_wide ? Policy::kWideLanesPerColumn * shape.columns : kWarp;
+  const int64_t most_lanes =
+      has_wide_rows(job, tiles) ? Policy::kWideLanesPerColumn * shape.columns : kWarp;
   const int64_t busy_lanes = rows / (channels_first ? shape.loads : Policy::kRowsPerLane);
   const auto coalescing_lanes =
       static_cast<int64_t>(std::bit_floor<uint64_t>(min(most_lanes, busy_lanes)));
@@ -112,6 +116,18 @@ GridLayout LayoutChooser::in_block(LoaderShape shape, int64_t outputs, int max_l
   if (lanes < kWarp && job.sums() < kWarp && job.sums() * lanes * shape.loads < kWarp * 8)
     layout.max_rows = static_cast<int>(
         min<int64_t>(max(Policy::kMaxRowsPerLane * lanes, 4 * rows), layout.long_rows));
+  return layout;
+}
+
+// If many lanes of one output fill a warp, each load takes a single value from each of many cache
+// lines. So the thread groups of a block are interleaved, which keeps the size of the launch.
+GridLayout LayoutChooser::interleaved(LoaderShape shape) const {
+  GridLayout layout = in_block(shape, job.outputs(), kMaxThreads);
+  const bool has_many_lanes = 1 << layout.lanes_log2 > Policy::kWideLanesPerColumn;
+  const bool leaves_groups_to_warps = layout.max_rows != INT32_MAX;
+  if (has_wide_rows(job, job.outputs()) && has_many_lanes && forced != Scope::kWarp &&
+      !leaves_groups_to_warps)
+    layout.across_log2 = ceil_log2(min(layout.threads >> layout.lanes_log2, Policy::kMaxAcross));
   return layout;
 }
 

@@ -12,7 +12,8 @@
 namespace reduce::cuda {
 
 // From the lowest, the bits of a thread's number are: its tile among 2^across_log2 neighbouring
-// tiles, its lane, and then further tiles. Only the N-d loaders have an across_log2 above 0.
+// tiles, its lane, and then further tiles. The strided and gathered loaders, and the routes other
+// than the segmented one, need an across_log2 of 0.
 struct ThreadLayout {
   FastDivisor<int64_t> tiles{1};  // in each group
   int lanes_log2 = 0;
@@ -51,6 +52,8 @@ struct LayoutChooser {
 
   // For thread groups within one block, each with a tile of `shape.columns` of the `outputs`.
   GridLayout in_block(LoaderShape shape, int64_t outputs, int max_lanes) const;
+  // The same for a loader of one output, whose neighbouring thread groups may be interleaved.
+  GridLayout interleaved(LoaderShape shape) const;
   // The same for a loader of gathered vectors, whose thread groups stay within a warp.
   GridLayout gathered(LoaderShape shape, bool takes_turns) const;
   GridLayout strided_in_cluster() const;

@@ -69,6 +69,27 @@ def test_groups_that_the_whole_warp_takes_among_tiny_ones(dtype, columns, device
         assert_same_bits(actual, expected, (reduce, "through an order"))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize(("groups", "rows", "columns"), [(9, 30, 500), (13, 120, 85), (3, 400, 99)])
+def test_interleaved_thread_groups(groups, rows, columns, dtype, device):
+    """A block takes 16, 8 or 2 outputs side by side, and some blocks take those of two groups."""
+    rng = np.random.default_rng(0)
+    kinds = itertools.islice(itertools.cycle(KINDS), groups)
+    x = torch.stack([hostile.values(rng, kind, (rows, columns), dtype) for kind in kinds])
+    x[..., ::3] = torch.randn(x[..., ::3].shape).to(dtype)
+    # Equal weights within a group keep its terms cancelling, and its quotients on midpoints.
+    weights = (torch.arange(groups) + 3.0).repeat_interleave(rows).to(dtype)
+    flat, ptr = x.flatten(0, 1), torch.arange(groups + 1) * rows
+    mask = torch.rand(groups, rows) < 0.99
+    weighted, masked = oracle.segment(flat, ptr, "mean", weights=weights), oracle.mean(x, mask=mask)
+    x, flat, ptr, weights, mask = on(device, x, flat, ptr, weights, mask)
+    for speed in jobs.FLOAT64_SPEEDS:
+        with jobs.float64_speed(speed):
+            assert_same_bits(tr.segment(flat, ptr, "mean", weights=weights), weighted, speed)
+            assert_same_bits(tr.mean(x, weights=weights.view(groups, rows)), weighted, speed)
+            assert_same_bits(tr.mean(x, mask=mask), masked, speed)
+
+
 @pytest.mark.parametrize("scope", ["warp", "block"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 def test_masked_clouds_and_their_epilogues(scope, dtype, device):

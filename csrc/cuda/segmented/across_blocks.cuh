@@ -43,14 +43,11 @@ struct BlockTotals {
     return totals + (kIsNd ? block * outputs + output : output * blocks + block);
   }
 
-  // All threads of the first kernel call this.
+  // In the first kernel, all threads of the first block of each tile call this.
   REDUCE_DEVICE void clear_meetings() const {
-    const unsigned threads = gridDim.x * gridDim.y * gridDim.z * blockDim.x;
 #pragma unroll 1
-    for (unsigned k =
-             ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * blockDim.x +
-             threadIdx.x;
-         k < meeting_word_count; k += threads)
+    for (unsigned k = (blockIdx.z * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x;
+         k < meeting_word_count; k += gridDim.x * gridDim.z * blockDim.x)
       words[k] = 0;
   }
 };
@@ -201,7 +198,7 @@ __global__ void __maxnreg__(kRegistersFor1024)
     merge_blocks(const __grid_constant__ BlockTotals block_totals,
                  const __grid_constant__ ArgumentsFor<Loader> arguments) {
   constexpr bool kIsNd = ArgumentsFor<Loader>::kIsNd;
-  const ThreadGroup threads = arguments.threads();
+  const ThreadGroup threads = threads_of<Loader>(arguments.layout);
   if constexpr (!kIsNd) __builtin_assume(threads.spans_warps());
   const Job& job = arguments.job();
   bool is_undecided = false;

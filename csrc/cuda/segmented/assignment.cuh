@@ -95,8 +95,8 @@ REDUCE_DEVICE Index tile_number(ThreadGroup threads, unsigned block) {
 // registers.
 template <class Index, bool kMaySpanWarps = true, class Reduce, class Retry>
 REDUCE_DEVICE void reduce_and_retry(const ThreadLayout& layout, const Groups& groups,
-                                    unsigned block, const Reduce& reduce, const Retry& retry) {
-  const ThreadGroup threads{layout.lanes_log2};
+                                    ThreadGroup threads, unsigned block, const Reduce& reduce,
+                                    const Retry& retry) {
   if constexpr (!kMaySpanWarps) __builtin_assume(!threads.spans_warps());
   const Assignment<Index> work(layout, groups, threads, tile_number<Index>(threads, block));
   const unsigned undecided = reduce(work);
@@ -109,7 +109,7 @@ REDUCE_DEVICE void reduce_and_retry(const ThreadLayout& layout, const Groups& gr
     __syncwarp();  // The stores of `retry` must follow the warp's earlier stores.
     const Index number =
         __shfl_sync(kWholeWarp, first_number, retries ? lane_in_warp() : pop_lane(waiting));
-    const ThreadGroup takers{retries ? threads.lanes_log2 : kWarpLog2};
+    const ThreadGroup takers = retries ? threads : ThreadGroup{kWarpLog2};
     if constexpr (!kMaySpanWarps) __builtin_assume(!takers.spans_warps());
     retry(Assignment<Index>(layout, groups, takers, number), retries ? undecided : ~0U);
   }

@@ -122,7 +122,7 @@ __global__ void __maxnreg__(kIsInterval<Total> ? CovariancePolicy::kRegisters
     decide_exactly(means, work, columns, undecided != 0 ? ~0U : 0);
     decide_exactly(products, work, OuterTerm::outputs(columns), undecided);
   };
-  reduce_and_retry<int>(layout, means, blockIdx.x, reduce, retry);
+  reduce_and_retry<int>(layout, means, {layout.lanes_log2}, blockIdx.x, reduce, retry);
   if (means.values.gather.checks_unread) check_unread_gather(means);
 }
 

@@ -122,40 +122,41 @@ __device__ __noinline__ void test_or_divide(const Job& job, Target target, int64
 // Stores the output of each thread that `needs_division`: states, and quotients that lie within
 // 2^-98 of a midpoint or near the limits of float64. A long division needs more words than a
 // thread's stack has room for, so the threads take turns in their warp's share of the dynamic
-// shared memory. `copy_sum(view)` writes a thread's sum there. The sum of an output's weights is in
-// the next thread of the warp.
+// shared memory. `copy_sum(view)` writes a thread's sum there. If the job divides by weights,
+// their sum is in the thread that lies `weights_apart` further on in the warp.
 template <auto kStore, class CopySum>
 REDUCE_DEVICE void divide_in_turns(const Job& job, Target target, bool needs_division,
-                                   const CopySum& copy_sum) {
+                                   int weights_apart, const CopySum& copy_sum) {
   for (unsigned waiting = __ballot_sync(kWholeWarp, needs_division); waiting != 0; __syncwarp()) {
     unsigned shared_bytes = 0;
     asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(shared_bytes));
     const unsigned warp_words = shared_bytes / sizeof(int64_t) / (blockDim.x / kWarp);
     int64_t* work = dynamic_shared<int64_t>() + threadIdx.x / kWarp * warp_words;
     const LimbLayout layout = limb_layout_of(job);
-    const int k = lane_in_warp() - pop_lane(waiting);
-    if (0 <= k && k < job.sums_per_output())
-      copy_sum(SuperaccumulatorView{work + k * layout.words(), layout});
+    const int apart = lane_in_warp() - pop_lane(waiting);
+    if (apart == 0 || (apart == weights_apart && job.divides_by_weight()))
+      copy_sum(SuperaccumulatorView{work + (apart == 0 ? 0 : layout.words()), layout});
     __syncwarp();
-    if (k == 0) kStore(job, target, work);
+    if (apart == 0) kStore(job, target, work);
   }
 }
 
-// Stores the output of each thread that `stores`, from its `sum`. If the job divides by weights,
-// the next thread of the warp holds the sum of the weights.
-REDUCE_DEVICE void store_sums(const Job& job, Target target, bool stores,
+// Stores the output of each thread that `stores`, from its `sum`. `weights_apart` is as in
+// divide_in_turns().
+REDUCE_DEVICE void store_sums(const Job& job, Target target, bool stores, int weights_apart,
                               const PrivateSuperaccumulator& sum) {
   const Estimate estimate = sum.estimate();
   bool needs_division = stores;
   if (job.divides_by_weight()) {
-    const Estimate weight = cub::ShuffleIndex<kWarp>(estimate, lane_in_warp() | 1, kWholeWarp);
+    const Estimate weight =
+        cub::ShuffleIndex<kWarp>(estimate, lane_in_warp() | weights_apart, kWholeWarp);
     needs_division = stores && !(is_finite(estimate.leading) && is_finite(weight.leading) &&
                                  try_store_rare_ratio(job, target, estimate, weight));
   } else if (stores) {
     needs_division = !try_store_rare_sum(job, target, estimate);
   }
   divide_in_turns<divide_and_store>(
-      job, target, needs_division, [&](const SuperaccumulatorView& copy) {
+      job, target, needs_division, weights_apart, [&](const SuperaccumulatorView& copy) {
         copy.clear();
         sum.for_each_word([&](int word, int64_t amount) { copy.word[word] = amount; });
       });
@@ -175,7 +176,10 @@ REDUCE_DEVICE void reduce_sum(const Job& job, const NdView* nd_view, ThreadTile 
   if (threads.lanes_log2 > 0) kept = sum.merge(threads, kept);
   const bool stores = is_taken && !adds_weights && threads.lane() == 0;
   const Target target{output.group, output.number, job.drops_rows() ? kept : rows.size()};
-  if (meeting == nullptr) return store_sums(job, target, stores, sum);
+  // For a weighted output, exact_pass() has added one bit to across_log2, unless two thread groups
+  // joined. That bit of a thread's number says whether the thread adds the weights.
+  const int weights_apart = 1 << max(threads.across_log2 - 1, 0);
+  if (meeting == nullptr) return store_sums(job, target, stores, weights_apart, sum);
   if (stores)
     sum.for_each_word([&](int word, int64_t amount) { atomicAdd(meeting + word, amount); });
 }
@@ -184,10 +188,11 @@ REDUCE_DEVICE void reduce_sum(const Job& job, const NdView* nd_view, ThreadTile 
 
 __device__ __noinline__ void store_meeting(const Job& job, Target target,
                                            const unsigned long long* meeting, bool stores) {
-  divide_in_turns<test_or_divide>(job, target, stores, [&](const SuperaccumulatorView& copy) {
+  const auto copy_meeting = [&](const SuperaccumulatorView& copy) {
 #pragma unroll 8
     for (int k = 0; k < copy.layout.words(); ++k) copy.word[k] = __ldcg(meeting + k);
-  });
+  };
+  divide_in_turns<test_or_divide>(job, target, stores, /*weights_apart=*/0, copy_meeting);
 }
 
 __device__ __noinline__ void exact_pass(const Job& job, const NdView* nd_view, UndecidedTile tile,
@@ -200,8 +205,8 @@ __device__ __noinline__ void exact_pass(const Job& job, const NdView* nd_view, U
   const int sums_log2 = bit_width(2 * tile.outputs - 1) - 1 + by_weight;
   const int moved_log2 =
       min(sums_log2, min(tile.threads.lanes_log2, kWarpLog2 - tile.threads.across_log2));
-  // The two sums of a weighted output must lie in adjacent threads. If a thread group has only one
-  // lane, two thread groups join, and take their two outputs one after the other.
+  // The two sums of a weighted output must lie in one warp. If a thread group has only one lane,
+  // it is not interleaved. Two such neighbours join, and take their outputs one after the other.
   const bool joins = by_weight > moved_log2;
   const int place =
       thread_in_block() >> tile.threads.across_log2 & (joins ? 1 : (1 << moved_log2) - 1);

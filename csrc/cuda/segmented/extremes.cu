@@ -116,7 +116,8 @@ __global__ void __maxnreg__(kRegistersFor1024)
     }
     return 0U;  // An extreme is never undecided.
   };
-  reduce_and_retry<int, /*kMaySpanWarps=*/false>(layout, job, blockIdx.x, reduce, reduce);
+  reduce_and_retry<int, /*kMaySpanWarps=*/false>(layout, job, {layout.lanes_log2}, blockIdx.x,
+                                                 reduce, reduce);
   if (job.values.gather.checks_unread) check_gather(job);
 }
 

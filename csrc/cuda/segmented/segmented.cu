@@ -20,6 +20,15 @@ constexpr int registers_for() {
   return sums_integers ? kRegistersFor1280 : kRegistersFor1024;
 }
 
+// Two of the largest strided blocks must fit a multiprocessor. Smaller blocks give a sum in float32
+// words more registers, without which it would start to add before it has issued all its loads.
+template <class Loader, class Total>
+constexpr int registers_in_grid(int strided_threads) {
+  const bool is_lean = strided_threads == kMaxThreads || std::is_same_v<Total, Interval<double>>;
+  return !ArgumentsFor<Loader>::kIsNd && is_lean ? kRegistersFor2048
+                                                 : registers_for<Loader, Total>();
+}
+
 // The scope of a warp or a block, for groups that may differ in length.
 template <class Loader, class Total>
 __global__ void __maxnreg__((registers_for<Loader, Total>()))
@@ -27,7 +36,7 @@ __global__ void __maxnreg__((registers_for<Loader, Total>()))
   let_successor_start();
   const auto reduce_tiles_of = [&](unsigned block) REDUCE_INLINE_LAMBDA {
     reduce_and_retry<IndexFor<Loader>, /*kMaySpanWarps=*/!kIsGathered<Loader>>(
-        arguments.layout, arguments.view, block,
+        arguments.layout, arguments.view, threads_of<Loader>(arguments.layout), block,
         [&](const auto& work)
             REDUCE_INLINE_LAMBDA { return reduce_tile<Loader, Total>(arguments, work); },
         [&](const auto& work, unsigned undecided)
@@ -50,11 +59,12 @@ __global__ void __maxnreg__((registers_for<Loader, Total>()))
 // is then 1, and each block finishes its own tiles. A strided tile has whole blocks, of
 // 2^kLanesLog2 threads.
 template <class Loader, class Total, int kLanesLog2 = 0, bool kIsNd = ArgumentsFor<Loader>::kIsNd>
-__global__ void __maxnreg__((kIsNd ? registers_for<Loader, Total>() : kRegistersFor2048))
+__global__ void __maxnreg__((registers_in_grid<Loader, Total>(1 << kLanesLog2)))
     reduce_in_grid(const __grid_constant__ BlockTotals block_totals,
                    const __grid_constant__ ArgumentsFor<Loader> arguments) {
   let_successor_start();
-  const ThreadGroup threads = kIsNd ? arguments.threads() : ThreadGroup{kLanesLog2};
+  const ThreadGroup threads =
+      kIsNd ? threads_of<Loader>(arguments.layout) : ThreadGroup{kLanesLog2};
   const auto work = assignment_in_grid<Loader>(arguments, threads, blockIdx.x, /*reports=*/false);
   auto totals = totals_of_lane<Loader, Total>(arguments.view, work, blockIdx.y, gridDim.y);
   threads.merge_before_vote(totals);
@@ -78,7 +88,7 @@ __global__ void __maxnreg__((kIsNd ? registers_for<Loader, Total>() : kRegisters
                                       arguments.layout.tiles.value * Loader::kSums) =
           in_float64(totals.total[k]);
   }
-  block_totals.clear_meetings();
+  if (blockIdx.y == 0) block_totals.clear_meetings();
 }
 
 // The scope of a cluster, for a few strided columns. They are too long for one multiprocessor each,

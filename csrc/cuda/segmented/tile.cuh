@@ -23,9 +23,6 @@ struct Arguments {
     if constexpr (kIsNd) return &view;
     return nullptr;
   }
-  REDUCE_DEVICE ThreadGroup threads() const {
-    return {layout.lanes_log2, kIsNd ? layout.across_log2 : 0};
-  }
 };
 
 // Only a loader whose View is the Job can follow a sort, so only these arguments have an OnlyIf.
@@ -52,6 +49,13 @@ inline constexpr bool kIsTuned = requires { Loader::kShape; };
 
 template <class Loader>
 inline constexpr bool kIsGathered = requires { Loader::kIsGathered; };
+
+// A constant across_log2 saves instructions in the loaders that are never interleaved.
+template <class Loader>
+REDUCE_DEVICE ThreadGroup threads_of(const ThreadLayout& layout) {
+  const bool may_interleave = ArgumentsFor<Loader>::kIsNd || !kIsTuned<Loader>;
+  return {layout.lanes_log2, may_interleave ? layout.across_log2 : 0};
+}
 
 template <class Loader>
 using IndexFor = std::conditional_t<kIsTuned<Loader>, int, int64_t>;
