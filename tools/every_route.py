@@ -99,8 +99,8 @@ def run_calls():
             for columns in (1, 2, 4):
                 agree(lambda x: tr.sum(x, dim=(0, 2)), x[..., :columns].contiguous())
     # Thread groups that a block interleaves.
-    x = torch.stack([hostile.values(rng, "cancelling", (120, 43), torch.float32)] * 25)
-    agree(lambda x, w: (tr.mean(x, weights=w), tr.mean(x, mask=w > 0)), x, torch.ones(25, 120))
+    x = torch.stack([hostile.values(rng, "cancelling", (30, 500), torch.float32)] * 9)
+    agree(lambda x, w: (tr.mean(x, weights=w), tr.mean(x, mask=w > 0)), x, torch.ones(9, 30))
     agree(tr.mean, torch.randn(64, 16, 1024))
     agree(tr.mean, torch.ones(2, 5, 0), torch.tensor([1, 5]))
     agree(

@@ -198,7 +198,7 @@ TABLE = {
             "rows.size()",
             "exact_pass",
         ),
-        ("weights are always adjacent", "max(threads.across_log2 - 1, 0)", "0", "exact_pass"),
+        ("weights are always adjacent", "1 << tile.threads.across_log2", "1", "exact_pass"),
     ],
     "cuda/segmented/assignment.cuh": [
         (

@@ -44,9 +44,9 @@ struct SegmentedPolicy {
   // More than two lanes for each column would then leave a warp less than two sectors of each row.
   static constexpr int64_t kWideTiles = 8;
   static constexpr int64_t kWideLanesPerColumn = 2;
-  // The most thread groups that a block interleaves. The exact pass needs two lanes of each in one
-  // warp, for the terms and for their weights.
-  static constexpr int kMaxAcross = kWarp / 2;
+  // The most thread groups that the general and weighted loaders interleave. Without interleaving,
+  // the masked mean of 32×1024×256 takes 1.35 times as long (H200).
+  static constexpr int kMaxInterleaved = 16;
   // The whole warp may take over a ragged group with more rows than this for each lane.
   static constexpr int64_t kMaxRowsPerLane = 64;
   // Only ragged groups of at least this many rows repay the set-up of the fixed-point route.

@@ -120,14 +120,18 @@ GridLayout LayoutChooser::in_block(LoaderShape shape, int64_t outputs, int max_l
 }
 
 // If many lanes of one output fill a warp, each load takes a single value from each of many cache
-// lines. So the thread groups of a block are interleaved, which keeps the size of the launch.
+// lines. Interleaving makes neighbouring threads load neighbouring columns instead. The numbers of
+// lanes and of blocks stay the same.
 GridLayout LayoutChooser::interleaved(LoaderShape shape) const {
+  // For an output that is divided by its weights, the exact pass needs two lanes in one warp.
+  static_assert(Policy::kWideLanesPerColumn >= 1 && 2 * Policy::kMaxInterleaved <= kWarp);
   GridLayout layout = in_block(shape, job.outputs(), kMaxThreads);
   const bool has_many_lanes = 1 << layout.lanes_log2 > Policy::kWideLanesPerColumn;
-  const bool leaves_groups_to_warps = layout.max_rows != INT32_MAX;
-  if (has_wide_rows(job, job.outputs()) && has_many_lanes && forced != Scope::kWarp &&
-      !leaves_groups_to_warps)
-    layout.across_log2 = ceil_log2(min(layout.threads >> layout.lanes_log2, Policy::kMaxAcross));
+  // A warp can take over a ragged group only from thread groups that lie within that warp.
+  const bool stays_in_warp = forced == Scope::kWarp || layout.max_rows != INT32_MAX;
+  if (has_wide_rows(job, job.outputs()) && has_many_lanes && !stays_in_warp)
+    layout.across_log2 =
+        ceil_log2(min(layout.threads >> layout.lanes_log2, Policy::kMaxInterleaved));
   return layout;
 }
 

@@ -52,7 +52,7 @@ struct LayoutChooser {
 
   // For thread groups within one block, each with a tile of `shape.columns` of the `outputs`.
   GridLayout in_block(LoaderShape shape, int64_t outputs, int max_lanes) const;
-  // The same for a loader of one output, whose neighbouring thread groups may be interleaved.
+  // The same for the general and weighted loaders, whose thread groups may be interleaved.
   GridLayout interleaved(LoaderShape shape) const;
   // The same for a loader of gathered vectors, whose thread groups stay within a warp.
   GridLayout gathered(LoaderShape shape, bool takes_turns) const;

@@ -70,24 +70,46 @@ def test_groups_that_the_whole_warp_takes_among_tiny_ones(dtype, columns, device
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
-@pytest.mark.parametrize(("groups", "rows", "columns"), [(9, 30, 500), (13, 120, 85), (3, 400, 99)])
+@pytest.mark.parametrize(
+    ("groups", "rows", "columns"), [(13, 30, 500), (19, 120, 85), (5, 400, 99)]
+)
 def test_interleaved_thread_groups(groups, rows, columns, dtype, device):
-    """A block takes 16, 8 or 2 outputs side by side, and some blocks take those of two groups."""
+    """On an H100, a block takes 16, 8 or 2 outputs side by side."""
     rng = np.random.default_rng(0)
     kinds = itertools.islice(itertools.cycle(KINDS), groups)
     x = torch.stack([hostile.values(rng, kind, (rows, columns), dtype) for kind in kinds])
     x[..., ::3] = torch.randn(x[..., ::3].shape).to(dtype)
-    # Equal weights within a group keep its terms cancelling, and its quotients on midpoints.
-    weights = (torch.arange(groups) + 3.0).repeat_interleave(rows).to(dtype)
-    flat, ptr = x.flatten(0, 1), torch.arange(groups + 1) * rows
-    mask = torch.rand(groups, rows) < 0.99
-    weighted, masked = oracle.segment(flat, ptr, "mean", weights=weights), oracle.mean(x, mask=mask)
-    x, flat, ptr, weights, mask = on(device, x, flat, ptr, weights, mask)
+    # Equal weights within a sum keep its terms cancelling, and its quotient on a midpoint.
+    of_rows = (torch.arange(groups) + 3.0).repeat_interleave(rows).to(dtype)
+    of_elements = of_rows[:, None] + (torch.arange(columns) % 37).to(dtype)
+    flat, mask = x.flatten(0, 1), torch.rand(groups, rows) < 0.99
+    # One group is empty.
+    ptr = torch.tensor([0, 1, *range(1, groups + 1)]) * rows
+    for weights in (of_rows, of_elements):
+        expected = oracle.segment(flat, ptr, "mean", weights=weights)
+        actual = tr.segment(*on(device, flat, ptr), "mean", weights=weights.to(device))
+        assert_same_bits(actual, expected, weights.shape)
+    expected = oracle.mean(x, mask=mask)
     for speed in jobs.FLOAT64_SPEEDS:
         with jobs.float64_speed(speed):
-            assert_same_bits(tr.segment(flat, ptr, "mean", weights=weights), weighted, speed)
-            assert_same_bits(tr.mean(x, weights=weights.view(groups, rows)), weighted, speed)
-            assert_same_bits(tr.mean(x, mask=mask), masked, speed)
+            assert_same_bits(tr.mean(x.to(device), mask=mask.to(device)), expected, speed)
+
+
+def test_interleaved_thread_groups_of_other_jobs(device):
+    rng = np.random.default_rng(0)
+    x = hostile.values(rng, "cancelling", (30_000, 32), torch.float32)
+    index = torch.randint(1000, (len(x),))
+    # The groups are crowded, so the sort's fallback runs, with its large blocks.
+    with jobs.paths("lone rows"):
+        assert_same_bits(tr.scatter(*on(device, x, index), 1000), oracle.scatter(x, index, 1000))
+    # A long group lies among the short ones.
+    ptr = torch.tensor([0, *[30] * 100, 5000, *[30] * 100]).cumsum(0)
+    integers = torch.randint(-(2**40), 2**40, x.shape)
+    for reduce in ("sum", "max"):
+        actual = tr.segment(*on(device, integers, ptr), reduce)
+        assert_same_bits(actual, oracle.segment(integers, ptr, reduce), reduce)
+    clouds = x[:4000, :12].clamp(-(2.0**60), 2.0**60).unflatten(0, (100, 40))
+    assert_same_bits(tr.covariance(clouds.to(device)), cloud_oracle.covariance(clouds))
 
 
 @pytest.mark.parametrize("scope", ["warp", "block"])

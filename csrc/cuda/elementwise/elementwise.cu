@@ -4,7 +4,7 @@
 namespace reduce::cuda {
 namespace {
 
-// The blocks are smaller than this bound, which serves to limit a thread to kRegistersFor1024.
+// No block has kMaxThreads. The launch bound serves only to limit a thread to kRegistersFor1024.
 // With __maxnreg__, the compiler would also give more registers to the operations that need few.
 template <class Op, int kCount>
 __global__ void __launch_bounds__(kMaxThreads)

@@ -164,8 +164,8 @@ REDUCE_DEVICE void store_sums(const Job& job, Target target, bool stores, int we
 
 // Takes one sum for each thread group: that of an output's terms, or else that of their weights.
 REDUCE_DEVICE void reduce_sum(const Job& job, const NdView* nd_view, ThreadTile output,
-                              bool is_taken, bool adds_weights, ThreadGroup threads,
-                              unsigned long long* meeting) {
+                              bool is_taken, bool adds_weights, int weights_apart,
+                              ThreadGroup threads, unsigned long long* meeting) {
   const RowRange rows = is_taken ? checked_rows(job, output.group, /*reports=*/false) : RowRange{};
   const unsigned block = meeting != nullptr ? blockIdx.y : 0;
   const unsigned blocks = meeting != nullptr ? gridDim.y : 1;
@@ -176,9 +176,6 @@ REDUCE_DEVICE void reduce_sum(const Job& job, const NdView* nd_view, ThreadTile 
   if (threads.lanes_log2 > 0) kept = sum.merge(threads, kept);
   const bool stores = is_taken && !adds_weights && threads.lane() == 0;
   const Target target{output.group, output.number, job.drops_rows() ? kept : rows.size()};
-  // For a weighted output, exact_pass() has added one bit to across_log2, unless two thread groups
-  // joined. That bit of a thread's number says whether the thread adds the weights.
-  const int weights_apart = 1 << max(threads.across_log2 - 1, 0);
   if (meeting == nullptr) return store_sums(job, target, stores, weights_apart, sum);
   if (stores)
     sum.for_each_word([&](int word, int64_t amount) { atomicAdd(meeting + word, amount); });
@@ -205,8 +202,9 @@ __device__ __noinline__ void exact_pass(const Job& job, const NdView* nd_view, U
   const int sums_log2 = bit_width(2 * tile.outputs - 1) - 1 + by_weight;
   const int moved_log2 =
       min(sums_log2, min(tile.threads.lanes_log2, kWarpLog2 - tile.threads.across_log2));
-  // The two sums of a weighted output must lie in one warp. If a thread group has only one lane,
-  // it is not interleaved. Two such neighbours join, and take their outputs one after the other.
+  // Two neighbouring lanes of one warp take the terms and the weights of a weighted output. If its
+  // thread group has only one lane, two adjacent thread groups join, and take their two outputs one
+  // after the other. LayoutChooser::interleaved() never interleaves such thread groups.
   const bool joins = by_weight > moved_log2;
   const int place =
       thread_in_block() >> tile.threads.across_log2 & (joins ? 1 : (1 << moved_log2) - 1);
@@ -227,7 +225,8 @@ __device__ __noinline__ void exact_pass(const Job& job, const NdView* nd_view, U
       is_taken = is_taken && number < tile.outputs;
       output.number += is_taken ? number : 0;
     }
-    reduce_sum(job, nd_view, output, is_taken, (place & by_weight) != 0, threads, meeting);
+    reduce_sum(job, nd_view, output, is_taken, (place & by_weight) != 0,
+               1 << tile.threads.across_log2, threads, meeting);
     // The next round reuses the shared memory, and the caller may read the results.
     threads.sync();
   }

@@ -20,13 +20,15 @@ constexpr int registers_for() {
   return sums_integers ? kRegistersFor1280 : kRegistersFor1024;
 }
 
-// Two of the largest strided blocks must fit a multiprocessor. Smaller blocks give a sum in float32
-// words more registers, without which it would start to add before it has issued all its loads.
+// Two of the largest strided blocks must fit a multiprocessor, and an Interval needs no more
+// registers than that allows. In smaller blocks, a ThreeWordSum gets more registers, so that its
+// thread issues all the loads of a step before it adds.
 template <class Loader, class Total>
 constexpr int registers_in_grid(int strided_threads) {
-  const bool is_lean = strided_threads == kMaxThreads || std::is_same_v<Total, Interval<double>>;
-  return !ArgumentsFor<Loader>::kIsNd && is_lean ? kRegistersFor2048
-                                                 : registers_for<Loader, Total>();
+  const bool takes_fewest =
+      strided_threads == kMaxThreads || std::is_same_v<Total, Interval<double>>;
+  return !ArgumentsFor<Loader>::kIsNd && takes_fewest ? kRegistersFor2048
+                                                      : registers_for<Loader, Total>();
 }
 
 // The scope of a warp or a block, for groups that may differ in length.
