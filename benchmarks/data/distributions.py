@@ -25,6 +25,16 @@ def mostly_empty(rows: int, groups: int) -> Tensor:
     return torch.randperm(groups // 2)[even(rows, groups // 20)]
 
 
+def few_busy(rows: int, groups: int, busy: int) -> Tensor:
+    """Only `busy` of the groups have rows."""
+    return torch.randperm(groups)[even(rows, busy)]
+
+
+def in_runs(rows: int, groups: int) -> Tensor:
+    """The one distribution whose rows are not in random order, but sorted by group."""
+    return even(rows, groups).sort().values
+
+
 def power_law(rows: int, groups: int) -> Tensor:
     """The k-th largest group has a share of the rows in proportion to 1/k."""
     ranks = (groups ** torch.rand(rows)).long() - 1

@@ -59,6 +59,19 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *inputs: optimised()(*inputs)
 
 
+def deterministic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` in torch's deterministic mode, which is what users try first for equal bits."""
+
+    def run(*inputs: Tensor) -> Any:
+        torch.use_deterministic_algorithms(True)
+        try:
+            return function(*inputs)
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    return run
+
+
 def is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
@@ -86,7 +99,8 @@ def index_add_mean(x: Tensor, index: Tensor, groups: int) -> Tensor:
 
 def scatter_reduce_max(x: Tensor, index: Tensor, groups: int) -> Tensor:
     """Empty groups give -inf. A start of 0 would share in the gradient of a maximum of 0."""
-    start = x.new_full((groups, x.size(1)), -torch.inf)
+    lowest = -torch.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    start = x.new_full((groups, x.size(1)), lowest)
     return start.scatter_reduce_(0, index[:, None].expand_as(x), x, "amax")
 
 
@@ -97,6 +111,15 @@ def first_max(x: Tensor, index: Tensor, groups: int) -> Tensor:
     first = rows.new_full((groups, x.size(1)), len(x))
     first.scatter_reduce_(0, index[:, None].expand_as(x), rows, "amin")
     return torch.where(first < len(x), x.gather(0, first.clamp_max(len(x) - 1)), 0)
+
+
+def mode_by_counts(x: Tensor, index: Tensor, groups: int, labels: int) -> Tensor:
+    """Counts each label in a dense table, which needs the number of labels to be known."""
+    cells = (index[:, None] * x.size(1) + torch.arange(x.size(1), device=x.device)) * labels + x
+    counts = index_add_sum(
+        x.new_ones(()).expand(x.numel()), cells.flatten(), groups * x.size(1) * labels
+    )
+    return counts.view(groups, -1, labels).argmax(-1)
 
 
 def weighted_mean(x: Tensor, weights: Tensor) -> Tensor:
@@ -111,6 +134,13 @@ def covariance(x: Tensor) -> Tensor:
 def weighted_covariance(x: Tensor, weights: Tensor) -> Tensor:
     centered = x - weighted_mean(x, weights).unsqueeze(-2)
     return (weights.unsqueeze(-1) * centered).mT @ centered / (weights.sum(-1) - 1)[..., None, None]
+
+
+def group_covariance(x: Tensor, index: Tensor, groups: int) -> Tensor:
+    centered = x - index_add_mean(x, index, groups)[index]
+    sums = index_add_sum(centered.unsqueeze(-1) * centered.unsqueeze(-2), index, groups)
+    counts = index_add_sum(x.new_ones(()).expand(len(x)), index, groups)
+    return sums / (counts - 1).clamp_min(1)[:, None, None]
 
 
 def covariance_by_sums(x: Tensor) -> Tensor:
@@ -145,14 +175,15 @@ def mean_of_each_slice() -> Callable[..., Tensor]:
     return run
 
 
-def unique_downsample(points: Tensor, size: float) -> Tensor:
+def unique_downsample(points: Tensor, size: float, features: Tensor | None = None) -> Tensor:
     """Packs each cell into one key, as PyG's `voxel_grid` does: far faster than `unique(dim=0)`."""
     cells = (points / size).floor().long()
     cells -= cells.amin(0)
     extent = cells.amax(0) + 1
     keys = (cells[:, 0] * extent[1] + cells[:, 1]) * extent[2] + cells[:, 2]
     voxels, inverse = keys.unique(return_inverse=True)
-    return index_add_mean(points, inverse, len(voxels))
+    columns = points if features is None else torch.cat([points, features], 1)
+    return index_add_mean(columns, inverse, len(voxels))
 
 
 def open3d_downsample(size: float) -> Callable[[Tensor], Any]:
