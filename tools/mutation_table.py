@@ -260,7 +260,7 @@ TABLE = {
     "cuda/fixed_point/merge_chunks.cu": [
         (
             "low limbs count as unused",
-            "atomicMin(&used.first, word - sum * partials.words_per_sum);",
+            "atomicMin(&first_used, word - sum * partials.words_per_sum);",
             "",
             "jobs",
         ),

@@ -126,7 +126,9 @@ void run_step(const Threads& threads, int64_t items, const Step& shared) {
       prefetch_row(step.table, step.rows[min(item + kAhead, end - 1)]);
       if constexpr (std::is_same_v<Step, RoundMeans>) {
         int64_t work[kExactWorkWords];
-        step(item, 0, step.columns(), work);
+        for (int64_t output = 0; output < step.columns(); ++output) {
+          if (!step.try_estimate(item, output)) step.store_exactly(item, output, work);
+        }
       } else {
         step(item, 0, step.columns());
       }

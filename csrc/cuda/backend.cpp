@@ -47,16 +47,36 @@ bool is_capturing(cudaStream_t stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+// The first streams that ask get a meeting each, and keep it. The driver never reuses the
+// identifier of a stream. Each card has its own memory for every number.
+std::optional<int> Context::meeting() {
+  static std::array<std::atomic<unsigned long long>, MeetingPolicy::kStreams> owners;
+  if (meeting_ || is_capturing(stream_)) return meeting_;
+  unsigned long long id = 0;
+  check(cudaStreamGetId(stream_, &id));
+  for (int number = 0; number < MeetingPolicy::kStreams && !meeting_; ++number) {
+    // An owner is its stream's identifier plus one, so that 0 marks a free meeting.
+    unsigned long long owner = owners[number];
+    if (owner == 0) owners[number].compare_exchange_strong(owner, id + 1);
+    if (owner == 0 || owner == id + 1) meeting_ = number;
+  }
+  return meeting_;
+}
+
 CudaBackend::CudaBackend(cudaStream_t stream, DeviceInfo device, Allocator allocate)
     : context_(stream, as_forced(device), allocate) {}
 
-Plan CudaBackend::planned(const Job& job, Epilogue epilogue, OnlyIf only_if) const {
-  Plan plan = plan_for(job, context_.device(), {forced_, epilogue, only_if});
-  // Only the calls that would launch a cluster pay for asking what their stream can run.
+Plan CudaBackend::planned(const Job& job, Epilogue epilogue, OnlyIf only_if) {
+  DeviceInfo device = context_.device();
+  Plan plan = plan_for(job, device, {forced_, epilogue, only_if});
+  // Only the calls that want a cluster or a meeting pay for asking what their stream allows.
   if (plan.path.scope == Scope::kCluster) {
-    DeviceInfo share = context_.device();
-    share.multiprocessors_for_clusters = multiprocessors_for_clusters(context_);
-    plan = plan_for(job, share, {forced_, epilogue, only_if});
+    device.multiprocessors_for_clusters = multiprocessors_for_clusters(context_);
+    plan = plan_for(job, device, {forced_, epilogue, only_if});
+  }
+  if (plan.path.scope == Scope::kMeeting && !context_.meeting()) {
+    device.has_meeting = false;
+    plan = plan_for(job, device, {forced_, epilogue, only_if});
   }
   noted(plan.path);
   noted(plan.long_groups);
@@ -66,8 +86,7 @@ Plan CudaBackend::planned(const Job& job, Epilogue epilogue, OnlyIf only_if) con
 void CudaBackend::follow(const Plan& plan, const Job& job) {
   const auto launch_short = [&] { launch_path(plan, job); };
   if (plan.long_groups) {
-    reduce_in_fixed_point(context_, job, plan.long_groups.loader, plan.only_if,
-                          std::ref(launch_short));
+    reduce_in_fixed_point(context_, job, plan.long_groups, plan.only_if, std::ref(launch_short));
   } else {
     launch_short();
   }
@@ -77,10 +96,6 @@ void CudaBackend::follow(const Plan& plan, const Job& job) {
   const int64_t marked_rows = has_marked ? plan.layout.long_rows - 1 : -1;
   if (job.ties) mark_other_ties(context_, job, marked_rows);
   if (job.arg_extremes) find_other_arg_extremes(context_, job, marked_rows);
-}
-
-void CudaBackend::run_if(OnlyIf only_if, const Job& segments) {
-  follow(planned(segments, Epilogue::kNone, only_if), segments);
 }
 
 void CudaBackend::launch_path(const Plan& plan, const Job& job) {
@@ -93,27 +108,21 @@ void CudaBackend::launch_path(const Plan& plan, const Job& job) {
       return run(sorted_by_group(context_, job));
     case Route::kLoneRows: {
       int* is_crowded = context_.scratch<int>(1);
-      const Job segments = sorted_by_group(context_, job, {}, is_crowded);
+      const Job segments = sorted_by_group(context_, job, is_crowded);
       copy_lone_rows(context_, segments, is_crowded);
-      return run_if({is_crowded}, segments);
+      return follow(planned(segments, Epilogue::kNone, {is_crowded}), segments);
     }
     case Route::kSegmented:
       return reduce_segmented(context_, plan, job);
     case Route::kSegmentedExtremes:
       return reduce_segmented_extremes(context_, plan, job);
     case Route::kFixedPoint:
-      return reduce_in_fixed_point(context_, job, plan.path.loader);
+      return reduce_in_fixed_point(context_, job, plan.path);
     case Route::kSharedScatter:
       return scatter_in_shared_memory(context_, job);
-    case Route::kAtomicScatter: {
-      if (job.combine == Combine::kExtremes) return scatter_extremes_atomically(context_, job);
-      auto* ranges = context_.scratch<float>(2 * job.columns);
-      run({{{.groups = 1, .rows = job.rows}},
-           job,
-           {.combine = Combine::kExtremes, .minimum = ranges, .maximum = ranges + job.columns}});
-      const OnlyIf has_failed = scatter_sums_atomically(context_, job, ranges);
-      return run_if(has_failed, sorted_by_group(context_, job, has_failed));
-    }
+    case Route::kAtomicScatter:
+      return job.combine == Combine::kExactSum ? scatter_sums_atomically(context_, job)
+                                               : scatter_integers_atomically(context_, job);
     case Route::kMode:
       return find_modes(context_, job);
     default:
@@ -135,10 +144,10 @@ void CudaBackend::run_covariance(const Job& means, const Outputs& matrices) {
   }
   const auto launch_short = [&] { reduce_covariances(context_, plan, means, products); };
   if (!plan.long_groups) return launch_short();
-  reduce_in_fixed_point(context_, means, plan.long_groups.loader, {}, std::ref(launch_short));
+  reduce_in_fixed_point(context_, means, plan.long_groups, {}, std::ref(launch_short));
   // This call takes scratch memory, so its first launch is not dependent, and waits for the means.
   reduce_in_fixed_point(context_, products,
-                        noted(fixed_point_path(products, context_.device(), forced_)).loader);
+                        noted(fixed_point_path(products, context_.device(), forced_)));
 }
 
 void CudaBackend::center(const Job& job, const Centering& centering) {

@@ -41,10 +41,9 @@ class CudaBackend final : public Backend {
   void run(const Job& job) override { follow(planned(job), job); }
   void run_covariance(const Job& means, const Outputs& matrices) override;
   void mark_ties(const Job& job) override;
-  Plan planned(const Job& job, Epilogue epilogue = Epilogue::kNone, OnlyIf only_if = {}) const;
+  Plan planned(const Job& job, Epilogue epilogue = Epilogue::kNone, OnlyIf only_if = {});
   void follow(const Plan& plan, const Job& job);
   void launch_path(const Plan& plan, const Job& job);
-  void run_if(OnlyIf only_if, const Job& segments);
 
   Context context_;
   Path forced_ = test_hooks.forced_path;
@@ -58,8 +57,7 @@ void check_lists(Context& context, const Job& job);
 Job with_rows_marked(Context& context, Job job);
 // Returns the same job on segments. If `is_crowded` is given, the sort stores there whether any
 // segment has several rows.
-Job sorted_by_group(Context& context, const Job& job, OnlyIf only_if = {},
-                    int* is_crowded = nullptr);
+Job sorted_by_group(Context& context, const Job& job, int* is_crowded = nullptr);
 // Stores all the results, unless `is_crowded` says that some segment has several rows.
 void copy_lone_rows(Context& context, const Job& segments, const int* is_crowded);
 
@@ -74,13 +72,12 @@ void reduce_and_center(Context& context, const Plan& plan, const Job& means,
 // Takes all padded groups, or the long groups of a ragged job. The long groups run beside the short
 // ones, so `launch_short` is called between taking the scratch memory and the first launch.
 void reduce_in_fixed_point(
-    Context& context, const Job& job, LoaderKind loader, OnlyIf only_if = {},
+    Context& context, const Job& job, Path path, OnlyIf only_if = {},
     const std::function<void()>& launch_short = [] {});
 void scatter_in_shared_memory(Context& context, const Job& job);
-void scatter_extremes_atomically(Context& context, const Job& job);
-// `ranges` holds each column's minimum, and then each column's maximum. The returned flag says
-// whether the atomics failed to give exact sums.
-OnlyIf scatter_sums_atomically(Context& context, const Job& job, const float* ranges);
+void scatter_sums_atomically(Context& context, const Job& job);
+// For integer sums, and for the extremes of any type.
+void scatter_integers_atomically(Context& context, const Job& job);
 void find_modes(Context& context, const Job& job);
 
 // These two take the groups with over `marked_rows` rows, as the route has done the others. If

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <optional>
 #include <vector>
 
 #include "core.h"
@@ -31,7 +32,11 @@ class Context {
   bool has_launched_since_allocating() const { return has_launched_since_allocating_; }
   void note_launch() { has_launched_since_allocating_ = true; }
 
+  // The number of the stream's meeting, if the call may use one. See fixed_point/meeting.cuh.
+  std::optional<int> meeting();
+
  private:
+  std::optional<int> meeting_;
   cudaStream_t stream_;
   DeviceInfo device_;
   Allocator allocate_;

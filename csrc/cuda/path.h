@@ -45,7 +45,7 @@ enum class LoaderKind : uint8_t {
 constexpr bool is_nd(LoaderKind loader) { return loader >= LoaderKind::kNdGeneral; }
 
 // How far the threads that share an output extend, and so how their totals merge.
-enum class Scope : uint8_t { kNone, kWarp, kBlock, kCluster, kGrid };
+enum class Scope : uint8_t { kNone, kWarp, kBlock, kCluster, kGrid, kMeeting };
 
 // A route, with its loader and its scope where the route has a choice of those.
 struct alignas(4) Path {

@@ -44,20 +44,40 @@ struct Planner {
            Planner{segments, device, forced}.fits_gathered(4);
   }
 
-  Route for_index() const {
+  bool fits_atomic_table() const {
+    // With padding, a slot has at most four cells for each column.
+    return job.term == TermKind::kValue && job.states == nullptr && job.rows > 0 &&
+           job.rows <= kIntLimit && job.groups <= kIntLimit / job.columns &&
+           table_slots(job) <= kIntLimit / 4 / job.columns;
+  }
+
+  bool atomics_pay() const {
     using Atomic = AtomicScatterPolicy;
+    if (table_slots(job) < job.groups ||
+        max(job.rows, job.groups) <= Atomic::kMaxSmallElements / job.columns)
+      return true;
+
+    if (job.groups <= Atomic::kFewGroups && job.columns <= Atomic::kMaxColumnsInFewGroups)
+      return true;
+    const bool has_tiny_groups = job.rows / Atomic::kMinRowsPerGroup < job.groups;
+    if (job.combine != Combine::kExtremes)
+      return job.columns <=
+             (has_tiny_groups ? Atomic::kMaxColumnsInTinyGroups : Atomic::kMaxColumns);
+    // After a sort, only narrow values are loaded as vectors.
+    return !job.has_narrow_terms() ||
+           job.columns <= (has_tiny_groups ? Atomic::kMaxExtremeColumnsInTinyGroups
+                                           : Atomic::kMaxExtremeColumns);
+  }
+
+  Route for_index() const {
     if (!job.has_results()) return Route::kSort;
     if (takes(Route::kSharedScatter, job.are_float_values() && fits_shared_memory()))
       return Route::kSharedScatter;
-    const bool may_be_lone =
-        job.rows <= job.groups && job.rows >= SortPolicy::kMinLoneElements / job.columns;
+    const bool may_be_lone = table_slots(job) == job.groups && job.rows <= job.groups &&
+                             job.rows >= SortPolicy::kMinLoneElements / job.columns;
     if (takes(Route::kLoneRows, true, may_be_lone) && fits_lone_rows()) return Route::kLoneRows;
-    const bool can = is_strided(job) && job.has_narrow_terms() &&
-                     job.columns <= Atomic::kMaxColumns &&
-                     (job.has_one_extreme() || (job.result != nullptr && job.rows > 0));
-    const bool pays = job.has_one_extreme() ||
-                      job.rows >= max(Atomic::kMinRows, Atomic::kMinRowsPerGroup * job.groups);
-    return takes(Route::kAtomicScatter, can, pays) ? Route::kAtomicScatter : Route::kSort;
+    return takes(Route::kAtomicScatter, fits_atomic_table(), atomics_pay()) ? Route::kAtomicScatter
+                                                                            : Route::kSort;
   }
 
   // Only the loader of float values with no gather can see for itself which rows are finite.
@@ -232,13 +252,26 @@ struct Planner {
     return is_short() ? for_short_groups() : for_long_groups();
   }
 
-  Path for_long_groups() const {
+  bool is_packed() const {
     const int64_t period = job.values.row_stride;
     const bool adjacent = job.values.column_stride == 1 || job.columns == 1;
     const bool small_gaps = period >= job.columns && period <= 2 * job.columns + 2;
-    const bool is_packed =
-        period == 1 || (adjacent && small_gaps && period <= FixedPointPolicy::kBlockTileSums);
-    if (takes(kPacked, is_strided(job) && is_packed)) return {Route::kFixedPoint, kPacked};
+    return is_strided(job) &&
+           (period == 1 || (adjacent && small_gaps && period <= FixedPointPolicy::kBlockTileSums));
+  }
+
+  // For a job whose path would otherwise take two launches.
+  bool takes_meeting() const {
+    const bool can = device.has_meeting && job.layout == GroupLayout::kPadded &&
+                     job.combine == Combine::kExactSum && is_packed() &&
+                     job.groups * job.columns <= MeetingPolicy::kWords &&
+                     words_to_meet(job) <= MeetingPolicy::kWords;
+    const int64_t row_bytes = job.groups * job.columns * size_of(job.values.dtype);
+    return can && takes(Scope::kMeeting, true, job.rows <= MeetingPolicy::kMaxBytes / row_bytes);
+  }
+
+  Path for_long_groups() const {
+    if (takes(kPacked, is_packed())) return {Route::kFixedPoint, kPacked};
     const bool has_points = job.columns <= kPointColumns;
     if (takes(kPoints, has_points && job.are_float_values())) return {Route::kFixedPoint, kPoints};
     // With fast float64, the general loader is faster at covariances.
@@ -287,15 +320,19 @@ Path fixed_point_path(const Job& job, const DeviceInfo& device, Path forced) {
 }
 
 Plan plan_for(const Job& job, const DeviceInfo& device, const PlanOptions& options) {
-  Plan plan{.path = Planner{job, device, options.forced}.path(options.epilogue),
-            .only_if = options.only_if};
+  constexpr Path kMeeting{Route::kFixedPoint, kPacked, Scope::kMeeting};
+  const Planner planner{job, device, options.forced};
+  Plan plan{.path = planner.path(options.epilogue), .only_if = options.only_if};
+  if (plan.path.route == Route::kFixedPoint && planner.takes_meeting()) return {kMeeting};
   if (plan.path.route < Route::kSegmented || plan.path.route > Route::kCenter) return plan;
 
   const LayoutChooser choose{job, device, options.forced.scope, options.only_if.flag != nullptr};
   plan.layout = layout_of(plan.path, choose);
   if (plan.path.scope == Scope::kNone) plan.path.scope = plan.layout.scope();
-  if (plan.path.scope == Scope::kGrid)
+  if (plan.path.scope == Scope::kGrid) {
+    if (planner.takes_meeting()) return {kMeeting};
     plan.merging = choose.merging(plan.layout, is_nd(plan.path.loader));
+  }
   if (job.is_ragged() && job.rows >= plan.layout.long_rows)
     plan.long_groups = fixed_point_path(job, device, options.forced);
   // An interval decides a float64 result only while its bounds are equal, and a float64 interval

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/thread_layout.h"
+#include "job/results.h"
 #include "job/strided_view.h"
 #include "job/voxel_grid.h"
 
@@ -34,7 +35,7 @@ struct PlanOptions {
   // however slowly. Where they cannot, the job takes the sort and the general loaders.
   Path forced;
   Epilogue epilogue = Epilogue::kNone;
-  // Only the sort, and sums of the segments that it makes, can be conditional.
+  // Only the sums of segments that a sort has made can be conditional.
   OnlyIf only_if;
 };
 
@@ -70,6 +71,17 @@ inline bool looks_up_voxels(const VoxelGrid& grid, int64_t voxels, const DeviceI
 inline std::optional<StridedView> view_for_grid(Job job) {
   job.precise_result = nullptr;
   return strided_view(job);
+}
+
+// The atomic scatter route keeps a slot for each group, or for each row if those are far fewer.
+inline int64_t table_slots(const Groups& index) {
+  return index.rows < index.groups / AtomicScatterPolicy::kMinGroupsPerLeader ? index.rows
+                                                                              : index.groups;
+}
+
+// The words of a meeting that the sums of a job take.
+inline int64_t words_to_meet(const Job& job) {
+  return job.groups * job.columns * kExactWorkSums * limb_layout_of(job).words();
 }
 
 // Whether every row is whole, aligned vectors of `count` values, a power of two.

@@ -161,6 +161,13 @@ struct CenterPolicy {
   static constexpr int kMovingBlocksPerSm = 3;
   // A block's chunk of a long cloud gives each thread two steps of points.
   static constexpr int64_t kChunkElements = 2 * kRowsPerStep * 3 * kSimpleThreads;
+  // A whole block measures each row if rows have this many columns, and if there are at most this
+  // many rows for each column. A lane for each row would then leave most of the card idle.
+  static constexpr int64_t kMinWideColumns = 128;
+  static constexpr int64_t kMaxWideRowsPerColumn = 8;
+  static constexpr int kWideRowThreads = 512;
+  // The most threads that share the writing of one row.
+  static constexpr int64_t kMaxWritingLanes = 1 << 20;
 };
 
 struct FixedPointPolicy {
@@ -203,6 +210,14 @@ struct FixedPointPolicy {
   static constexpr int kRaggedMergeBlocksPerSm = 4;
 };
 
+struct MeetingPolicy {
+  // Up to this size, the host takes longer over two launches than the card takes over the data.
+  static constexpr int64_t kMaxBytes = 16 << 20;
+  // Each card keeps a meeting of this many words for each of this many streams: 2 MiB in all.
+  static constexpr int kWords = 4096;
+  static constexpr int kStreams = 64;
+};
+
 struct SharedScatterPolicy {
   static constexpr int kThreads = 512;
   static constexpr int kBlocksPerSm = 2;
@@ -213,15 +228,36 @@ struct SharedScatterPolicy {
 };
 
 struct AtomicScatterPolicy {
-  // Sums by atomics take six more launches than a sort does, and are faster from this many rows on.
-  static constexpr int64_t kMinRows = 1 << 17;
-  // A group's sums and its count then fit two sectors. Wider rows gather well after a sort.
-  static constexpr int kMaxColumns = 7;
-  // With fewer rows in a group, the table is larger than the input and no faster than a sort.
+  static constexpr int kSectorBytes = 32;
+  // Rows of more columns gather well after a sort. Extremes have higher limits, since their cells
+  // are small and are seldom written. Tiny groups, with fewer than kMinRowsPerGroup rows on
+  // average, have lower ones, since their table is larger than the rows. The sums of 2M×8 take 107
+  // µs in groups of 16 and 284 in groups of 2, against 149 and 175 after a sort (H200).
+  static constexpr int64_t kMaxColumns = 8;
+  static constexpr int64_t kMaxExtremeColumns = 16;
   static constexpr int64_t kMinRowsPerGroup = 4;
-  // Copies of the table, up to this many groups in all, keep atomics from queueing on one address.
-  static constexpr int64_t kMaxCopiedGroups = 1 << 16;
-  static constexpr int kMaxCopies = 64;
+  static constexpr int64_t kMaxColumnsInTinyGroups = 4;
+  static constexpr int64_t kMaxExtremeColumnsInTinyGroups = 7;
+  // With so few groups, the atomics of a sort queue on the counts. The sums of 1M×16 in 333 groups
+  // take 92 µs, against 274 after a sort (H200).
+  static constexpr int64_t kFewGroups = 2048;
+  static constexpr int64_t kMaxColumnsInFewGroups = 32;
+  // A pass takes a part of the table that fills at most this share of the L2 cache. Each pass reads
+  // all rows, so it is faster to miss the cache than to take more passes, or to take any for slots
+  // of a whole sector. The sum of 16M×1 in 16M groups takes 725 µs, against 1,052 (H200).
+  static constexpr int64_t kCachePercent = 66;
+  static constexpr int64_t kMaxPasses = 4;
+  // Up to this size a call's time is mostly its launches, and a sort takes more of those.
+  static constexpr int64_t kMaxSmallElements = 1 << 18;
+  // With this many groups for each row, leaders take less time than a slot for each group.
+  static constexpr int64_t kMinGroupsPerLeader = 3;
+  // A small table is copied, up to this many cells in all, while each slot gets enough rows.
+  static constexpr int64_t kMaxCopiedCells = 1 << 18;
+  static constexpr int64_t kMinRowsPerCopy = 32;
+  static constexpr int64_t kMaxCopies = 1024;
+  // The superaccumulators of undecided outputs get as much memory as a sort would take.
+  static constexpr int64_t kExactBytesPerRow = 8;
+  static constexpr int64_t kMinExactOutputs = 64;
 };
 
 struct ModePolicy {
@@ -258,6 +294,9 @@ struct ElementwisePolicy {
   static constexpr int64_t kMinRereads = 4;
   static constexpr int kCacheDivisor = 3;
   static constexpr int kMinAcross = 8;
+  // A whole block takes each dot product of this many columns, unless the dot products outnumber
+  // their columns.
+  static constexpr int64_t kMinWideSpan = 1024;
   // The counts of ties that a block keeps in shared memory: all those of a shared scatter.
   static constexpr int kSharedTieCounts = 4 * SharedScatterPolicy::kThreads;
 };
@@ -275,6 +314,10 @@ struct VoxelPolicy {
   // pays for reading their source up to this many times.
   static constexpr int kInverseCacheDivisor = 2;
   static constexpr int kMaxInversePasses = 8;
+  // A thread of a VoxelAccumulator takes this many values of a column, or more if voxels are so
+  // crowded that atomics would queue.
+  static constexpr int64_t kRowsPerThread = 4;
+  static constexpr int64_t kMaxRowsPerThread = 32;
 };
 
 }  // namespace reduce::cuda

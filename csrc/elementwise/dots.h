@@ -27,6 +27,17 @@ struct Dots {
     return lanes;
   }
 
+  // The products of a lane's columns from `first` on, with zeros past the end of the head.
+  template <class Work>
+  REDUCE_INLINE Pack<Work, kLaneColumns> products_from(const Member& member, int64_t head,
+                                                       int64_t first) const {
+    if (first + kLaneColumns <= span)
+      return products(Tile<Work, kLaneColumns>{member, head * span + first});
+    return Pack<Work, kLaneColumns>::of([&](int i) {
+      return first + i < span ? products(Tile<Work, 1>{member, head * span + first + i})[0] : 0;
+    });
+  }
+
   // The total of one lane's four partial sums. The member must be kept.
   template <class Work>
   REDUCE_INLINE Work lane_total(const Member& member, int64_t head, int lane) const {

@@ -67,15 +67,8 @@ struct DistanceKey {
   template <class T, class Count, class Offset>
   static REDUCE_INLINE DistanceKey of_near_row(Count columns, const Offset& offset) {
     const auto squares = [&](double scale) REDUCE_INLINE_LAMBDA {
-      double sum = 0;
-#ifdef __CUDA_ARCH__
-#pragma unroll 16
-#endif
-      for (int64_t c = 0; c < columns; ++c) {
-        const double scaled = offset(c) * scale;
-        sum += scaled * scaled;
-      }
-      return sum;
+      return sum_of_squares<16>(columns,
+                                [&](int64_t c) REDUCE_INLINE_LAMBDA { return offset(c) * scale; });
     };
     double size = squares(1);
     // The squares of tiny float64 offsets may have underflowed, so they are added again at a scale
@@ -93,12 +86,7 @@ struct DistanceKey {
   static REDUCE_INLINE DistanceKey of_row(Count columns, const Offset& offset, const Far& far) {
     const DistanceKey near = of_near_row<T>(columns, offset);
     if (__builtin_expect(!near.is_nan(), 1)) return near;
-    double squares = 0;
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
-    for (int64_t c = 0; c < columns; ++c) squares += far(c) * far(c);
-    return of_far_squares<T>(squares);
+    return of_far_squares<T>(sum_of_squares<1>(columns, far));
   }
 
   // Given that this is a cloud's largest key, whether of_near_row() may overflow on one of the
@@ -128,6 +116,27 @@ struct DistanceKey {
  private:
   static constexpr uint64_t kFar = uint64_t{1} << 63;
   static constexpr uint64_t kNaN = UINT64_MAX;
+
+  // The squares are added in the order of their columns, which fixes the bits of the sum. `columns`
+  // is their number, or else an object that finds such a sum by itself.
+  REDUCE_CALLS_EITHER_SIDE
+  template <int kUnrolled, class Count, class Value>
+  static REDUCE_INLINE double sum_of_squares(Count columns, const Value& value) {
+    const auto square = [&](int64_t c) REDUCE_INLINE_LAMBDA {
+      const double root = value(c);
+      return root * root;
+    };
+    if constexpr (std::is_convertible_v<Count, int64_t>) {
+      double sum = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll kUnrolled
+#endif
+      for (int64_t c = 0; c < columns; ++c) sum += square(c);
+      return sum;
+    } else {
+      return columns.sum_in_order(square);
+    }
+  }
 
   // `squares` is the sum of the squares of a row's far_offset() values.
   template <class T>

@@ -96,6 +96,10 @@ REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum,
     if (weightless) return Rounded{fill, true};
     if (job.divide_by != DivideBy::kWeight && weight.leading + weight.trailing < 0)
       return Rounded{};
+    // An error of 0 shows that a NaN or an infinity came from the terms, and not from an overflow.
+    if (!is_finite(sum.leading) && sum.error == 0 && job.correction == 0)
+      return Rounded{round_to(sum.leading * (weight.leading + weight.trailing), dtype),
+                     is_finite(weight.leading)};
     return try_round_quotient(sum, weight, dtype);
   });
 }
@@ -118,6 +122,15 @@ REDUCE_OUTLINE void store_state(const Job& job, Target target, SuperaccumulatorV
 // The scratch that store_exact() needs: a superaccumulator for the sum, then one for the divisor.
 inline constexpr int kExactWorkSums = 2;
 inline constexpr int kExactWorkWords = kExactWorkSums * kSuperaccumulatorWords;
+
+// The smallest layout whose superaccumulators hold the sums of the job.
+REDUCE_INLINE LimbLayout limb_layout_of(const Job& job) {
+  constexpr LimbLayout kNarrow = layout_for<float>();
+  constexpr LimbLayout kWide = layout_for<double>();
+  const bool is_narrow = job.has_narrow_terms();
+  return {is_narrow ? +kNarrow.lowest_bit : +kWide.lowest_bit,
+          is_narrow ? +kNarrow.limbs : +kWide.limbs};
+}
 
 // Stores an output from its exact sums by long division, which always decides it.
 //

@@ -111,9 +111,13 @@ struct OuterTerm {
 
   // The row and the column of the matrix that an output stands for.
   static REDUCE_INLINE constexpr std::pair<int, int> pair_of(int64_t output) {
+    // A binary search for the last row that starts at or before the output.
+    static_assert(kMaxColumns == 16);
+    const auto start_of = [](int row) { return row * (row + 1) / 2; };
     int first = 0;
-    while (outputs(first + 1) <= output) ++first;
-    return {first, static_cast<int>(output - outputs(first))};
+    for (int step = 8; step > 0; step /= 2)
+      first += start_of(first + step) <= static_cast<int>(output) ? step : 0;
+    return {first, static_cast<int>(output) - start_of(first)};
   }
 
   // An overload for a constant output, since GCC does not fold the loop above unless it must.

@@ -159,6 +159,9 @@ REDUCE_INLINE void add_to_word(const SumTable& table, int64_t row, int64_t numbe
 struct AddChunk {
   ChunkRows chunk;
   SumTable table;
+  // The rows that have a voxel, sorted by voxel, which is how a GPU takes them.
+  const int64_t* order;
+  int64_t kept;
 
   REDUCE_INLINE int64_t columns() const { return chunk.columns(); }
 
@@ -242,31 +245,33 @@ struct RoundMeans : ChosenVoxels {
 
   REDUCE_INLINE int64_t columns() const { return job.columns; }
 
-  // `work` has room for kExactWorkWords.
-  REDUCE_INLINE void operator()(int64_t item, int64_t begin, int64_t end, int64_t* work) const {
+  // An estimate from the few words in use nearly always decides the mean, so the whole
+  // superaccumulator is seldom built. Returns false if store_exactly() must follow.
+  REDUCE_INLINE bool try_estimate(int64_t item, int64_t output) const {
     constexpr LimbLayout kLayout = layout_for<double>();
     const int64_t row = rows[item];
-    if (!table.has_row(row)) return;
-    for (int64_t output = begin; output < end; ++output) {
-      const int64_t c = first_column + output;
-      const Target target{item, output, *table.count(row)};
-      // An estimate from the few words in use nearly always decides the mean, so the whole
-      // superaccumulator is seldom built. A flag word that is set leaves the mean undecided.
-      Estimate sum;
-      for (int64_t i = list.starts[c]; i < list.starts[c + 1]; ++i) {
-        const auto k = static_cast<int>(list.numbers[i] - c * kSuperaccumulatorWords);
-        int64_t word = table.read(row, list.numbers[i]);
-        if (word == 0) continue;
-        const bool is_limb = k < kLayout.limbs;
-        sum.merge(is_limb ? estimate_of({&word, {kLayout.weight(k), 1}})
-                          : Estimate{0, 0, HUGE_VAL});
-      }
-      if (try_store(job, target, sum)) continue;
-      SuperaccumulatorView{work, kLayout}.clear();
-      for (int64_t i = list.starts[c]; i < list.starts[c + 1]; ++i)
-        work[list.numbers[i] - c * kSuperaccumulatorWords] = table.read(row, list.numbers[i]);
-      store_exact(job, target, work, kLayout);
+    if (!table.has_row(row)) return true;
+    const int64_t c = first_column + output;
+    Estimate sum;
+    for (int64_t i = list.starts[c]; i < list.starts[c + 1]; ++i) {
+      const auto k = static_cast<int>(list.numbers[i] - c * kSuperaccumulatorWords);
+      int64_t word = table.read(row, list.numbers[i]);
+      if (word == 0) continue;
+      // A flag word that is set leaves the mean undecided.
+      const bool is_limb = k < kLayout.limbs;
+      sum.merge(is_limb ? estimate_of({&word, {kLayout.weight(k), 1}}) : Estimate{0, 0, HUGE_VAL});
     }
+    return try_store(job, {item, output, *table.count(row)}, sum);
+  }
+
+  // `work` has room for kExactWorkWords.
+  REDUCE_INLINE void store_exactly(int64_t item, int64_t output, int64_t* work) const {
+    constexpr LimbLayout kLayout = layout_for<double>();
+    const int64_t c = first_column + output;
+    SuperaccumulatorView{work, kLayout}.clear();
+    for (int64_t i = list.starts[c]; i < list.starts[c + 1]; ++i)
+      work[list.numbers[i] - c * kSuperaccumulatorWords] = table.read(rows[item], list.numbers[i]);
+    store_exact(job, {item, output, *table.count(rows[item])}, work, kLayout);
   }
 };
 

@@ -8,6 +8,7 @@ namespace reduce::ops {
 namespace {
 
 constexpr int64_t kMinSharedSortRows = 1 << 19;
+constexpr int64_t kMinSharedSortColumns = 9;
 
 Tensor find_softmax(const Tensor& x, const Lists& lists) {
   const Checks checks("group_softmax", "x", x);
@@ -19,9 +20,10 @@ Tensor find_softmax(const Tensor& x, const Lists& lists) {
   const ScalarType work = working_type(x.scalar_type());
   const Heads heads = grouped.heads();
   // With an index, both reductions can share one sort. For a small input, the sort's kernel
-  // launches cost more than sharing saves.
+  // launches cost more than sharing saves, and rows of a few columns are reduced with no sort.
   std::optional<Grouped> sorted;
-  if (lists.is(GroupLayout::kIndex) && x.size(0) >= kMinSharedSortRows) {
+  if (lists.is(GroupLayout::kIndex) && x.size(0) >= kMinSharedSortRows &&
+      heads.columns() >= kMinSharedSortColumns) {
     const auto [order, offsets] = group(*lists.list, lists.num_groups);
     sorted.emplace(checks, by_ptr(offsets, order), x.sym_sizes());
   }

@@ -151,12 +151,14 @@ Tensor mark_words(const Tensor& points, const Tensor& features, const Tensor& vo
 }
 
 void add_chunk(const Tensor& points, const Tensor& features, const Tensor& voxels,
-               const Tensor& slots, const Tensor& held, int64_t first, const Tensor& places,
-               at::TensorList blocks, const Tensor& applied) {
+               const Tensor& order, const Tensor& slots, const Tensor& held, int64_t first,
+               const Tensor& places, at::TensorList blocks, const Tensor& applied) {
   const Checks checks("_add_chunk", "points", points);
   Call call(points.device());
   const AddChunk step{chunk_of(checks, features, voxels),
-                      sum_table_of(checks, call, places, blocks)};
+                      sum_table_of(checks, call, places, blocks),
+                      words_of(checks, "order", order, 1), order.size(0)};
+  checks.require(step.kept <= voxels.size(0), "order must not be longer than voxels");
   checks.shape("places", places, {step.columns() * kSuperaccumulatorWords});
   apply_addition(checks, entry_of(checks, slots, held, first), points.size(0), step, applied);
 }
@@ -227,7 +229,9 @@ TORCH_LIBRARY_FRAGMENT(reduce, library) {
   define<mark_words>(library,
                      "_mark_words(Tensor points, Tensor features, Tensor voxels) -> Tensor", eager);
   define<add_chunk>(
-      library, ("_add_chunk(Tensor points, Tensor features, Tensor voxels, " + to_table).c_str(),
+      library,
+      ("_add_chunk(Tensor points, Tensor features, Tensor voxels, Tensor order, " + to_table)
+          .c_str(),
       eager);
   define<add_sums>(
       library,

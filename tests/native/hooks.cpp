@@ -78,7 +78,8 @@ std::vector<Code> plan_job(const Arrays& arrays, const Numbers& numbers, const N
       .threads_per_sm = device.at("threads_per_sm"),
       .shared_bytes_per_sm = static_cast<size_t>(device.at("shared_bytes_per_sm")),
       .reserved_bytes_per_block = static_cast<size_t>(device.at("reserved_bytes_per_block")),
-      .multiprocessors_for_clusters = device.at("multiprocessors_for_clusters")};
+      .multiprocessors_for_clusters = device.at("multiprocessors_for_clusters"),
+      .has_meeting = device.at("has_meeting") != 0};
   const cuda::Plan plan =
       cuda::plan_for(call_of(arrays, numbers).job, info,
                      {path_of(forced), static_cast<cuda::Epilogue>(numbers.at("epilogue"))});

@@ -30,7 +30,7 @@ LOADERS = [
     *(None, "general", "weighted", "points", "centered points", "packed"),
     *("gathered", "strided", "strided vec4", *ND_LOADERS),
 ]
-SCOPES = [None, "warp", "block", "cluster", "grid"]
+SCOPES = [None, "warp", "block", "cluster", "grid", "meeting"]
 
 # A path is named by its route, loader and scope, as far as it has them, with slashes between.
 SEGMENTED_PATHS = [
@@ -44,7 +44,7 @@ SEGMENTED_PATHS = [
     for loader in loaders
     for scope in scopes
 ]
-FIXED_POINT_PATHS = [f"fixed point/{loader}" for loader in LOADERS[1:6]]
+FIXED_POINT_PATHS = [f"fixed point/{loader}" for loader in [*LOADERS[1:6], "packed/meeting"]]
 PATHS = [
     *("check lists", "mark rows", "sort", "lone rows"),
     *SEGMENTED_PATHS,
@@ -60,6 +60,7 @@ CARDS = {
         "has_fast_float64": int(name == "H100"),
         "threads_per_sm": {"H100": 2048, "T4": 1024}.get(name, 1536),
         "multiprocessors_for_clusters": count,
+        "has_meeting": 1,
         "multiprocessors": count,
         "shared_bytes_per_sm": kib << 10,
         "reserved_bytes_per_block": reserved,

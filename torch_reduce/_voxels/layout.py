@@ -27,16 +27,16 @@ class Grid:
         torch.ops.reduce.voxelize(no_points[:, :axes], sizes, None, each_axis)
         return Grid(tuple(map(float, sizes)), tuple(map(float, corner.tolist())))
 
-    def cells_of(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The `cells` and `inverse` of `voxelize`.
+    def cells_of(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The `cells`, `inverse` and `order` of `voxelize`.
 
         This calls the operator directly, since the Python function refuses four axes with one size,
         which a loaded state may have.
         """
         origin = self.origin[0] if len(self.origin) == 1 else list(self.origin)
         sizes, corner = grid_arguments(points, list(self.size), origin)
-        cells, inverse, _, _ = torch.ops.reduce.voxelize(points, sizes, None, corner)
-        return cells, inverse
+        cells, inverse, order, _ = torch.ops.reduce.voxelize(points, sizes, None, corner)
+        return cells, inverse, order
 
     def canonical(self) -> "Grid":
         """The shortest way to write this grid, which is equal for all ways to write it.

@@ -21,6 +21,7 @@ class Chunk:
     columns: Columns
     cells: Tensor  # int64 [V, D], all distinct
     inverse: Tensor  # int64 [N]: each point's row of `cells`, or -1
+    order: Tensor  # int64: the row numbers of the points that have a cell, sorted by cell
     points: Tensor  # [N, D]
     features: Tensor  # [N, F], where F may be 0
     marks: Tensor  # bool, for each word's number: whether a kept value touches that word
@@ -28,14 +29,14 @@ class Chunk:
     @staticmethod
     def of(grid: Grid, points: Tensor, features: Tensor | None) -> "Chunk":
         points = points.detach()
-        cells, inverse = grid.cells_of(points)
+        cells, inverse, order = grid.cells_of(points)
         if features is not None:
             check_features(features, points)
         columns = Columns.of(points, features)
         width = columns.count - columns.dimensions
         flat = points[:, :0] if features is None else features.detach().reshape(len(points), width)
         marks = torch.ops.reduce._mark_words(points, flat, inverse)
-        return Chunk(columns, cells, inverse, points, flat, marks)
+        return Chunk(columns, cells, inverse, order, points, flat, marks)
 
 
 @dataclass(frozen=True)

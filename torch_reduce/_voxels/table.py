@@ -86,12 +86,12 @@ class VoxelTable:
     def plus_chunk(self, chunk: Chunk) -> "InPlace[VoxelTable]":
         if len(chunk.points) > _MOST_SUMMANDS:
             return self.plus_sums(_sums_of_long_chunk(chunk))
-        cells, inverse, points, features, marks = self._on_device(
-            chunk.cells, chunk.inverse, chunk.points, chunk.features, chunk.marks
+        cells, inverse, order, points, features, marks = self._on_device(
+            chunk.cells, chunk.inverse, chunk.order, chunk.points, chunk.features, chunk.marks
         )
         table, rows = self._with_room(cells, marks, len(points))
         voxels = torch.ops.reduce.gather(rows, inverse, -1)
-        return self._addition(table, torch.ops.reduce._add_chunk, points, features, voxels)
+        return self._addition(table, torch.ops.reduce._add_chunk, points, features, voxels, order)
 
     def plus_sums(self, other: VoxelSums) -> "InPlace[VoxelTable]":
         cells, counts, words, sums = self._on_device(
@@ -161,7 +161,8 @@ def _sums_of_long_chunk(chunk: Chunk) -> VoxelSums:
     table = VoxelTable.empty(chunk.columns, chunk.cells.device)
     arrays = (chunk.inverse, chunk.points, chunk.features)
     for inverse, points, features in zip(*(a.split(_MOST_SUMMANDS) for a in arrays), strict=True):
-        piece = replace(chunk, inverse=inverse, points=points, features=features)
+        order = inverse.argsort()
+        piece = replace(chunk, inverse=inverse, order=order, points=points, features=features)
         table = table.plus_chunk(piece).written()
     return table.sums()
 

@@ -51,36 +51,41 @@ inline __device__ __noinline__ Rounded try_round_rare_mean(CompensatedSum<double
   return try_round_mean(estimate_of(sum), count, dtype);
 }
 
-// Rounds to float64 the mean of a sum whose upper bound is `near`, and whose width is that of
-// `errors`.
+// Rounds the mean of a sum whose upper bound is `near`, and whose width is that of `errors`. The
+// sum must be moderate.
 //
 // The exact mean is rough + rest / count, for some rest between `low` and `high`. The test rounds
 // that expression for both bounds. Why divide_closely() is precise enough, in ulps of `rough`:
 //
 // 1. `remainder` and `near.low` are each at most about 2 * count ulps, so high / count is under 4.
-// 2. Within 8 ulps, each midpoint between float64 numbers lies a whole number of quarter ulps from
-//    `rough`. (Quarters occur in the binade below.) is_moderate() keeps such offsets from
-//    underflow.
-// 3. Such an offset has at most 6 bits. So, by the proof at SmallCount, divide_closely() is below,
-//    on or above it just as the exact quotient is, and adding `rough` rounds both alike.
-// 4. If low / count is beyond 8 ulps, it gives another result than `high`, and nothing is decided.
-REDUCE_DEVICE Rounded try_round_moderate_mean(Pair near, Interval<double> errors,
-                                              SmallCount count) {
+//    The test gives up unless high - low is under 2^-40 of the sum, so low / count is under 2^14.
+// 2. That near to `rough`, each midpoint of any result type lies a whole number of quarter ulps
+//    from `rough`. (Quarters occur in the binade below.) In a moderate sum, no such offset
+//    underflows.
+// 3. Such an offset has at most 16 bits. So, by the proof at SmallCount, divide_closely() is below,
+//    on or above it just as the exact quotient is, and round_sum() rounds both alike.
+// 4. `rough` itself may be a midpoint of a narrow type. A quotient that underflows to zero would
+//    land on it, so the test also gives up on a rest that is tiny but not zero.
+REDUCE_DEVICE Rounded try_round_moderate_mean(Pair near, Interval<double> errors, SmallCount count,
+                                              DType dtype) {
   const auto [rough, remainder] = count.divide_roughly(near.high);
   const double high = add_up(remainder, near.low);
   const double low = add_down(add_down(remainder, near.low), add_down(errors.low, -errors.high));
-  const double mean = rough + count.divide_closely(high);
-  return {round_to(mean, DType::kFloat64),
-          low == high || mean == rough + count.divide_closely(low)};
+  const auto survives = [&](double rest) {
+    return dtype == DType::kFloat64 || rest == 0 || fabs(rest) >= 0x1p-960;
+  };
+  const uint64_t bits = round_sum(rough, count.divide_closely(high), dtype);
+  if (low == high) return {bits, survives(high)};
+  return {bits, survives(high) && survives(low) && high - low < fabs(near.high) * 0x1p-40 &&
+                    bits == round_sum(rough, count.divide_closely(low), dtype)};
 }
 
 REDUCE_DEVICE Rounded try_round(const CompensatedSum<double>& sum, SmallCount count, DType dtype) {
   if (!is_finite(sum.inward)) return {round_to(sum.inward, dtype), true};
   const Pair near = two_sum(sum.leading, sum.errors.high);
   if (near.high == 0) return {0, sum.errors.low == sum.errors.high};
-  if (dtype != DType::kFloat64 || !is_moderate(near.high))
-    return try_round_rare_mean(sum, count.value(), dtype);
-  return try_round_moderate_mean(near, sum.errors, count);
+  if (!is_moderate(near.high)) return try_round_rare_mean(sum, count.value(), dtype);
+  return try_round_moderate_mean(near, sum.errors, count, dtype);
 }
 
 // An overflow decides nothing, as only an intermediate sum may have overflowed.
@@ -112,33 +117,23 @@ REDUCE_DEVICE Rounded try_round(const TwoWordSum& sum, SmallCount count, DType d
 
 // Each try_store() stores the results that it decides, and returns whether it decided them all.
 
-// For a job that wants a narrow mean and a precise one. The exact mean lies between the two
-// neighbours of the float64 mean. If both round to the same narrow number, that is the narrow mean,
-// with no second division.
-REDUCE_DEVICE bool try_store_both_means(const Job& job, Target target, Estimate sum) {
+// For a job with a SmallCount as its divisor, whatever its formula and its results.
+REDUCE_DEVICE bool try_store_moderate_mean(const Job& job, Target target, Estimate sum,
+                                           SmallCount divisor) {
   const Interval<double> errors{add_down(sum.trailing, -2 * sum.error),
                                 add_up(sum.trailing, 2 * sum.error)};
   const Pair near = two_sum(sum.leading, errors.high);
-  if (!is_moderate(near.high) || !is_finite(errors.high - errors.low)) return false;
-  const Rounded mean =
-      try_round_moderate_mean(near, errors, SmallCount(static_cast<int>(target.count)));
-  const auto rounded = [&](uint64_t bits) {
-    return round_to(std::bit_cast<double>(bits), job.result_dtype);
-  };
-  if (!mean.decided || rounded(mean.bits - 1) != rounded(mean.bits + 1)) return false;
-  const int64_t place = target.group * job.columns + target.output;
-  store_as(job.result_dtype, job.result, place, rounded(mean.bits));
-  store_as(DType::kFloat64, job.precise_result, place,
-           job.precise_bits(std::bit_cast<double>(mean.bits)));
-  return true;
+  return is_moderate(near.high) &&
+         try_store_rounded(job, target, [&](DType dtype, uint64_t /*fill*/) {
+           return try_round_moderate_mean(near, errors, divisor, dtype);
+         });
 }
 
 __device__ REDUCE_LARGE bool try_store_estimate(const Job& job, Target target, Estimate sum) {
-  const bool is_precise_mean =
-      job.precise_result != nullptr && job.result_dtype != DType::kFloat64 &&
-      job.term == TermKind::kValue && job.divide_by == DivideBy::kCount && job.correction == 0 &&
-      target.count > 0 && target.count < SmallCount::kLimit;
-  return (is_precise_mean && try_store_both_means(job, target, sum)) || try_store(job, target, sum);
+  const int64_t divisor = job.divide_by <= DivideBy::kCount ? job.divisor_for(target.count) : 0;
+  return (divisor > 0 && divisor < SmallCount::kLimit &&
+          try_store_moderate_mean(job, target, sum, SmallCount(static_cast<int>(divisor)))) ||
+         try_store(job, target, sum);
 }
 
 // Whether an output is one result in its own column, and a SmallCount can divide it.
@@ -186,8 +181,7 @@ REDUCE_DEVICE bool try_store(const Job& job, Target target, const TwoWordSum& su
 }
 
 REDUCE_DEVICE bool try_store(const Job& job, Target target, const CompensatedSum<double>& sum) {
-  if (is_simple(job, target) && job.result_dtype == DType::kFloat64)
-    return try_store_simple(job, target, sum);
+  if (is_simple(job, target)) return try_store_simple(job, target, sum);
   return try_store_estimate(job, target, estimate_of(sum));
 }
 

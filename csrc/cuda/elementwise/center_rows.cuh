@@ -20,7 +20,7 @@ class CloudRows {
         // The kernel that finds the mean reports a bad length.
         length_(static_cast<int>(max<int64_t>(
             min(checked_rows(job, group, /*reports=*/false).end, rows.end) - rows.begin, 0))),
-        lane_(thread_in_block() & (lanes - 1)),
+        lane_(static_cast<int>(thread_in_grid()) & (lanes - 1)),
         lanes_(lanes),
         values_(start_in<T>(job.values, group) + rows.begin * job.values.row_stride),
         means_(means_of<T>(job, group)) {}
@@ -35,7 +35,20 @@ class CloudRows {
     }
   }
 
-  REDUCE_DEVICE void write(DistanceKey farthest) const {
+  // `columns` is as in DistanceKey::of_row().
+  template <class Count>
+  REDUCE_DEVICE DistanceKey distance_of(int row, Count columns) const {
+    return DistanceKey::of_row<T>(
+        columns, [&](int64_t c) { return centered(at(row, c), means_[c]); },
+        [&](int64_t c) { return far_offset(at(row, c), means_[c]); });
+  }
+
+  REDUCE_DEVICE bool keeps(int row) const {
+    return row < length_ && (!job_.mask || job_.mask_at(group_, first_ + row));
+  }
+
+  // If given, `distances` holds the key of every kept row of the job.
+  REDUCE_DEVICE void write(DistanceKey farthest, const DistanceKey* distances = nullptr) const {
     const T radius = farthest.radius<T>();
     if (first_ == 0 && lane_ == 0) centering_.store_radius(group_, radius, farthest);
     T* points = static_cast<T*>(centering_.points) + (group_ * job_.rows + first_) * job_.columns;
@@ -50,17 +63,17 @@ class CloudRows {
     }
     if (centering_.farthest == nullptr) return;
     uint8_t* marks = centering_.farthest + group_ * job_.rows + first_;
-    for (int row = lane_; row < rows_; row += lanes_) marks[row] = 0;
+    for (int row = lane_; row < rows_; row += lanes_) {
+      marks[row] = distances != nullptr && keeps(row) &&
+                   distances[group_ * job_.rows + first_ + row].bits == farthest.bits;
+    }
+    if (distances != nullptr) return;
     for_each_distance(farthest.may_have_overflowed<T>(), [&](int row, DistanceKey distance) {
       if (distance.bits == farthest.bits) marks[row] = 1;
     });
   }
 
  private:
-  REDUCE_DEVICE bool keeps(int row) const {
-    return row < length_ && (!job_.mask || job_.mask_at(group_, first_ + row));
-  }
-
   REDUCE_DEVICE T at(int row, int64_t column) const {
     return values_[row * job_.values.row_stride + column * job_.values.column_stride];
   }
@@ -71,9 +84,7 @@ class CloudRows {
   REDUCE_DEVICE void for_each_distance(bool may_overflow, const Visit& visit) const {
     if (job_.columns != 3 || length_ == 0 || may_overflow) {
       for (int row = lane_; row < length_; row += lanes_) {
-        const auto offset = [&](int64_t c) { return centered(at(row, c), means_[c]); };
-        const auto far = [&](int64_t c) { return far_offset(at(row, c), means_[c]); };
-        if (keeps(row)) visit(row, DistanceKey::of_row<T>(job_.columns, offset, far));
+        if (keeps(row)) visit(row, distance_of(row, job_.columns));
       }
       return;
     }

@@ -32,6 +32,40 @@ __global__ void __maxnreg__(kRegistersFor1024)
   });
 }
 
+// A block takes one head of one member. The order of additions leaves room for only one warp to
+// add, with a lane for each partial sum. The other warps meanwhile compute the next products.
+template <class Work>
+__global__ void __launch_bounds__(kMaxThreads)
+    add_wide_products(const __grid_constant__ MemberTiles tiles,
+                      const __grid_constant__ Dots dots) {
+  static_assert(Dots::kMaxLanes * Dots::kLaneColumns == kWarp);
+  using Products = Pack<Work, Dots::kLaneColumns>;
+  constexpr int kStep = (kMaxThreads - kWarp) * Dots::kLaneColumns;
+  __shared__ Products staged[kMaxThreads - kWarp];
+  tiles.find_groups();
+  if (tiles.rows_in_chunk() == 0) return;
+  const Member member = tiles.members.at(tiles.first_number(), tiles.group_of(0));
+  const int64_t head = tiles.first_tile();
+  const int loader = thread_in_block() - kWarp;
+  Work total = 0;
+#pragma unroll 1
+  for (int64_t first = 0; member.is_kept() && first < dots.span; first += kStep) {
+    Products products{};
+    if (loader >= 0)
+      products = dots.products_from<Work>(member, head, first + loader * Dots::kLaneColumns);
+    __syncthreads();
+    if (loader >= 0) staged[loader] = products;
+    __syncthreads();
+    if (loader >= 0) continue;
+#pragma unroll 31
+    for (int k = 0; k < kStep; k += kWarp)
+      total += reinterpret_cast<const Work*>(staged)[k + thread_in_block()];
+  }
+  if (loader >= 0) return;
+  for (int apart = 1; apart < kWarp; apart *= 2) total += __shfl_xor_sync(kWholeWarp, total, apart);
+  if (threadIdx.x == 0) dots.result.store(member.number, head, Pack<Work, 1>{total});
+}
+
 // Results are fresh tensors, so if a row is a whole number of vec4s, each vec4 is aligned.
 template <class Op>
 void run_elementwise(Context& context, const Members& members, const Op& op) {
@@ -69,8 +103,16 @@ void CudaBackend::elementwise(const Members& members, const ElementwiseOp& op) {
 }
 
 void CudaBackend::dots(const Members& members, const Dots& dots) {
+  const int64_t heads = dots.result.columns;
+  if (dots.span >= max(ElementwisePolicy::kMinWideSpan, members.size() * heads) && heads > 0) {
+    const auto tiles = MemberTiles::one_for_each_block(members, heads);
+    LaunchShape shape = tiles.shape();
+    shape.threads = kMaxThreads;
+    return launch(context_, dots.in_float64 ? add_wide_products<double> : add_wide_products<float>,
+                  shape, tiles, dots);
+  }
   const int lanes = dots.lanes();
-  const auto tiles = MemberTiles::of(context_, members, dots.result.columns * lanes, lanes);
+  const auto tiles = MemberTiles::of(context_, members, heads * lanes, lanes);
   launch(context_, dots.in_float64 ? add_products<double> : add_products<float>, tiles.shape(),
          tiles, dots, bit_width(lanes) - 1);
 }

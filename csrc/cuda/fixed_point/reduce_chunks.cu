@@ -3,6 +3,7 @@
 #include "cuda/accumulate/fixed_point.cuh"
 #include "cuda/accumulate/fixed_point_products.cuh"
 #include "cuda/accumulate/totals.cuh"
+#include "cuda/fixed_point/meeting.cuh"
 #include "cuda/load/block_loaders.cuh"
 
 namespace reduce::cuda {
@@ -186,12 +187,17 @@ struct SharedSink {
 };
 
 template <class BlockLoader, Combine kHow>
+constexpr bool kMayMeet = kHow == Combine::kExactSum &&
+                          std::is_same_v<BlockLoader, PackedLoader<typename BlockLoader::Element>>;
+
+template <class BlockLoader, Combine kHow>
 __global__ void __launch_bounds__(FixedPointPolicy::kThreads, FixedPointPolicy::kBlocksPerSm)
     reduce_chunks(
         const __grid_constant__ Job job, const __grid_constant__ Chunking chunking,
         const __grid_constant__ BlockTiling tiling,
         const __grid_constant__ SharedAccumulators<kHow, typename BlockLoader::Term> shared,
         const __grid_constant__ Partials partials) {
+  using Term = typename BlockLoader::Term;
   let_successor_start();
 
   const auto block_tiles = static_cast<unsigned>(tiling.block_tiles);
@@ -221,8 +227,16 @@ __global__ void __launch_bounds__(FixedPointPolicy::kThreads, FixedPointPolicy::
     const int64_t first = block_tile * shared.sums;
     shared.publish(static_cast<int>(min<int64_t>(shared.sums, partials.sums - first)),
                    [&](int sum, int word, int64_t total) {
+                     if constexpr (kMayMeet<BlockLoader, kHow>) {
+                       if (partials.meeting >= 0)
+                         return Meeting<Term>(partials.meeting)
+                             .add(piece.group * job.columns + first + sum, word, total);
+                     }
                      partials.at(piece.partial, first + sum)[word] = total;
                    });
+  }
+  if constexpr (kMayMeet<BlockLoader, kHow>) {
+    if (partials.meeting >= 0) Meeting<Term>(partials.meeting).leave(job);
   }
   // Nothing here needs the short groups' kernel. This is rule 3 of device/dependent_launch.cuh.
   wait_for_predecessor();
@@ -257,40 +271,47 @@ Chunking chunking_of(const Context& context, const Job& job, const BlockTiling& 
 }
 
 template <class BlockLoader, Combine kHow>
-void launch_chunks(Context& context, const Job& job, OnlyIf only_if,
+void launch_chunks(Context& context, const Job& job, Path path, OnlyIf only_if,
                    const std::function<void()>& launch_short) {
   using Accumulators = SharedAccumulators<kHow, typename BlockLoader::Term>;
   const BlockTiling tiling = BlockLoader::tiling(job);
   Chunking chunking = chunking_of(context, job, tiling, only_if);
   if (job.is_ragged()) chunking.probes.found = context.scratch<Probe>(chunking.probes.count);
   const int64_t lists = job.row_lists();
-  const Partials partials = Accumulators::partials(
-      context, job, lists * chunking.partials_per_group() + chunking.probes.count);
+  const bool meets = path.scope == Scope::kMeeting;
+  const Partials partials =
+      meets ? Partials{.sums = job.sums(), .meeting = *context.meeting()}
+            : Accumulators::partials(context, job,
+                                     lists * chunking.partials_per_group() + chunking.probes.count);
   const auto shared = Accumulators::fitting(1, tiling.sums.value, FixedPointPolicy::kSharedBytes);
-  const LaunchShape shape{.blocks = lists * tiling.block_tiles,
-                          .threads = FixedPointPolicy::kThreads,
-                          .shared_bytes = shared.bytes(),
-                          .is_dependent = job.is_ragged(),
-                          .blocks_y = chunking.blocks_per_chunk,
-                          .blocks_z = chunking.chunks};
+  const LaunchShape shape{
+      .blocks = lists * tiling.block_tiles,
+      .threads = FixedPointPolicy::kThreads,
+      .shared_bytes = max<size_t>(shared.bytes(), meets ? words_to_meet(job) * sizeof(int64_t) : 0),
+      .is_dependent = job.is_ragged(),
+      .blocks_y = chunking.blocks_per_chunk,
+      .blocks_z = chunking.chunks};
   launch_short();
   launch(context, reduce_chunks<BlockLoader, kHow>, shape, job, chunking, tiling, shared, partials);
-  merge_partials(context, job, chunking, partials);
+  if (!meets) merge_partials(context, job, chunking, partials);
 }
 
 }  // namespace
 
-void reduce_in_fixed_point(Context& context, const Job& job, LoaderKind kind, OnlyIf only_if,
+void reduce_in_fixed_point(Context& context, const Job& job, Path path, OnlyIf only_if,
                            const std::function<void()>& launch_short) {
+  const LoaderKind kind = path.loader;
   const auto run_tiled = [&]<class Loader>(std::type_identity<Loader> /*loader*/, auto how) {
-    launch_chunks<TiledLoader<Loader>, decltype(how)::value>(context, job, only_if, launch_short);
+    launch_chunks<TiledLoader<Loader>, decltype(how)::value>(context, job, path, only_if,
+                                                             launch_short);
   };
   if (kind == LoaderKind::kGeneral) return with_general_loader<4>(job, run_tiled);
   if (kind == LoaderKind::kPacked || kind == LoaderKind::kPoints) {
     return with_float_job(job, [&]<class T>(T /*zero*/, auto how) {
       if (kind == LoaderKind::kPoints)
         return run_tiled(std::type_identity<ValueLoader<T, kPointColumns>>{}, how);
-      launch_chunks<PackedLoader<T>, decltype(how)::value>(context, job, only_if, launch_short);
+      launch_chunks<PackedLoader<T>, decltype(how)::value>(context, job, path, only_if,
+                                                           launch_short);
     });
   }
   with_narrow_type(job.values.dtype, [&]<class T>(T /*zero*/) {

@@ -54,6 +54,13 @@ struct MemberTiles {
             per_row};
   }
 
+  // Each block has one tile of one member. Such a block may have any number of warps from two on.
+  static MemberTiles one_for_each_block(const Members& members, int64_t per_row) {
+    return {
+        members, FastDivisor<int64_t>(max<int64_t>(members.size(), 1)), FastDivisor<int>(1), 1, 1,
+        per_row};
+  }
+
   // An index reads the groups' rows at random. If those rows overflow the L2 cache, this narrows
   // the panels until one panel of all groups fits.
   static MemberTiles cached(const Context& context, const Members& members, int64_t per_row,

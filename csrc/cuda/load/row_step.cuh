@@ -9,7 +9,8 @@ namespace reduce::cuda {
 struct ReadOnce {
   template <class Value>
   REDUCE_DEVICE Value operator()(const Value* value) const {
-    return std::bit_cast<Value>(__ldcs(reinterpret_cast<const StoredBitsOf<Value>*>(value)));
+    using Bits = std::conditional_t<sizeof(Value) == 1, uint8_t, StoredBitsOf<Value>>;
+    return std::bit_cast<Value>(__ldcs(reinterpret_cast<const Bits*>(value)));
   }
 };
 

@@ -5,13 +5,16 @@
 
 namespace reduce::cuda {
 
-// Loads `kCount` columns of one group of an operand, of any element type.
-template <int kCount>
+// Loads `kCount` columns of one group of an operand, of any element type. With kReadsOnce, loads
+// that go through no gather are streaming ones. `left_out` is as in RowStep::gather().
+template <int kCount, bool kReadsOnce = false>
 class Columns {
  public:
   template <class Number>
-  REDUCE_DEVICE Columns(const Operand& operand, int64_t group, const Number (&column)[kCount])
+  REDUCE_DEVICE Columns(const Operand& operand, int64_t group, const Number (&column)[kCount],
+                        unsigned left_out = 0)
       : operand_(operand),
+        left_out_(left_out),
         start_(static_cast<const char*>(operand.data) +
                (operand.start_of(group) + column[0] * operand.column_stride) *
                    size_of(operand.dtype)) {
@@ -57,16 +60,21 @@ class Columns {
   template <class T, int kRows, class Take>
   REDUCE_DEVICE void read(const RowStep<kRows>& step, const Take& take) const {
     T raw[kRows * kCount] = {};
-    step.gather(operand_, reinterpret_cast<const T*>(start_), [&](int i, const T* first) {
+    const auto load = [&](int i, const T* first) {
 #pragma unroll
-      for (int k = 0; k < kCount; ++k) raw[i * kCount + k] = first[apart_[k]];
-    });
+      for (int k = 0; k < kCount; ++k) {
+        const T* value = first + apart_[k];
+        raw[i * kCount + k] = kReadsOnce && !operand_.gather ? ReadOnce{}(value) : *value;
+      }
+    };
+    step.gather(operand_, reinterpret_cast<const T*>(start_), load, left_out_);
 #pragma unroll
     for (int i = 0; i < kRows * kCount; ++i) take(i / kCount, i % kCount, raw[i]);
   }
 
  private:
   const Operand& operand_;
+  unsigned left_out_;
   const char* start_;
   int64_t apart_[kCount];
 };
@@ -133,7 +141,7 @@ class TermLoader {
   REDUCE_DEVICE void weigh(const Step& step, Loaded<Term, kRows, kSums>& loaded) const {
     double weight[kRows];
     weights_.read_doubles(step, [&](int i, int /*k*/, double value) { weight[i] = value; });
-    if (kMayScale && scale_.exponent() != 0) {
+    if (kMayScale && scale_.exponent() != 0 && job_.weights.dtype == DType::kFloat64) {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         loaded.term[i][0] = scale_.product(weight[i], loaded.term[i][0]);
@@ -141,8 +149,11 @@ class TermLoader {
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < kRows; ++i)
+      for (int i = 0; i < kRows; ++i) {
+        // Weights of the other types span so few binades that scaling them is exact.
+        if (kMayScale) weight[i] *= power_of_two(scale_.exponent());
         loaded.term[i][0] = weighted(job_, loaded.term[i][0], weight[i], formula_.column[0]);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kRows * (kSums - 1); ++i) loaded.term[i][kSums - 1] = weight[i];

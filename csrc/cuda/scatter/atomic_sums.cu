@@ -1,143 +1,376 @@
-// The atomic scatter route for sums: a few narrow columns in many groups, by integer atomics. Each
-// value becomes a fixed-point number of two digits, each in an int64, scaled to the largest
-// magnitude in its column. A flag is raised if any value has bits below the low digit or is not
-// finite, or if a sum fails the rounding test. The caller then sorts the rows instead.
+// The atomic scatter route for exact sums, whatever the type, the range and the weights of the
+// terms. Each cell is a compensated float64 sum, to which rows add with atomics.
+//
+// 1. An atomic addition returns the sum before it. So the thread knows both operands, and finds the
+//    addition's exact rounding error with two_sum().
+// 2. The thread adds that error to the cell's `trailing` sum in the same way, and so learns the
+//    exact error of that addition too. Whatever the order of the atomics, the exact sum of the
+//    terms is therefore leading + trailing + all those second errors.
+// 3. The cell keeps a bound on the largest second error. No cell takes more terms than the job has
+//    rows, so the bound times the rows bounds the sum of the second errors.
+//
+// The order of the atomics changes the words of a cell, but not the sum that they enclose. So it
+// changes no result that passes the rounding test. Outputs that fail the test are listed, and a
+// last kernel adds only their terms again, into superaccumulators.
+//
+// The fields are the sums of the columns. They are followed by the total weight of each head if the
+// job divides by weights, or else by the count of rows if the job needs that.
 #include "cuda/accumulate/rounding_test.cuh"
-#include "cuda/load/row_step.cuh"
+#include "cuda/device/phases.cuh"
+#include "cuda/scatter/atomic_table.cuh"
 
 namespace reduce::cuda {
 namespace {
 
-struct Table {
-  // The shape is [2 digits, copies, groups, fields]. The field after the columns counts rows. Few
-  // values have a low digit, so the low digits lie apart, where they stay out of the cache.
-  unsigned long long* words;
-  int64_t digit_stride;
-  int copies;  // a power of two
-  int fields_log2;
-  int digit_bits;       // so few that one digit from every row adds up in an int64
-  const float* ranges;  // each column's minimum, then each one's maximum
-  int* failed;
+// What the copies of a cell add up to.
+struct CellSum {
+  CompensatedSum<double> sum;
+  int has_overflowed = 0;
 
-  REDUCE_DEVICE int field_of(int64_t thread) const {
-    return static_cast<int>(thread) & ((1 << fields_log2) - 1);
-  }
-
-  // The high digit counts units of 2^unit_of(job, column).
-  REDUCE_DEVICE int unit_of(const Job& job, int column) const {
-    const float largest = fmaxf(fabsf(ranges[column]), fabsf(ranges[job.columns + column]));
-    return decompose(largest).exponent + FLT_MANT_DIG - digit_bits;
-  }
-
-  REDUCE_DEVICE unsigned long long* at(const Job& job, int64_t copy, int64_t group) const {
-    return words + ((copy * job.groups + group) << fields_log2);
+  REDUCE_DEVICE void merge(const CellSum& other) {
+    sum.merge(other.sum);
+    has_overflowed |= other.has_overflowed;
   }
 };
 
-// size * 2^shift, as a whole number and the bits of `size` that fall below it.
-struct Cut {
-  uint64_t whole;
-  unsigned rest;
+// Each part of the cells is an array of its own. Most additions of narrow terms are exact, and the
+// cache then holds only the leading sums.
+struct SumCells {
+  // The high word of infinity, which is the bound of a cell whose sum has overflowed.
+  static constexpr int kOverflow = 0x7ff00000;
+
+  double* leading;
+  double* trailing;
+  // A bound is the high word of a float64 whose low word is zero. For an undecided output, the
+  // rounding kernel replaces the bound of each copy by ~n, where n is its place in the list.
+  int* bounds;
+
+  // The atomics of all terms are issued before the thread waits for any of them.
+  template <int kCount>
+  REDUCE_DEVICE void add(const int (&cell)[kCount], double (&term)[kCount]) const {
+#pragma unroll
+    for (double* sums : {leading, trailing}) {
+      double before[kCount] = {};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (term[i] != 0) before[i] = atomicAdd(sums + cell[i], term[i]);
+      }
+      double error[kCount];
+      bool are_exact = true;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        error[i] = two_sum(before[i], term[i]).low;
+        are_exact &= error[i] == 0;
+      }
+      if (are_exact) return;
+      // An addition whose error is not finite has overflowed, unless an operand was not finite. So
+      // a leading sum that is not finite, in a cell that has not overflowed, is the right result.
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (!is_finite(error[i]) && is_finite(before[i]) && is_finite(term[i]))
+          atomicMax(bounds + cell[i], kOverflow);
+        term[i] = is_finite(error[i]) ? error[i] : 0;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (term[i] != 0) atomicMax(bounds + cell[i], __double2hiint(fabs(term[i])) + 1);
+    }
+  }
+
+  REDUCE_DEVICE void prefetch_cell(int cell) const {
+    prefetch(leading + cell);
+    prefetch(trailing + cell);
+    prefetch(bounds + cell);
+  }
+
+  REDUCE_DEVICE CellSum read(int cell, double rows) const {
+    const double sum = leading[cell];
+    const double errors = trailing[cell];
+    const int bound = bounds[cell];
+    const double margin = __dmul_ru(__hiloint2double(bound, 0), rows);
+    return {{{sum, {add_down(errors, -margin), add_up(errors, margin)}}, sum}, bound >= kOverflow};
+  }
 };
 
-// `size` is under 2^24, and the whole number fits.
-REDUCE_DEVICE Cut cut(unsigned size, int shift) {
-  const int dropped = min(max(-shift, 0), FLT_MANT_DIG);
-  return {uint64_t{size >> dropped} << max(shift, 0), size & ((1U << dropped) - 1)};
+// The outputs that fail the rounding test, and the superaccumulators that take them in rounds.
+struct Undecided {
+  struct Counters {
+    TicketCounter tickets;
+    int outputs;
+  };
+
+  Counters* counters;
+  int* list;  // each output's number among the job's results
+  int64_t* work;
+  int per_round;
+};
+
+// Without a count, an empty group gets a sum of +0. That serves only if +0 is the fill.
+REDUCE_INLINE bool needs_count(const Job& job) {
+  return !job.divides_by_weight() &&
+         (job.divide_by == DivideBy::kCount || job.fill != 0 || job.precise_result != nullptr);
 }
 
-// The threads of a row add to neighbouring words, which reach the L2 cache as one request.
-template <class T>
-__global__ void add_digits(const __grid_constant__ Job job, Table table) {
-  constexpr int kRows = kScatteredPerThread;
-  const int field = table.field_of(thread_in_block());
-  if (field > job.columns) return;
-  const bool counts = field == job.columns;
-  const int column = counts ? 0 : field;
-  if (!is_finite(table.ranges[column]) || !is_finite(table.ranges[job.columns + column])) {
-    *table.failed = 1;
+// What a row adds to the sum of its column, and to the total weight of the column's head.
+struct WeightedTerm {
+  double term;
+  double weight;
+};
+
+__device__ __noinline__ WeightedTerm scaled_term(const Job& job, int64_t group, int64_t column,
+                                                 double value, double weight) {
+  const WeightScale scale = job.weight_summary.scale(group, job.weights.head_of(column));
+  return {scale.product(weight, value), scale.scaled(weight)};
+}
+
+REDUCE_DEVICE WeightedTerm weighted_term(const Job& job, int64_t group, int64_t column,
+                                         double value, double weight) {
+  if (job.weight_summary) return scaled_term(job, group, column, value, weight);
+  return {weighted(job, value, weight, column), weight};
+}
+
+template <bool kIsWeighted>
+__global__ void __maxnreg__(kIsWeighted ? kRegistersFor1280 : kRegistersFor1536)
+    scatter_terms(const __grid_constant__ Job job, const __grid_constant__ AtomicTable table,
+                  SumCells sums) {
+  constexpr int kRows = ThreadCells::kRows;
+  let_successor_start();
+  const ThreadCells cells = table.cells_of(job, thread_in_grid(), static_cast<int>(blockIdx.y));
+  // The thread of a total weight reads the first column of its head.
+  const auto columns = static_cast<int>(job.columns);
+  const bool is_divisor = cells.field >= columns;
+  const int column =
+      min(is_divisor ? (cells.field - columns) * static_cast<int>(job.weights.span) : cells.field,
+          columns - 1);
+  double term[kRows];
+  cells.column_of(job.values, column).read_doubles(cells.step, [&](int i, int /*k*/, double value) {
+    term[i] = value;
+  });
+  if (kIsWeighted) {
+    double weight[kRows];
+    cells.column_of(job.weights, job.weights.head_of(column))
+        .read_doubles(cells.step, [&](int i, int /*k*/, double value) { weight[i] = value; });
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      if (cells.cell[i] < 0) continue;
+      const WeightedTerm both = weighted_term(job, cells.group[i], column, term[i], weight[i]);
+      term[i] = is_divisor ? both.weight : both.term;
+    }
+  }
+  const bool counts = is_divisor && !job.divides_by_weight();
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) term[i] = cells.cell[i] < 0 ? 0 : counts ? 1 : term[i];
+  const auto combine = [](double first, double second) {
+    const Pair sum = two_sum(first, second);
+    return is_finite(sum.low) ? sum : Pair{first, second};
+  };
+  table.combine_crowded(cells, term, combine, [&](int cell, double total) {
+    double one_term[] = {total};
+    sums.add({cell}, one_term);
+  });
+  sums.add(cells.cell, term);
+}
+
+// A count is a whole number under 2^31, so its leading sums are exact.
+struct Count {
+  double rows;
+
+  REDUCE_DEVICE void merge(Count other) { rows += other.rows; }
+};
+
+// Returns whether the output is decided. The whole warp calls this.
+REDUCE_DEVICE bool try_store_cells(const Job& job, const AtomicTable& table, const SumCells& sums,
+                                   TableOutput output) {
+  const auto columns = static_cast<int>(job.columns);
+  const auto read = [&](int cell) { return sums.read(cell, static_cast<int>(job.rows)); };
+  const auto read_count = [&](int cell) { return Count{sums.leading[cell]}; };
+  const double count = needs_count(job) ? table.total_of(output, columns, read_count).rows : 1;
+  const CellSum total = table.total_of(output, output.column, read);
+  const Target target{output.group, output.column, static_cast<int>(count)};
+  if (job.divides_by_weight()) {
+    const CellSum weight = table.total_of(
+        output, columns + static_cast<int>(job.weights.head_of(output.column)), read);
+    return !output.stores ||
+           ((total.has_overflowed | weight.has_overflowed) == 0 &&
+            try_store_rare_ratio(job, target, estimate_of(total.sum), estimate_of(weight.sum)));
+  }
+  if (!output.stores || total.has_overflowed != 0) return !output.stores;
+  if (!is_simple(job, target) || job.divisor_for(target.count) > 1)
+    return try_store(job, target, total.sum);
+  // Most sums of narrow terms are one float64, which needs no test.
+  const auto [low, high] = total.sum.errors;
+  const Rounded rounded = low == 0 && high == 0
+                              ? Rounded{round_to(total.sum.leading, job.result_dtype), true}
+                              : try_round(total.sum, job.result_dtype);
+  store_or_fill(job, job.result, target, rounded.bits);
+  return rounded.decided;
+}
+
+__global__ void __maxnreg__(kRegistersFor1280)
+    round_sums(const __grid_constant__ Job job, const __grid_constant__ AtomicTable table,
+               SumCells sums, Undecided undecided) {
+  let_successor_start();
+  wait_for_predecessor();
+  const auto look_ahead = [&](int cell) { sums.prefetch_cell(cell); };
+  table.for_each_output(job, look_ahead, [&](TableOutput output) {
+    if (try_store_cells(job, table, sums, output)) return;
+    const int place = atomicAdd(&undecided.counters->outputs, 1);
+    undecided.list[place] = output.group * static_cast<int>(job.columns) + output.column;
+    for (int copy = 0; copy < 1 << table.copies_log2; ++copy)
+      sums.bounds[table.cell_at(copy, output.slot, output.column)] = ~place;
+  });
+}
+
+// No limb can overflow, since each of under 2^31 rows changes it by less than 2^32.
+REDUCE_DEVICE void add_atomically(SuperaccumulatorView sum, double term, bool is_narrow) {
+  if (!is_finite(term)) {
+    atomic_add(sum.word + sum.layout.special_word(term), int64_t{1});
     return;
   }
-  const int down = kSimpleThreads >> table.fields_log2;
-  const int64_t first =
-      int64_t{blockIdx.x} * down * kRows + (thread_in_block() >> table.fields_log2);
-  const RowStep<kRows> step({{first, min(job.rows, first + down * kRows)}, down});
-  int64_t entry[kRows];
-  step.fetch(job.list, entry, ReadOnce{});
-  T raw[kRows] = {};
-  step.visit(static_cast<const T*>(job.values.data) + column * job.values.column_stride,
-             job.values.row_stride, [&](int i, const T* value) { raw[i] = ReadOnce{}(value); });
-  const int unit = table.unit_of(job, column);
+  // The layout for narrow terms has no limbs for the low zeros of a float64's significand.
+  const Scaled<int> narrow = decompose(static_cast<float>(term));
+  const Digits digits = sum.layout.digits_of(
+      is_narrow ? Scaled<int64_t>{narrow.integer, narrow.exponent} : decompose(term));
 #pragma unroll
-  for (int i = 0; i < kRows; ++i) {
-    if (checked_group(job, entry[i], step.has(i)) < 0) continue;
-    const Scaled<int> term = counts ? Scaled<int>{1, unit} : decompose(as_real(raw[i]));
-    const auto add = [&](unsigned long long* word, uint64_t size) {
-      atomicAdd(word, term.integer < 0 ? 0 - size : size);
-    };
-    unsigned long long* word =
-        table.at(job, (first + i * down) & (table.copies - 1), entry[i]) + field;
-    const Cut high = cut(abs(term.integer), term.exponent - unit);
-    add(word, high.whole);
-    if (high.rest == 0) continue;
-    const Cut low = cut(high.rest, term.exponent - unit + table.digit_bits);
-    add(word + table.digit_stride, low.whole);
-    if (low.rest != 0) *table.failed = 1;
+  for (int k = 0; k < 3; ++k) {
+    if (digits.digit[k] != 0) atomic_add(sum.word + digits.lowest + k, digits.digit[k]);
   }
 }
 
-__global__ void __maxnreg__(kRegistersFor1536)
-    round_digits(const __grid_constant__ Job job, Table table) {
-  const int64_t group = thread_in_grid() >> table.fields_log2;
-  const int field = table.field_of(thread_in_block());
-  int64_t digits[2] = {};
-#pragma unroll 4
-  for (int copy = 0; copy < (group < job.groups ? table.copies : 0); ++copy) {
-    const unsigned long long* word = table.at(job, copy, group) + field;
-    digits[0] = wrapping_add(digits[0], static_cast<int64_t>(word[0]));
-    digits[1] = wrapping_add(digits[1], static_cast<int64_t>(word[table.digit_stride]));
+// One round of the exact sums: the listed outputs from `first` on, as many as have room.
+struct ExactRound {
+  const Job& job;
+  const AtomicTable& table;
+  const SumCells& sums;
+  const Undecided& undecided;
+  int first;
+  int outputs;
+
+  REDUCE_DEVICE int words_per_output() const {
+    return kExactWorkSums * limb_layout_of(job).words();
   }
-  const int64_t count =
-      __shfl_sync(kWholeWarp, digits[0], static_cast<int>(job.columns), 1 << table.fields_log2);
-  if (group >= job.groups || field >= job.columns) return;
-  const Target target{group, field, count};
-  const auto unit_of = [&](int digit) {
-    return power_of_two(table.unit_of(job, field) - digit * table.digit_bits);
-  };
-  if (is_simple(job, target)) {
-    Interval<double> sum = interval_of_multiple(digits[0], unit_of(0));
-    if (digits[1] != 0) sum.merge(interval_of_multiple(digits[1], unit_of(1)));
-    if (try_store_simple(job, target, sum)) return;
+  REDUCE_DEVICE int64_t* work_of(int64_t place) const {
+    return undecided.work + place * words_per_output();
   }
-  Estimate sum;
-  for (int k = 0; k < 2; ++k) {
-    sum.add(static_cast<double>(digits[k] >> 32) * 0x1p32 * unit_of(k));
-    sum.add(static_cast<double>(static_cast<uint32_t>(digits[k])) * unit_of(k));
+
+  // Calls `visit(item)` for the items of a chunk, by whole warps, so some lie past the last item.
+  template <class Visit>
+  static REDUCE_DEVICE void for_each_item(int chunk, int64_t items, const Visit& visit) {
+#pragma unroll 1
+    for (int64_t item = chunk * blockDim.x + threadIdx.x; item - lane_in_warp() < items;
+         item += threads_in_grid())
+      visit(item);
   }
-  if (!try_store_estimate(job, target, sum)) *table.failed = 1;
+
+  REDUCE_DEVICE void clear(int chunk) const {
+    const int64_t words = int64_t{outputs} * words_per_output();
+    for_each_item(chunk, words, [&](int64_t word) {
+      if (word < words) undecided.work[word] = 0;
+    });
+  }
+
+  __device__ __noinline__ void add_row(int place, int64_t row, int64_t group,
+                                       int64_t column) const {
+    const LimbLayout layout = limb_layout_of(job);
+    WeightedTerm both{job.values.at(0, row, column), 1};
+    if (job.weights) {
+      const double weight = job.weights.at(0, row, job.weights.head_of(column));
+      both = weighted_term(job, group, column, both.term, weight);
+    }
+    add_atomically({work_of(place), layout}, both.term, job.has_narrow_terms());
+    // Where the job does not divide by weights, the second superaccumulator counts the rows.
+    int64_t* second = work_of(place) + layout.words();
+    if (job.divides_by_weight()) return add_atomically({second, layout}, both.weight, false);
+    atomic_add(second, int64_t{1});
+  }
+
+  REDUCE_DEVICE void add_rows(int chunk) const {
+    for_each_item(chunk, table.threads(job), [&](int64_t thread) {
+      const ThreadCells cells = table.cells_of(job, thread, -1);
+      int place[ThreadCells::kRows];
+#pragma unroll
+      for (int i = 0; i < ThreadCells::kRows; ++i) {
+        const int mark = cells.cell[i] >= 0 ? sums.bounds[cells.cell[i]] : 0;
+        place[i] = mark < 0 ? ~mark - first : -1;
+      }
+#pragma unroll
+      for (int i = 0; i < ThreadCells::kRows; ++i) {
+        if (place[i] >= 0 && place[i] < outputs)
+          add_row(place[i], cells.step.first() + i * cells.step.spacing(), cells.group[i],
+                  cells.field);
+      }
+    });
+  }
+
+  REDUCE_DEVICE void store(int chunk) const {
+    for_each_item(chunk, outputs, [&](int64_t place) {
+      if (place >= outputs) return;
+      const int number = undecided.list[first + place];
+      const LimbLayout layout = limb_layout_of(job);
+      int64_t* work = work_of(place);
+      store_exact(job, {number / job.columns, number % job.columns, work[layout.words()]}, work,
+                  layout);
+    });
+  }
+};
+
+__global__ void __launch_bounds__(SortPolicy::kThreads, SortPolicy::kBlocksPerSm)
+    add_undecided_exactly(const __grid_constant__ Job job,
+                          const __grid_constant__ AtomicTable table,
+                          const __grid_constant__ SumCells sums,
+                          const __grid_constant__ Undecided undecided) {
+  wait_for_predecessor();
+  const int outputs = undecided.counters->outputs;
+  if (outputs == 0) return;
+  Ticket ticket(&undecided.counters->tickets);
+#pragma unroll 1
+  for (int first = 0, phase = 0, size = 0; first < outputs; first += size, phase += 3) {
+    size = min(undecided.per_round, outputs - first);
+    const ExactRound round{job, table, sums, undecided, first, size};
+    ticket.run_phase(phase, [&](int chunk) { round.clear(chunk); });
+    ticket.run_phase(phase + 1, [&](int chunk) { round.add_rows(chunk); });
+    ticket.run_phase(phase + 2, [&](int chunk) { round.store(chunk); });
+  }
 }
 
 }  // namespace
 
-OnlyIf scatter_sums_atomically(Context& context, const Job& job, const float* ranges) {
-  Table table{};
-  table.copies = 1;
-  while (table.copies < AtomicScatterPolicy::kMaxCopies &&
-         2 * table.copies * job.groups <= AtomicScatterPolicy::kMaxCopiedGroups) {
-    table.copies *= 2;
-  }
-  table.fields_log2 = bit_width(job.columns);
-  table.digit_bits = 63 - bit_width(job.rows);
-  table.digit_stride = table.copies * job.groups << table.fields_log2;
-  table.ranges = ranges;
-  table.words = cleared_scratch<unsigned long long>(context, 2 * table.digit_stride + 1);
-  table.failed = reinterpret_cast<int*>(table.words + 2 * table.digit_stride);
-  const int64_t threads = ceil_div(job.rows << table.fields_log2, kScatteredPerThread);
-  with_narrow_type(job.values.dtype, [&]<class T>(T /*zero*/) {
-    launch(context, add_digits<T>, one_thread_each(threads), job, table);
-  });
-  launch(context, round_digits, one_thread_each(job.groups << table.fields_log2), job, table);
-  return {table.failed};
+void scatter_sums_atomically(Context& context, const Job& job) {
+  using Policy = AtomicScatterPolicy;
+  const int64_t heads = job.weights.has_heads() ? job.columns / job.weights.span : 1;
+  const int64_t divisors = job.divides_by_weight() ? heads : needs_count(job);
+  AtomicTable table(context, job, job.columns + divisors, sizeof(double));
+
+  // Only an output of a group with rows can be undecided.
+  const int64_t outputs = min(job.rows, job.groups) * job.columns;
+  const int64_t work_bytes = kExactWorkSums * limb_layout_of(job).words() * sizeof(int64_t);
+  const int64_t per_round = min(
+      outputs, max(Policy::kMinExactOutputs, job.rows * Policy::kExactBytesPerRow / work_bytes));
+  // The leading sums come last among the zeros, so that the cache still holds them.
+  const int64_t cells = in_whole_lines(table.cells() * sizeof(int)) / sizeof(int);
+  const int64_t counter_bytes = in_whole_lines(sizeof(Undecided::Counters));
+  char* memory =
+      table.take_memory(context, job, counter_bytes + cells * (sizeof(int) + 2 * sizeof(double)),
+                        per_round * work_bytes + outputs * sizeof(int));
+  SumCells sums{.bounds = reinterpret_cast<int*>(memory + counter_bytes)};
+  sums.trailing = reinterpret_cast<double*>(sums.bounds + cells);
+  sums.leading = sums.trailing + cells;
+  Undecided undecided{.counters = reinterpret_cast<Undecided::Counters*>(memory),
+                      .work = reinterpret_cast<int64_t*>(sums.leading + cells),
+                      .per_round = static_cast<int>(per_round)};
+  undecided.list =
+      reinterpret_cast<int*>(undecided.work + per_round * work_bytes / sizeof(int64_t));
+
+  launch(context, job.weights ? scatter_terms<true> : scatter_terms<false>,
+         table.scattering_shape(job), job, table, sums);
+  launch(context, round_sums,
+         table.storing_shape(context, min<int64_t>(1280, context.device().threads_per_sm)), job,
+         table, sums, undecided);
+  const int64_t blocks = std::clamp<int64_t>(table.threads(job) / SortPolicy::kThreads, 1,
+                                             SortPolicy::kBlocksPerSm * context.multiprocessors());
+  launch(context, add_undecided_exactly, {blocks, SortPolicy::kThreads, 0, /*is_dependent=*/true},
+         job, table, sums, undecided);
 }
 
 }  // namespace reduce::cuda

@@ -2,9 +2,9 @@
 // a time, whatever the groups' lengths.
 //
 // A hash table gives all elements of one group, column and value the same leader: whichever came
-// first. Each element adds one to its leader's count. The last to do so sees the whole count, so
-// the highest count seen in a group's column is that of its mode. The leaders with that count then
-// offer their keys, and the lowest stays. Who leads depends on timing, but no result does.
+// first. Each element adds one to its leader's count. The leaders then offer their counts, and the
+// highest count in a group's column is that of its mode. Last, the leaders with that count offer
+// their keys, and the lowest stays. Who leads depends on timing, but no result does.
 #include "cuda/load/member_tiles.cuh"
 #include "job/hash.h"
 #include "job/results.h"
@@ -76,21 +76,22 @@ __global__ void __launch_bounds__(kSimpleThreads)
     // Labels repeat, so lanes with one leader share an atomic.
     const unsigned peers = __match_any_sync(kWholeWarp, leader);
     if (!member.is_kept() || lane_in_warp() != __ffs(static_cast<int>(peers)) - 1) return;
-    const auto added = static_cast<Number>(__popc(peers));
-    offer(tally.highest_counts + tally.number_of(member.group, place),
-          atomicAdd(tally.counts + leader, added) + added);
+    atomicAdd(tally.counts + leader, static_cast<Number>(__popc(peers)));
   });
 }
 
 template <class Number>
 __global__ void __launch_bounds__(kSimpleThreads)
-    offer_keys(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Job job,
-               const __grid_constant__ Tally<Number> tally) {
+    make_offers(const __grid_constant__ MemberTiles tiles, const __grid_constant__ Job job,
+                const __grid_constant__ Tally<Number> tally, bool offers_keys) {
   tiles.find_groups();
   tiles.for_each([&](const Member& member, int64_t place, bool /*is_present*/) {
     if (!member.is_kept()) return;
     const int64_t result = tally.number_of(member.group, place);
-    if (tally.counts[tally.number_of(member.number, place)] == tally.highest_counts[result])
+    const Number count = tally.counts[tally.number_of(member.number, place)];
+    if (count == 0) return;
+    if (!offers_keys) return offer(tally.highest_counts + result, count);
+    if (count == tally.highest_counts[result])
       offer<unsigned long long>(tally.inverted_keys + result,
                                 ~tally.key_at(job, member.source, place));
   });
@@ -126,7 +127,8 @@ void find_modes_with(Context& context, const Job& job, int width_log2) {
     const auto tiles = MemberTiles::of(context, {job, job.values.gather, width, width}, width);
     clear(context, tally.inverted_keys, bytes);
     launch(context, count_values<Number>, tiles.shape(), tiles, job, tally);
-    launch(context, offer_keys<Number>, tiles.shape(), tiles, job, tally);
+    for (const bool offers_keys : {false, true})
+      launch(context, make_offers<Number>, tiles.shape(), tiles, job, tally, offers_keys);
     launch(context, store_modes<Number>, one_thread_each(results), job, tally);
   }
 }

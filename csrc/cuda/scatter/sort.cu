@@ -149,9 +149,7 @@ struct Sorting {
 
 template <class Row>
 __global__ void __launch_bounds__(SortPolicy::kThreads, SortPolicy::kBlocksPerSm)
-    sort_rows(const __grid_constant__ Job job, OnlyIf only_if,
-              const __grid_constant__ Sorting<Row> sorting) {
-  if (only_if.is_already_done()) return;
+    sort_rows(const __grid_constant__ Job job, const __grid_constant__ Sorting<Row> sorting) {
   // The sort narrows the gather's entries to Row, which could turn a bad entry into a valid one.
   if (job.values.gather) check_gather(job);
   Ticket ticket(sorting.tickets);
@@ -196,7 +194,7 @@ void CudaBackend::count(const Groups& index, int64_t* sizes) {
   launch(context_, count_few_groups, shape, index, sizes);
 }
 
-Job sorted_by_group(Context& context, const Job& job, OnlyIf only_if, int* is_crowded) {
+Job sorted_by_group(Context& context, const Job& job, int* is_crowded) {
   const int64_t longest = max(job.rows, job.groups + 1);
   return with_row_number_type(max(longest, job.source_rows()), [&]<class Row>(Row /*zero*/) {
     const int64_t blocks = min(ceil_div(longest, SortPolicy::kThreads * kScatteredPerThread),
@@ -215,7 +213,7 @@ Job sorted_by_group(Context& context, const Job& job, OnlyIf only_if, int* is_cr
     sorting.order = sorting.ranks + job.rows;
     // The last phase no longer needs the ranks, so the sources can overwrite them.
     sorting.sources = keeps_both ? sorting.ranks : sorting.order;
-    launch(context, sort_rows<Row>, {blocks, SortPolicy::kThreads}, job, only_if, sorting);
+    launch(context, sort_rows<Row>, {blocks, SortPolicy::kThreads}, job, sorting);
     Job segments = job.sorted(sorting.offsets, job.rows, sorting.order, sorting.sources);
     if (!needs_numbers) segments.weights = {};
     return segments;

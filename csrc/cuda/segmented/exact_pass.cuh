@@ -29,14 +29,6 @@ struct UndecidedTile {
 __device__ void exact_pass(const Job& job, const NdView* nd_view, UndecidedTile tile,
                            unsigned long long* meeting = nullptr);
 
-REDUCE_INLINE LimbLayout limb_layout_of(const Job& job) {
-  constexpr LimbLayout kNarrow = layout_for<float>();
-  constexpr LimbLayout kWide = layout_for<double>();
-  const bool is_narrow = job.has_narrow_terms();
-  return {is_narrow ? +kNarrow.lowest_bit : +kWide.lowest_bit,
-          is_narrow ? +kNarrow.limbs : +kWide.limbs};
-}
-
 // A meeting is a superaccumulator to which blocks add with atomics, and one more word that counts
 // those blocks. It starts as zeros.
 REDUCE_INLINE constexpr int meeting_words(LimbLayout layout) { return layout.words() + 1; }
