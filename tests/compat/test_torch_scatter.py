@@ -55,9 +55,10 @@ def assert_agrees(case, src, reduce, out=None):
         results = parts(call(case, src, reduce, given, by_name))
         assert all(result.is_contiguous() for result in results)
         assert out is None or results[0] is given
-        if out is not None and reduce in ("min", "max") and out.is_floating_point():
-            # A NaN that was already in `out` keeps its bits.
-            results[0] = results[0].cpu().masked_fill(results[0].isnan().cpu(), math.nan)
+        if out is not None and out.is_floating_point():
+            # A NaN that was already in `out` may keep its bits.
+            was_nan = out.isnan().cpu() & results[0].isnan().cpu()
+            results[0] = results[0].cpu().masked_fill(was_nan, math.nan)
         assert_same_bits(results, parts(expected)[: 1 if by_name else 2], f"{reduce} {src.dtype}")
 
 
@@ -122,7 +123,7 @@ def test_out_of_zeros_changes_no_bit_of_a_result_or_its_gradient(case, dtype, de
     for reduce in ("sum", "mean"):
         found = []
         # Only for zeros that need no gradient can the CPU leave `out` out of the sum.
-        for out in (None, incoming.new_zeros(incoming.shape), incoming.requires_grad_() * 0):
+        for out in (None, incoming.new_zeros(incoming.shape), incoming.requires_grad_().abs() * 0):
             result = call(case, src.requires_grad_(), reduce, out)
             found.append([result, *torch.autograd.grad(result, src, incoming)])
         assert_same_bits(found[0][0], scatter_oracle.reduced(case, src, reduce))

@@ -108,6 +108,8 @@ def _total(values, start, reduce, dtype, family):
         return _wrapped(total if reduce == "sum" else whole(Fraction(total, count)), dtype)
     if start is None:
         return oracle.combine(values, reduce, dtype, 0)
+    if len(values) == 0:
+        return start
     total = oracle.exact_sum(np.append(values, start))
     return oracle.round_to(total if reduce == "sum" else total / count, dtype)
 

@@ -20,6 +20,16 @@ def may_be_recorded() -> bool:
     return torch.compiler.is_compiling() or torch._C._is_tracing() or is_in_torch_dispatch_mode()
 
 
+@torch.jit.unused
+def is_exporting() -> bool:
+    """Whether torch.export is running.
+
+    In the versions of torch that have `_is_exporting_flag`, Dynamo may take torch's
+    `is_exporting()` to be true under torch.compile as well, so the flag is read too.
+    """
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def _fx_tracer() -> Any:
     """The tracer of make_fx or of a non-strict export, or None."""
     if torch.compiler.is_dynamo_compiling() or not may_be_recorded():
@@ -66,6 +76,23 @@ def surely(condition: bool) -> bool:
     return _holds_for_all_sizes(condition) if isinstance(condition, torch.SymBool) else condition
 
 
+@torch.jit.unused
+def _guarded(condition: bool) -> bool:
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def surely_or_guarded(condition: bool) -> bool:
+    """Like `surely`, but torch.compile goes by its example, and compiles again when that changes.
+
+    A condition on a size that comes from the data has no example, and counts as false.
+    """
+    if torch.jit.is_scripting():
+        return condition
+    return _guarded(condition) if torch.compiler.is_dynamo_compiling() else surely(condition)
+
+
 def _node_of(tensor: Tensor, tracer: Any) -> Node | None:
     from torch.fx.experimental.proxy_tensor import get_proxy_slot
 
@@ -102,12 +129,8 @@ def stays_expanded(tensor: Tensor) -> bool:
     In a graph that checks no strides, that holds only if the graph itself expands the tensor.
     """
     if torch.compiler.is_dynamo_compiling():
-        # Dynamo offers no graph to inspect, so the strides are trusted unless this is an export. In
-        # the versions of torch that have `_is_exporting_flag`, Dynamo may take `is_exporting()` to
-        # be true under torch.compile as well, so the flag is read too.
-        return not (
-            torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
-        )
+        # Dynamo offers no graph to inspect, so the strides are trusted unless this is an export.
+        return not is_exporting()
     tracer = _fx_tracer()
     if tracer is None:
         return True

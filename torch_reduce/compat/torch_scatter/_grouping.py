@@ -46,11 +46,16 @@ def _product(sizes: list[int]) -> int:
     return product
 
 
-def as_rows(tensor: Tensor, layout: Layout) -> Tensor:
+def with_row_dims_first(tensor: Tensor, layout: Layout) -> Tensor:
     rank = len(layout.row_dims)
     if rank == 1:
         return tensor if layout.dim == 0 else tensor.movedim(layout.dim, 0)
-    return tensor.movedim(layout.row_dims, list(range(rank))).flatten(0, rank - 1)
+    return tensor.movedim(layout.row_dims, list(range(rank)))
+
+
+def as_rows(tensor: Tensor, layout: Layout) -> Tensor:
+    rank, moved = len(layout.row_dims), with_row_dims_first(tensor, layout)
+    return moved if rank == 1 else moved.flatten(0, rank - 1)
 
 
 def _from_rows(rows: Tensor, layout: Layout, size: int) -> Tensor:
@@ -84,11 +89,11 @@ def along_rows(values: Tensor, rows: Tensor) -> Tensor:
     return values
 
 
-def positions_along_dim(rows: Tensor, grouping: Grouping) -> Tensor:
+def positions_along_dim(rows: Tensor, grouping: Grouping, groups: Tensor | None) -> Tensor:
     """Turns the row numbers of each group's arg-extremes into positions along `dim`.
 
     The row number past the last row, which marks an empty group, becomes the position past the last
-    position.
+    position. `groups` names the group of each entry of `rows`; without it, `rows` has all groups.
     """
     layout, members = grouping.layout, grouping.num_members
     if len(layout.row_dims) == 1:
@@ -96,7 +101,8 @@ def positions_along_dim(rows: Tensor, grouping: Grouping) -> Tensor:
     inner = _product(layout.after)
     is_past_end = rows == _product(layout.before) * members * inner
     # A remainder by `members` would be simpler, but a graph may later be given no members.
-    groups = torch.arange(grouping.num_groups, device=rows.device)
+    if groups is None:
+        groups = torch.arange(grouping.num_groups, device=rows.device)
     starts = groups // (grouping.num_results * inner) * members
     return (rows // inner - along_rows(starts, rows)).masked_fill_(is_past_end, members)
 

@@ -1,6 +1,7 @@
 """The reductions in the shape of `src`, and how each one includes the values in `out`.
 
-`start` is always `out` in the layout of rows, with one row for each group.
+`start` is always `out` in the layout of rows, with one row for each group or for each slot of a
+window.
 """
 
 import torch
@@ -14,11 +15,13 @@ from torch_reduce.compat.torch_scatter._grouping import (
     positions_along_dim,
     with_row_for_each_group,
 )
+from torch_reduce.compat.torch_scatter._out import start_in, store_in, window_on
 from torch_reduce.compat.torch_scatter._rows import (
     counts,
     divisors,
     extreme_values,
     extremes_and_rows,
+    is_empty,
     may_be_differentiated,
     products,
     reduced,
@@ -27,6 +30,10 @@ from torch_reduce.compat.torch_scatter._rows import (
 
 def stored(result: Tensor, out: Tensor | None) -> Tensor:
     return result if out is None else out.copy_(result)
+
+
+def _has_floats(rows: Tensor) -> bool:
+    return rows.is_floating_point() or rows.is_complex()
 
 
 def _adds_nothing(start: Tensor) -> bool:
@@ -54,7 +61,7 @@ def _totals(
     rows: Tensor, grouping: Grouping, reduce: str, start: Tensor | None, rounding: str
 ) -> Tensor:
     """Sums or means of `rows` and `start`. A mean's divisor counts only `rows`."""
-    if rows.is_floating_point() or rows.is_complex():
+    if _has_floats(rows):
         return _float_totals(rows, grouping, reduce, start)
     sums = reduced(rows, grouping, "sum")
     if start is not None:
@@ -81,18 +88,21 @@ def extremes(
     src: Tensor, grouping: Grouping, reduce: str, out: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The minima or maxima of `src` and `out`, and their positions in `src`."""
-    start = None if out is None else as_rows(out, grouping.layout)
-    values, found = _extremes_with_start(as_rows(src, grouping.layout), grouping, reduce, start)
-    positions = as_result(positions_along_dim(found, grouping), grouping)
-    return stored(as_result(values, grouping), out), positions
+    rows, window = as_rows(src, grouping.layout), window_on(out, src, grouping)
+    start = None if out is None else start_in(out, grouping, window)
+    if window is None or out is None:
+        values, found = _extremes_with_start(rows, grouping, reduce, start)
+        positions = as_result(positions_along_dim(found, grouping, None), grouping)
+        return stored(as_result(values, grouping), out), positions
+    values, found = _extremes_with_start(rows, window.grouping, reduce, start)
+    found = positions_along_dim(found, grouping, window.slots)
+    positions = found.new_full(out.shape, grouping.num_members)
+    return store_in(out, values, grouping, window), store_in(positions, found, grouping, window)
 
 
-def reduction(
-    src: Tensor, grouping: Grouping, reduce: str, out: Tensor | None, rounding: str
+def _of_groups(
+    rows: Tensor, grouping: Grouping, reduce: str, start: Tensor | None, rounding: str
 ) -> Tensor:
-    """Reduces `src` and `out`. `rounding` is `torch.div`'s mode, for a mean of integers."""
-    rows = as_rows(src, grouping.layout)
-    start = None if out is None else as_rows(out, grouping.layout)
     if reduce == "sum" or reduce == "mean":
         groups = _totals(rows, grouping, reduce, start, rounding)
     elif reduce == "mul":
@@ -101,6 +111,23 @@ def reduction(
         groups = extreme_values(rows, grouping, reduce)
     else:
         groups = _extremes_with_start(rows, grouping, reduce, start)[0]
-    if groups.dtype != src.dtype:
-        groups = groups.to(src.dtype)
-    return stored(as_result(groups, grouping), out)
+    return groups if groups.dtype == rows.dtype else groups.to(rows.dtype)
+
+
+def reduction(
+    src: Tensor, grouping: Grouping, reduce: str, out: Tensor | None, rounding: str
+) -> Tensor:
+    """Reduces `src` and `out`. `rounding` is `torch.div`'s mode, for a mean of integers."""
+    rows = as_rows(src, grouping.layout)
+    if out is None:
+        return as_result(_of_groups(rows, grouping, reduce, None, rounding), grouping)
+    window = window_on(out, src, grouping)
+    start = start_in(out, grouping, window)
+    groups = _of_groups(
+        rows, grouping if window is None else window.grouping, reduce, start, rounding
+    )
+    if window is None and reduce not in ("min", "max") and _has_floats(rows):
+        # Arithmetic on `start` alone could turn -0 into +0, and clear a NaN's payload. A window
+        # never writes an empty group, and the bits must not depend on whether a window is used.
+        groups = torch.where(is_empty(rows, grouping), start, groups)
+    return store_in(out, groups, grouping, window)

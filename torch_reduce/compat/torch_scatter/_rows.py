@@ -54,6 +54,12 @@ def counts(rows: Tensor, grouping: Grouping) -> Tensor:
     return _reduced(ones, grouping, "sum", torch.float64).long()
 
 
+def is_empty(rows: Tensor, grouping: Grouping) -> Tensor:
+    """Whether each group of an index has no row, in a shape that broadcasts to `rows`."""
+    everywhere = torch.ones(grouping.num_groups, dtype=torch.bool, device=rows.device)
+    return along_rows(everywhere.index_fill(0, grouping.entries.long(), False), rows)
+
+
 def divisors(rows: Tensor, grouping: Grouping) -> Tensor:
     """Each group's count of rows, or 1 if it has none, in a shape that broadcasts to `rows`."""
     return along_rows(counts(rows, grouping).clamp_min(1), rows)
@@ -95,6 +101,11 @@ def extremes_and_rows(rows: Tensor, grouping: Grouping, reduce: str) -> tuple[Te
     return values, found if is_past_end else torch.threshold_(found, -1, rows.size(0))
 
 
+@torch.jit.unused
+def has_tangent(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def may_be_differentiated(rows: Tensor) -> bool:
     if torch.is_grad_enabled() and rows.requires_grad:
         return True
@@ -102,7 +113,7 @@ def may_be_differentiated(rows: Tensor) -> bool:
         return False
     # A recorded graph keeps this choice, whatever it is given later.
     is_recorded = torch.is_grad_enabled() and (torch.compiler.is_exporting() or is_in_make_fx())
-    return is_recorded or forward_ad.unpack_dual(rows).tangent is not None
+    return is_recorded or has_tangent(rows)
 
 
 def extreme_values(rows: Tensor, grouping: Grouping, reduce: str) -> Tensor:

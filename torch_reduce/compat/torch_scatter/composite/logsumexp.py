@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_reduce._transforms.tracing import scripted_call
 from torch_reduce.compat.torch_scatter._checks import check_floats
 from torch_reduce.compat.torch_scatter._grouping import as_result, as_rows, by_index
+from torch_reduce.compat.torch_scatter._out import start_in, store_in, window_on
 from torch_reduce.compat.torch_scatter._rows import extreme_values, gathered, reduced, widened
 
 
@@ -30,8 +31,10 @@ def scatter_logsumexp(
     """
     if not torch.jit.is_scripting() and torch.jit.is_tracing():
         return scripted_call(scatter_logsumexp, src, index, dim, out, dim_size, eps)
-    grouping = by_index(src, index, dim, out, dim_size)
+    whole = by_index(src, index, dim, out, dim_size)
     check_floats(src)
+    window = window_on(out, src, whole)
+    grouping = whole if window is None else window.grouping
     rows = _without_nan(widened(as_rows(src, grouping.layout)))
     maxima = extreme_values(rows, grouping, "max")
     sums = reduced(_without_nan(rows - gathered(maxima, grouping)).exp(), grouping, "sum")
@@ -44,12 +47,12 @@ def scatter_logsumexp(
     if out is None:
         groups = ((sums + eps).log() + maxima).to(src.dtype)
         return as_result(groups.nan_to_num(neginf=0.0), grouping)
-    start = widened(as_rows(out, grouping.layout))
+    start = start_in(out, whole, window)
     stays = ~(maxima.isfinite() & (start < math.inf))
     # An infinite term would spoil the gradient, even though its result is not used.
-    maxima, terms = maxima.masked_fill(stays, 0), start.masked_fill(stays, 0)
+    maxima, terms = maxima.masked_fill(stays, 0), widened(start).masked_fill(stays, 0)
     # The shift is the larger of the maximum and `out`. Shifted by a maximum far below it, `out`
     # would lose its last digits.
     shifts = torch.maximum(maxima, terms).detach()
     groups = ((sums + eps) * (maxima - shifts).exp() + (terms - shifts).exp()).log() + shifts
-    return out.copy_(as_result(torch.where(stays, start, groups), grouping))
+    return store_in(out, torch.where(stays, start, groups.to(out.dtype)), whole, window)
