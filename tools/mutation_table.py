@@ -84,9 +84,24 @@ TABLE = {
     "cpu/simd/short_groups.h": [
         ("a run rounds down twice", "Direction::kUp", "Direction::kDown", "vector_loops"),
     ],
-    "cpu/group_tables.cpp": [
+    "cpu/table_reductions.cpp": [
         ("tables round down twice", "(highs ? *highs : lows)", "lows", "vector_loops"),
         ("tables merge exactly", "exact && are_exact_", "are_exact_.load()", "vector_loops"),
+        ("cells drop their error", "fabs(second.low)", "0", "cpu_scatter"),
+        ("cells merge with no error", "other.sum.error", "0", "cpu_scatter"),
+        (
+            "cells never overflow",
+            "is_finite(sum.leading) && is_finite(term)",
+            "false",
+            "cpu_scatter",
+        ),
+        ("cells forget an overflow", "!is_finite(sum.error)", "false", "cpu_scatter"),
+        ("a cell with an error is a pair", "sum.error == 0", "true", "cpu_scatter"),
+        ("any product is exact", "has_narrow_products(job)", "true", "cpu_scatter"),
+        ("no integer has the key 0", "size_of(dtype) == 8", "false", "cpu_scatter"),
+    ],
+    "cpu/table_terms.h": [
+        ("a NaN keeps its own key", "real != real", "false", "cpu_scatter"),
     ],
     "job/centering.h": [
         ("small squares underflow", "size < 0x1p-900", "false", "centering"),

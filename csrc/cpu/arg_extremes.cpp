@@ -1,8 +1,8 @@
-// Finds the arg-extremes of segments whose extremes are already stored. Each group belongs to the
-// thread whose part holds the group's first row, so no two threads write the same result.
+// Finds the arg-extremes of groups whose extremes are already stored.
 #include <limits>
 
 #include "cpu/backend.h"
+#include "cpu/group_tables.h"
 #include "cpu/members.h"
 
 namespace reduce::cpu {
@@ -21,13 +21,23 @@ void find_in_groups(const Job job, RowRange groups) {
   std::vector<Key> keys(columns);
   Key* __restrict least = keys.data();
   for (int64_t group = groups.begin; group < groups.end; ++group) {
+    const RowRange rows = job.rows_of(group);
+    uint64_t* sources = arg_extremes.sources + group * columns;
+    if (rows.size() == 0) {
+      std::fill_n(sources, columns, arg_extremes.fill);
+      continue;
+    }
+    const auto key_of_row = [&](int64_t row) {
+      return static_cast<Key>(arg_extremes.key_of(job.values.gather[row], job.unsorted(row)));
+    };
+    // A lone row holds every extreme, so its values need not be read.
+    const bool is_lone = rows.size() == 1;
+    std::fill_n(least, columns, is_lone ? key_of_row(rows.begin) : kNoKey);
     const Word* extremes = static_cast<const Word*>(job.only_extreme()) + group * columns;
-    std::fill_n(least, columns, kNoKey);
-    for (auto [row, end] = job.rows_of(group); row < end; ++row) {
+    for (int64_t row = rows.begin; !is_lone && row < rows.end; ++row) {
       prefetch_gathered_row(job, values, min(row + kLaterRows, last_row));
-      const int64_t source = job.values.gather[row];
-      const auto key = static_cast<Key>(arg_extremes.key_of(source, job.unsorted(row)));
-      const Word* row_values = values + source * job.values.row_stride;
+      const Key key = key_of_row(row);
+      const Word* row_values = values + job.values.gather[row] * job.values.row_stride;
       const auto compare = [&](auto stride) REDUCE_INLINE_LAMBDA {
         for (int64_t c = 0; c < columns; ++c)
           least[c] = holds_extreme(row_values[c * stride], extremes[c]) & (key < least[c])
@@ -36,20 +46,70 @@ void find_in_groups(const Job job, RowRange groups) {
       };
       job.values.column_stride == 1 ? compare(1) : compare(job.values.column_stride);
     }
-    uint64_t* sources = arg_extremes.sources + group * columns;
-    for (int64_t c = 0; c < columns; ++c)
-      sources[c] = least[c] == kNoKey ? arg_extremes.fill : least[c] >> arg_extremes.shift;
+    for (int64_t c = 0; c < columns; ++c) sources[c] = least[c] >> arg_extremes.shift;
     for (int64_t c = 0; arg_extremes.bits != nullptr && c < columns; ++c) {
-      if (least[c] == kNoKey) continue;
       arg_extremes.bits[arg_extremes.number_of(least[c]) * tie_bytes(columns) + c / kTiesPerByte] |=
           1U << c % kTiesPerByte;
     }
   }
 }
 
+// The cells take the inverted keys of the rows that hold the extreme. The highest of those is the
+// least key, and an empty cell stands for ArgExtremes::kNone.
+template <class Word>
+void offer_indexed_rows(const Job job, RowRange rows, HighestKey<uint64_t>* table) {
+  const HoldsExtreme<Word> holds_extreme(job.values.dtype);
+  const auto* all_extremes = static_cast<const Word*>(job.only_extreme());
+  const bool prefetches = outgrows_cache<HighestKey<uint64_t>>(job, job.columns);
+  const auto offer = [&](auto columns) REDUCE_INLINE_LAMBDA {
+    const auto width = static_cast<int>(columns);
+    for_each_indexed_row(job, rows, [&](int64_t row, int64_t group) REDUCE_INLINE_LAMBDA {
+      const int64_t source = job.values.gather[row];
+      const uint64_t inverted = ~job.arg_extremes.key_of(source, row);
+      const Word* values =
+          static_cast<const Word*>(job.values.data) + source * job.values.row_stride;
+      const Word* extremes = all_extremes + group * width;
+      if (prefetches) {
+        prefetch_later_cells(job, row, table, width);
+        prefetch_later_cells(job, row, all_extremes, width);
+      }
+#pragma GCC unroll 1
+      for (int c = 0; c < width; ++c) {
+        const uint64_t holds = holds_extreme(values[c * job.values.column_stride], extremes[c]);
+        table[group * width + c].add(inverted & -holds);
+      }
+    });
+  };
+  with_one_or_more(job.columns, offer);
+}
+
+// The job must be one that group tables have reduced, so that the bits of a row fit in one byte.
+void find_by_index(const Threads& threads, const Job& job) {
+  using Cell = HighestKey<uint64_t>;
+  const auto columns = static_cast<int>(job.columns);
+  const GroupTables<Cell> tables(threads, job, columns, [&](RowRange rows, Cell* table) {
+    with_word_type(job.values.dtype,
+                   [&]<class Word>(Word /*zero*/) { offer_indexed_rows<Word>(job, rows, table); });
+  });
+  tables.for_each_merged_run([=, wanted = job.arg_extremes](RowRange groups, const Cell* cells) {
+    const ArgExtremes arg_extremes = wanted;
+    const int64_t count = groups.size() * columns;
+    uint64_t* sources = arg_extremes.sources + groups.begin * columns;
+    for (int64_t i = 0; i < count; ++i) sources[i] = arg_extremes.source_of(~cells[i].key);
+    // A row lies in one group, so no two threads write the same byte.
+    for (int64_t first = 0; arg_extremes.bits != nullptr && first < count; first += columns) {
+      for (int c = 0; c < columns && cells[first].key != 0; ++c)
+        arg_extremes.bits[arg_extremes.number_of(~cells[first + c].key)] |= 1U << c;
+    }
+  });
+}
+
 }  // namespace
 
 void CpuBackend::find_arg_extremes(const Job& job) {
+  if (job.layout == GroupLayout::kIndex) return find_by_index(threads_, job);
+  // Each segment belongs to the thread whose part holds its first row, so no two threads write the
+  // same result.
   const RowRange rows{job.list[0], job.list[job.groups]};
   const int64_t parts = threads_.useful_for(rows.size() + job.groups, job.columns);
   const auto first_group = [&](int64_t part) {

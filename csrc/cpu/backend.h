@@ -26,6 +26,8 @@ class CpuBackend final : public Backend {
 
  private:
   void run(const Job& job) override;
+  // `reduce_segments` runs a job that has segments in place of the index.
+  void run_by_index(const Job& job, Callback<const Job&> reduce_segments);
   void run_covariance(const Job& means, const Outputs& matrices) override;
   void mark_ties(const Job& job) override;
   void find_arg_extremes(const Job& job);

@@ -1,14 +1,131 @@
-// Sums a few columns by an index without sorting: each thread adds its rows to a private table of
-// all the groups.
+// Tables with a few cells for every group of an index. Each part of the rows is added to a table of
+// its own, and the tables are then merged, so the rows need no sort and the threads need no locks.
 #pragma once
 
+#include "cpu/counting_sort.h"
+#include "cpu/huge_pages.h"
 #include "cpu/simd/table.h"
-#include "cpu/threads.h"
 
 namespace reduce::cpu {
 
-// Returns false if the tables cannot take the job, or if any result stays undecided. The caller
-// must then reduce the whole job another way.
-bool try_group_tables(const Threads& threads, const Loops& loops, const Job& job);
+// With more columns, the vector loops over sorted rows are quicker than the tables.
+inline constexpr int kMaxTableColumns = 8;
+// A job has at least one table, and otherwise as many as fit in this much memory for each row.
+// Clearing and merging further tables would cost more than their threads save.
+inline constexpr int64_t kTableBytesPerRow = 32;
+
+// A cell that keeps the highest of some unsigned keys.
+template <class Key>
+struct HighestKey {
+  Key key = 0;
+
+  REDUCE_INLINE void add(Key other) { key = max(key, other); }
+  REDUCE_INLINE void merge(HighestKey other) { add(other.key); }
+};
+
+// A value-initialised `Cell` has taken no terms, and `Cell::merge` adds the terms of another cell.
+template <class Cell>
+class GroupTables {
+ public:
+  // Calls `add(rows, table)` for each part of the rows. The cells of group g start at
+  // table[g * width].
+  GroupTables(const Threads& threads, const Groups& index, int width, Callback<RowRange, Cell*> add)
+      : threads_(threads),
+        groups_(index.groups),
+        width_(width),
+        // Each table starts a cache line, so no two threads write to the same cache line.
+        pitch_(ceil_div(groups_ * width * int64_t{sizeof(Cell)}, sizeof(CacheLine))),
+        parts_(std::clamp<int64_t>(index.rows * kTableBytesPerRow / (pitch_ * sizeof(CacheLine)), 1,
+                                   threads.useful_for(index.rows, width))),
+        lines_(scratch_array<CacheLine>(parts_ * pitch_)) {
+    ask_for_huge_pages(lines_.get(), parts_ * pitch_ * sizeof(CacheLine));
+    threads.split(index.rows, parts_, [&](int64_t part, int64_t begin, int64_t end) {
+      std::uninitialized_value_construct_n(table(part), groups_ * width);
+      add({begin, end}, table(part));
+    });
+  }
+
+  // Shares the groups among threads, and calls `visit(groups)` for runs of at most kMaxLanes cells.
+  void for_each_run(Callback<RowRange> visit) const {
+    threads_.split(groups_, threads_.useful_for(groups_, width_),
+                   [&, most = kMaxLanes / width_](int64_t /*part*/, int64_t first, int64_t end) {
+                     for (; first < end; first += most) visit({first, min(end, first + most)});
+                   });
+  }
+
+  // Room for the cells of one run. It is a union so that it need not be cleared.
+  union Run {
+    Run() {}  // NOLINT(modernize-use-equals-default): a default one would be deleted.
+    Cell cells[kMaxLanes];
+  };
+
+  // The cells of a run of groups, merged over all tables. They may lie in `room`.
+  const Cell* merged(RowRange groups, Run& room) const {
+    const int64_t first = groups.begin * width_;
+    const int64_t count = groups.size() * width_;
+    if (parts_ == 1) return table(0) + first;
+    std::uninitialized_copy_n(table(0) + first, count, room.cells);
+    for (int64_t part = 1; part < parts_; ++part) {
+      const Cell* others = table(part) + first;
+      for (int64_t i = 0; i < count; ++i) room.cells[i].merge(others[i]);
+    }
+    return room.cells;
+  }
+
+  // Calls `store(groups, cells)` with the merged cells of each run.
+  void for_each_merged_run(Callback<RowRange, const Cell*> store) const {
+    for_each_run([&](RowRange groups) {
+      Run room;
+      store(groups, merged(groups, room));
+    });
+  }
+
+ private:
+  struct alignas(64) CacheLine {
+    std::byte bytes[64];
+  };
+
+  Cell* table(int64_t part) const { return reinterpret_cast<Cell*>(&lines_[part * pitch_]); }
+
+  const Threads& threads_;
+  int64_t groups_;
+  int width_;
+  int64_t pitch_;  // in cache lines
+  int64_t parts_;
+  std::unique_ptr<CacheLine[]> lines_;
+};
+
+// Calls `visit(row, group)` for each of `rows` whose entry in the index is not negative.
+template <class Visit>
+REDUCE_INLINE void for_each_indexed_row(const Groups& index, RowRange rows, const Visit& visit) {
+  index.list.visit([&](const auto* groups) REDUCE_INLINE_LAMBDA {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      if (groups[row] >= 0) visit(row, int64_t{groups[row]});
+    }
+  });
+}
+
+// Whether a table with `width` cells for each group is too large for the L2 cache.
+template <class Cell>
+bool outgrows_cache(const Groups& index, int64_t width) {
+  return index.groups * width * sizeof(Cell) > size_t{512} << 10;
+}
+
+// Prefetches the `width` cells of the group of a row that comes later than `row`. That pays only if
+// the table outgrows the cache, and the loop does so much for each row that the processor cannot
+// look far ahead by itself.
+template <class Cell>
+REDUCE_INLINE void prefetch_later_cells(const Groups& index, int64_t row, const Cell* table,
+                                        int64_t width) {
+  const int64_t group = max<int64_t>(index.list[min(row + kPrefetchRows, index.rows - 1)], 0);
+  __builtin_prefetch(table + group * width);
+  __builtin_prefetch(reinterpret_cast<const std::byte*>(table + (group + 1) * width) - 1);
+}
+
+// Calls `function(columns)`, with one column as a constant.
+template <class Function>
+REDUCE_INLINE void with_one_or_more(int64_t columns, const Function& function) {
+  columns == 1 ? function(std::integral_constant<int, 1>{}) : function(columns);
+}
 
 }  // namespace reduce::cpu

@@ -5,7 +5,6 @@
 #include "cpu/backend.h"
 #include "cpu/finite_rows.h"
 #include "cpu/group.h"
-#include "cpu/group_tables.h"
 #include "cpu/reducers.h"
 
 namespace reduce::cpu {
@@ -158,9 +157,7 @@ void CpuBackend::run(const Job& job) {
     if (ranges.arg_extremes) find_arg_extremes(ranges);
   };
   if (checks_rows_for_each_tile(job)) return with_finite_rows_marked(threads_, job, reduce);
-  if (job.layout != GroupLayout::kIndex) return reduce(job);
-  if (try_with_sorted_index(threads_, job, reduce)) return;
-  if (!try_group_tables(threads_, loops_, job)) with_rows_sorted(threads_, job, reduce);
+  job.layout == GroupLayout::kIndex ? run_by_index(job, reduce) : reduce(job);
 }
 
 void CpuBackend::run_covariance(const Job& means, const Outputs& matrices) {

@@ -2,6 +2,7 @@
 #include <mutex>
 
 #include "cpu/backend.h"
+#include "cpu/group_tables.h"
 #include "cpu/members.h"
 
 namespace reduce::cpu {
@@ -62,10 +63,59 @@ void mark_members(const Job job, const Members members, RowRange numbers, std::m
   }
 }
 
+// Marks the ties of some rows of an index, and counts them in a table of all groups.
+template <class T>
+void mark_indexed_rows(const Job job, RowRange rows, IntegerSum<int64_t>* table) {
+  const auto* all_extremes = static_cast<const T*>(job.only_extreme());
+  const bool prefetches = outgrows_cache<IntegerSum<int64_t>>(job, job.columns);
+  const auto mark = [&](auto columns) REDUCE_INLINE_LAMBDA {
+    const auto width = static_cast<int>(columns);
+    for_each_indexed_row(job, rows, [&](int64_t row, int64_t group) REDUCE_INLINE_LAMBDA {
+      const T* values =
+          static_cast<const T*>(job.values.data) + job.values.gather[row] * job.values.row_stride;
+      const T* extremes = all_extremes + group * width;
+      if (prefetches) {
+        prefetch_later_cells(job, row, table, width);
+        prefetch_later_cells(job, row, all_extremes, width);
+      }
+      unsigned byte = 0;
+#pragma GCC unroll 1
+      for (int c = 0; c < width; ++c) {
+        const int tie = is_tie(as_real(values[c * job.values.column_stride]), as_real(extremes[c]));
+        table[group * width + c].add(tie);
+        byte |= tie << c;
+      }
+      job.ties.bits[row] = static_cast<uint8_t>(byte);
+    });
+  };
+  with_one_or_more(job.columns, mark);
+}
+
+// The job must be one that group tables have reduced, so that the bits of a row fit in one byte.
+void mark_ties_by_index(const Threads& threads, const Job& job) {
+  static_assert(kMaxTableColumns <= kTiesPerByte);
+  using Cell = IntegerSum<int64_t>;
+  const GroupTables<Cell> tables(
+      threads, job, static_cast<int>(job.columns), [&](RowRange rows, Cell* table) {
+        std::fill_n(job.ties.bits + rows.begin, rows.size(), 0);
+        with_float_type(job.values.dtype,
+                        [&]<class T>(T /*zero*/) { mark_indexed_rows<T>(job, rows, table); });
+      });
+  tables.for_each_merged_run([&](RowRange groups, const Cell* cells) {
+    const auto store = [&](auto* counts) {
+      std::transform(cells, cells + groups.size() * job.columns,
+                     counts + groups.begin * job.columns, [](Cell cell) { return cell.sum; });
+    };
+    job.ties.count_dtype == DType::kInt32 ? store(static_cast<int32_t*>(job.ties.counts))
+                                          : store(static_cast<int64_t*>(job.ties.counts));
+  });
+}
+
 }  // namespace
 
 void CpuBackend::mark_ties(const Job& job) {
   if (!job.has_results()) return;
+  if (job.layout == GroupLayout::kIndex) return mark_ties_by_index(threads_, job);
   const int64_t bytes = job.groups * job.columns * size_of(job.ties.count_dtype);
   threads_.split(bytes, threads_.useful_for(job.groups, job.columns),
                  [&](int64_t /*part*/, int64_t begin, int64_t end) {
