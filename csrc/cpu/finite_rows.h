@@ -2,7 +2,8 @@
 #pragma once
 
 #include "cpu/counting_sort.h"
-#include "cpu/reading.h"
+#include "cpu/piece.h"
+#include "cpu/summing.h"
 
 namespace reduce::cpu {
 
