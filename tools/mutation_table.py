@@ -79,7 +79,45 @@ TABLE = {
         ("a run's bounds always agree", "any == 0", "true", "vector_loops"),
     ],
     "cpu/simd/outer_products.h": [
-        ("covariances have no margin", "(additions + 5) * 0x1p-53", "0.0", "covariance"),
+        ("covariances have no margin", "(additions_ + 9) * 0x1p-53", "0.0", "covariance"),
+        (
+            "negative weights lower the margin",
+            "magnitudes_of(products * deviations)",
+            "products * deviations",
+            "vector_loops",
+        ),
+    ],
+    "cpu/simd/run_quotients.h": [
+        (
+            "a run's quotients have no margin",
+            "4 * error + size * 0x1p-98",
+            "size * 0",
+            "vector_loops",
+        ),
+        ("a run does not round to odd", "(is_inexact & 1)", "(is_inexact & 0)", "vector_loops"),
+        (
+            "a run divides at any size",
+            "(are_moderate(numerator.high) & are_moderate(quotient))",
+            "(quotient == quotient)",
+            "vector_loops",
+        ),
+    ],
+    "cpu/simd/staged_rows.h": [
+        ("staged weights underflow", "scale.underflows(weight)", "false", "vector_loops"),
+    ],
+    "cpu/simd/staged_sums.h": [
+        (
+            "staged rough sums never err",
+            "rough_sum(lanes, lane, additions)",
+            "rough_sum(lanes, lane, 0)",
+            "vector_loops",
+        ),
+        (
+            "a run trusts any total weight",
+            "weight.error * 0x1p60 <= fabs(total.high)",
+            "true",
+            "vector_loops",
+        ),
     ],
     "cpu/simd/short_groups.h": [
         ("a run rounds down twice", "Direction::kUp", "Direction::kDown", "vector_loops"),

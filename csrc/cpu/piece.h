@@ -12,8 +12,8 @@ struct Piece {
   RowRange rows;
   int64_t first_output;
   int outputs;  // at most kTileColumns
-  // Asks for add_outer_blocks(), whose estimates are quick but loose.
-  bool sums_whole_matrix = false;
+  // Asks for the estimates of a covariance that are quick but loose.
+  bool has_rough_matrix = false;
 };
 
 // The number of totals of a piece: one for each output, and then one for the weights if the job
@@ -27,32 +27,9 @@ REDUCE_INLINE const T* values_of(const Job& job, int64_t group) {
   return static_cast<const T*>(job.values.data) + job.values.start_of(group);
 }
 
-// Bit i of the result is `holds(first + i)`. `count` is from 1 to 64.
-template <class Holds>
-REDUCE_INLINE uint64_t rows_where(int64_t first, int count, const Holds& holds) {
-  uint64_t bits = 0;
-  for (int i = count - 1; i >= 0; --i) bits = 2 * bits + static_cast<uint64_t>(holds(first + i));
-  return bits;
-}
-
-__attribute__((noinline)) inline uint64_t unmasked_rows(const Job& job, int64_t group,
-                                                        int64_t first, int count) {
-  return rows_where(first, count, [&](int64_t row) { return job.mask_at(group, row); });
-}
-
-template <class T>
-__attribute__((noinline)) uint64_t finite_rows(const Job& job, int64_t group, int64_t first,
-                                               int count) {
-  return with_fixed_count(job.columns, [&, values = values_of<T>(job, group)](auto columns) {
-    return rows_where(first, count, [&](int64_t row) {
-      const T* row_values = values + job.values.gather[row] * job.values.row_stride;
-      int good = 1;
-      for (int64_t c = 0; c < columns; ++c)
-        good &= is_finite(as_real(row_values[c * job.values.column_stride]));
-      return good;
-    });
-  });
-}
+// Bit i of either result says whether row `first + i` passes the test. `count` is from 1 to 64.
+uint64_t unmasked_rows(const Job& job, int64_t group, int64_t first, int count);
+uint64_t finite_rows(const Job& job, int64_t group, int64_t first, int count);
 
 // The rows that a job keeps, among up to kMost consecutive rows of a group.
 struct KeptRows {
@@ -77,13 +54,14 @@ inline KeptRows kept_rows(const Job& job, int64_t group, int64_t first, int64_t 
   const auto count = static_cast<int>(min<int64_t>(KeptRows::kMost, end - first));
   const uint64_t all = ~uint64_t{0} >> (KeptRows::kMost - count);
   const auto finite = [&] {
-    if (!is_float(job.values.dtype)) return all;
-    return with_float_type(job.values.dtype, [&]<class T>(T /*zero*/) {
-      return finite_rows<T>(job, group, first, count);
-    });
+    return is_float(job.values.dtype) ? finite_rows(job, group, first, count) : all;
   };
   return {first, job.kept(all, [&] { return unmasked_rows(job, group, first, count); }, finite)};
 }
+
+// Stores the weight that each of `rows` has for `head`, and returns the number of rows.
+int64_t read_weights(const Job& job, int64_t group, int64_t head, KeptRows rows,
+                     double* __restrict found);
 
 // Calls `visit(number of rows kept so far, row, pointer to the row's values)` for each kept row of
 // the piece. Returns the number of rows kept.

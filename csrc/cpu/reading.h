@@ -12,6 +12,8 @@ namespace reduce::cpu {
 
 // A buffer of this many float64 terms fits a 48 KiB L1 cache, together with the lanes that sum it.
 inline constexpr int kBufferTerms = 4096;
+// A block of this many rows repays the set-up of Loops::add_staged.
+inline constexpr int64_t kStagedBlockRows = 2 * kBlockRows;
 
 template <class Term, class Total>
 __attribute__((noinline)) int64_t add_buffered(const Loops& loops, const Job& job,
@@ -47,7 +49,9 @@ int64_t add_float_values(const Loops& loops, const Job& job, const Piece& piece,
 // Whether add_gathered_blocks() takes the piece. That function reads rows where they lie, through a
 // list of their numbers, which for unweighted rows pays only if a row fills a vector.
 inline bool takes_gathered_blocks(const Job& job, const Piece& piece) {
-  if (job.weights) return sums_gathered_products(job);
+  // With so few columns, finding each row and its weight would take most of the time.
+  const bool is_thin = piece.outputs <= 4 && !job.values.gather && !job.drops_rows();
+  if (job.weights) return sums_gathered_products(job) && !(is_thin && takes_staged_rows(job));
   return job.drops_rows() && piece.outputs >= kVectorLanes && has_adjacent_terms(job);
 }
 
@@ -97,32 +101,23 @@ int64_t add_gathered_blocks(const Loops& loops, const Job& job, const Piece& pie
   return kept;
 }
 
-// Sums the products of a job that sums_outer_products(), a block at a time. The piece must have
-// every output of the job.
-template <class T>
-int64_t add_outer_blocks(const Loops& loops, const Job& job, const Piece& piece, Estimate* totals) {
+// Whether add_staged_blocks() takes the piece.
+inline bool takes_staged_blocks(const Job& job, const Piece& piece) {
   static_assert(OuterTerm::outputs(OuterTerm::kMaxColumns) <= kTileColumns);
-  const auto columns = static_cast<int>(job.columns);
-  const Operand& values = job.values;
-  const bool reads_in_place = values.column_stride == 1 && !values.gather && !job.drops_rows();
-  T buffer[kBlockRows * OuterTerm::kMaxColumns];
-  Lanes<double> lanes;
+  if (!takes_staged_rows(job) || has_thin_matrix(job)) return false;
+  return job.term == TermKind::kValue || piece.outputs == job.outputs();
+}
+
+// Sums the products of a covariance, or weighted values, a block at a time.
+inline int64_t add_staged_blocks(const Loops& loops, const Job& job, const Piece& piece,
+                                 Estimate* totals) {
+  const bool roughly =
+      piece.has_rough_matrix || (has_narrow_products(job) && has_narrow_results(job));
+  const RowRange outputs{piece.first_output, piece.first_output + piece.outputs};
   int64_t kept = 0;
-  for (int64_t first = piece.rows.begin; first < piece.rows.end; first += kBlockRows) {
-    const RowRange rows{first, first + min(kBlockRows, piece.rows.end - first)};
-    const Block<T> block =
-        reads_in_place
-            ? Block<T>{values_of<T>(job, piece.group) + first * values.row_stride, rows.size(),
-                       columns, values.row_stride}
-            : Block<T>{buffer, write_values(job, {piece.group, rows, 0, columns}, buffer), columns,
-                       columns};
-    loops.of<T>().add_outer(block, job.center + piece.group * columns, lanes);
-    Estimate* total = totals;
-    for (int i = 0; i < columns; ++i) {
-      for (int lane = i * columns; lane <= i * columns + i; ++lane)
-        (total++)->merge({lanes.field[0][lane], 0, lanes.field[1][lane]});
-    }
-    kept += block.rows;
+  for (RowRange rows = piece.rows; rows.begin < piece.rows.end; rows.begin = rows.end) {
+    rows.end = rows.begin + min(kStagedBlockRows, piece.rows.end - rows.begin);
+    kept += loops.add_staged(job, piece.group, rows, outputs, roughly, totals);
   }
   return kept;
 }
@@ -153,12 +148,12 @@ int64_t add_piece(const Loops& loops, const Job& job, const Piece& piece, Total*
   if (piece.rows.size() == 0) return 0;
   return with_element_type(job.values.dtype, [&]<class T>(T /*zero*/) -> int64_t {
     if constexpr (kIsSum<Total>) {
-      if (piece.outputs == 3 && weighs_whole_points(job))
-        return add_buffered<double>(loops, job, piece, totals, write_points);
       if constexpr (!kIsInteger<T> && sizeof(T) < 8 && std::is_same_v<Total, Estimate>) {
         if (takes_gathered_blocks(job, piece))
           return add_gathered_blocks<T>(loops, job, piece, totals);
-        if (piece.sums_whole_matrix) return add_outer_blocks<T>(loops, job, piece, totals);
+      }
+      if constexpr (std::is_same_v<Total, Estimate>) {
+        if (takes_staged_blocks(job, piece)) return add_staged_blocks(loops, job, piece, totals);
       }
       if constexpr (!kIsInteger<T>) {
         if (job.are_float_values()) return add_float_values<T>(loops, job, piece, totals);

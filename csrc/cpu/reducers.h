@@ -81,12 +81,12 @@ inline void sum_by_estimates(const Threads& threads, const Loops& loops, const J
   if (undecided.outputs > 0) sum_exactly(threads, loops, job, undecided);
 }
 
-// The reducer for a job that sums_outer_products(). In a long cloud few entries of the matrix stay
+// The reducer for a job that has_rough_matrix(). In a long cloud few entries of the matrix stay
 // undecided, and they may lie anywhere, so each undecided entry is summed again by itself.
 inline void sum_by_matrix(const Threads& threads, const Loops& loops, const Job& job,
                           const Piece& piece) {
   Piece matrix = piece;
-  matrix.sums_whole_matrix = true;
+  matrix.has_rough_matrix = true;
   store_estimates(threads, loops, job, matrix, [&](int64_t output) {
     sum_by_estimates(threads, loops, job, {piece.group, piece.rows, output, 1});
   });

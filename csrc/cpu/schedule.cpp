@@ -18,6 +18,13 @@ constexpr int64_t kRowsPerResult = 16;
 // with full vectors, so this limit is higher than for other rows.
 constexpr int64_t kShortConsecutiveRows = 8192;
 static_assert(kShortConsecutiveRows <= kMaxIntervalRows);
+// The longest group that a run of covariances or of compensated sums takes. A run rounds far
+// quicker than a reducer does, but the error bound of a rough matrix grows with the number of rows.
+constexpr int64_t kShortStagedRows = 2048;
+// Two kinds of job read blocks quicker than runs, and so have lower limits: one that
+// has_thin_matrix(), and one that sums_gathered_products() and drops rows.
+constexpr int64_t kShortThinRows = 128;
+constexpr int64_t kShortMaskedRows = 32;
 // A group with fewer terms than this does not repay the set-up of sum_by_matrix().
 constexpr int64_t kMinMatrixTerms = 256;
 
@@ -45,9 +52,11 @@ int64_t first_group_past(const Job& job, int64_t cost) {
 // The most rows that a group in a run may have, or -1 if the job cannot use runs. The sums of a
 // longer group are likelier to round, and such a group fills the vectors better as blocks.
 int64_t most_rows_in_run(const Job& job) {
-  const bool has_product_loops =
-      sums_gathered_products(job) || (sums_outer_products(job) && job.values.column_stride == 1);
-  if (has_product_loops && !job.drops_rows()) return kBlockRows;
+  if (sums_gathered_products(job) && !job.drops_rows()) return kBlockRows;
+  if (takes_staged_rows(job)) {
+    if (sums_gathered_products(job)) return kShortMaskedRows;
+    return has_thin_matrix(job) ? kShortThinRows : kShortStagedRows;
+  }
   if (!takes_every_value(job) || job.states != nullptr) return -1;
   return job.has_consecutive_rows() ? kShortConsecutiveRows : kBlockRows;
 }
@@ -56,8 +65,8 @@ void reduce_group(const Job& job, const Threads& threads, const Loops& loops, in
                   int64_t first, int64_t outputs, bool run_left_it_undecided = false) {
   const RowRange rows = job.rows_of(group);
   // If a run left the group undecided, that run has already tried the sums of the whole matrix.
-  const bool tries_matrix = sums_outer_products(job) && !run_left_it_undecided &&
-                            rows.size() >= kMinMatrixTerms / outputs;
+  const bool tries_matrix =
+      has_rough_matrix(job) && !run_left_it_undecided && rows.size() >= kMinMatrixTerms / outputs;
   const Reducer reduce = tries_matrix ? sum_by_matrix : reducer_for(job);
   for (int64_t done = 0, tile = 0; done < outputs; done += tile) {
     tile = min<int64_t>(kTileColumns, outputs - done);

@@ -104,19 +104,6 @@ inline constexpr auto kOnes = [] {
   return ones;
 }();
 
-// Stores the weight that each of `rows` has for `head`, and returns the number of rows.
-__attribute__((noinline)) inline int64_t read_weights(const Job& job, int64_t group, int64_t head,
-                                                      KeptRows rows, double* __restrict found) {
-  const Operand weights = job.weights;
-  const int64_t start = weights.start_of(group) + head * weights.column_stride;
-  return with_element_type(weights.dtype, [&]<class T>(T /*zero*/) {
-    return rows.for_each([&](int64_t place, int64_t row) {
-      found[place] =
-          as_double(load_as<T>(weights.data, start + weights.gather[row] * weights.row_stride));
-    });
-  });
-}
-
 // The writer for a piece with at most one weight for each row.
 inline int64_t write_terms(const Job& job, const Piece& piece, double* __restrict buffer) {
   const auto write = products_writer(job);
@@ -147,28 +134,6 @@ inline int64_t write_terms(const Job& job, const Piece& piece, double* __restric
     }
   }
   return kept;
-}
-
-// Whether the job is the weighted mean of every point of a float32 cloud. In write_terms(), such a
-// job would spend most of its time finding the rows, so it has write_points() instead.
-inline bool weighs_whole_points(const Job& job) {
-  return job.term == TermKind::kValue && job.columns == 3 && job.divides_by_weight() &&
-         job.values.dtype == DType::kFloat32 && job.weights.dtype == DType::kFloat32 &&
-         !job.weights.has_heads() && !job.drops_rows() && !job.values.gather;
-}
-
-inline int64_t write_points(const Job& job, const Piece& piece, double* __restrict buffer) {
-  const Operand values = job.values;
-  const float* point =
-      static_cast<const float*>(values.data) + values.offset_of(piece.group, piece.rows.begin);
-  const float* weight = static_cast<const float*>(job.weights.data) +
-                        job.weights.offset_of(piece.group, piece.rows.begin);
-  for (int64_t row = 0; row < piece.rows.size(); ++row, buffer += 4) {
-    buffer[3] = weight[row * job.weights.row_stride];
-    for (int c = 0; c < 3; ++c)
-      buffer[c] = buffer[3] * point[row * values.row_stride + c * values.column_stride];
-  }
-  return piece.rows.size();
 }
 
 // The writer for a piece that may cover several heads, and so several weights in a row. A job that

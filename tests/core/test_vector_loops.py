@@ -232,6 +232,100 @@ def test_a_long_lattice_leaves_several_entries_undecided(count, threads):
         assert_same_bits(tr.covariance(x, mask=mask), cloud_oracle.covariance(x, mask=mask))
 
 
+def weights_of(kind, shape):
+    rng = np.random.default_rng(shape)
+    if kind == "counts":
+        return torch.from_numpy(rng.integers(0, 4, shape))
+    weights = torch.from_numpy(rng.random(shape) - (0.3 if kind == "signed" else 0))
+    return weights if kind == "float64" else weights.float()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", [None, "float32", "float64", "signed", "counts"])
+def test_weighted_and_float64_covariances_of_every_width(dtype, kind):
+    ptr = torch.tensor([0, 0, 1, 2, 3, 33]).cumsum(0)
+    for columns in range(1, 17):
+        x = values("normal", (int(ptr[-1]), columns), dtype)
+        weights = kind and before_unreadable_page(weights_of(kind, len(x)))
+        options = {"ptr": ptr, "weights": weights, "correction": columns % 3, "fill": 7}
+        expected = cloud_oracle.group_covariance(x, **options)
+        for rows, order in [
+            (before_unreadable_page(x), None),
+            (before_unreadable_page(x.T).T, None),
+            (before_unreadable_page(x.flip(0)), torch.arange(len(x)).flip(0)),
+        ]:
+            assert_same_bits(tr.group_covariance(rows, order=order, **options), expected, columns)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", [None, "float32", "float64", "signed", "counts"])
+@pytest.mark.parametrize("shape", [(9, 5, 3), (2, 100, 6), (1, 2100, 5)])
+def test_staged_rows_that_a_mask_drops(dtype, kind, shape):
+    x, mask = values("normal", shape, dtype), weights_of("float32", shape[:-1]) < 0.7
+    mask[0, 32:64] = False
+    x[~mask] = torch.nan
+    weights = kind and weights_of(kind, shape[:-1])
+    covariance = cloud_oracle.covariance(x, mask=mask, weights=weights, fill=7)
+    mean = oracle.mean(x, mask=mask, weights=weights, fill=7)
+    for choice in ({"mask": mask}, {"skip_nonfinite": True}):
+        options = {"weights": weights, "fill": 7, **choice}
+        assert_same_bits(tr.covariance(before_unreadable_page(x), **options), covariance)
+        assert_same_bits(tr.mean(before_unreadable_page(x), **options), mean)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", ["whole", "wide", "special", "subnormal", "huge", "cancelling"])
+@pytest.mark.parametrize("correction", [0, 1])
+def test_short_weighted_covariances_of_hostile_data(dtype, kind, correction):
+    x = values(kind, (40, 4, 3), dtype)
+    for weights in (values(kind, (40, 4), dtype), weights_of("signed", (40, 4))):
+        options = {"weights": weights, "correction": correction, "fill": 7}
+        assert_same_bits(tr.covariance(x, **options), cloud_oracle.covariance(x, **options))
+
+
+def test_a_total_weight_that_a_compensated_sum_loses():
+    weights = torch.tensor([2.0**100, 1, 2.0**-60, -(2.0**100), -1])
+    x = torch.tensor([0.0, 0, 3, 0, 0])
+    assert tr.mean(x, weights=weights, dtype=torch.float64, fill=7) == 3
+
+
+def test_a_weight_that_underflows_as_it_is_scaled():
+    weights = torch.tensor([2.0**100, (1 + 2.0**-50) * 2.0**-950], dtype=torch.float64)
+    x = torch.tensor([0, 2.0**950], dtype=torch.float64)
+    assert tr.mean(x, weights=weights).item() == (1 + 2.0**-50) * 2.0**-100
+
+
+@pytest.mark.parametrize("columns", [15, 16, 17, 32, 1030])
+def test_the_total_weight_beside_every_tile_of_columns(columns):
+    x, weights = values("normal", (2, 11, columns), torch.float64), weights_of("signed", (2, 11))
+    expected = oracle.mean(x, weights=weights)
+    assert_same_bits(tr.mean(before_unreadable_page(x), weights=weights), expected)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+@pytest.mark.parametrize("kind", ["normal", "band", "ties", "cancelling", "special", "huge"])
+@pytest.mark.parametrize("shape", [(90, 4, 1), (40, 3, 3), (3, 70, 1)])
+def test_short_groups_of_float64(reduce, kind, shape):
+    x = values(kind, shape, torch.float64)
+    assert_short_groups_match(x, reduce)
+    assert_short_groups_match(x, reduce, torch.float32)
+
+
+def test_float64_means_whose_remainders_underflow():
+    assert_short_groups_match(values("normal", (300, 3, 1), torch.float64) * 2.0**-1020, "mean")
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("hair", [2.0**-80, 2.0**-200, 0, -(2.0**-80), -(2.0**-200)])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_hair_decides_a_halfway_case_of_float64_terms(sign, hair, dtype):
+    ulp = torch.finfo(dtype).eps
+    terms = [[odd, ulp / 2, hair, 0] for odd in (1, 1 + ulp)]
+    x = sign * torch.tensor(terms, dtype=torch.float64)[..., None]
+    assert_short_groups_match(x, "sum", dtype)
+    assert_short_groups_match(x, "mean", dtype)
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.int64])
 @pytest.mark.parametrize("columns", [1, 2, 3, 4, 17])
 def test_gathered_rows_are_copied_whole(dtype, columns):

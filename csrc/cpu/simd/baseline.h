@@ -3,8 +3,11 @@
 // every copy must be built to run on any processor.
 #pragma once
 
+#include <span>
+
 #include "cpu/float_mode.h"
 #include "cpu/members.h"
+#include "cpu/piece.h"
 #include "cpu/simd/table.h"
 #include "job/results.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/simd/member_blocks.h"
-#include "cpu/simd/outer_products.h"
+#include "cpu/simd/short_groups.h"
 
 namespace reduce::cpu::REDUCE_SET {
 
@@ -28,9 +28,9 @@ template <class T>
 RunOutcome try_reduce(const Job& job, const GroupRun& run) {
   if (job.combine == Combine::kExtremes) return find_extremes_of_groups<T>(job, run);
   if constexpr (sizeof(T) < 8) {
-    if (job.term == TermKind::kOuter) return try_sum_outer_products<T>(job, run);
-    if (job.weights) return try_sum_products<T>(job, run);
+    if (sums_gathered_products(job) && !job.drops_rows()) return try_sum_products<T>(job, run);
   }
+  if (!job.are_bare_values() || job.correction != 0) return try_sum_staged(job, run);
   return try_sum_groups<T>(job, run);
 }
 
@@ -67,7 +67,6 @@ consteval TypedLoops<T> loops_of() {
   if constexpr (sizeof(T) < 8) {
     loops.add_roughly = reduce_block<RoughSums<T>>;
     loops.add_gathered = add_gathered<T>;
-    loops.add_outer = add_outer<T>;
   }
   return loops;
 }
@@ -78,6 +77,7 @@ consteval Loops all_loops(const char* name) {
           loops_of<float>(),
           loops_of<double>(),
           add_integers,
+          add_staged,
           store_exact_sums,
           store_intervals,
           store_formula,

@@ -21,6 +21,24 @@ REDUCE_INLINE void store_lanes(const Job& job, const GroupRun& run, const RunTot
     stored[lane] = simple.or_fill(totals.counts[lane], static_cast<Bits>(bits_of(lane)));
 }
 
+// If the job wants a precise result, calls `store(job)` with a job that has it as its only result.
+template <class Store>
+REDUCE_INLINE void store_precise_results(const Job& job, const GroupRun& run,
+                                         const RunTotals<double>& totals, const Store& store) {
+  if (job.precise_result == nullptr) return;
+  Job precise = job;
+  precise.result = job.precise_result;
+  precise.result_dtype = DType::kFloat64;
+  precise.fill = format_of(DType::kFloat64).nan();
+  store(precise);
+  double* stored = job.precise_result + run.first * job.columns + run.first_column;
+  for (int lane = 0; job.splits_precise_result && lane < totals.used; ++lane) {
+    double mean = 0;
+    std::memcpy(&mean, stored + lane, sizeof(mean));
+    store_as(DType::kFloat64, stored, lane, job.precise_bits(mean));
+  }
+}
+
 // Stores results that have no vector loop. `try_store_lane(target, lane)` returns false for an
 // undecided result.
 template <class Word, class TryStore>
@@ -143,15 +161,29 @@ REDUCE_INLINE LowAndHigh bounds_around(double value, double margin) {
   return {round_to(value - margin, kDTypeOf<Result>), round_to(value + margin, kDTypeOf<Result>)};
 }
 
-// Stores lanes whose field 0 holds a result, and field 1 a margin. The margin must cover both the
-// result's error and the rounding in bounds_around()'s float64 addition and subtraction.
-__attribute__((noinline)) inline UndecidedGroups store_with_margins(
+// Stores lanes whose fields 0 and 1 hold a lower and an upper bound on the result.
+__attribute__((noinline)) inline UndecidedGroups store_between_bounds(
     const Job& job, const GroupRun& run, const RunTotals<double>& totals) {
-  return with_narrow_type(job.result_dtype, [&]<class Result>(Result /*zero*/) {
+  return with_float_type(job.result_dtype, [&]<class Result>(Result /*zero*/) {
     return store_if_bounds_agree<Result>(job, run, totals, [&](int lane) REDUCE_INLINE_LAMBDA {
-      return bounds_around<Result>(totals.lanes.field[0][lane], totals.lanes.field[1][lane]);
+      return LowAndHigh{round_to(totals.lanes.field[0][lane], kDTypeOf<Result>),
+                        round_to(totals.lanes.field[1][lane], kDTypeOf<Result>)};
     });
   });
+}
+
+// Stores lanes whose field 0 holds a result, and field 1 a margin. The margin must cover both the
+// result's error and the rounding of the addition and the subtraction here.
+inline UndecidedGroups store_with_margins(const Job& job, const GroupRun& run,
+                                          RunTotals<double>& totals) {
+  auto& field = totals.lanes.field;
+  for (int lane = 0, used = totals.used; lane < used; lane += kDoubles) {
+    const Doubles results = load<kDoubles>(field[0] + lane);
+    const Doubles margins = load<kDoubles>(field[1] + lane);
+    store(field[0] + lane, results - margins);
+    store(field[1] + lane, results + margins);
+  }
+  return store_between_bounds(job, run, totals);
 }
 
 // Stores rough sums. Each of a sum's n additions errs by at most 2^-53 of the sum of magnitudes.

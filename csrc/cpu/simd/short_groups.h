@@ -3,42 +3,9 @@
 #pragma once
 
 #include "cpu/simd/gathered_rows.h"
-#include "cpu/simd/run_results.h"
+#include "cpu/simd/staged_sums.h"
 
 namespace reduce::cpu::REDUCE_SET {
-
-// A run stops once it has read this many elements, so that a second reading finds them in the
-// cache.
-inline constexpr int64_t kRunElements = 1 << 15;
-
-// Walks the groups of a run until the run must stop, and records their counts in `totals`.
-// `reduce_columns(group, first value, rows, first lane)` must fill the lanes of `width` columns.
-template <class T, class Word, class Reduce>
-__attribute__((noinline)) void for_each_group(const Job& given, GroupRun run, int width,
-                                              RunTotals<Word>& totals, Reduce reduce_columns) {
-  // No store can change a local copy of the job, so its fields stay in registers.
-  const Job job = given;
-  const T* values =
-      static_cast<const T*>(job.values.data) + run.first_column * job.values.column_stride;
-  int64_t group = run.first;
-  int used = 0;
-  for (int64_t read = 0; group < run.end && used + run.columns <= kMaxLanes && read < kRunElements;
-       ++group, used += run.columns) {
-    const RowRange rows = job.rows_of(group);
-    if (rows.size() > run.most_rows) break;
-    const T* first = values + job.values.start_of(group);
-    for (int c = 0; c < run.columns; c += width)
-      reduce_columns(group, first + c * job.values.column_stride, rows, used + c);
-    constexpr int kInts = kVectorBytes / 4;
-    int lane = 0;
-    do {
-      store(totals.counts + used + lane, Vector<int, kInts>{} + static_cast<int>(rows.size()));
-    } while ((lane += kInts) < run.columns);
-    read += rows.size() * run.columns;
-  }
-  totals.end = group;
-  totals.used = used;
-}
 
 template <class T>
 void read_gathered(const Job& job, const GroupRun& run, RunTotals<double>& totals) {
@@ -88,18 +55,9 @@ void read_groups(const Job& job, const GroupRun& run, RunTotals<typename State::
                         });
 }
 
-__attribute__((flatten, noinline)) inline UndecidedGroups try_store_sums(
-    const Job& job, const GroupRun& run, const RunTotals<double>& totals) {
-  const bool is_split = job.values.dtype == DType::kFloat64;
-  return store_one_by_one(run, totals, [&](Target target, int lane) REDUCE_INLINE_LAMBDA {
-    return try_store(
-        job, target,
-        is_split ? bare_sum<double>(totals.lanes, lane) : bare_sum<float>(totals.lanes, lane));
-  });
-}
-
 // Reduces a run with bare sums. The first reading rounds down, so that if any addition rounds, its
 // sums can serve as the lower bounds of intervals. A second reading then gives the upper bounds.
+// Where intervals are too loose, the second reading makes compensated sums instead.
 template <class T>
 RunOutcome try_sum_groups(const Job& job, const GroupRun& run) {
   RunTotals<double> totals;
@@ -107,26 +65,15 @@ RunOutcome try_sum_groups(const Job& job, const GroupRun& run) {
     return is_exact(direction, &totals, [&] { read_groups<BareSums<T>>(job, run, totals); });
   };
   if (!read(Direction::kDown)) {
-    if (!takes_intervals(job)) return {totals.end, ~UndecidedGroups{}};
+    if (!takes_intervals(job)) return try_sum_staged(job, run);
     totals.keep_lows();
     read(Direction::kUp);
     return {totals.end, store_intervals(job, run, totals)};
   }
-  if (sizeof(T) == 8 || job.correction != 0) return {totals.end, try_store_sums(job, run, totals)};
+  if (sizeof(T) == 8) return {totals.end, store_split_sums(job, run, totals)};
   store_exact_sums(job, run, totals);
-  if (job.precise_result != nullptr) {
-    Job precise = job;
-    precise.result = job.precise_result;
-    precise.result_dtype = DType::kFloat64;
-    precise.fill = format_of(DType::kFloat64).nan();
-    store_exact_sums(precise, run, totals);
-    double* stored = job.precise_result + run.first * job.columns + run.first_column;
-    for (int lane = 0; job.splits_precise_result && lane < totals.used; ++lane) {
-      double mean = 0;
-      std::memcpy(&mean, stored + lane, sizeof(mean));
-      store_as(DType::kFloat64, stored, lane, job.precise_bits(mean));
-    }
-  }
+  store_precise_results(job, run, totals,
+                        [&](const Job& precise) { store_exact_sums(precise, run, totals); });
   return {totals.end, {}};
 }
 

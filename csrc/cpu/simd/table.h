@@ -95,10 +95,25 @@ inline bool sums_gathered_products(const Job& job) {
          (job.divide_by == DivideBy::kOne || has_one_weight);
 }
 
-// Whether the job is an unweighted covariance of narrow values, with narrow results.
-inline bool sums_outer_products(const Job& job) {
-  return job.term == TermKind::kOuter && job.values.dtype < DType::kFloat64 && !job.weights &&
-         has_narrow_results(job);
+// Whether the job is a covariance or a weighted sum that Loops::add_staged can take.
+inline bool takes_staged_rows(const Job& job) {
+  return !job.are_bare_values() && is_float(job.values.dtype) && !job.weights.has_heads() &&
+         !job.weights_are_ties && job.states == nullptr &&
+         (job.term == TermKind::kValue || job.precise_result == nullptr);
+}
+
+// Whether the job is a covariance that plain float64 sums of its products will nearly always
+// decide.
+inline bool has_rough_matrix(const Job& job) {
+  return job.term == TermKind::kOuter && takes_staged_rows(job) && has_narrow_results(job) &&
+         job.values.dtype < DType::kFloat64 &&
+         !(job.weights && job.weights.dtype == DType::kFloat64);
+}
+
+// Whether the job is a covariance of up to three columns, which is not rough. Its compensated sums
+// leave half of each vector empty, so a long group is quicker with its terms written out.
+inline bool has_thin_matrix(const Job& job) {
+  return job.term == TermKind::kOuter && job.columns <= 3 && !has_rough_matrix(job);
 }
 
 // Whether Loops::store_intervals can round the job's sums.
@@ -157,9 +172,6 @@ struct TypedLoops {
   // `lane` on. The sums are rough if the job has weights, and bare otherwise.
   void (*add_gathered)(const Job&, int64_t group, RowRange rows, RowRange columns, Lanes<double>&,
                        int lane);
-  // Sums the products of a job that sums_outer_products(), with a lane for each entry of the square
-  // matrix. Field 0 gets the sum, and field 1 a bound on that sum's error.
-  void (*add_outer)(const Block<T>&, const double* center, Lanes<double>&);
   // Reduces a run and stores its results. The caller must reduce the undecided groups again.
   RunOutcome (*try_reduce)(const Job&, const GroupRun&);
 };
@@ -167,6 +179,11 @@ struct TypedLoops {
 struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, TypedLoops<double> {
   // Sums `count` consecutive integers, modulo 2^64.
   uint64_t (*add_integers)(const void* data, DType dtype, int64_t count);
+  // Adds some rows of a group to the totals of a piece, for a job that takes_staged_rows(), and
+  // returns the number of rows kept. A covariance must ask for all its outputs. `roughly` asks for
+  // quick but loose sums, which need a job that has_rough_matrix() or has_narrow_products().
+  int64_t (*add_staged)(const Job&, int64_t group, RowRange rows, RowRange outputs, bool roughly,
+                        Estimate* totals);
   // These two functions round and store a run's sums of narrow terms. The first takes sums that are
   // exact. The second takes intervals, whose lower bounds keep_lows() has saved.
   void (*store_exact_sums)(const Job&, const GroupRun&, const RunTotals<double>&);

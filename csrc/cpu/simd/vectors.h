@@ -144,6 +144,27 @@ REDUCE_INLINE Doubles magnitudes_of(Doubles values) {
   return Doubles(Vector<int64_t, kDoubles>(values) & INT64_MAX);
 }
 
+// a * b + c in each lane, rounded once.
+REDUCE_INLINE Doubles fused(Doubles a, Doubles b, Doubles c) {
+#if REDUCE_VECTOR_BYTES == 64
+  return _mm512_fmadd_pd(a, b, c);
+#elif REDUCE_VECTOR_BYTES == 32
+  return _mm256_fmadd_pd(a, b, c);
+#else
+  return Doubles{fma(a[0], b[0], c[0]), fma(a[1], b[1], c[1])};
+#endif
+}
+
+REDUCE_INLINE Doubles square_roots(Doubles values) {
+#if REDUCE_VECTOR_BYTES == 64
+  return _mm512_maskz_sqrt_pd(0xff, values);
+#elif REDUCE_VECTOR_BYTES == 32
+  return _mm256_sqrt_pd(values);
+#else
+  return Doubles{sqrt(values[0]), sqrt(values[1])};
+#endif
+}
+
 // GCC splits the conversion of a generic vector into several instructions, so this function uses an
 // intrinsic where there is one.
 template <class T>
