@@ -7,6 +7,9 @@
 namespace reduce::cpu {
 namespace {
 
+// The columns of a channels-first cloud need this many rows to repay a loop of their own.
+constexpr int64_t kMinColumnRows = 8;
+
 // Centers one cloud whose mean is known. For packed points `Count` is an integral_constant, so that
 // the loops vectorise.
 template <class T, class Count>
@@ -14,8 +17,10 @@ class Cloud {
  public:
   static constexpr bool kIsPacked = !std::is_integral_v<Count>;
 
-  Cloud(const Job& job, const Centering& centering, int64_t group, Count columns)
-      : job_(job),
+  Cloud(const Loops& loops, const Job& job, const Centering& centering, int64_t group,
+        Count columns)
+      : loops_(loops),
+        job_(job),
         centering_(centering),
         group_(group),
         columns_(columns),
@@ -89,11 +94,15 @@ class Cloud {
     if (rows.begin == 0) centering_.store_radius(group_, radius, farthest);
     const RealOf<T> divisor = as_real(radius);
     const int64_t end = min(rows.end, length_);
-    // A radius of 0 scales nothing. Passing it as a constant removes the division from the loop.
-    if (divisor == 0) {
-      move({rows.begin, end}, moved<T>, RealOf<T>{0});
-    } else if (std::isinf(divisor)) {
+    if (std::isinf(divisor)) {
       move_far({rows.begin, end}, farthest);
+    } else if (!kIsPacked && job_.has_consecutive_rows() && end - rows.begin >= kMinColumnRows) {
+      loops_.of<T>().move_columns(values_ + rows.begin, end - rows.begin, columns_,
+                                  job_.values.column_stride, means_, divisor,
+                                  points() + rows.begin * columns_);
+    } else if (divisor == 0) {
+      // A radius of 0 scales nothing. Passing it as a constant removes the division from the loop.
+      move({rows.begin, end}, moved<T>, RealOf<T>{0});
     } else {
       move({rows.begin, end}, moved<T>, divisor);
     }
@@ -106,6 +115,7 @@ class Cloud {
           keeps(row) && distance_of(row).bits == farthest.bits ? 1 : 0;
   }
 
+  const Loops& loops_;
   const Job& job_;
   const Centering& centering_;
   int64_t group_;
@@ -118,19 +128,19 @@ class Cloud {
 // Each thread takes whole clouds if the clouds are small or many. Otherwise the threads share the
 // rows of one cloud at a time.
 template <class T, class Count>
-void center_clouds(const Threads& threads, const Job& job, const Centering& centering,
-                   Count columns) {
+void center_clouds(const Threads& threads, const Loops& loops, const Job& job,
+                   const Centering& centering, Count columns) {
   const int64_t parts = threads.useful_for(job.rows, job.columns);
   if (parts == 1 || job.groups >= 4 * threads.count) {
     threads.split(job.groups, threads.useful_for(job.groups * job.rows, job.columns),
                   [&](int64_t /*part*/, int64_t begin, int64_t end) {
                     for (int64_t group = begin; group < end; ++group)
-                      Cloud<T, Count>(job, centering, group, columns).run();
+                      Cloud<T, Count>(loops, job, centering, group, columns).run();
                   });
     return;
   }
   for (int64_t group = 0; group < job.groups; ++group)
-    Cloud<T, Count>(job, centering, group, columns).run(threads, parts);
+    Cloud<T, Count>(loops, job, centering, group, columns).run(threads, parts);
 }
 
 }  // namespace
@@ -144,8 +154,9 @@ void CpuBackend::center(const Job& job, const Centering& centering) {
   reduce(means);
   with_float_type(means.values.dtype, [&]<class T>(T /*zero*/) {
     if (means.columns == 3 && means.values.row_stride == 3 && means.values.column_stride == 1)
-      return center_clouds<T>(threads_, means, centering, std::integral_constant<int64_t, 3>{});
-    center_clouds<T>(threads_, means, centering, means.columns);
+      return center_clouds<T>(threads_, loops_, means, centering,
+                              std::integral_constant<int64_t, 3>{});
+    center_clouds<T>(threads_, loops_, means, centering, means.columns);
   });
 }
 

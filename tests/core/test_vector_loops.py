@@ -326,6 +326,16 @@ def test_a_hair_decides_a_halfway_case_of_float64_terms(sign, hair, dtype):
     assert_short_groups_match(x, "mean", dtype)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("columns", [1, 2, 3, 4, 7, 16, 17, 21])
+def test_centering_transposes_every_tile(dtype, columns):
+    x = values("normal", (2, 135, columns), dtype)
+    channels_first, lengths = before_unreadable_page(x.mT).mT, torch.tensor([9, 135])
+    expected = cloud_oracle.center(x, lengths=lengths)
+    assert_same_bits(tr.center(channels_first, lengths), expected)
+    assert_same_bits(tr.normalize(channels_first), cloud_oracle.normalize(x))
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.int64])
 @pytest.mark.parametrize("columns", [1, 2, 3, 4, 17])
 def test_gathered_rows_are_copied_whole(dtype, columns):

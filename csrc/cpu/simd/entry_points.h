@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/member_blocks.h"
+#include "cpu/simd/moved_columns.h"
 #include "cpu/simd/short_groups.h"
 
 namespace reduce::cpu::REDUCE_SET {
@@ -64,6 +65,7 @@ consteval TypedLoops<T> loops_of() {
   loops.estimate = reduce_block<Estimates<T>>;
   loops.find_extremes = reduce_block<ExtremeKeys<T>>;
   loops.try_reduce = try_reduce<T>;
+  loops.move_columns = move_columns<T>;
   if constexpr (sizeof(T) < 8) {
     loops.add_roughly = reduce_block<RoughSums<T>>;
     loops.add_gathered = add_gathered<T>;

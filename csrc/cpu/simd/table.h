@@ -18,6 +18,7 @@
 #include "elementwise/operation.h"
 #include "exact/estimate.h"
 #include "exact/extremes.h"
+#include "job/centering.h"
 #include "job/strided_view.h"
 
 namespace reduce::cpu {
@@ -174,6 +175,9 @@ struct TypedLoops {
                        int lane);
   // Reduces a run and stores its results. The caller must reduce the undecided groups again.
   RunOutcome (*try_reduce)(const Job&, const GroupRun&);
+  // Stores what moved() gives for each value of a channels-first cloud, with the rows back to back.
+  void (*move_columns)(const T* values, int64_t rows, int64_t columns, int64_t column_stride,
+                       const MeanOf<T>* means, RealOf<T> radius, T* points);
 };
 
 struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, TypedLoops<double> {
