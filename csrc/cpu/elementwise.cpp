@@ -12,10 +12,7 @@ template <class Op>
 void apply_to_tiles(const Members members, const Op op, RowRange numbers) {
   for_each_member(members, numbers, [&](const Member& member) REDUCE_INLINE_LAMBDA {
     int64_t first = 0;
-    if constexpr (std::is_same_v<Op, Store<Transform, double>>) {
-      for (; first + 8 <= members.columns; first += 8) op.template apply<8>(member, first);
-      for (; first + 3 <= members.columns; first += 3) op.template apply<3>(member, first);
-    } else if constexpr (kTakesTiles<Op>) {
+    if constexpr (kTakesTiles<Op> && !std::is_same_v<Op, Store<Transform, double>>) {
       for (; first + 16 <= members.columns; first += 16) op.template apply<16>(member, first);
     }
     for (; first < members.columns; ++first) op.template apply<1>(member, first);
@@ -91,6 +88,10 @@ void CpuBackend::elementwise(const Members& members, const ElementwiseOp& op) {
             repeats_rows(members, typed_op) ? repeat_rows(members, typed_op.result, numbers, store)
                                             : store(numbers);
           } else {
+            if constexpr (std::is_same_v<Op, Store<Transform, double>>) {
+              if (typed_op.formula.columns <= OuterTerm::kMaxColumns)
+                return loops_.store_transform(members, typed_op, numbers);
+            }
             apply_to_tiles(members, typed_op, numbers);
           }
         },

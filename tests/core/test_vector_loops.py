@@ -336,6 +336,22 @@ def test_centering_transposes_every_tile(dtype, columns):
     assert_same_bits(tr.normalize(channels_first), cloud_oracle.normalize(x))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("columns", [1, 2, 3, 4, 5, 8, 9, 16, 17])
+def test_transforms_keep_the_order_of_their_operations(dtype, columns):
+    x, weights = values("normal", (3, 70, columns), dtype), weights_of("float32", (3, 70))
+    center, shift = values("normal", (2, 3, columns), torch.float64)
+    matrix = values("normal", (3, columns, columns), torch.float64)
+    offsets, total = x.double() - center[:, None], shift[:, None]
+    for k in range(columns):
+        total = total + offsets[..., k, None] * (matrix + matrix.mT)[:, None, k]
+    mask = weights < 0.8
+    expected = torch.where(mask[..., None], weights[..., None] * total, 0).to(dtype)
+    padded = 0
+    arguments = padded, mask, None, weights, center, matrix, shift, dtype
+    assert_same_bits(torch.ops.reduce._transform(before_unreadable_page(x), *arguments), expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.int64])
 @pytest.mark.parametrize("columns", [1, 2, 3, 4, 17])
 def test_gathered_rows_are_copied_whole(dtype, columns):

@@ -1,9 +1,9 @@
 // Fills in the table of loops for the instruction set that the including file names.
 #pragma once
 
-#include "cpu/simd/member_blocks.h"
 #include "cpu/simd/moved_columns.h"
 #include "cpu/simd/short_groups.h"
+#include "cpu/simd/transforms.h"
 
 namespace reduce::cpu::REDUCE_SET {
 
@@ -74,17 +74,9 @@ consteval TypedLoops<T> loops_of() {
 }
 
 consteval Loops all_loops(const char* name) {
-  return {loops_of<Float16>(),
-          loops_of<BFloat16>(),
-          loops_of<float>(),
-          loops_of<double>(),
-          add_integers,
-          add_staged,
-          store_exact_sums,
-          store_intervals,
-          store_formula,
-          add_dots,
-          name};
+  return {loops_of<Float16>(), loops_of<BFloat16>(), loops_of<float>(), loops_of<double>(),
+          add_integers,        add_staged,           store_exact_sums,  store_intervals,
+          store_formula,       store_transform,      add_dots,          name};
 }
 
 }  // namespace reduce::cpu::REDUCE_SET

@@ -192,9 +192,11 @@ struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, Typ
   // exact. The second takes intervals, whose lower bounds keep_lows() has saved.
   void (*store_exact_sums)(const Job&, const GroupRun&, const RunTotals<double>&);
   UndecidedGroups (*store_intervals)(const Job&, const GroupRun&, const RunTotals<double>&);
-  // store_formula runs an elementwise operation for which kTakesMemberBlocks holds. Both it and
-  // add_dots need at least one member and one column.
+  // store_formula runs an elementwise operation for which kTakesMemberBlocks holds, and
+  // store_transform takes rows no wider than a covariance's. All three functions need at least one
+  // member and one column.
   void (*store_formula)(const Members&, const ElementwiseOp&, RowRange numbers);
+  void (*store_transform)(const Members&, const Store<Transform, double>&, RowRange numbers);
   void (*add_dots)(const Members&, const Dots&, RowRange numbers);
   const char* name;
 
