@@ -52,6 +52,11 @@ class MemberCursor {
     }
     const bool is_padded = members_.layout == GroupLayout::kPadded;
     const bool drops_rows = is_padded && (members_.list || members_.mask);
+    if (is_padded && members_.rows == 1 && !drops_rows && !members_.gather) {
+      for (int64_t number = std::exchange(number_, end); number < end; ++number)
+        *taken++ = {number, number, 0, 0};
+      return true;
+    }
     for (int64_t number = std::exchange(number_, end); number < end;) {
       while (number >= group_end_) {
         ++group_;

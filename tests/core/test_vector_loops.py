@@ -352,6 +352,20 @@ def test_transforms_keep_the_order_of_their_operations(dtype, columns):
     assert_same_bits(torch.ops.reduce._transform(before_unreadable_page(x), *arguments), expected)
 
 
+@pytest.mark.parametrize("shape", [(2, 300, 1), (2, 300, 3), (2, 300, 5), (1, 70, 20), (300, 1, 3)])
+def test_evenly_spaced_members_give_the_gradients_of_masked_ones(shape):
+    def gradients(x, weights, mask):
+        leaves = [x.detach().requires_grad_(), weights.detach().requires_grad_()]
+        mean = tr.mean(leaves[0], mask=mask, weights=leaves[1])
+        return torch.autograd.grad(mean, leaves, values("normal", mean.shape, x.dtype))
+
+    x, weights = values("normal", shape, torch.float32), weights_of("float32", shape[:-1])
+    everything = torch.ones(shape[:-1], dtype=torch.bool)
+    for rows in (before_unreadable_page(x), before_unreadable_page(x.mT).mT):
+        for factors in (before_unreadable_page(weights), weights.T.contiguous().T):
+            assert_same_bits(gradients(rows, factors, None), gradients(x, weights, everything))
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.int64])
 @pytest.mark.parametrize("columns", [1, 2, 3, 4, 17])
 def test_gathered_rows_are_copied_whole(dtype, columns):

@@ -30,6 +30,8 @@ struct MemberBlock {
   int64_t first;
   int width;
   bool keeps_all;
+  // Whether there are several members, all kept, whose groups and rows rise in equal steps.
+  bool is_even = false;
 
   template <class Make>
   void set(Values& values, const Make& make) const {
@@ -41,14 +43,24 @@ struct MemberBlock {
   template <class Array>
   __attribute__((noinline)) Values load(const Array& array) const {
     Values values;
-    if (array.dtype == DType::kFloat32) {
-      load_as<float>(array, values);
-    } else if (array.dtype == DType::kFloat16) {
-      load_as<Float16>(array, values);
-    } else if (array.dtype == DType::kBFloat16) {
-      load_as<BFloat16>(array, values);
-    } else if constexpr (sizeof(Work) == 8) {
-      load_as<Work>(array, values);
+    // If the members share a short row of the array, or their rows lie back to back, it is enough
+    // to load one row.
+    const bool has_step =
+        is_even && (array.group_offsets == nullptr || members[0].group == members[1].group);
+    const int64_t step = has_step ? array.row_of(members[1]) - array.row_of(members[0]) : -1;
+    Array joined = array;
+    joined.column_stride = joined.span = 1;
+    if (step == 0 && width < kVectorLanes) {
+      first_member(width).load_floats(array, values);
+      repeat_first_row(values);
+    } else if (step == width && (width == 1 || (array.column_stride == 1 && array.span == 1))) {
+      first_member(rows * width).load_floats(joined, values);
+    } else if (step == 1 && !array.has_heads()) {
+      Values column;
+      first_member(rows).load_floats(joined, column);
+      width == 3 ? repeat(column, 3, values) : repeat(column, width, values);
+    } else {
+      load_floats(array, values);
     }
     return values;
   }
@@ -89,6 +101,45 @@ struct MemberBlock {
   }
 
  private:
+  MemberBlock first_member(int columns) const { return {members, 1, first, columns, keeps_all}; }
+
+  // The compiler vectorises the loop for points. Other rows are copied in ever longer stretches.
+  REDUCE_INLINE void repeat_first_row(Values& values) const {
+    const int64_t count = rows * width;
+    if (width == 3) {
+      const Work point[] = {values[0], values[1], values[2]};
+#pragma GCC unroll 1
+      for (int64_t r = 0; r < rows; ++r) {
+        for (int c = 0; c < 3; ++c) values.element[3 * r + c] = point[c];
+      }
+      return;
+    }
+    for (int64_t done = width; done < count; done *= 2)
+      std::copy_n(values.element, min(done, count - done), values.element + done);
+  }
+
+  // Gives each member its entry of `column` in all `count` columns. A constant count lets the
+  // compiler fill a vector with several members.
+  REDUCE_INLINE void repeat(const Values& column, int count, Values& values) const {
+#pragma GCC unroll 1
+    for (int64_t r = 0, end = rows; r < end; ++r) {
+      for (int c = 0; c < count; ++c) values.element[r * count + c] = column.element[r];
+    }
+  }
+
+  template <class Array>
+  __attribute__((noinline)) void load_floats(const Array& array, Values& values) const {
+    if (array.dtype == DType::kFloat32) {
+      load_as<float>(array, values);
+    } else if (array.dtype == DType::kFloat16) {
+      load_as<Float16>(array, values);
+    } else if (array.dtype == DType::kBFloat16) {
+      load_as<BFloat16>(array, values);
+    } else if constexpr (sizeof(Work) == 8) {
+      load_as<Work>(array, values);
+    }
+  }
+
   __attribute__((noinline)) Values load_integers(const OfGroups& array) const {
     Values values;
     array.dtype == DType::kInt32 ? load_as<int32_t>(array, values)
@@ -177,12 +228,16 @@ REDUCE_INLINE void for_each_member_block(const Members& members, RowRange number
   for (int64_t number = numbers.begin; number < numbers.end; number += most_rows) {
     const auto rows = static_cast<int>(min<int64_t>(most_rows, numbers.end - number));
     const bool keeps_all = cursor.take(taken, rows);
+    const bool has_lone_rows = members.layout == GroupLayout::kPadded && members.rows == 1;
+    const bool is_even = rows > 1 && keeps_all && members.layout != GroupLayout::kIndex &&
+                         !members.gather &&
+                         (has_lone_rows || taken[0].group == taken[rows - 1].group);
     for (int64_t start = 0; start < columns; start += step) {
       const int64_t end = min(columns, start + step);
       for (int64_t first = start; first < end; first += kMemberBlockElements)
         visit(MemberBlock<Work>{taken, rows, first,
                                 static_cast<int>(min<int64_t>(kMemberBlockElements, end - first)),
-                                keeps_all});
+                                keeps_all, is_even});
     }
   }
 }
