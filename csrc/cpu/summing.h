@@ -19,6 +19,8 @@ inline constexpr int kTileColumns = 256;
 // squares do, and the remaining blocks get rough sums. Rough sums still decide float32 results,
 // unless the terms cancel. Without them, a sum of squares takes three times as long.
 inline constexpr int kBlocksBeforeRough = 2;
+// Where only a few terms are tiny, most quarters of a block that rounds are still exact alone.
+inline constexpr int64_t kQuarterRows = kBlockRows / 4;
 // Under this many elements, a vector loop costs more than it saves.
 inline constexpr int kMinVectorElements = 48;
 
@@ -55,12 +57,15 @@ __attribute__((noinline)) void add_one_by_one(const Matrix<T>& matrix, Total* to
   }
 }
 
-// Adds a block to its totals in the cheapest way that those totals can use. `roughly` asks for
-// rough sums, which only estimates of narrow terms can take. Returns true if the block's bare sums
-// proved exact, and always for extremes.
+// What add_block() does. It tries bare sums, and if those round it either gives up or makes
+// compensated sums. Or it makes rough sums at once, which only estimates of narrow terms can take.
+enum class Summing : uint8_t { kOnlyBare, kBareOrCompensated, kRough };
+
+// Adds a block to its totals, unless it gives up. Returns true if the block's bare sums proved
+// exact, and always for extremes.
 template <class Total, class T>
-bool add_block(const TypedLoops<T>& loops, const Block<T>& block, int columns, Total* totals,
-               bool roughly) {
+__attribute__((noinline)) bool add_block(const TypedLoops<T>& loops, const Block<T>& block,
+                                         int columns, Total* totals, Summing how) {
   Lanes<std::conditional_t<kIsSum<Total>, double, BitsOf<T>>> lanes;
   // Lane i belongs to column i % columns.
   const auto fold = [&](const auto& fold_lane) REDUCE_INLINE_LAMBDA {
@@ -74,7 +79,7 @@ bool add_block(const TypedLoops<T>& loops, const Block<T>& block, int columns, T
     return true;
   } else {
     if constexpr (std::is_same_v<Total, Estimate> && sizeof(T) < 8) {
-      if (roughly) {
+      if (how == Summing::kRough) {
         loops.add_roughly(block, lanes);
         fold([&](int lane, Estimate& total) { total.merge(rough_sum(lanes, lane, block.rows)); });
         return false;
@@ -85,6 +90,7 @@ bool add_block(const TypedLoops<T>& loops, const Block<T>& block, int columns, T
       fold([&](int lane, Total& total) { total.add(lanes.field[0][lane]); });
       return true;
     }
+    if (!exact && how == Summing::kOnlyBare) return false;
     if (!exact) loops.estimate(block, lanes);
     fold([&](int lane, Total& total) {
       const Estimate sum = exact ? bare_sum<T>(lanes, lane) : estimate_in(lanes, lane);
@@ -101,15 +107,28 @@ bool add_block(const TypedLoops<T>& loops, const Block<T>& block, int columns, T
   }
 }
 
-// Cuts `all`, which may have any number of rows, into blocks, and adds each with add_block().
+// Cuts `all`, which may have any number of rows, into blocks, and adds each with add_block(). If a
+// block rounds and the one before it did not, its quarters are added one by one. It then counts as
+// rounded only if several of its quarters round.
 template <class Total, class T>
 void add_blocks(const Loops& loops, const Block<T>& all, int columns, Total* totals) {
+  const auto add = [&](const Block<T>& block, Summing how) {
+    return add_block(loops.of<T>(), block, columns, totals, how);
+  };
   int64_t rounded_in_a_row = 0;
   for (int64_t first = 0; first < all.rows; first += kBlockRows) {
-    const Block<T> block{all.data + first * all.stride, min(kBlockRows, all.rows - first),
-                         all.width, all.stride};
-    const bool roughly = rounded_in_a_row >= kBlocksBeforeRough;
-    const bool exact = add_block(loops.of<T>(), block, columns, totals, roughly);
+    const Block<T> block = all.rows_from(first, kBlockRows);
+    const Summing how = rounded_in_a_row >= kBlocksBeforeRough ? Summing::kRough
+                        : rounded_in_a_row == 0 && block.rows > 2 * kQuarterRows
+                            ? Summing::kOnlyBare
+                            : Summing::kBareOrCompensated;
+    bool exact = add(block, how);
+    if (!exact && how == Summing::kOnlyBare) {
+      int rounded_quarters = 0;
+      for (int64_t row = 0; row < block.rows; row += kQuarterRows)
+        rounded_quarters += !add(block.rows_from(row, kQuarterRows), Summing::kBareOrCompensated);
+      exact = rounded_quarters <= 1;
+    }
     rounded_in_a_row = exact ? 0 : rounded_in_a_row + 1;
   }
 }

@@ -366,6 +366,15 @@ def test_evenly_spaced_members_give_the_gradients_of_masked_ones(shape):
             assert_same_bits(gradients(rows, factors, None), gradients(x, weights, everything))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("every", [700, 9000, 30_000])
+def test_blocks_in_which_few_quarters_round(dtype, every):
+    half = values("normal", (30_011,), dtype)
+    x = torch.cat([half, -half])
+    x[::every] *= 2.0**-70
+    assert_same_bits(tr.sum(x), oracle.total(x))
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.int64])
 @pytest.mark.parametrize("columns", [1, 2, 3, 4, 17])
 def test_gathered_rows_are_copied_whole(dtype, columns):

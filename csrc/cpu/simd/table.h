@@ -80,6 +80,10 @@ struct Block {
   int64_t rows;
   int width;
   int64_t stride;
+
+  Block rows_from(int64_t first, int64_t most) const {
+    return {data + first * stride, min(most, rows - first), width, stride};
+  }
 };
 
 // Whether every result is rounded to a narrow type. Only such a result can pass the rounding test
