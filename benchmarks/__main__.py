@@ -22,6 +22,7 @@ from benchmarks.cases import (
     float64_model,
     models,
     reductions,
+    scatters,
     training,
 )
 from benchmarks.measure.forward import Record, judge, measure
@@ -31,6 +32,7 @@ from benchmarks.measure.training import measure_model, measure_training, measure
 SUITES = {
     "cuda": [
         (reductions.cuda_cases, measure),
+        (scatters.cuda_cases, measure),
         (clouds.cuda_cases, measure),
         (compat.cuda_forward_cases, measure),
         (training.cuda_cases, measure_training),

@@ -73,7 +73,8 @@ def includes() -> list[str]:
 
 
 def cpu_steps(cxx: list[str]) -> list[Step]:
-    command = [*cxx, *compiler.FLAGS, *includes(), *cxx_flags()]
+    # Without aligned loops, an unrelated change can slow a short loop by a fifth.
+    command = [*cxx, *compiler.FLAGS, "-falign-loops=32", *includes(), *cxx_flags()]
     # The plan needs no GPU, and its tests run on any build.
     plan = sources("csrc/cuda/plan.cpp", "csrc/cuda/thread_layout.cpp")
     return [

@@ -40,6 +40,26 @@ def run_training(rng):
         agree(trained(tr.gather), x, order - 1)
 
 
+def run_atomic_scatters(rng):
+    """Takes each layout of the table. Cancelling float64 data needs several exact batches."""
+    index = torch.arange(3000) % 500 - 1
+    for entries, groups in [
+        (index, 500),
+        (index % 2, 2),
+        (index.clamp_max(9), 999),
+        (index, 10**4),
+    ]:
+        cancelling = torch.tensor([2.0**100, 1, 2.0**-100, -1, -(2.0**100), 0], dtype=torch.float64)
+        x = cancelling.repeat_interleave(500)[:, None].repeat(1, 3)
+        for values in (x, hostile.values(rng, "normal", (3000, 3), torch.int64)):
+            for reduce in ("sum", "max"):
+                with jobs.paths("atomic scatter") as taken:
+                    agree(
+                        lambda x, i, n=groups, r=reduce: tr.scatter(x, i, n, r, 1), values, entries
+                    )
+                assert taken == {"atomic scatter"}
+
+
 def accumulated(points, features):
     accumulator = tr.VoxelAccumulator(0.5)
     for chunk in zip(points.split(900), features.split(900), strict=True):
@@ -83,6 +103,12 @@ def run_calls():
     for kind in ("normal", "wide"):
         x = hostile.values(rng, kind, (2**17, 3), torch.float32)
         agree(lambda x, index: tr.scatter(x, index, 999), x, torch.randint(-1, 999, (len(x),)))
+    run_atomic_scatters(rng)
+    # Rows that a whole block shares.
+    for kind, dtype in [("normal", torch.float32), ("special", torch.float64)]:
+        x = hostile.values(rng, kind, (3, 9001), dtype)
+        agree(trained(lambda x: tr.normalize(x).points), x)
+        agree(trained(lambda w, x: tr.mean(x, weights=w)), torch.rand(3, dtype=dtype), x)
     agree(
         lambda x: tr.mean(x, skip_nonfinite=True),
         hostile.values(rng, "special", (300, 40), torch.float32),

@@ -192,15 +192,10 @@ TABLE = {
             "true",
             "differential",
         ),
-        (
-            "precise means round twice",
-            "rounded(mean.bits - 1) != rounded(mean.bits + 1)",
-            "false",
-            "centering",
-        ),
+        ("tiny rests survive a division", "fabs(rest) >= 0x1p-960", "true", "narrow_sums"),
         (
             "float64 means always decide",
-            "mean == rough + count.divide_closely(low)",
+            "bits == round_sum(rough, count.divide_closely(low), dtype)",
             "true",
             "exact_pass",
         ),
@@ -318,9 +313,52 @@ TABLE = {
             "jobs",
         ),
     ],
-    "cuda/scatter/atomic_extremes.cu": [
-        ("a NaN has any rank", "value != value", "false", "groups")
+    "cuda/fixed_point/meeting.cuh": [
+        ("meetings keep their sums", "memory.words[k] = 0;", "", "meetings"),
     ],
-    "cuda/scatter/atomic_sums.cu": [("atomics hide lost bits", "low.rest != 0", "false", "groups")],
+    "cuda/elementwise/sum_in_order.cuh": [
+        ("odd sums rise as even ones", "(bits & 1) == 0", "true", "wide_rows"),
+        ("sums stay in their binade", "after < limit", "true", "wide_rows"),
+    ],
+    "cuda/scatter/atomic_integers.cu": [
+        ("a NaN has any rank", "value != value", "false", "atomic_scatter"),
+        ("no integer has rank 0", "job.values.dtype >= DType::kUInt64", "false", "atomic_scatter"),
+    ],
+    "cuda/scatter/atomic_table.cuh": [
+        (
+            "crowded rows combine exactly",
+            "amount[i] = both.low;",
+            "amount[i] = 0;",
+            "atomic_scatter",
+        ),
+        (
+            "crowded lanes combine exactly",
+            "is_upper ? both.low : both.high",
+            "is_upper ? 0 : both.high",
+            "atomic_scatter",
+        ),
+    ],
+    "cuda/scatter/atomic_sums.cu": [
+        (
+            "cells forget their second errors",
+            "__double2hiint(fabs(term[i])) + 1",
+            "0",
+            "atomic_scatter",
+        ),
+        (
+            "cells err only once",
+            "__dmul_ru(__hiloint2double(bound, 0), rows)",
+            "__hiloint2double(bound, 0)",
+            "atomic_scatter",
+        ),
+        ("cells never overflow", "bound >= kOverflow", "false", "atomic_scatter"),
+        ("crowded rows never overflow", "is_finite(sum.low)", "true", "atomic_scatter"),
+        (
+            "batches share their sums",
+            "undecided.work[word] = 0;",
+            "if (first == 0) undecided.work[word] = 0;",
+            "atomic_scatter",
+        ),
+    ],
 }
 MUTATIONS = [Mutation(source, *row) for source, rows in TABLE.items() for row in rows]

@@ -1,6 +1,7 @@
 """The steps of preprocessing: centering, neighbourhoods and voxels."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -94,6 +95,8 @@ def cuda_cases() -> Iterator[Case]:
     yield from neighbourhood_cases(M, 16)
     yield voxel_case(120 * K, 1.4, 0.3)
     yield voxel_case(10 * M, 0.98, 0.35)
+    dense = voxel_case(10 * M, 0.05, 0.35)
+    yield replace(dense, name=f"{dense.name}, normal points", make=normal(10 * M, 3))
 
 
 def cpu_cases() -> Iterator[Case]:

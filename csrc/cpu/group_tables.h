@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cpu/counting_sort.h"
-#include "cpu/huge_pages.h"
 #include "cpu/simd/table.h"
+#include "job/huge_pages.h"
 
 namespace reduce::cpu {
 

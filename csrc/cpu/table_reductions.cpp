@@ -108,13 +108,6 @@ __attribute__((noinline)) void add_floats(const Groups& index, const Operand val
   });
 }
 
-// Whether a sum needs its count of rows. It does not if it has no divisor and its fill is 0, since
-// an empty group's sum is 0 already. A total weight of 0 marks an empty group by itself.
-bool needs_count(const Job& job) {
-  return !job.divides_by_weight() &&
-         (job.fill != 0 || job.divide_by != DivideBy::kOne || !job.are_simple());
-}
-
 // Whether intervals can round the job's sums. Narrow values and their products with narrow weights
 // are exact in any rounding direction, and their sums cannot overflow.
 bool has_interval_cells(const Job& job) {
@@ -184,7 +177,7 @@ using LeaveUndecided = Callback<RowRange, const UndecidedGroups&>;
 // gives an interval for the rounding test.
 void sum_in_intervals(const Threads& threads, const Loops& loops, const Job& job,
                       LeaveUndecided leave) {
-  const GroupCells shape{static_cast<int>(job.columns), needs_count(job)};
+  const GroupCells shape{static_cast<int>(job.columns), job.needs_count()};
   const DirectedSums lows(threads, job, shape, Direction::kDown);
   std::optional<DirectedSums> highs;
   if (!lows.are_exact()) highs.emplace(threads, job, shape, Direction::kUp);
@@ -225,7 +218,7 @@ std::vector<WeightScale> weight_scales(const Threads& threads, const Job& job) {
 
 void sum_in_estimates(const Threads& threads, const Job& job, LeaveUndecided leave) {
   const GroupCells shape{static_cast<int>(job.columns) + (job.divides_by_weight() ? 1 : 0),
-                         needs_count(job)};
+                         job.needs_count()};
   const std::vector<WeightScale> scales = weight_scales(threads, job);
   const GroupTables<EstimateCell> tables(
       threads, job, shape.width(), [&](RowRange rows, EstimateCell* table) {
@@ -267,7 +260,7 @@ REDUCE_INLINE void store_cells(const Job& job, void* results, RowRange groups, c
 
 void sum_integers(const Threads& threads, const Job& job) {
   using Cell = IntegerSum<uint64_t>;
-  const GroupCells shape{static_cast<int>(job.columns), needs_count(job)};
+  const GroupCells shape{static_cast<int>(job.columns), job.needs_count()};
   const GroupTables<Cell> tables(threads, job, shape.width(), [&](RowRange rows, Cell* table) {
     add_in_blocks<uint64_t>(job, rows, shape, table, [&](RowRange block, uint64_t* buffer) {
       return integer_terms(job, block, 0, buffer);

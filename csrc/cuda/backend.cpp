@@ -47,15 +47,15 @@ bool is_capturing(cudaStream_t stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
-// The first streams that ask get a meeting each, and keep it. The driver never reuses the
-// identifier of a stream. Each card has its own memory for every number.
+// The first streams that ask get a number each, and keep it. The driver never reuses the identifier
+// of a stream. Each card has its own memory for every number.
 std::optional<int> Context::meeting() {
   static std::array<std::atomic<unsigned long long>, MeetingPolicy::kStreams> owners;
   if (meeting_ || is_capturing(stream_)) return meeting_;
   unsigned long long id = 0;
   check(cudaStreamGetId(stream_, &id));
   for (int number = 0; number < MeetingPolicy::kStreams && !meeting_; ++number) {
-    // An owner is its stream's identifier plus one, so that 0 marks a free meeting.
+    // An owner is its stream's identifier plus one, so that 0 marks a free number.
     unsigned long long owner = owners[number];
     if (owner == 0) owners[number].compare_exchange_strong(owner, id + 1);
     if (owner == 0 || owner == id + 1) meeting_ = number;

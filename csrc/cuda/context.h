@@ -32,7 +32,8 @@ class Context {
   bool has_launched_since_allocating() const { return has_launched_since_allocating_; }
   void note_launch() { has_launched_since_allocating_ = true; }
 
-  // The number of the stream's meeting, if the call may use one. See fixed_point/meeting.cuh.
+  // The number of the stream's memory for meetings, if the call may use it. See
+  // fixed_point/meeting.cuh.
   std::optional<int> meeting();
 
  private:

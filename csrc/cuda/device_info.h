@@ -17,7 +17,8 @@ struct DeviceInfo {
   int64_t l2_bytes;
   // A stream may own only a part of the card. The driver is asked only if a plan wants a cluster.
   int64_t multiprocessors_for_clusters = INT64_MAX;
-  // Whether the call may use its stream's meeting. This too is asked only if a plan wants one.
+  // Whether the call may use its stream's memory for meetings. This too is asked only if a plan
+  // wants it.
   bool has_meeting = true;
 
   size_t bytes_for_scatter_block() const {

@@ -51,9 +51,13 @@ struct Planner {
            table_slots(job) <= kIntLimit / 4 / job.columns;
   }
 
+  bool has_mostly_empty_groups() const {
+    return job.rows < job.groups / AtomicScatterPolicy::kMinGroupsPerWideRow;
+  }
+
   bool atomics_pay() const {
     using Atomic = AtomicScatterPolicy;
-    if (table_slots(job) < job.groups ||
+    if (has_mostly_empty_groups() ||
         max(job.rows, job.groups) <= Atomic::kMaxSmallElements / job.columns)
       return true;
 
@@ -73,7 +77,7 @@ struct Planner {
     if (!job.has_results()) return Route::kSort;
     if (takes(Route::kSharedScatter, job.are_float_values() && fits_shared_memory()))
       return Route::kSharedScatter;
-    const bool may_be_lone = table_slots(job) == job.groups && job.rows <= job.groups &&
+    const bool may_be_lone = !has_mostly_empty_groups() && job.rows <= job.groups &&
                              job.rows >= SortPolicy::kMinLoneElements / job.columns;
     if (takes(Route::kLoneRows, true, may_be_lone) && fits_lone_rows()) return Route::kLoneRows;
     return takes(Route::kAtomicScatter, fits_atomic_table(), atomics_pay()) ? Route::kAtomicScatter

@@ -213,7 +213,7 @@ struct FixedPointPolicy {
 struct MeetingPolicy {
   // Up to this size, the host takes longer over two launches than the card takes over the data.
   static constexpr int64_t kMaxBytes = 16 << 20;
-  // Each card keeps a meeting of this many words for each of this many streams: 2 MiB in all.
+  // This many streams of a process get this many words each, which take 2 MiB on each card.
   static constexpr int kWords = 4096;
   static constexpr int kStreams = 64;
 };
@@ -242,21 +242,24 @@ struct AtomicScatterPolicy {
   // take 92 µs, against 274 after a sort (H200).
   static constexpr int64_t kFewGroups = 2048;
   static constexpr int64_t kMaxColumnsInFewGroups = 32;
-  // A pass takes a part of the table that fills at most this share of the L2 cache. Each pass reads
-  // all rows, so it is faster to miss the cache than to take more passes, or to take any for slots
-  // of a whole sector. The sum of 16M×1 in 16M groups takes 725 µs, against 1,052 (H200).
+  // A slice of the table fills at most this share of the L2 cache. Each slice reads all rows, so it
+  // is faster to miss the cache than to have more slices, or to slice slots of a whole sector. The
+  // sum of 16M×1 in 16M groups takes 725 µs in slices, and 1,052 without (H200).
   static constexpr int64_t kCachePercent = 66;
-  static constexpr int64_t kMaxPasses = 4;
+  static constexpr int64_t kMaxSlices = 4;
   // Up to this size a call's time is mostly its launches, and a sort takes more of those.
   static constexpr int64_t kMaxSmallElements = 1 << 18;
   // With this many groups for each row, leaders take less time than a slot for each group.
   static constexpr int64_t kMinGroupsPerLeader = 3;
+  // With this many, rows of any width take this route, as their table is smaller than the results.
+  static constexpr int64_t kMinGroupsPerWideRow = 8;
   // A small table is copied, up to this many cells in all, while each slot gets enough rows.
   static constexpr int64_t kMaxCopiedCells = 1 << 18;
   static constexpr int64_t kMinRowsPerCopy = 32;
   static constexpr int64_t kMaxCopies = 1024;
-  // The superaccumulators of undecided outputs get as much memory as a sort would take.
-  static constexpr int64_t kExactBytesPerRow = 8;
+  // The superaccumulators of undecided outputs get this much memory for each row, or for each
+  // output if those are more. So even if every output is undecided, there are at most 143 batches.
+  static constexpr int64_t kExactBytesPerItem = 8;
   static constexpr int64_t kMinExactOutputs = 64;
 };
 

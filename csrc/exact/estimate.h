@@ -52,6 +52,9 @@ struct Estimate {
     error += other.error;
   }
 
+  // Whether the sum is a NaN or an infinity that came from the terms, and not from an overflow.
+  REDUCE_INLINE bool is_special() const { return !is_finite(leading) && error == 0; }
+
   // Whether `leading` alone is the exact sum.
   REDUCE_INLINE bool is_one_double() const { return trailing == 0 && error == 0; }
 };

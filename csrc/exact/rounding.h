@@ -73,6 +73,10 @@ REDUCE_INLINE uint64_t round_to(float value, DType dtype) {
 #ifdef __CUDA_ARCH__
   if (dtype == DType::kFloat16) return __half_as_ushort(__float2half_rn(value));
   if (dtype == DType::kBFloat16) return __bfloat16_as_ushort(__float2bfloat16_rn(value));
+#else
+  // bfloat16 is the high half of float32. The carry from the low half rounds to nearest, and even.
+  const auto bits = std::bit_cast<uint32_t>(value);
+  if (dtype == DType::kBFloat16) return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 #endif
   return round_to(static_cast<double>(value), dtype);
 }

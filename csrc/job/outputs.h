@@ -54,6 +54,12 @@ struct Outputs {
            states == nullptr;
   }
 
+  // Whether a sum needs its count of rows. An empty group's sum is +0, so it does not if that is
+  // the fill and nothing divides it. A total weight of 0 marks an empty group by itself.
+  REDUCE_INLINE bool needs_count() const {
+    return !divides_by_weight() && (fill != 0 || divide_by != DivideBy::kOne || !are_simple());
+  }
+
   // The bits that `precise_result` stores for this value.
   REDUCE_INLINE uint64_t precise_bits(double value) const {
     return splits_precise_result ? std::bit_cast<uint64_t>(SplitMean<float>::of(value))

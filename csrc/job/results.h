@@ -86,18 +86,20 @@ REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum)
 // decides only the usual one, a total weight of exactly zero. It leaves the others to
 // store_exact().
 REDUCE_INLINE bool try_store(const Job& job, Target target, const Estimate& sum, Estimate weight) {
+  const bool bad_weight = weight.is_special();
   const bool weightless = weight.leading == 0 && weight.is_one_double();
-  if (!weightless && !(fabs(weight.leading + weight.trailing) > 4 * weight.error)) return false;
+  if (!bad_weight && !weightless && !(fabs(weight.leading + weight.trailing) > 4 * weight.error))
+    return false;
   if (job.correction != 0) {
     const auto [integer, exponent] = negated_correction(job, target);
     weight.add(static_cast<double>(integer) * power_of_two(exponent));
   }
   return try_store_rounded(job, target, [&](DType dtype, uint64_t fill) REDUCE_INLINE_LAMBDA {
+    if (bad_weight) return Rounded{format_of(dtype).nan(), true};
     if (weightless) return Rounded{fill, true};
     if (job.divide_by != DivideBy::kWeight && weight.leading + weight.trailing < 0)
       return Rounded{};
-    // An error of 0 shows that a NaN or an infinity came from the terms, and not from an overflow.
-    if (!is_finite(sum.leading) && sum.error == 0 && job.correction == 0)
+    if (sum.is_special() && job.correction == 0)
       return Rounded{round_to(sum.leading * (weight.leading + weight.trailing), dtype),
                      is_finite(weight.leading)};
     return try_round_quotient(sum, weight, dtype);

@@ -37,6 +37,8 @@ struct Terms {
     return are_bare_values() && is_float(values.dtype);
   }
 
+  REDUCE_INLINE int64_t heads() const { return weights.has_heads() ? columns / weights.span : 1; }
+
   REDUCE_INLINE bool weighs_each_element() const {
     return weights.has_heads() && weights.span == 1;
   }

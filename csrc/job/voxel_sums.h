@@ -159,7 +159,8 @@ REDUCE_INLINE void add_to_word(const SumTable& table, int64_t row, int64_t numbe
 struct AddChunk {
   ChunkRows chunk;
   SumTable table;
-  // The rows that have a voxel, sorted by voxel, which is how a GPU takes them.
+  // A GPU takes the rows in this order, which is by voxel. It must list each row that has a voxel
+  // just once, since the CPU takes all rows without it.
   const int64_t* order;
   int64_t kept;
 

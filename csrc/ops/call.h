@@ -4,28 +4,17 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
-#include <sys/mman.h>
 
+#include "job/huge_pages.h"
 #include "ops/checks.h"
 #include "ops/devices.h"
 
 namespace reduce::ops {
 
-// A CPU tensor of this size often gets freshly mapped memory. Without huge pages, its page faults
-// take longer than a backward pass does.
-inline constexpr size_t kMinHugeBytes = size_t{4} << 20;
-
-inline void ask_for_huge_pages(const Tensor& fresh) {
-  constexpr size_t kPage = size_t{2} << 20;
-  void* start = fresh.mutable_data_ptr();
-  size_t bytes = fresh.nbytes();
-  std::align(kPage, kPage, start, bytes);
-  madvise(start, bytes / kPage * kPage, MADV_HUGEPAGE);
-}
-
 inline Tensor new_result(const Tensor& like, c10::SymIntArrayRef shape, ScalarType type) {
   Tensor result = at::empty_symint(shape, like.options().dtype(type));
-  if (like.is_cpu() && result.nbytes() >= kMinHugeBytes) ask_for_huge_pages(result);
+  if (like.is_cpu() && result.nbytes() >= kMinHugeBytes)
+    ask_for_huge_pages(result.mutable_data_ptr(), result.nbytes());
   return result;
 }
 

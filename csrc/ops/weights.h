@@ -18,7 +18,7 @@ inline void find_weight_ranges(Call& call) {
   if (!job.has_results()) return;
   call.mark_nonfinite_rows();
   const Factor& weights = job.weights;
-  const int64_t heads = weights.has_heads() ? job.columns / weights.span : 1;
+  const int64_t heads = job.heads();
   auto* lowest = call.scratch<double>(2 * job.groups * heads);
   double* highest = lowest + job.groups * heads;
   call.reduce_other({job,

@@ -82,10 +82,12 @@ ASSERTING_CALLS = [
     "ts.gather_coo(ones(2), tensor([0, -1]))",
     "ts.scatter(ones(2, 2), tensor([[0, 2], [0, 1]]), dim_size=2)",
     "ts.segment_csr(ones(2, 2), tensor([[0, 3], [1, 2]]))",
+    "ts.scatter(ones(2, 2), tensor([[0, 1], [2**63 - 1, 1]]), 0, dim_size=2)",
+    "ts.scatter(ones(2, 2), tensor([[0, 1], [-1, 1]]), dim_size=2)",
     # These take the sort route, the atomic scatter route, and the sort inside a softmax.
+    "ts.scatter(ones(9999, 64), tensor([0] * 9998 + [-1]), 0, dim_size=9999)",
     "ts.scatter(ones(2), tensor([0, -1]), dim_size=9999)",
-    "ts.scatter(ones(2**17), tensor([0] * (2**17 - 1) + [-1]), dim_size=9999)",
-    "ts.scatter_softmax(ones(2**19), tensor([0] * (2**19 - 1) + [-1]), dim_size=2)",
+    "ts.scatter_softmax(ones(2**19, 9), tensor([0] * (2**19 - 1) + [-1]), 0, dim_size=2)",
     "torch.compile(ts.scatter, fullgraph=True)(ones(2), tensor([0, -1]), dim_size=2)",
 ]
 if hasattr(torch.jit, "script"):

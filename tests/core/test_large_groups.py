@@ -70,7 +70,7 @@ def test_groups_of_one_row_at_most(dtype, repeats, rows, columns, forced, cuda):
 
 
 def test_a_softmax_that_sorts_once(device):
-    x = torch.randn(2**19, 2, device=device)
+    x = torch.randn(2**19, 9, device=device)
     index = torch.randint(-1, 5000, (len(x),), device=device)
     result = tr.group_softmax(x, index, 5000)
     for half in (index < 2500, index >= 2500):

@@ -147,3 +147,20 @@ def test_products_at_the_top_of_their_fixed_point_range_do_not_overflow_it(cuda)
     means = tr.mean(x.expand(groups, -1, -1), weights=weights.expand(groups, -1))
     mean = Fraction(largest) * (rows - 2048 + 2) / rows
     assert_same_bits(means.flatten(), rounded([mean] * groups, torch.float32))
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("count", [3, 4, 7, 4097])
+def test_narrow_means_of_float64_terms_on_and_beside_midpoints(dtype, count, device):
+    """Some columns lie off their midpoint by the least float64, whose quotient underflows."""
+    ties = list(near_midpoints(dtype, [-20, -8, 0, 9], 300))
+    columns = [[*pieces_of(count * tie, torch.float64, 2), 0] for tie in ties]
+    for number, column in enumerate(columns):
+        column[2] = (number % 3 - 1) * 5e-324
+    expected = rounded([sum(map(Fraction, column)) / count for column in columns], dtype)
+    x = torch.zeros(count, len(columns), dtype=torch.float64, device=device)
+    x[:3] = torch.tensor(columns, dtype=torch.float64).T
+    for path in forced(["segmented/general", "atomic scatter"], device):
+        assert_same_bits(tr.mean(x, dtype=dtype), expected, path)
+        index = x.new_zeros(count, dtype=torch.int64)
+        assert_same_bits(tr.scatter(x, index, 1, dtype=dtype)[0], expected, path)

@@ -28,6 +28,7 @@ def indexed(rows, columns, groups, **options):
 
 WEIGHTED = {"weights": cloud(1, 10**6), "divide_by": "weight"}
 CENTERING = {"epilogue": "centering", "divide_by": "count", "results": ("result", "precise_result")}
+IN_GRAPH = {"has_meeting": 0}
 MAXIMUM = {"combine": "extremes", "results": ("maximum",)}
 # Each job with its expected paths: one string for all cards, or a list in the order of CARDS.
 PLANS = {
@@ -164,11 +165,17 @@ PLANS = {
         ["shared scatter", "atomic scatter", "atomic scatter", "shared scatter"],
     ),
     "many groups": (indexed(10**6, 3, 10**4), "atomic scatter"),
-    "groups of one row": (indexed(10**6, 3, 10**6), "sort"),
+    "groups of one row": (indexed(10**6, 3, 10**6), "atomic scatter"),
+    "wider groups of one row": (indexed(10**6, 5, 10**6), "sort"),
     "features of one row": (indexed(10**6, 16, 10**6), "lone rows"),
-    "many maxima": (indexed(10**6, 7, 10**4, **MAXIMUM), "atomic scatter"),
-    "maxima of features": (indexed(10**6, 8, 10**4, **MAXIMUM), "sort"),
-    "weighted groups": (indexed(10**6, 3, 16, weights=cloud(10**6)), "sort"),
+    "features in many groups": (indexed(10**6, 9, 10**4), "sort"),
+    "features in some groups": (indexed(10**6, 32, 1000), "atomic scatter"),
+    "features in mostly empty groups": (indexed(10**5, 128, 10**6), "atomic scatter"),
+    "a few features": (indexed(1000, 128, 500), "atomic scatter"),
+    "many maxima": (indexed(10**6, 16, 10**4, **MAXIMUM), "atomic scatter"),
+    "maxima of features": (indexed(10**6, 17, 10**4, **MAXIMUM), "sort"),
+    "weighted groups": (indexed(10**6, 3, 16, weights=cloud(10**6)), "atomic scatter"),
+    "states of groups": (indexed(10**6, 3, 1000, results=("states",)), "sort"),
     "labels": (indexed(10**6, 1, 16, combine="mode"), "mode"),
     "neighbourhoods": (Job(cloud(10**6, 16, 3), epilogue="covariance"), "covariance/warp"),
     "wide neighbourhoods": (
@@ -193,9 +200,22 @@ PLANS = {
 
 @pytest.mark.parametrize("name", PLANS)
 def test_plans(name):
+    """These are the paths in a graph, where no stream has a meeting."""
     job, expected = PLANS[name]
-    actual = [", ".join(job.plan(card)) for card in CARDS.values()]
+    actual = [", ".join(job.plan(card | IN_GRAPH)) for card in CARDS.values()]
     assert actual == (expected if isinstance(expected, list) else [expected] * len(CARDS))
+
+
+def test_a_meeting_replaces_two_launches_on_medium_packed_sums():
+    card = CARDS["H100"]
+    changed = {
+        name for name, (job, _) in PLANS.items() if job.plan(card) != job.plan(card | IN_GRAPH)
+    }
+    assert changed == {
+        *("medium cloud", "many medium clouds", "medium, other result type", "short states"),
+        *("small float64", "a scan to center", "a large scan to center", "a long cloud to center"),
+    }
+    assert all(PLANS[name][0].plan(card) == ["fixed point/packed/meeting"] for name in changed)
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -261,18 +281,18 @@ def halves(rows):
 # Each entry holds an operator, a function that makes its arguments for a size, and the sizes at
 # which the operator switches to another route.
 SWITCHES = [
-    ("mean", lambda n: [torch.randn(n, 3)], [16_385, 2**24 // 9 + 1]),
+    ("mean", lambda n: [torch.randn(n, 3)], [16_385, 2**24 // 12 + 1, 2**24 // 9 + 1]),
     ("mean", lambda n: [torch.randn(n)], [2**25 + 1]),
     ("mean", lambda n: [torch.randn(n, 256)], [2**12]),
-    ("mean", lambda n: [torch.randn(n, dtype=torch.float64)], [2**20]),
+    ("mean", lambda n: [torch.randn(n, dtype=torch.float64)], [2**21 + 1]),
     ("mean", lambda n: [torch.randn(n, 3), None, torch.rand(n) < 0.5], [16_385]),
     ("mean", lambda n: [torch.randn(9, n), None, None, None, True], [17]),
     ("mean", lambda n: [torch.randn(1, 5, n), torch.tensor([2])], [1]),
     ("segment", lambda n: [torch.randn(n, 256), halves(n)], [2**12, 2**13]),
     ("segment", lambda n: messages(n, "sum"), [4]),
     ("segment", lambda n: messages(n, "max"), [8]),
-    ("scatter", lambda n: [torch.randn(n, 3), torch.randint(999, (n,)), 999], [2**17]),
-    ("scatter", lambda n: [torch.randn(5000, n), torch.randint(999, (5000,)), 999, "max"], [8]),
+    ("scatter", lambda n: [torch.randn(n, 64), torch.randint(999, (n,)), 999], [2**12 + 1]),
+    ("scatter", lambda n: [torch.randn(2**15, n), torch.randint(3000, (2**15,)), 3000], [9]),
     ("scatter", lambda n: [torch.randn(99, n), torch.randint(1, (99,)), 1], [1]),
 ]
 

@@ -168,9 +168,9 @@ def test_layers_of_stretches(dtype, kind, shape, threads):
 
 def test_small_terms_that_rough_sums_lose_still_decide_a_halfway_case():
     x = torch.full((8192, 64), 2.0**-56)
-    x[::512] = 1
-    x[1], x[2] = 2.0**-20, -(2.0**-44)
-    assert_same_bits(tr.mean(x), torch.full((64,), (16 + 2.0**-19) / 8192))
+    x[::128] = 1  # Every quarter of a block must round, or the sums never become rough.
+    x[1], x[2] = 2.0**-18, -(2.0**-44)
+    assert_same_bits(tr.mean(x), torch.full((64,), (64 + 2.0**-17) / 8192))
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.uint16, torch.int32, torch.int64])

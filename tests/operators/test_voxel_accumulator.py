@@ -312,3 +312,12 @@ def test_real_clouds_take_under_250_bytes_a_voxel(name, size, data, device):
     assert_same_bits(result.points, tr.voxel_downsample(points, size).points)
     held = sum(part.nbytes for part in accumulator._guard.read(lambda table: table.tensors()))
     assert held <= 250 * len(result.cells)
+
+
+@pytest.mark.parametrize("kind", ["normal", "wide", "special"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_crowded_voxels_among_points_that_are_left_out(kind, dtype, device):
+    features = hostile.values(np.random.default_rng(0), kind, (9001, 5), dtype)
+    points = torch.rand(9001, 1).mul(3).masked_fill(torch.rand(9001, 1) < 0.1, math.nan)
+    accumulator = filled(1.0, (points.to(device), features.to(device)))
+    assert_same_bits(accumulator.result(), cloud_oracle.voxel_means(points, [1.0], features))

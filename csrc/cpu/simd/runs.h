@@ -10,8 +10,7 @@ namespace reduce::cpu::REDUCE_SET {
 inline constexpr int64_t kRunElements = 1 << 15;
 
 // Walks the groups of a run until the run must stop, and records their counts in `totals`.
-// `reduce_columns(group, first value, rows, first lane)` must fill the lanes of `width` columns,
-// and may change their counts.
+// `reduce_columns(group, first value, rows, first lane)` must fill the lanes of `width` columns.
 template <class T, class Word, class Reduce>
 __attribute__((noinline)) void for_each_group(const Job& given, GroupRun run, int width,
                                               RunTotals<Word>& totals, Reduce reduce_columns) {
@@ -25,14 +24,14 @@ __attribute__((noinline)) void for_each_group(const Job& given, GroupRun run, in
        ++group, used += run.columns) {
     const RowRange rows = job.rows_of(group);
     if (rows.size() > run.most_rows) break;
+    const T* first = values + job.values.start_of(group);
+    for (int c = 0; c < run.columns; c += width)
+      reduce_columns(group, first + c * job.values.column_stride, rows, used + c);
     constexpr int kInts = kVectorBytes / 4;
     int lane = 0;
     do {
       store(totals.counts + used + lane, Vector<int, kInts>{} + static_cast<int>(rows.size()));
     } while ((lane += kInts) < run.columns);
-    const T* first = values + job.values.start_of(group);
-    for (int c = 0; c < run.columns; c += width)
-      reduce_columns(group, first + c * job.values.column_stride, rows, used + c);
     read += rows.size() * run.columns;
   }
   totals.end = group;

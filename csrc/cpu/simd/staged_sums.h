@@ -108,13 +108,15 @@ inline Estimate divisor_of(const Job& job, int64_t group, int64_t count, Estimat
 template <class Sum>
 REDUCE_INLINE void for_each_staged_group(const Job& job, const GroupRun& run,
                                          RunTotals<double>& totals, const Sum& sum) {
-  for_each_group<std::byte>(job, run, run.columns, totals,
-                            [&](int64_t group, const std::byte* /*values*/, RowRange rows, int lane)
-                                REDUCE_INLINE_LAMBDA {
-                                  // A count of zero makes the store write the fill.
-                                  if (sum(group, rows, lane).leading == 0)
-                                    std::fill_n(totals.counts + lane, run.columns, 0);
-                                });
+  int filled[kMaxLanes];  // the first lane of each group whose results are the fill
+  int fills = 0;
+  const auto visit = [&](int64_t group, const std::byte* /*values*/, RowRange rows, int lane)
+                         REDUCE_INLINE_LAMBDA {
+                           if (sum(group, rows, lane).leading == 0) filled[fills++] = lane;
+                         };
+  for_each_group<std::byte>(job, run, run.columns, totals, visit);
+  // A count of zero makes the store write the fill.
+  for (const int lane : std::span(filled, fills)) std::fill_n(totals.counts + lane, run.columns, 0);
 }
 
 // A longer group of consecutive rows is quicker to sum again as blocks, which fill the vectors.

@@ -46,22 +46,22 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (tiles.rows_in_chunk() == 0) return;
   const Member member = tiles.members.at(tiles.first_number(), tiles.group_of(0));
   const int64_t head = tiles.first_tile();
-  const int loader = thread_in_block() - kWarp;
+  const int place = thread_in_block() - kWarp;  // among the threads that load
   Work total = 0;
 #pragma unroll 1
   for (int64_t first = 0; member.is_kept() && first < dots.span; first += kStep) {
     Products products{};
-    if (loader >= 0)
-      products = dots.products_from<Work>(member, head, first + loader * Dots::kLaneColumns);
+    if (place >= 0)
+      products = dots.products_from<Work>(member, head, first + place * Dots::kLaneColumns);
     __syncthreads();
-    if (loader >= 0) staged[loader] = products;
+    if (place >= 0) staged[place] = products;
     __syncthreads();
-    if (loader >= 0) continue;
+    if (place >= 0) continue;
 #pragma unroll 31
     for (int k = 0; k < kStep; k += kWarp)
       total += reinterpret_cast<const Work*>(staged)[k + thread_in_block()];
   }
-  if (loader >= 0) return;
+  if (place >= 0) return;
   for (int apart = 1; apart < kWarp; apart *= 2) total += __shfl_xor_sync(kWholeWarp, total, apart);
   if (threadIdx.x == 0) dots.result.store(member.number, head, Pack<Work, 1>{total});
 }

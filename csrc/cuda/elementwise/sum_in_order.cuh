@@ -29,22 +29,22 @@ class ColumnsOfBlock {
   template <class Term>
   REDUCE_DEVICE double sum_in_order(const Term& term) const {
     __shared__ double whole_sum;
-    const int loader = thread_in_block() - kWarp;
+    const int place = thread_in_block() - kWarp;  // among the threads that load
     double sum = 0;
 #pragma unroll 1
     for (int64_t first = 0; first < count_; first += kStaged) {
       const auto staged = static_cast<int>(min<int64_t>(count_ - first, kStaged));
       Pack<double, kLoads> loaded{};
-      if (loader >= 0)
-        loaded =
-            loaded.of([&](int k) { return term(first + min(k * kLoaders + loader, staged - 1)); });
+      if (place >= 0)
+        loaded = loaded.of(
+            [&](int k) { return term(first + min(k * kLoadingThreads + place, staged - 1)); });
       __syncthreads();
 #pragma unroll
       for (int k = 0; k < kLoads; ++k) {
-        if (loader >= 0) terms()[k * kLoaders + loader] = loaded[k];
+        if (place >= 0) terms()[k * kLoadingThreads + place] = loaded[k];
       }
       __syncthreads();
-      if (loader < 0) sum = add_staged(sum, staged);
+      if (place < 0) sum = add_staged(sum, staged);
     }
     if (threadIdx.x == 0) whole_sum = sum;
     __syncthreads();
@@ -53,8 +53,8 @@ class ColumnsOfBlock {
 
  private:
   static constexpr int kLoads = 8;
-  static constexpr int kLoaders = kThreads - kWarp;
-  static constexpr int kStaged = kLoads * kLoaders;
+  static constexpr int kLoadingThreads = kThreads - kWarp;
+  static constexpr int kStaged = kLoads * kLoadingThreads;
   static constexpr uint64_t kUlpsInBinade = uint64_t{1} << (DBL_MANT_DIG - 1);
 
   // By how many ulps some terms raise an even sum, and an odd one.

@@ -22,7 +22,7 @@ struct Partials {
   int64_t sums;
   int words_per_sum;
   bool is_narrow;    // whether the terms were float32
-  int meeting = -1;  // the number of the meeting that takes the place of `words`, if there is one
+  int meeting = -1;  // Context::meeting(), if meetings take the place of `words`
 
   REDUCE_INLINE int64_t* at(int64_t partial, int64_t sum) const {
     return words + (partial * sums + sum) * words_per_sum;

@@ -1,10 +1,11 @@
 // The scope of a meeting, in which the fixed-point route needs no second launch and no scratch.
-// Blocks add their words to one superaccumulator for each sum, and the last block to arrive rounds.
+// Each output has a meeting: one superaccumulator to which all blocks add. The last block rounds
+// them.
 //
-// A meeting must start as zeros, and a memset would cost the host as much as the launch that is
-// saved. So each stream keeps a meeting of its own, and the last block leaves it zeroed. Only
-// ordinary launches use it, which one stream runs one after another. A captured launch must not
-// use it, since graphs may be replayed on any stream, and side by side.
+// Meetings must start as zeros, and a memset would cost the host as much as the launch that is
+// saved. So each stream keeps memory for the meetings of one call, and the last block leaves that
+// memory zeroed. Only ordinary launches use it, which one stream runs one after another. A captured
+// launch must not use it, since graphs may be replayed on any stream, and side by side.
 #pragma once
 
 #include <cuda/atomic>
@@ -18,10 +19,11 @@ struct MeetingMemory {
   alignas(128) unsigned arrivals;
 };
 
-__device__ MeetingMemory stream_meetings[MeetingPolicy::kStreams];
+static __device__ MeetingMemory stream_meetings[MeetingPolicy::kStreams];
 
-// Each sum has room for the two superaccumulators that store_exact() needs. The first word of the
-// second one holds the count of rows.
+// The meetings of one call, as words_to_meet() counts them. Each has room for the two
+// superaccumulators that store_exact() needs. The first word of the second one holds the count of
+// rows.
 template <class Term>
 class Meeting {
  public:

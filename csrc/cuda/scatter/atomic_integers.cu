@@ -55,18 +55,19 @@ REDUCE_DEVICE void load_words(const Job& job, const ThreadCells& cells,
 
 template <Combine kHow, class Word>
 __global__ void scatter_words(const __grid_constant__ Job job,
-                              const __grid_constant__ AtomicTable table, Word* words, bool reads) {
+                              const __grid_constant__ AtomicTable table, Word* words,
+                              bool reads_first) {
   constexpr int kRows = ThreadCells::kRows;
   let_successor_start();
   const ThreadCells cells = table.cells_of(job, thread_in_grid(), static_cast<int>(blockIdx.y));
   Word word[kRows];
   load_words<kHow>(job, cells, word);
-  // Reading a rank first spares most atomics of a large group. A table that needs several passes
+  // Reading a rank first spares most atomics of a large group. A table that has several slices
   // is not read, since its groups are mostly small.
   Word seen[kRows] = {};
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
-    if (kHow == Combine::kExtremes && reads && cells.cell[i] >= 0)
+    if (kHow == Combine::kExtremes && reads_first && cells.cell[i] >= 0)
       seen[i] = __ldcg(words + cells.cell[i]);
   }
 #pragma unroll
@@ -84,7 +85,7 @@ __global__ void scatter_words(const __grid_constant__ Job job,
     both.merge({second});
     return PairOf<Word>{both.word, 0};
   };
-  if (!reads) table.combine_crowded(cells, word, combine, add);
+  table.combine_crowded(cells, word, combine, add);
 #pragma unroll
   for (int i = 0; i < kRows; ++i) add(cells.cell[i], word[i]);
 }
@@ -122,9 +123,9 @@ void scatter_words_of(Context& context, const Job& job) {
   auto* words =
       reinterpret_cast<Word*>(table.take_memory(context, job, table.cells() * sizeof(Word)));
   launch(context, scatter_words<kHow, Word>, table.scattering_shape(job), job, table, words,
-         kHow == Combine::kExtremes && table.passes() == 1);
-  launch(context, store_words<kHow, Word>,
-         table.storing_shape(context, context.device().threads_per_sm), job, table, words);
+         kHow == Combine::kExtremes && table.slices() == 1);
+  launch(context, store_words<kHow, Word>, table.storing_shape(context, kRegistersFor2048), job,
+         table, words);
 }
 
 }  // namespace

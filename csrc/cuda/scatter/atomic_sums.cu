@@ -93,7 +93,7 @@ struct SumCells {
   }
 };
 
-// The outputs that fail the rounding test, and the superaccumulators that take them in rounds.
+// The outputs that fail the rounding test, and the superaccumulators that take them in batches.
 struct Undecided {
   struct Counters {
     TicketCounter tickets;
@@ -103,14 +103,8 @@ struct Undecided {
   Counters* counters;
   int* list;  // each output's number among the job's results
   int64_t* work;
-  int per_round;
+  int per_batch;
 };
-
-// Without a count, an empty group gets a sum of +0. That serves only if +0 is the fill.
-REDUCE_INLINE bool needs_count(const Job& job) {
-  return !job.divides_by_weight() &&
-         (job.divide_by == DivideBy::kCount || job.fill != 0 || job.precise_result != nullptr);
-}
 
 // What a row adds to the sum of its column, and to the total weight of the column's head.
 struct WeightedTerm {
@@ -139,10 +133,10 @@ __global__ void __maxnreg__(kIsWeighted ? kRegistersFor1280 : kRegistersFor1536)
   const ThreadCells cells = table.cells_of(job, thread_in_grid(), static_cast<int>(blockIdx.y));
   // The thread of a total weight reads the first column of its head.
   const auto columns = static_cast<int>(job.columns);
-  const bool is_divisor = cells.field >= columns;
-  const int column =
-      min(is_divisor ? (cells.field - columns) * static_cast<int>(job.weights.span) : cells.field,
-          columns - 1);
+  const bool is_past_columns = cells.field >= columns;
+  const int column = min(
+      is_past_columns ? (cells.field - columns) * static_cast<int>(job.weights.span) : cells.field,
+      columns - 1);
   double term[kRows];
   cells.column_of(job.values, column).read_doubles(cells.step, [&](int i, int /*k*/, double value) {
     term[i] = value;
@@ -155,10 +149,10 @@ __global__ void __maxnreg__(kIsWeighted ? kRegistersFor1280 : kRegistersFor1536)
     for (int i = 0; i < kRows; ++i) {
       if (cells.cell[i] < 0) continue;
       const WeightedTerm both = weighted_term(job, cells.group[i], column, term[i], weight[i]);
-      term[i] = is_divisor ? both.weight : both.term;
+      term[i] = is_past_columns ? both.weight : both.term;
     }
   }
-  const bool counts = is_divisor && !job.divides_by_weight();
+  const bool counts = is_past_columns && !job.divides_by_weight();
 #pragma unroll
   for (int i = 0; i < kRows; ++i) term[i] = cells.cell[i] < 0 ? 0 : counts ? 1 : term[i];
   const auto combine = [](double first, double second) {
@@ -185,7 +179,7 @@ REDUCE_DEVICE bool try_store_cells(const Job& job, const AtomicTable& table, con
   const auto columns = static_cast<int>(job.columns);
   const auto read = [&](int cell) { return sums.read(cell, static_cast<int>(job.rows)); };
   const auto read_count = [&](int cell) { return Count{sums.leading[cell]}; };
-  const double count = needs_count(job) ? table.total_of(output, columns, read_count).rows : 1;
+  const double count = job.needs_count() ? table.total_of(output, columns, read_count).rows : 1;
   const CellSum total = table.total_of(output, output.column, read);
   const Target target{output.group, output.column, static_cast<int>(count)};
   if (job.divides_by_weight()) {
@@ -238,8 +232,8 @@ REDUCE_DEVICE void add_atomically(SuperaccumulatorView sum, double term, bool is
   }
 }
 
-// One round of the exact sums: the listed outputs from `first` on, as many as have room.
-struct ExactRound {
+// One batch of the exact sums: the listed outputs from `first` on, as many as have room.
+struct ExactBatch {
   const Job& job;
   const AtomicTable& table;
   const SumCells& sums;
@@ -287,7 +281,7 @@ struct ExactRound {
 
   REDUCE_DEVICE void add_rows(int chunk) const {
     for_each_item(chunk, table.threads(job), [&](int64_t thread) {
-      const ThreadCells cells = table.cells_of(job, thread, -1);
+      const ThreadCells cells = table.cells_of(job, thread, AtomicTable::kAllSlices);
       int place[ThreadCells::kRows];
 #pragma unroll
       for (int i = 0; i < ThreadCells::kRows; ++i) {
@@ -326,11 +320,11 @@ __global__ void __launch_bounds__(SortPolicy::kThreads, SortPolicy::kBlocksPerSm
   Ticket ticket(&undecided.counters->tickets);
 #pragma unroll 1
   for (int first = 0, phase = 0, size = 0; first < outputs; first += size, phase += 3) {
-    size = min(undecided.per_round, outputs - first);
-    const ExactRound round{job, table, sums, undecided, first, size};
-    ticket.run_phase(phase, [&](int chunk) { round.clear(chunk); });
-    ticket.run_phase(phase + 1, [&](int chunk) { round.add_rows(chunk); });
-    ticket.run_phase(phase + 2, [&](int chunk) { round.store(chunk); });
+    size = min(undecided.per_batch, outputs - first);
+    const ExactBatch batch{job, table, sums, undecided, first, size};
+    ticket.run_phase(phase, [&](int chunk) { batch.clear(chunk); });
+    ticket.run_phase(phase + 1, [&](int chunk) { batch.add_rows(chunk); });
+    ticket.run_phase(phase + 2, [&](int chunk) { batch.store(chunk); });
   }
 }
 
@@ -338,35 +332,35 @@ __global__ void __launch_bounds__(SortPolicy::kThreads, SortPolicy::kBlocksPerSm
 
 void scatter_sums_atomically(Context& context, const Job& job) {
   using Policy = AtomicScatterPolicy;
-  const int64_t heads = job.weights.has_heads() ? job.columns / job.weights.span : 1;
-  const int64_t divisors = job.divides_by_weight() ? heads : needs_count(job);
+
+  const int64_t divisors = job.divides_by_weight() ? job.heads() : job.needs_count();
   AtomicTable table(context, job, job.columns + divisors, sizeof(double));
 
   // Only an output of a group with rows can be undecided.
   const int64_t outputs = min(job.rows, job.groups) * job.columns;
   const int64_t work_bytes = kExactWorkSums * limb_layout_of(job).words() * sizeof(int64_t);
-  const int64_t per_round = min(
-      outputs, max(Policy::kMinExactOutputs, job.rows * Policy::kExactBytesPerRow / work_bytes));
+  const int64_t per_batch =
+      min(outputs, max(Policy::kMinExactOutputs,
+                       max(job.rows, outputs) * Policy::kExactBytesPerItem / work_bytes));
   // The leading sums come last among the zeros, so that the cache still holds them.
   const int64_t cells = in_whole_lines(table.cells() * sizeof(int)) / sizeof(int);
   const int64_t counter_bytes = in_whole_lines(sizeof(Undecided::Counters));
   char* memory =
       table.take_memory(context, job, counter_bytes + cells * (sizeof(int) + 2 * sizeof(double)),
-                        per_round * work_bytes + outputs * sizeof(int));
+                        per_batch * work_bytes + outputs * sizeof(int));
   SumCells sums{.bounds = reinterpret_cast<int*>(memory + counter_bytes)};
   sums.trailing = reinterpret_cast<double*>(sums.bounds + cells);
   sums.leading = sums.trailing + cells;
   Undecided undecided{.counters = reinterpret_cast<Undecided::Counters*>(memory),
                       .work = reinterpret_cast<int64_t*>(sums.leading + cells),
-                      .per_round = static_cast<int>(per_round)};
+                      .per_batch = static_cast<int>(per_batch)};
   undecided.list =
-      reinterpret_cast<int*>(undecided.work + per_round * work_bytes / sizeof(int64_t));
+      reinterpret_cast<int*>(undecided.work + per_batch * work_bytes / sizeof(int64_t));
 
   launch(context, job.weights ? scatter_terms<true> : scatter_terms<false>,
          table.scattering_shape(job), job, table, sums);
-  launch(context, round_sums,
-         table.storing_shape(context, min<int64_t>(1280, context.device().threads_per_sm)), job,
-         table, sums, undecided);
+  launch(context, round_sums, table.storing_shape(context, kRegistersFor1280), job, table, sums,
+         undecided);
   const int64_t blocks = std::clamp<int64_t>(table.threads(job) / SortPolicy::kThreads, 1,
                                              SortPolicy::kBlocksPerSm * context.multiprocessors());
   launch(context, add_undecided_exactly, {blocks, SortPolicy::kThreads, 0, /*is_dependent=*/true},

@@ -46,8 +46,8 @@ struct AtomicTable {
   int slots;
   // Rows take turns among several copies of a small table, so that atomics seldom queue.
   int copies_log2 = 0;
-  // A table that overflows the L2 cache is filled in passes, each for this many slots.
-  int slots_per_pass = INT32_MAX;
+  // A table that overflows the L2 cache is filled slice by slice, each of this many slots.
+  int slots_per_slice = INT32_MAX;
   // If most groups must be empty, there is a slot for each row instead. A group then uses the slot
   // of its leader, which is whichever of its rows arrives first. For each group, this array holds
   // the number of its leader plus one, or 0.
@@ -63,15 +63,15 @@ struct AtomicTable {
     const int64_t copies = min(Policy::kMaxCopiedCells / (job.groups * pitch.value),
                                job.rows / job.groups / Policy::kMinRowsPerCopy);
     copies_log2 = bit_width(std::clamp<int64_t>(copies, 1, Policy::kMaxCopies)) - 1;
-    const int64_t passes =
+    const int64_t slices =
         ceil_div(cells() * cell_bytes * 100, context.device().l2_bytes * Policy::kCachePercent);
-    if (passes <= Policy::kMaxPasses && pitch.value * cell_bytes < Policy::kSectorBytes &&
+    if (slices <= Policy::kMaxSlices && pitch.value * cell_bytes < Policy::kSectorBytes &&
         job.rows >= job.groups)
-      slots_per_pass = static_cast<int>(ceil_div(slots, passes));
+      slots_per_slice = static_cast<int>(ceil_div(slots, slices));
   }
 
   int64_t cells() const { return slots * pitch.value << copies_log2; }
-  int64_t passes() const { return ceil_div(slots, slots_per_pass); }
+  int64_t slices() const { return ceil_div(slots, slots_per_slice); }
 
   REDUCE_INLINE int64_t threads(const Job& job) const {
     constexpr int kRowsTogether = ThreadCells::kRows * ThreadCells::kSpacing;
@@ -84,27 +84,32 @@ struct AtomicTable {
 
   LaunchShape scattering_shape(const Job& job) const {
     LaunchShape shape = one_thread_each(threads(job));
-    shape.blocks_y = passes();
+    shape.blocks_y = slices();
     return shape;
   }
 
-  // For a kernel of which a multiprocessor holds `threads_per_sm`.
-  LaunchShape storing_shape(const Context& context, int64_t threads_per_sm) const {
+  // One wave of a kernel whose threads have this many registers.
+  LaunchShape storing_shape(const Context& context, int registers) const {
+    const int64_t threads_per_sm =
+        min<int64_t>(context.device().threads_per_sm,
+                     kMaxThreads * kRegistersFor1024 / registers / kSimpleThreads * kSimpleThreads);
     LaunchShape shape =
         one_thread_each(min(storing_threads(), threads_per_sm * context.multiprocessors()));
     shape.is_dependent = true;
     return shape;
   }
 
-  // Whole warps call this, with consecutive `thread` numbers.
-  REDUCE_DEVICE ThreadCells cells_of(const Job& job, int64_t thread, int pass) const {
+  static constexpr int kAllSlices = -1;
+
+  // Whole warps call this, with consecutive `thread` numbers. It takes the groups of one `slice`.
+  REDUCE_DEVICE ThreadCells cells_of(const Job& job, int64_t thread, int slice) const {
     constexpr int kRows = ThreadCells::kRows;
     constexpr unsigned kSpacing = ThreadCells::kSpacing;
     const auto number = static_cast<unsigned>(pitch.quotient(thread));
     const auto first = static_cast<int>(number / kSpacing * (kSpacing * kRows) + number % kSpacing);
-    ThreadCells cells{
-        RowStep<kRows>({{first, job.rows}, kSpacing}),
-        static_cast<int>(thread) - static_cast<int>(number * static_cast<unsigned>(pitch.value))};
+    ThreadCells cells{RowStep<kRows>({{first, job.rows}, kSpacing}),
+                      static_cast<int>(static_cast<unsigned>(thread) -
+                                       number * static_cast<unsigned>(pitch.value))};
     int64_t entry[kRows];
     cells.step.fetch(job.list, entry, ReadOnce{});
     int slot[kRows];
@@ -126,9 +131,11 @@ struct AtomicTable {
         slot[i] = leader_of(slot[i], first + i * kSpacing, cells.field);
     }
     const int first_cell = cell_at(number & ((1U << copies_log2) - 1), 0, cells.field);
-    // A negative slot lies in no pass, and a thread that only pads its slot takes none.
-    const int first_slot = max(pass, 0) * slots_per_pass;
-    const unsigned taken = cells.field >= fields ? 0 : pass < 0 ? slots : slots_per_pass;
+    // A negative slot lies in no slice, and a thread that only pads its slot takes none.
+    const int first_slot = max(slice, 0) * slots_per_slice;
+    const unsigned taken = cells.field >= fields ? 0
+                           : slice == kAllSlices ? slots
+                                                 : slots_per_slice;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const bool is_taken = static_cast<unsigned>(slot[i] - first_slot) < taken;
@@ -158,8 +165,8 @@ struct AtomicTable {
         repeated = cells.cell[i] == cells.cell[k] ? max(repeated, cells.cell[i]) : repeated;
     }
     unsigned finders = __ballot_sync(kWholeWarp, repeated >= 0);
-    const auto width = static_cast<int>(pitch.value);
-    if (finders == 0 || width >= kWarp || (width & (width - 1)) != 0) return;
+    const auto width = static_cast<int>(min<int64_t>(pitch.value, kWarp));
+    if (finders == 0) return;
     // The copies of a cell are interchangeable, so the lanes compare groups and not cells.
     int group = -1;
 #pragma unroll
@@ -175,11 +182,14 @@ struct AtomicTable {
       held = both.high;
       amount[i] = both.low;
     }
-    for (int distance = width; distance < kWarp; distance *= 2) {
-      const Amount other = __shfl_xor_sync(kWholeWarp, held, distance);
-      const bool is_upper = (lane_in_warp() & distance) != 0;
+    // Lanes that lie a multiple of `width` apart have the same field. They pair up as in a
+    // butterfly.
+    for (int step = 1; step * width < kWarp; step *= 2) {
+      const bool is_upper = (lane_in_warp() / width & step) != 0;
+      const int partner = lane_in_warp() + (is_upper ? -step : step) * width;
+      const Amount other = __shfl_sync(kWholeWarp, held, partner);
       const PairOf<Amount> both = combine(is_upper ? other : held, is_upper ? held : other);
-      held = is_upper ? both.low : both.high;
+      if (partner < kWarp) held = is_upper ? both.low : both.high;
     }
     add(__shfl_sync(kWholeWarp, repeated - cells.field, finder) + cells.field, held);
   }

@@ -150,8 +150,7 @@ REDUCE_DEVICE void store_sums(const Job& job, Target target, bool stores, int we
   if (job.divides_by_weight()) {
     const Estimate weight =
         cub::ShuffleIndex<kWarp>(estimate, lane_in_warp() | weights_apart, kWholeWarp);
-    needs_division = stores && !(is_finite(estimate.leading) && is_finite(weight.leading) &&
-                                 try_store_rare_ratio(job, target, estimate, weight));
+    needs_division = stores && !try_store_rare_ratio(job, target, estimate, weight);
   } else if (stores) {
     needs_division = !try_store_rare_sum(job, target, estimate);
   }

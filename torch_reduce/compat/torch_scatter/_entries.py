@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce._transforms.graphs import largest_size, may_be_recorded
-from torch_reduce.compat._strict import is_eager
+from torch_reduce.compat._strict import gather, is_eager
 
 
 def can_read(entries: Tensor) -> bool:
@@ -38,6 +38,19 @@ def checked_index(index: Tensor, size: int | None) -> tuple[int, bool]:
             f"index must be below the size that it indexes, {size}, but holds {highest}"
         )
     return size, True
+
+
+def assert_on_device(index: Tensor, size: int) -> bool:
+    """Has the device refuse any entry outside 0..size - 1, in one pass that only reads `index`.
+
+    Returns False if it cannot, since a graph would drop a check whose result is unused.
+    """
+    if torch.jit.is_scripting():
+        return False
+    if not is_eager(index) or index.numel() == 0:
+        return False
+    gather(index.new_empty(1).expand(size), torch.stack(torch.aminmax(index)))
+    return True
 
 
 def is_outside(entries: Tensor, size: int) -> Tensor:

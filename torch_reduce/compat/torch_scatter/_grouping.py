@@ -18,7 +18,12 @@ from torch_reduce.compat.torch_scatter._checks import (
     counted_from_left,
     last_dim,
 )
-from torch_reduce.compat.torch_scatter._entries import checked_index, is_outside, zero_if_good
+from torch_reduce.compat.torch_scatter._entries import (
+    assert_on_device,
+    checked_index,
+    is_outside,
+    zero_if_good,
+)
 from torch_reduce.compat.torch_scatter.utils import aligned
 
 
@@ -169,9 +174,9 @@ def _grouping_of_index(index: Tensor, layout: Layout, size: int | None) -> Group
     index = index.reshape(outer, members, inner)
     starts = torch.arange(outer, device=index.device).view(outer, 1, 1) * (size * inner)
     entries = torch.add(starts + torch.arange(inner, device=index.device), index, alpha=inner)
-    if not is_checked:
-        # An entry that is out of range could name a group of another batch or column. Moving it
-        # past the last group makes the operator refuse it.
+    # An entry that is out of range could name a group of another batch or column. If nothing has
+    # refused such an entry yet, moving it past the last group makes the operator refuse it.
+    if not is_checked and not assert_on_device(index, size):
         entries = entries.masked_fill_(is_outside(index, size), total)
     return Grouping(layout, entries.flatten(), False, total, size, members, False)
 

@@ -49,7 +49,7 @@ def shares(rows: Tensor, grouping: Grouping) -> Tensor:
 
 def counts(rows: Tensor, grouping: Grouping) -> Tensor:
     """Each group's count of rows, as int64."""
-    # Floats have faster kernels than integers, and their sum in float64 is exact.
+    # For segments, floats have faster kernels than integers, and their sum in float64 is exact.
     ones = torch.ones(1, dtype=torch.float32, device=rows.device).expand(rows.size(0))
     return _reduced(ones, grouping, "sum", torch.float64).long()
 

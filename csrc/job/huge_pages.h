@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <memory>
 
-namespace reduce::cpu {
+namespace reduce {
 
 // An allocation of this size often gets freshly mapped memory, whose page faults take longer than
 // a pass over it does.
@@ -19,4 +19,4 @@ inline void ask_for_huge_pages(void* start, size_t bytes) {
   madvise(start, bytes / kPage * kPage, MADV_HUGEPAGE);
 }
 
-}  // namespace reduce::cpu
+}  // namespace reduce
