@@ -63,10 +63,11 @@ struct Planner {
 
     if (job.groups <= Atomic::kFewGroups && job.columns <= Atomic::kMaxColumnsInFewGroups)
       return true;
-    const bool has_tiny_groups = job.rows / Atomic::kMinRowsPerGroup < job.groups;
-    if (job.combine != Combine::kExtremes)
-      return job.columns <=
-             (has_tiny_groups ? Atomic::kMaxColumnsInTinyGroups : Atomic::kMaxColumns);
+    const bool has_tiny_groups = job.rows / job.columns < job.groups / Atomic::kMaxOutputsPerRow;
+    if (job.combine != Combine::kExtremes) {
+      if (table_slots(job) < job.groups) return job.columns <= Atomic::kMaxLeaderColumns;
+      return job.columns == 1 || (job.columns <= Atomic::kMaxColumns && !has_tiny_groups);
+    }
     // After a sort, only narrow values are loaded as vectors.
     return !job.has_narrow_terms() ||
            job.columns <= (has_tiny_groups ? Atomic::kMaxExtremeColumnsInTinyGroups

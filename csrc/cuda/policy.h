@@ -40,6 +40,8 @@ struct SegmentedPolicy {
   static constexpr int64_t kMinVec4Elements = 1 << 20;
   // A thread group grows while each lane still gets this many rows, as more lanes coalesce better.
   static constexpr int64_t kRowsPerLane = 8;
+  // The same for the products of a covariance, whose set-up and rounding take far longer.
+  static constexpr int64_t kProductRowsPerLane = 32;
   // With this many tiles across a row, the loads of neighbouring thread groups already coalesce.
   // More than two lanes for each column would then leave a warp less than two sectors of each row.
   static constexpr int64_t kWideTiles = 8;
@@ -229,14 +231,19 @@ struct SharedScatterPolicy {
 
 struct AtomicScatterPolicy {
   static constexpr int kSectorBytes = 32;
-  // Rows of more columns gather well after a sort. Extremes have higher limits, since their cells
-  // are small and are seldom written. Tiny groups, with fewer than kMinRowsPerGroup rows on
-  // average, have lower ones, since their table is larger than the rows. The sums of 2M×8 take 107
-  // µs in groups of 16 and 284 in groups of 2, against 149 and 175 after a sort (H200).
+  // Much of a thread's time is its set-up, which these rows share.
+  static constexpr int kRowsPerThread = 6;
+  // Rows of more columns gather well after a sort. Extremes have a higher limit, since their cells
+  // are small and are seldom written.
   static constexpr int64_t kMaxColumns = 8;
   static constexpr int64_t kMaxExtremeColumns = 16;
-  static constexpr int64_t kMinRowsPerGroup = 4;
-  static constexpr int64_t kMaxColumnsInTinyGroups = 4;
+  // In tiny groups, a table has more outputs than this for each row. It is then slower than a sort,
+  // and takes several times the memory. The sums of 2M×8 take 107 µs in groups of 16 and 284 in
+  // groups of 2, against 149 and 175 after a sort (H200).
+  static constexpr int64_t kMaxOutputsPerRow = 2;
+  // Leaders take sums of up to this many columns, whatever the size of the groups.
+  static constexpr int64_t kMaxLeaderColumns = 4;
+  // Extremes of up to this many columns take the table in tiny groups too.
   static constexpr int64_t kMaxExtremeColumnsInTinyGroups = 7;
   // With so few groups, the atomics of a sort queue on the counts. The sums of 1M×16 in 333 groups
   // take 92 µs, against 274 after a sort (H200).
@@ -317,9 +324,9 @@ struct VoxelPolicy {
   // pays for reading their source up to this many times.
   static constexpr int kInverseCacheDivisor = 2;
   static constexpr int kMaxInversePasses = 8;
-  // A thread of a VoxelAccumulator takes this many values of a column, or more if voxels are so
-  // crowded that atomics would queue.
-  static constexpr int64_t kRowsPerThread = 4;
+  // A thread of a VoxelAccumulator loads this many values of a column at once. It takes more of
+  // them if the card is full anyway, or if voxels are so crowded that atomics would queue.
+  static constexpr int kRowsPerStep = 4;
   static constexpr int64_t kMaxRowsPerThread = 32;
 };
 

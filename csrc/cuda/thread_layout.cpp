@@ -98,7 +98,10 @@ GridLayout LayoutChooser::in_block(LoaderShape shape, int64_t outputs, int max_l
   const bool channels_first = job.has_consecutive_rows();
   const int64_t most_lanes =
       has_wide_rows(job, tiles) ? Policy::kWideLanesPerColumn * shape.columns : kWarp;
-  const int64_t busy_lanes = rows / (channels_first ? shape.loads : Policy::kRowsPerLane);
+  const int64_t rows_per_lane = job.term == TermKind::kOuter ? Policy::kProductRowsPerLane
+                                : channels_first             ? shape.loads
+                                                             : Policy::kRowsPerLane;
+  const int64_t busy_lanes = rows / rows_per_lane;
   const auto coalescing_lanes =
       static_cast<int64_t>(std::bit_floor<uint64_t>(min(most_lanes, busy_lanes)));
   if (job.is_ragged()) max_lanes = min(max_lanes, 2 * Policy::kThreads);

@@ -83,7 +83,9 @@ struct ChunkRows {
       const auto visit_columns = [&](const auto& load) REDUCE_INLINE_LAMBDA {
         for (int64_t c = max(begin, first); c < min(end, first + widths[k]); ++c) {
           const int64_t offset = row * array.row_stride + (c - first) * array.column_stride;
-          split(load(offset), c * kSuperaccumulatorWords, visit);
+          split(load(offset), [&](int /*digit*/, int word, int64_t amount) REDUCE_INLINE_LAMBDA {
+            visit(c * kSuperaccumulatorWords + word, amount);
+          });
         }
       };
       // The two common types are chosen once for the row, and not for each value.
@@ -97,14 +99,15 @@ struct ChunkRows {
     }
   }
 
-  // Visits the amounts of one value, whose column's words are numbered from `first_word`.
+  // Calls `visit(digit, word, amount)` for the up to three amounts of one value, and their words in
+  // the value's superaccumulator.
   REDUCE_CALLS_EITHER_SIDE
   template <class Real, class Visit>
-  static REDUCE_INLINE void split(Real value, int64_t first_word, const Visit& visit) {
+  static REDUCE_INLINE void split(Real value, const Visit& visit) {
     constexpr LimbLayout kLayout = layout_for<double>();
     // The 24 bits of a float32 span at most two limbs.
     constexpr int kLimbs = sizeof(Real) == 4 ? 2 : 3;
-    if (!is_finite(value)) return visit(first_word + kLayout.special_word(value), 1);
+    if (!is_finite(value)) return visit(0, kLayout.special_word(value), 1);
     // The magnitude is split and its digits are then negated, since a negative number in two's
     // complement would touch the higher limbs with its sign bits.
     const auto [size, exponent] = decompose(std::abs(value));
@@ -112,7 +115,7 @@ struct ChunkRows {
     // The sign is applied with a mask, since a compiler would turn a conditional into an
     // unpredictable branch.
     const int64_t sign = int64_t{std::bit_cast<std::make_signed_t<BitsOf<Real>>>(value)} >> 63;
-    for (int i = 0; i < kLimbs; ++i) visit(first_word + lowest + i, (digits[i] ^ sign) - sign);
+    for (int i = 0; i < kLimbs; ++i) visit(i, lowest + i, (digits[i] ^ sign) - sign);
   }
 };
 

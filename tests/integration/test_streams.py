@@ -10,8 +10,8 @@ from processes import python
 
 import torch_reduce as tr
 
-# The small size takes one launch. The large size takes the kernels that pass partial results
-# through scratch memory.
+# The small size takes one block for each output. With the large size, blocks pass partial results
+# through scratch memory, or through the meetings of their stream.
 sizes = pytest.mark.parametrize("points", [100, 200_000])
 
 

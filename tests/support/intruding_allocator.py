@@ -60,18 +60,21 @@ def calls():
     x, wide = torch.randn(200_000, 3), torch.randn(20_000, 40)
     few, many = torch.tensor([0, 5, 16_384, 200_000]), torch.tensor([*range(3000), 200_000])
     index = torch.randint(5000, (len(x),))
-    yield tr.mean, x
-    yield tr.mean, x.double()
+    # Rows with large gaps take two launches, where packed rows would take one with no scratch.
+    yield lambda x: tr.mean(x[:, :3]), torch.randn(100_000, 12)
+    yield lambda x: tr.mean(x[:, :3]), torch.randn(100_000, 12).double()
     yield tr.covariance, x
     yield lambda x, ptr: tr.group_covariance(x, ptr=ptr), x, many
     yield tr.normalize, x
-    yield tr.partial, x
+    yield lambda x: tr.partial(x[:, :3]), torch.randn(100_000, 12)
     yield lambda x: tr.mean(x, skip_nonfinite=True), wide
     for ptr, reduce in itertools.product([few, many], ["sum", "max"]):
         yield lambda x, ptr, reduce=reduce: tr.segment(x, ptr, reduce), x, ptr
         yield lambda x, ptr, order, reduce=reduce: tr.segment(x, ptr, reduce, order), x, ptr, index
     yield lambda x, index: tr.scatter(x, index, 5), x, index % 5
     yield lambda x, index: tr.scatter(x, index, 5000), x, index
+    yield lambda x, index: tr.scatter(x, index, 10**6), x, index
+    yield lambda x, index: tr.scatter(x, index, 5000), wide, index[: len(wide)]
     yield lambda x, index: tr.scatter(x, index, 5000, "max"), x, index * (index % 2)
 
 

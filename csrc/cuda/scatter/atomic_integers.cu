@@ -54,14 +54,15 @@ REDUCE_DEVICE void load_words(const Job& job, const ThreadCells& cells,
 }
 
 template <Combine kHow, class Word>
-__global__ void scatter_words(const __grid_constant__ Job job,
-                              const __grid_constant__ AtomicTable table, Word* words,
-                              bool reads_first) {
+__global__ void __maxnreg__(sizeof(Word) == 4 ? kRegistersFor1536 : kRegistersFor1280)
+    scatter_words(const __grid_constant__ Job job, const __grid_constant__ AtomicTable table,
+                  Word* words, bool reads_first) {
   constexpr int kRows = ThreadCells::kRows;
   let_successor_start();
-  const ThreadCells cells = table.cells_of(job, thread_in_grid(), static_cast<int>(blockIdx.y));
+  ThreadCells cells = table.rows_of(job, thread_in_grid());
   Word word[kRows];
   load_words<kHow>(job, cells, word);
+  table.find_cells(job, cells, static_cast<int>(blockIdx.y));
   // Reading a rank first spares most atomics of a large group. A table that has several slices
   // is not read, since its groups are mostly small.
   Word seen[kRows] = {};
@@ -96,7 +97,7 @@ __global__ void __maxnreg__(kRegistersFor2048)
                 const Word* words) {
   wait_for_predecessor();
   const auto look_ahead = [&](int cell) { prefetch(words + cell); };
-  table.for_each_output(job, look_ahead, [&](TableOutput output) {
+  table.for_each_output(look_ahead, [&](TableOutput output) {
     const auto total_of = [&](int field) {
       const auto read = [&](int cell) { return IntegerCell<kHow, Word>{words[cell]}; };
       return static_cast<BitsOf<Word>>(table.total_of(output, field, read).word);

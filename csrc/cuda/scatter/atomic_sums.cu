@@ -125,12 +125,12 @@ REDUCE_DEVICE WeightedTerm weighted_term(const Job& job, int64_t group, int64_t 
 }
 
 template <bool kIsWeighted>
-__global__ void __maxnreg__(kIsWeighted ? kRegistersFor1280 : kRegistersFor1536)
+__global__ void __maxnreg__(kIsWeighted ? kRegistersFor1024 : kRegistersFor1280)
     scatter_terms(const __grid_constant__ Job job, const __grid_constant__ AtomicTable table,
                   SumCells sums) {
   constexpr int kRows = ThreadCells::kRows;
   let_successor_start();
-  const ThreadCells cells = table.cells_of(job, thread_in_grid(), static_cast<int>(blockIdx.y));
+  ThreadCells cells = table.rows_of(job, thread_in_grid());
   // The thread of a total weight reads the first column of its head.
   const auto columns = static_cast<int>(job.columns);
   const bool is_past_columns = cells.field >= columns;
@@ -141,6 +141,7 @@ __global__ void __maxnreg__(kIsWeighted ? kRegistersFor1280 : kRegistersFor1536)
   cells.column_of(job.values, column).read_doubles(cells.step, [&](int i, int /*k*/, double value) {
     term[i] = value;
   });
+  table.find_cells(job, cells, static_cast<int>(blockIdx.y));
   if (kIsWeighted) {
     double weight[kRows];
     cells.column_of(job.weights, job.weights.head_of(column))
@@ -207,7 +208,7 @@ __global__ void __maxnreg__(kRegistersFor1280)
   let_successor_start();
   wait_for_predecessor();
   const auto look_ahead = [&](int cell) { sums.prefetch_cell(cell); };
-  table.for_each_output(job, look_ahead, [&](TableOutput output) {
+  table.for_each_output(look_ahead, [&](TableOutput output) {
     if (try_store_cells(job, table, sums, output)) return;
     const int place = atomicAdd(&undecided.counters->outputs, 1);
     undecided.list[place] = output.group * static_cast<int>(job.columns) + output.column;
@@ -281,7 +282,8 @@ struct ExactBatch {
 
   REDUCE_DEVICE void add_rows(int chunk) const {
     for_each_item(chunk, table.threads(job), [&](int64_t thread) {
-      const ThreadCells cells = table.cells_of(job, thread, AtomicTable::kAllSlices);
+      ThreadCells cells = table.rows_of(job, thread);
+      table.find_cells(job, cells, AtomicTable::kAllSlices);
       int place[ThreadCells::kRows];
 #pragma unroll
       for (int i = 0; i < ThreadCells::kRows; ++i) {
@@ -291,8 +293,7 @@ struct ExactBatch {
 #pragma unroll
       for (int i = 0; i < ThreadCells::kRows; ++i) {
         if (place[i] >= 0 && place[i] < outputs)
-          add_row(place[i], cells.step.first() + i * cells.step.spacing(), cells.group[i],
-                  cells.field);
+          add_row(place[i], cells.row(i), cells.group[i], cells.field);
       }
     });
   }

@@ -25,8 +25,10 @@ char* AtomicTable::take_memory(Context& context, const Job& job, int64_t bytes,
                                int64_t uncleared_bytes) {
   const bool has_leaders = slots < job.groups;
   const int64_t leader_bytes = has_leaders ? in_whole_lines(job.groups * sizeof(int)) : 0;
-  char* memory = context.scratch<char>(leader_bytes + bytes + uncleared_bytes);
+  const int64_t slot_bytes = has_leaders ? in_whole_lines(slots * sizeof(int)) : 0;
+  char* memory = context.scratch<char>(slot_bytes + leader_bytes + bytes + uncleared_bytes);
   if (has_leaders) {
+    slot_groups = reinterpret_cast<int*>(std::exchange(memory, memory + slot_bytes));
     leaders = reinterpret_cast<int*>(memory);
     for (void* results : {job.result, job.minimum, job.maximum})
       fill_results(context, job, results, job.result_dtype, job.fill);

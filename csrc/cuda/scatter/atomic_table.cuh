@@ -15,17 +15,23 @@ inline int64_t in_whole_lines(int64_t bytes) { return ceil_div(bytes, 128) * 128
 
 // What one thread scatters: one field of a few rows.
 struct ThreadCells {
-  static constexpr int kRows = kScatteredPerThread;
+  static constexpr int kRows = AtomicScatterPolicy::kRowsPerThread;
   static constexpr int kSpacing = kWarp;
 
   RowStep<kRows> step;
   int field;
+  int copy;
+  int64_t entry[kRows];  // of the index, unchecked
+  // AtomicTable::find_cells() sets these two.
   int group[kRows];  // negative for a row that the index leaves out
   int cell[kRows];   // negative if the thread has nothing to add for the row
 
-  // Only a gather needs to know the rows that are left out, so other loads need not wait for those.
+  REDUCE_DEVICE int row(int i) const { return static_cast<int>(step.first()) + i * kSpacing; }
+
+  // Only a gather needs to know the rows that are left out. Other loads do not wait for the
+  // entries.
   REDUCE_DEVICE auto column_of(const Operand& operand, int64_t column) const {
-    const unsigned left_out = step.where([&](int i) { return group[i] < 0; });
+    const unsigned left_out = operand.gather ? step.where([&](int i) { return entry[i] < 0; }) : 0;
     return Columns<1, /*kReadsOnce=*/true>(operand, 0, {column}, left_out);
   }
 };
@@ -52,6 +58,7 @@ struct AtomicTable {
   // of its leader, which is whichever of its rows arrives first. For each group, this array holds
   // the number of its leader plus one, or 0.
   int* leaders = nullptr;
+  int* slot_groups = nullptr;  // with leaders: the group that uses each slot, or -1
 
   // The caller must follow this with take_memory().
   AtomicTable(const Context& context, const Job& job, int64_t field_count, int cell_bytes)
@@ -99,38 +106,42 @@ struct AtomicTable {
     return shape;
   }
 
-  static constexpr int kAllSlices = -1;
-
-  // Whole warps call this, with consecutive `thread` numbers. It takes the groups of one `slice`.
-  REDUCE_DEVICE ThreadCells cells_of(const Job& job, int64_t thread, int slice) const {
-    constexpr int kRows = ThreadCells::kRows;
+  // Starts to load the entries of a thread's rows.
+  REDUCE_DEVICE ThreadCells rows_of(const Job& job, int64_t thread) const {
     constexpr unsigned kSpacing = ThreadCells::kSpacing;
     const auto number = static_cast<unsigned>(pitch.quotient(thread));
-    const auto first = static_cast<int>(number / kSpacing * (kSpacing * kRows) + number % kSpacing);
-    ThreadCells cells{RowStep<kRows>({{first, job.rows}, kSpacing}),
-                      static_cast<int>(static_cast<unsigned>(thread) -
-                                       number * static_cast<unsigned>(pitch.value))};
-    int64_t entry[kRows];
-    cells.step.fetch(job.list, entry, ReadOnce{});
+    const auto first =
+        static_cast<int>(number / kSpacing * (kSpacing * ThreadCells::kRows) + number % kSpacing);
+    const unsigned field =
+        static_cast<unsigned>(thread) - number * static_cast<unsigned>(pitch.value);
+    ThreadCells cells{RowStep<ThreadCells::kRows>({{first, job.rows}, kSpacing}),
+                      static_cast<int>(field),
+                      static_cast<int>(number & ((1U << copies_log2) - 1))};
+    cells.step.fetch(job.list, cells.entry, ReadOnce{});
+    return cells;
+  }
+
+  static constexpr int kAllSlices = -1;
+
+  // Checks the entries, and finds the cells that lie in one `slice`. Whole warps call this, whose
+  // threads had consecutive numbers in rows_of().
+  REDUCE_DEVICE void find_cells(const Job& job, ThreadCells& cells, int slice) const {
+    constexpr int kRows = ThreadCells::kRows;
     int slot[kRows];
     bool are_valid = true;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      are_valid &= static_cast<uint64_t>(entry[i]) < static_cast<uint64_t>(job.groups);
-      slot[i] = cells.group[i] = static_cast<int>(entry[i]);
+      are_valid &= static_cast<uint64_t>(cells.entry[i]) < static_cast<uint64_t>(job.groups);
+      slot[i] = cells.group[i] = static_cast<int>(cells.entry[i]);
     }
     if (!are_valid) {
 #pragma unroll
       for (int i = 0; i < kRows; ++i)
         slot[i] = cells.group[i] =
-            static_cast<int>(checked_group(job, entry[i], cells.step.has(i)));
+            static_cast<int>(checked_group(job, cells.entry[i], cells.step.has(i)));
     }
-    if (leaders != nullptr) {
-#pragma unroll
-      for (int i = 0; i < kRows; ++i)
-        slot[i] = leader_of(slot[i], first + i * kSpacing, cells.field);
-    }
-    const int first_cell = cell_at(number & ((1U << copies_log2) - 1), 0, cells.field);
+    if (leaders != nullptr) find_leaders(cells, slot);
+    const int first_cell = cell_at(cells.copy, 0, cells.field);
     // A negative slot lies in no slice, and a thread that only pads its slot takes none.
     const int first_slot = max(slice, 0) * slots_per_slice;
     const unsigned taken = cells.field >= fields ? 0
@@ -141,7 +152,6 @@ struct AtomicTable {
       const bool is_taken = static_cast<unsigned>(slot[i] - first_slot) < taken;
       cells.cell[i] = is_taken ? first_cell + slot[i] * static_cast<int>(pitch.value) : -1;
     }
-    return cells;
   }
 
   REDUCE_DEVICE int cell_at(int copy, int slot, int field) const {
@@ -149,8 +159,8 @@ struct AtomicTable {
   }
 
   // Atomics on one cell queue, so a group that holds a large share of the rows would take many
-  // times as long as all others. If two rows of some thread share a group, the whole warp first
-  // combines what it adds to that group, and one lane for each field gets the total.
+  // times as long as all others. If two nearby rows of some thread share a group, the whole warp
+  // first combines what it adds to that group, and one lane for each field gets the total.
   //
   // `combine(a, b)` returns two amounts, which together change a cell just as a and b would, and of
   // which the second is most often zero. `add(cell, amount)` gets what the thread then holds.
@@ -161,7 +171,7 @@ struct AtomicTable {
 #pragma unroll
     for (int i = 1; i < ThreadCells::kRows; ++i) {
 #pragma unroll
-      for (int k = 0; k < i; ++k)
+      for (int k = max(i - 2, 0); k < i; ++k)
         repeated = cells.cell[i] == cells.cell[k] ? max(repeated, cells.cell[i]) : repeated;
     }
     unsigned finders = __ballot_sync(kWholeWarp, repeated >= 0);
@@ -197,8 +207,7 @@ struct AtomicTable {
   // Calls `visit(output)` in whole warps of a launch of storing_shape(). Some lanes of a warp share
   // the copies of each output. `look_ahead(cell)` gets a cell of the thread's next output.
   template <class Visit, class LookAhead>
-  REDUCE_DEVICE void for_each_output(const Job& job, const LookAhead& look_ahead,
-                                     const Visit& visit) const {
+  REDUCE_DEVICE void for_each_output(const LookAhead& look_ahead, const Visit& visit) const {
     const auto slots_ahead = static_cast<int>(columns.quotient(threads_in_grid()));
 #pragma unroll 1
     for (int64_t thread = thread_in_grid(); thread - lane_in_warp() < storing_threads();
@@ -207,12 +216,7 @@ struct AtomicTable {
       const auto slot = static_cast<int>(columns.quotient(number));
       const int column = static_cast<int>(number) - slot * static_cast<int>(columns.value);
       if (slot < slots - slots_ahead) look_ahead(cell_at(0, slot + slots_ahead, column));
-      int group = slot < slots ? slot : -1;
-      if (leaders != nullptr && group >= 0) {
-        // The scattering kernel has checked the entry.
-        group = static_cast<int>(max<int64_t>(job.list[slot], -1));
-        if (group >= 0 && leaders[group] != slot + 1) group = -1;
-      }
+      const int group = slot >= slots ? -1 : leaders != nullptr ? slot_groups[slot] : slot;
       visit(TableOutput{group, column, group < 0 ? -1 : slot,
                         group >= 0 && ThreadGroup{lanes_log2()}.lane() == 0});
     }
@@ -244,11 +248,21 @@ struct AtomicTable {
   REDUCE_INLINE int64_t storing_threads() const { return slots * columns.value << lanes_log2(); }
 
   // Of the lanes that share a row, only the first offers the row as its group's leader.
-  REDUCE_DEVICE int leader_of(int group, int row, int field) const {
-    const int first_lane = max(lane_in_warp() - field, 0);
-    const int found =
-        lane_in_warp() == first_lane && group >= 0 ? atomicCAS(leaders + group, 0, row + 1) : 0;
-    return __shfl_sync(kWholeWarp, group < 0 ? -1 : found != 0 ? found - 1 : row, first_lane);
+  REDUCE_DEVICE void find_leaders(const ThreadCells& cells, int (&slot)[ThreadCells::kRows]) const {
+    const int first_lane = max(lane_in_warp() - cells.field, 0);
+    int found[ThreadCells::kRows] = {};
+#pragma unroll
+    for (int i = 0; i < ThreadCells::kRows; ++i) {
+      if (lane_in_warp() == first_lane && cells.group[i] >= 0)
+        found[i] = atomicCAS(leaders + cells.group[i], 0, cells.row(i) + 1);
+    }
+#pragma unroll
+    for (int i = 0; i < ThreadCells::kRows; ++i) {
+      const int earlier = __shfl_sync(kWholeWarp, found[i], first_lane);
+      if (cells.group[i] >= 0) slot[i] = earlier != 0 ? earlier - 1 : cells.row(i);
+      if (cells.field == 0 && cells.step.has(i))
+        slot_groups[cells.row(i)] = slot[i] == cells.row(i) ? cells.group[i] : -1;
+    }
   }
 };
 
