@@ -65,6 +65,7 @@ CALLS = [
     *(segments(M, 128, 250 * K, reduce, g) for reduce in ("mean", "max") for g in (False, True)),
     *(scattered(10 * M, 3, groups, "mean") for groups in (16, 10 * K, M)),
     scattered(16 * M, 1, 2 * M, "max"),
+    scattered(2 * M, 8, 100 * K, "sum"),
     *(scattered(rows, 128, rows, "sum") for rows in (100 * K, M)),
 ]
 

@@ -231,8 +231,6 @@ struct SharedScatterPolicy {
 
 struct AtomicScatterPolicy {
   static constexpr int kSectorBytes = 32;
-  // Much of a thread's time is its set-up, which these rows share.
-  static constexpr int kRowsPerThread = 6;
   // Rows of more columns gather well after a sort. Extremes have a higher limit, since their cells
   // are small and are seldom written.
   static constexpr int64_t kMaxColumns = 8;

@@ -54,7 +54,7 @@ REDUCE_DEVICE void load_words(const Job& job, const ThreadCells& cells,
 }
 
 template <Combine kHow, class Word>
-__global__ void __maxnreg__(sizeof(Word) == 4 ? kRegistersFor1536 : kRegistersFor1280)
+__global__ void __maxnreg__(kRegistersFor1536)
     scatter_words(const __grid_constant__ Job job, const __grid_constant__ AtomicTable table,
                   Word* words, bool reads_first) {
   constexpr int kRows = ThreadCells::kRows;

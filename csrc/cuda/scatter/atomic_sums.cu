@@ -125,7 +125,7 @@ REDUCE_DEVICE WeightedTerm weighted_term(const Job& job, int64_t group, int64_t 
 }
 
 template <bool kIsWeighted>
-__global__ void __maxnreg__(kIsWeighted ? kRegistersFor1024 : kRegistersFor1280)
+__global__ void __maxnreg__(kIsWeighted ? kRegistersFor1280 : kRegistersFor1536)
     scatter_terms(const __grid_constant__ Job job, const __grid_constant__ AtomicTable table,
                   SumCells sums) {
   constexpr int kRows = ThreadCells::kRows;

@@ -15,7 +15,7 @@ inline int64_t in_whole_lines(int64_t bytes) { return ceil_div(bytes, 128) * 128
 
 // What one thread scatters: one field of a few rows.
 struct ThreadCells {
-  static constexpr int kRows = AtomicScatterPolicy::kRowsPerThread;
+  static constexpr int kRows = kScatteredPerThread;
   static constexpr int kSpacing = kWarp;
 
   RowStep<kRows> step;
@@ -159,7 +159,7 @@ struct AtomicTable {
   }
 
   // Atomics on one cell queue, so a group that holds a large share of the rows would take many
-  // times as long as all others. If two nearby rows of some thread share a group, the whole warp
+  // times as long as all others. If two rows of some thread share a group, the whole warp
   // first combines what it adds to that group, and one lane for each field gets the total.
   //
   // `combine(a, b)` returns two amounts, which together change a cell just as a and b would, and of
@@ -171,7 +171,7 @@ struct AtomicTable {
 #pragma unroll
     for (int i = 1; i < ThreadCells::kRows; ++i) {
 #pragma unroll
-      for (int k = max(i - 2, 0); k < i; ++k)
+      for (int k = 0; k < i; ++k)
         repeated = cells.cell[i] == cells.cell[k] ? max(repeated, cells.cell[i]) : repeated;
     }
     unsigned finders = __ballot_sync(kWholeWarp, repeated >= 0);

@@ -43,8 +43,9 @@ struct BlockTotals {
     return totals + (kIsNd ? block * outputs + output : output * blocks + block);
   }
 
-  // In the first kernel, all threads of the first block of each tile call this.
+  // All threads of the first kernel call this, and the first block of each tile does the work.
   REDUCE_DEVICE void clear_meetings() const {
+    if (blockIdx.y != 0) return;
 #pragma unroll 1
     for (unsigned k = (blockIdx.z * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x;
          k < meeting_word_count; k += gridDim.x * gridDim.z * blockDim.x)

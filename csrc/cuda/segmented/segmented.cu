@@ -90,7 +90,7 @@ __global__ void __maxnreg__((registers_in_grid<Loader, Total>(1 << kLanesLog2)))
                                       arguments.layout.tiles.value * Loader::kSums) =
           in_float64(totals.total[k]);
   }
-  if (blockIdx.y == 0) block_totals.clear_meetings();
+  block_totals.clear_meetings();
 }
 
 // The scope of a cluster, for a few strided columns. They are too long for one multiprocessor each,
