@@ -52,6 +52,9 @@ def sum(
     """
     if not torch.jit.is_scripting():
         check_sum(x, dtype)
+        # torch takes about as long to parse the keywords as to run a small sum.
+        if dtype is None and dim is None and keepdim is False:
+            return torch.ops.reduce.sum(x)
     return torch.ops.reduce.sum(x, dtype=dtype, dim=dim, keepdim=keepdim)
 
 
@@ -82,6 +85,10 @@ def mean(
     """
     if not torch.jit.is_scripting():
         check_clouds(points, lengths, mask, weights)
+        # As in `sum`, the plainest call passes no further argument, as each takes time.
+        are_omitted = lengths is mask is weights is fill is dtype is dim is None
+        if are_omitted and skip_nonfinite is False and keepdim is False:
+            return torch.ops.reduce.mean(points)
     return torch.ops.reduce.mean(
         points,
         lengths,
