@@ -5,8 +5,9 @@
 
 namespace reduce::cuda {
 
-// Loads `kCount` columns of one group of an operand, of any element type. With kReadsOnce, loads
-// that go through no gather are streaming ones. `left_out` is as in RowStep::gather().
+// Loads `kCount` columns of one group of an operand, of any element type. kReadsOnce is for a
+// scatter: loads through no gather are streaming ones, and a row with a bit in `left_out` is not
+// read.
 template <int kCount, bool kReadsOnce = false>
 class Columns {
  public:
@@ -61,6 +62,7 @@ class Columns {
   REDUCE_DEVICE void read(const RowStep<kRows>& step, const Take& take) const {
     T raw[kRows * kCount] = {};
     const auto load = [&](int i, const T* first) {
+      if (kReadsOnce && (left_out_ >> i & 1) != 0) return;
 #pragma unroll
       for (int k = 0; k < kCount; ++k) {
         const T* value = first + apart_[k];

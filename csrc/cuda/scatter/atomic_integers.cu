@@ -59,10 +59,10 @@ __global__ void __maxnreg__(kRegistersFor1536)
                   Word* words, bool reads_first) {
   constexpr int kRows = ThreadCells::kRows;
   let_successor_start();
-  ThreadCells cells = table.rows_of(job, thread_in_grid());
+  const ThreadCells cells = table.cells_of(job, thread_in_grid(), static_cast<int>(blockIdx.y));
   Word word[kRows];
   load_words<kHow>(job, cells, word);
-  table.find_cells(job, cells, static_cast<int>(blockIdx.y));
+
   // Reading a rank first spares most atomics of a large group. A table that has several slices
   // is not read, since its groups are mostly small.
   Word seen[kRows] = {};

@@ -130,7 +130,7 @@ __global__ void __maxnreg__(kIsWeighted ? kRegistersFor1280 : kRegistersFor1536)
                   SumCells sums) {
   constexpr int kRows = ThreadCells::kRows;
   let_successor_start();
-  ThreadCells cells = table.rows_of(job, thread_in_grid());
+  const ThreadCells cells = table.cells_of(job, thread_in_grid(), static_cast<int>(blockIdx.y));
   // The thread of a total weight reads the first column of its head.
   const auto columns = static_cast<int>(job.columns);
   const bool is_past_columns = cells.field >= columns;
@@ -141,7 +141,7 @@ __global__ void __maxnreg__(kIsWeighted ? kRegistersFor1280 : kRegistersFor1536)
   cells.column_of(job.values, column).read_doubles(cells.step, [&](int i, int /*k*/, double value) {
     term[i] = value;
   });
-  table.find_cells(job, cells, static_cast<int>(blockIdx.y));
+
   if (kIsWeighted) {
     double weight[kRows];
     cells.column_of(job.weights, job.weights.head_of(column))
@@ -282,8 +282,7 @@ struct ExactBatch {
 
   REDUCE_DEVICE void add_rows(int chunk) const {
     for_each_item(chunk, table.threads(job), [&](int64_t thread) {
-      ThreadCells cells = table.rows_of(job, thread);
-      table.find_cells(job, cells, AtomicTable::kAllSlices);
+      const ThreadCells cells = table.cells_of(job, thread, AtomicTable::kAllSlices);
       int place[ThreadCells::kRows];
 #pragma unroll
       for (int i = 0; i < ThreadCells::kRows; ++i) {

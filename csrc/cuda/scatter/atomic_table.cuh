@@ -20,18 +20,13 @@ struct ThreadCells {
 
   RowStep<kRows> step;
   int field;
-  int copy;
-  int64_t entry[kRows];  // of the index, unchecked
-  // AtomicTable::find_cells() sets these two.
   int group[kRows];  // negative for a row that the index leaves out
   int cell[kRows];   // negative if the thread has nothing to add for the row
 
   REDUCE_DEVICE int row(int i) const { return static_cast<int>(step.first()) + i * kSpacing; }
 
-  // Only a gather needs to know the rows that are left out. Other loads do not wait for the
-  // entries.
   REDUCE_DEVICE auto column_of(const Operand& operand, int64_t column) const {
-    const unsigned left_out = operand.gather ? step.where([&](int i) { return entry[i] < 0; }) : 0;
+    const unsigned left_out = step.where([&](int i) { return group[i] < 0; });
     return Columns<1, /*kReadsOnce=*/true>(operand, 0, {column}, left_out);
   }
 };
@@ -106,42 +101,36 @@ struct AtomicTable {
     return shape;
   }
 
-  // Starts to load the entries of a thread's rows.
-  REDUCE_DEVICE ThreadCells rows_of(const Job& job, int64_t thread) const {
-    constexpr unsigned kSpacing = ThreadCells::kSpacing;
-    const auto number = static_cast<unsigned>(pitch.quotient(thread));
-    const auto first =
-        static_cast<int>(number / kSpacing * (kSpacing * ThreadCells::kRows) + number % kSpacing);
-    const unsigned field =
-        static_cast<unsigned>(thread) - number * static_cast<unsigned>(pitch.value);
-    ThreadCells cells{RowStep<ThreadCells::kRows>({{first, job.rows}, kSpacing}),
-                      static_cast<int>(field),
-                      static_cast<int>(number & ((1U << copies_log2) - 1))};
-    cells.step.fetch(job.list, cells.entry, ReadOnce{});
-    return cells;
-  }
-
   static constexpr int kAllSlices = -1;
 
-  // Checks the entries, and finds the cells that lie in one `slice`. Whole warps call this, whose
-  // threads had consecutive numbers in rows_of().
-  REDUCE_DEVICE void find_cells(const Job& job, ThreadCells& cells, int slice) const {
+  // Checks the index at a thread's rows, and finds their cells that lie in one `slice`. Whole warps
+  // call this, with consecutive `thread` numbers.
+  REDUCE_DEVICE ThreadCells cells_of(const Job& job, int64_t thread, int slice) const {
     constexpr int kRows = ThreadCells::kRows;
+    constexpr unsigned kSpacing = ThreadCells::kSpacing;
+    const auto number = static_cast<unsigned>(pitch.quotient(thread));
+    const auto first = static_cast<int>(number / kSpacing * (kSpacing * kRows) + number % kSpacing);
+    const unsigned field =
+        static_cast<unsigned>(thread) - number * static_cast<unsigned>(pitch.value);
+    ThreadCells cells{RowStep<kRows>({{first, job.rows}, kSpacing}), static_cast<int>(field)};
+    int64_t entry[kRows];
+    cells.step.fetch(job.list, entry, ReadOnce{});
     int slot[kRows];
     bool are_valid = true;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      are_valid &= static_cast<uint64_t>(cells.entry[i]) < static_cast<uint64_t>(job.groups);
-      slot[i] = cells.group[i] = static_cast<int>(cells.entry[i]);
+      are_valid &= static_cast<uint64_t>(entry[i]) < static_cast<uint64_t>(job.groups);
+      slot[i] = cells.group[i] = static_cast<int>(entry[i]);
     }
     if (!are_valid) {
 #pragma unroll
       for (int i = 0; i < kRows; ++i)
         slot[i] = cells.group[i] =
-            static_cast<int>(checked_group(job, cells.entry[i], cells.step.has(i)));
+            static_cast<int>(checked_group(job, entry[i], cells.step.has(i)));
     }
     if (leaders != nullptr) find_leaders(cells, slot);
-    const int first_cell = cell_at(cells.copy, 0, cells.field);
+    const int first_cell =
+        cell_at(static_cast<int>(number & ((1U << copies_log2) - 1)), 0, cells.field);
     // A negative slot lies in no slice, and a thread that only pads its slot takes none.
     const int first_slot = max(slice, 0) * slots_per_slice;
     const unsigned taken = cells.field >= fields ? 0
@@ -152,6 +141,7 @@ struct AtomicTable {
       const bool is_taken = static_cast<unsigned>(slot[i] - first_slot) < taken;
       cells.cell[i] = is_taken ? first_cell + slot[i] * static_cast<int>(pitch.value) : -1;
     }
+    return cells;
   }
 
   REDUCE_DEVICE int cell_at(int copy, int slot, int field) const {
