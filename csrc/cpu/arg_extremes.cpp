@@ -59,28 +59,16 @@ void find_in_groups(const Job job, RowRange groups) {
 template <class Word>
 void offer_indexed_rows(const Job job, RowRange rows, HighestKey<uint64_t>* table) {
   const HoldsExtreme<Word> holds_extreme(job.values.dtype);
-  const auto* all_extremes = static_cast<const Word*>(job.only_extreme());
-  const bool prefetches = outgrows_cache<HighestKey<uint64_t>>(job, job.columns);
-  const auto offer = [&](auto columns) REDUCE_INLINE_LAMBDA {
-    const auto width = static_cast<int>(columns);
-    for_each_indexed_row(job, rows, [&](int64_t row, int64_t group) REDUCE_INLINE_LAMBDA {
-      const int64_t source = job.values.gather[row];
-      const uint64_t inverted = ~job.arg_extremes.key_of(source, row);
-      const Word* values =
-          static_cast<const Word*>(job.values.data) + source * job.values.row_stride;
-      const Word* extremes = all_extremes + group * width;
-      if (prefetches) {
-        prefetch_later_cells(job, row, table, width);
-        prefetch_later_cells(job, row, all_extremes, width);
-      }
+  const auto offer = [&](int64_t row, int width, const Word* values, const Word* extremes,
+                         HighestKey<uint64_t>* cells) REDUCE_INLINE_LAMBDA {
+    const uint64_t inverted = ~job.arg_extremes.key_of(job.values.gather[row], row);
 #pragma GCC unroll 1
-      for (int c = 0; c < width; ++c) {
-        const uint64_t holds = holds_extreme(values[c * job.values.column_stride], extremes[c]);
-        table[group * width + c].add(inverted & -holds);
-      }
-    });
+    for (int c = 0; c < width; ++c) {
+      const uint64_t holds = holds_extreme(values[c * job.values.column_stride], extremes[c]);
+      cells[c].add(inverted & -holds);
+    }
   };
-  with_one_or_more(job.columns, offer);
+  for_each_row_with_extremes<Word>(job, rows, table, offer);
 }
 
 // The job must be one that group tables have reduced, so that the bits of a row fit in one byte.

@@ -128,4 +128,26 @@ REDUCE_INLINE void with_one_or_more(int64_t columns, const Function& function) {
   columns == 1 ? function(std::integral_constant<int, 1>{}) : function(columns);
 }
 
+// Walks the rows of an index whose extremes are already stored, with one cell of `table` for each
+// extreme. Calls `visit(row, columns, values, extremes, cells)`, with the values of the row, and
+// the extremes and cells of the row's group.
+template <class T, class Cell, class Visit>
+REDUCE_INLINE void for_each_row_with_extremes(const Job& job, RowRange rows, Cell* table,
+                                              const Visit& visit) {
+  const auto* values = static_cast<const T*>(job.values.data);
+  const auto* extremes = static_cast<const T*>(job.only_extreme());
+  const bool prefetches = outgrows_cache<Cell>(job, job.columns);
+  with_one_or_more(job.columns, [&](auto columns) REDUCE_INLINE_LAMBDA {
+    const auto width = static_cast<int>(columns);
+    for_each_indexed_row(job, rows, [&](int64_t row, int64_t group) REDUCE_INLINE_LAMBDA {
+      if (prefetches) {
+        prefetch_later_cells(job, row, table, width);
+        prefetch_later_cells(job, row, extremes, width);
+      }
+      visit(row, width, values + job.values.gather[row] * job.values.row_stride,
+            extremes + group * width, table + group * width);
+    });
+  });
+}
+
 }  // namespace reduce::cpu

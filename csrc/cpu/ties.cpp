@@ -66,29 +66,18 @@ void mark_members(const Job job, const Members members, RowRange numbers, std::m
 // Marks the ties of some rows of an index, and counts them in a table of all groups.
 template <class T>
 void mark_indexed_rows(const Job job, RowRange rows, IntegerSum<int64_t>* table) {
-  const auto* all_extremes = static_cast<const T*>(job.only_extreme());
-  const bool prefetches = outgrows_cache<IntegerSum<int64_t>>(job, job.columns);
-  const auto mark = [&](auto columns) REDUCE_INLINE_LAMBDA {
-    const auto width = static_cast<int>(columns);
-    for_each_indexed_row(job, rows, [&](int64_t row, int64_t group) REDUCE_INLINE_LAMBDA {
-      const T* values =
-          static_cast<const T*>(job.values.data) + job.values.gather[row] * job.values.row_stride;
-      const T* extremes = all_extremes + group * width;
-      if (prefetches) {
-        prefetch_later_cells(job, row, table, width);
-        prefetch_later_cells(job, row, all_extremes, width);
-      }
-      unsigned byte = 0;
+  const auto mark = [&](int64_t row, int width, const T* values, const T* extremes,
+                        IntegerSum<int64_t>* counts) REDUCE_INLINE_LAMBDA {
+    unsigned byte = 0;
 #pragma GCC unroll 1
-      for (int c = 0; c < width; ++c) {
-        const int tie = is_tie(as_real(values[c * job.values.column_stride]), as_real(extremes[c]));
-        table[group * width + c].add(tie);
-        byte |= tie << c;
-      }
-      job.ties.bits[row] = static_cast<uint8_t>(byte);
-    });
+    for (int c = 0; c < width; ++c) {
+      const int tie = is_tie(as_real(values[c * job.values.column_stride]), as_real(extremes[c]));
+      counts[c].add(tie);
+      byte |= tie << c;
+    }
+    job.ties.bits[row] = static_cast<uint8_t>(byte);
   };
-  with_one_or_more(job.columns, mark);
+  for_each_row_with_extremes<T>(job, rows, table, mark);
 }
 
 // The job must be one that group tables have reduced, so that the bits of a row fit in one byte.
