@@ -24,6 +24,7 @@ from torch_reduce.groups import (
     scatter,
     segment,
 )
+from torch_reduce.neighborhoods import Eigh, Neighbors, Normals, eigh, neighbors, normals
 from torch_reduce.ops import (
     Bounds,
     Covariance,
@@ -54,9 +55,12 @@ __all__ = [
     "Bounds",
     "Covariance",
     "Downsampled",
+    "Eigh",
     "Extreme",
     "Groups",
+    "Neighbors",
     "Normalized",
+    "Normals",
     "Sampled",
     "VoxelAccumulator",
     "VoxelMeans",
@@ -66,6 +70,7 @@ __all__ = [
     "compat",
     "covariance",
     "distributed",
+    "eigh",
     "finish",
     "gather",
     "group",
@@ -75,7 +80,9 @@ __all__ = [
     "group_softmax",
     "library_path",
     "mean",
+    "neighbors",
     "normalize",
+    "normals",
     "onnx",
     "partial",
     "scatter",

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     Size = float | Sequence[float] | _Array
     Origin = Size | None
+    Position = Sequence[float] | _Array | None
     _Entry = TypeVar("_Entry")
     BroadcastingList1: TypeAlias = _Entry | Sequence[_Entry]
 else:
@@ -28,7 +29,7 @@ else:
     from torch._jit_internal import BroadcastingList1  # noqa: F401
 
     Size = float | int | list[float]
-    Origin = Tensor | list[float] | None
+    Origin = Position = Tensor | list[float] | None
 
 
 class ArgumentTypeError(TypeError, RuntimeError):
@@ -86,6 +87,16 @@ def check_sum(x: Any, dtype: Any) -> None:
     if dtype is not None and not _is_tensor(dtype) and _could_be_dim(dtype):
         advice = ". The second argument is not dim: pass that by name"
         raise _wrong_type("dtype", "a torch.dtype", dtype, advice)
+
+
+def check_search(points: Any, k: Any, radius: Any, batch: Any) -> None:
+    check_tensor("points", points)
+    check_optional_tensor("batch", batch)
+    # Under a tracer, a number may be a tensor with no dimensions.
+    if isinstance(k, Tensor) and k.dim() > 0:
+        raise _wrong_type("k", "an int", k, ". The second argument is not queries")
+    if isinstance(radius, Tensor) and radius.dim() > 0:
+        raise _wrong_type("radius", "one number", radius)
 
 
 def _holds_tensor(given: Any) -> bool:
@@ -157,6 +168,16 @@ def _origin_tensor(points: Tensor, origin: Any) -> Tensor:
     if not torch.compiler.is_compiling() and hasattr(origin, "tolist"):
         origin = origin.tolist()
     return torch.tensor(origin, dtype=torch.float64, device=points.device)
+
+
+def viewpoint_tensor(points: Tensor, viewpoint: Any) -> Tensor | None:
+    if viewpoint is None or _is_tensor(viewpoint):
+        return viewpoint  # type: ignore[no-any-return]
+    # A copy from the host would wait for the GPU, and a CUDA graph could not capture it.
+    try:
+        return torch.stack(_as_scalars(list(viewpoint), points.device))
+    except (TypeError, ValueError, RuntimeError):
+        raise _wrong_type("viewpoint", "a Tensor or three numbers", viewpoint) from None
 
 
 def _not_numbers_error(name: str, given: Any) -> ArgumentTypeError:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_reduce._arguments import ArgumentTypeError
 
-_INDEX_ARGUMENTS = {"index", "ptr", "order", "lengths", "batch"}
+_INDEX_ARGUMENTS = {"index", "ptr", "order", "lengths", "batch", "query_batch"}
 
 
 class _Writable:
@@ -90,7 +90,7 @@ def _for_torch(parameter: inspect.Parameter, value: Any) -> Any:
             f"lengths must be an array or a list, but is {value!r}. The second argument is not "
             "axis, which only sum and mean take, by the name dim"
         )
-    if parameter.annotation in (Tensor, Tensor | None):
+    if parameter.annotation in (Tensor, Tensor | None) or parameter.name == "viewpoint":
         return as_tensor(parameter.name, value)
     if parameter.name in ("size", "origin"):
         return _array(parameter.name, value).tolist()

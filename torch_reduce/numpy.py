@@ -34,6 +34,9 @@ group_covariance = on_arrays(torch_reduce.group_covariance)
 voxelize = on_arrays(torch_reduce.voxelize)
 voxel_downsample = on_arrays(torch_reduce.voxel_downsample)
 voxel_sample = on_arrays(torch_reduce.voxel_sample)
+neighbors = on_arrays(torch_reduce.neighbors)
+eigh = on_arrays(torch_reduce.eigh)
+normals = on_arrays(torch_reduce.normals)
 
 
 class _Accumulating:

@@ -17,7 +17,6 @@ namespace reduce::autograd {
 namespace {
 
 constexpr Operator<ops::covariance> kCovariance{"reduce::covariance"};
-constexpr Operator<ops::group_covariance> kGroupCovariance{"reduce::group_covariance"};
 
 // The derivatives of one covariance call, for clouds and groups alike. An input of shape [N]
 // (`is_flat`) is treated as [N, 1], and the added dimension is removed from the derivatives again.

@@ -8,6 +8,7 @@
 
 namespace reduce::autograd {
 
+inline constexpr Operator<ops::group_covariance> kGroupCovariance{"reduce::group_covariance"};
 inline constexpr Operator<ops::transform> kTransform{"reduce::_transform"};
 inline constexpr Operator<ops::quadratic> kQuadratic{"reduce::_quadratic"};
 

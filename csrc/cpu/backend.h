@@ -23,6 +23,9 @@ class CpuBackend final : public Backend {
   void voxelize(const VoxelGrid& grid, const std::vector<KeyWord>& words, int64_t kept,
                 const VoxelAllocator& allocate) override;
   void for_each(int64_t items, const TableStep& step) override;
+  void find_neighbors(const NeighborSearch& search, Callback<int> after_chunk) override;
+  void eigh(const Eigh& eigh) override;
+  void normals(const Normals& normals) override;
 
  private:
   void run(const Job& job) override;

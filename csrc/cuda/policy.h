@@ -3,6 +3,7 @@
 // docs/speed.md describes the hostile data and the loss gradients that some comments cite.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace reduce::cuda {
@@ -326,6 +327,20 @@ struct VoxelPolicy {
   // them if the card is full anyway, or if voxels are so crowded that atomics would queue.
   static constexpr int kRowsPerStep = 4;
   static constexpr int64_t kMaxRowsPerThread = 32;
+};
+
+struct NeighborPolicy {
+  static constexpr int kThreads = 256;
+  // Adjacent queries read the same leaves, so a block takes many, and finds those leaves in its L1
+  // cache. A small call gives each block fewer, so that every multiprocessor gets this many blocks.
+  static constexpr int kMaxQueriesPerWarp = 16;
+  static constexpr int kBlocksPerSm = 24;
+
+  static int queries_per_block(int queries, int64_t multiprocessors) {
+    constexpr int kWarps = kThreads / kWarp;
+    const auto per_warp = static_cast<int>(queries / (multiprocessors * kBlocksPerSm * kWarps));
+    return kWarps * std::clamp(per_warp, 1, kMaxQueriesPerWarp);
+  }
 };
 
 }  // namespace reduce::cuda

@@ -8,9 +8,11 @@
 
 #include "elementwise/dots.h"
 #include "elementwise/operation.h"
+#include "job/callback.h"
 #include "job/centering.h"
 #include "job/voxel_grid.h"
 #include "job/voxel_table.h"
+#include "neighborhoods/normals.h"
 
 namespace reduce {
 
@@ -77,6 +79,12 @@ class Backend {
                         const VoxelAllocator& allocate) = 0;
   // Runs one step of a VoxelAccumulator on each of `items` items.
   virtual void for_each(int64_t items, const TableStep& step) = 0;
+
+  // Stores the results of one chunk of queries at a time, in any order of the queries. After each
+  // chunk it calls `after_chunk` with the number of the chunk's queries.
+  virtual void find_neighbors(const NeighborSearch& search, Callback<int> after_chunk) = 0;
+  virtual void eigh(const Eigh& eigh) = 0;
+  virtual void normals(const Normals& normals) = 0;
 
  private:
   static const Job& accepted(const Job& job) {

@@ -105,6 +105,12 @@ FourTensors voxelize(const Tensor& points, at::ArrayRef<double> size, const Opti
 void check_voxelize(const Tensor& points, at::ArrayRef<double> size, const OptionalTensor& batch,
                     const OptionalTensor& origin);
 
+TensorPair neighbors(const Tensor& points, c10::SymInt k, const OptionalTensor& queries,
+                     std::optional<double> radius, const OptionalTensor& batch,
+                     const OptionalTensor& query_batch);
+
+TensorPair eigh(const Tensor& matrices);
+
 // The name of the CPU instruction set in use.
 std::string instruction_set();
 

@@ -170,6 +170,12 @@ Tensor squared_distances(const Tensor& x, const Tensor& index, const Tensor& cen
 Tensor break_ties(const Tensor& x, const Tensor& index, const Tensor& distances,
                   const Tensor& nearest);
 
+// The operator behind torch_reduce.normals(), and its argument checks.
+TensorPair normals(const Tensor& points, c10::SymInt k, std::optional<double> radius,
+                   const OptionalTensor& batch, const OptionalTensor& viewpoint);
+void check_normals(const Tensor& points, const c10::SymInt& k, std::optional<double> radius,
+                   const OptionalTensor& batch, const OptionalTensor& viewpoint);
+
 // softmax * (x - the group's sum of softmax * x). This is the derivative of a softmax in both
 // backward and forward mode.
 Tensor softmax_slope(const Tensor& x, const Tensor& softmax, int64_t form,

@@ -53,6 +53,17 @@ def joined_ptr(ptr: Tensor, members: int) -> Tensor:
     return spread.long() - 1
 
 
+def joined_clouds(batches: list[Tensor]) -> list[Tensor]:
+    """Renumbers the clouds of some `batch` lists, so that no two samples share a number.
+
+    An entry may be any int64, so it is first replaced with its rank among all the entries.
+    """
+    entries = torch.cat([batch.long() for batch in batches], 1)
+    ranks = torch.searchsorted(entries.flatten().sort().values, entries)
+    numbers = torch.where(entries < 0, -1, ranks + starts(entries, entries.numel()))
+    return list(numbers.split([batch.size(1) for batch in batches], 1))
+
+
 def rows_within_sample(numbers: Tensor, rows: int) -> Tensor:
     """Turns row numbers of the joined batch into row numbers within each sample. A -1 stays."""
     return torch.where(numbers < 0, numbers, numbers - starts(numbers, rows))

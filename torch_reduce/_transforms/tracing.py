@@ -33,7 +33,9 @@ def _producer(result: Tensor) -> Node:
 
 def _connect_input(node: Node, place: int, given: Tensor | Sequence[Tensor]) -> None:
     """Replaces the constant that is input `place` of `node` with the traced value of `given`."""
-    if isinstance(given, Tensor):
+    if isinstance(given, Tensor) and node.inputsAt(place).type() == torch.FloatType.get():
+        value = _as_number(node, given, "aten::Float", torch.FloatType.get())
+    elif isinstance(given, Tensor):
         value = _as_number(node, given, "aten::Int", torch.IntType.get())
     else:
         entries = [_as_number(node, each, "aten::Float", torch.FloatType.get()) for each in given]
@@ -45,7 +47,7 @@ def _connect_input(node: Node, place: int, given: Tensor | Sequence[Tensor]) -> 
 def keep_traced(result: Tensor, name: str, given: Any) -> None:
     """Makes the operator that has just given `result` read its argument `name` from the trace.
 
-    `given` is the value that was passed for that argument, which the schema declares as an integer
+    `given` is the value that was passed for that argument, which the schema declares as a number
     or a list of floats. Nothing changes unless `given` is a tensor or a list of tensors, since only
     tensors vary in a trace.
     """

@@ -14,6 +14,7 @@ from torch_reduce._transforms.joining import (
     CLOUDS,
     INDEX,
     PTR,
+    joined_clouds,
     joined_index,
     joined_order,
     joined_ptr,
@@ -169,6 +170,25 @@ def _mean(call: _Call) -> Batched:
     return _clouds(call) if call.given["dim"] is None else _over_dims(call)
 
 
+def _search(call: _Call) -> Batched:
+    """The rule for neighbours and normals, in which each sample's clouds stay apart."""
+    arguments = call.batch_at(0)
+    points, viewpoint = arguments["points"], arguments.get("viewpoint")
+    if viewpoint is not None:
+        while viewpoint.dim() < points.dim():
+            viewpoint = viewpoint.unsqueeze(1)
+        arguments["viewpoint"] = viewpoint.expand(points.shape)
+    if arguments["batch"] is None:
+        return _run(call.name, arguments), 0
+    names = [key for key in ("batch", "query_batch") if arguments.get(key) is not None]
+    arguments |= dict(zip(names, joined_clouds([arguments[key] for key in names]), strict=True))
+    joined = {k: v.flatten(0, 1) if isinstance(v, Tensor) else v for k, v in arguments.items()}
+    results = call.unflattened(_run(call.name, joined))
+    if call.name == "neighbors":
+        results[0] = rows_within_sample(results[0], points.size(1))
+    return results, 0
+
+
 def _argument_names(operator: str) -> list[str]:
     return [each.name for each in getattr(torch.ops.reduce, operator).default._schema.arguments]
 
@@ -188,7 +208,7 @@ def _register(rule: Callable[[_Call], Batched], name: str) -> None:
 
 
 for _name in (
-    *("bounds", "covariance", "center", "normalize", "partial", "finish"),
+    *("bounds", "covariance", "center", "normalize", "partial", "finish", "eigh"),
     *("_kept", "_precise_mean", "_quotient", "_spread_both", "_find_ties"),
     *("_marked_normalize", "_wide_normalize", "_rescale"),
 ):
@@ -200,6 +220,8 @@ for _name in (
     _register(_groups, _name)
 for _name in ("group_covariance", "_transform", "_quadratic"):
     _register(_whole_rows, _name)
+for _name in ("neighbors", "_normals"):
+    _register(_search, _name)
 _register(_gather, "gather")
 _register(_group, "group")
 _register(_over_dims, "sum")

@@ -12,8 +12,8 @@ import torch
 def translation_table() -> dict[Any, Callable[..., Any]]:
     """The `custom_translation_table` for `torch.onnx.export`. It needs onnxscript.
 
-    `voxelize`, `partial`, `finish` and "mode" have no equivalent in standard ONNX operators.
-    Exporting one of them raises an error that names it.
+    `voxelize`, `neighbors`, `eigh`, `normals`, `partial`, `finish` and "mode" have no equivalent in
+    standard ONNX operators. Exporting one of them raises an error that names it.
     """
     from torch_reduce.onnx._rules import RULES
 

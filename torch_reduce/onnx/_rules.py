@@ -38,7 +38,8 @@ RULES: dict[str, Callable[..., Value]] = {
     "group_max": groups.group_max,
     "group_softmax": groups.group_softmax,
     "group_covariance": covariance.of_groups,
-    **{name: _refusal(name) for name in ("voxelize", "partial", "finish")},
+    **{name: _refusal(name) for name in ("voxelize", "partial", "finish", "neighbors", "eigh")},
+    "_normals": _refusal("normals"),
     **{
         name: _refusal("voxelize")
         for name in ("_counted_voxelize", "_squared_distances", "_break_ties")

@@ -4,6 +4,7 @@
 #include "cpu/simd/moved_columns.h"
 #include "cpu/simd/short_groups.h"
 #include "cpu/simd/transforms.h"
+#include "cpu/simd/tree_search.h"
 
 namespace reduce::cpu::REDUCE_SET {
 
@@ -70,6 +71,7 @@ consteval TypedLoops<T> loops_of() {
     loops.add_roughly = reduce_block<RoughSums<T>>;
     loops.add_gathered = add_gathered<T>;
   }
+  if constexpr (sizeof(T) > 2) loops.search_tree = search_tree<T>;
   return loops;
 }
 

@@ -14,6 +14,7 @@
 #include <string_view>
 
 #include "cpu/float_mode.h"
+#include "cpu/kd_tree.h"
 #include "elementwise/dots.h"
 #include "elementwise/operation.h"
 #include "exact/estimate.h"
@@ -182,6 +183,9 @@ struct TypedLoops {
   // Stores what moved() gives for each value of a channels-first cloud, with the rows back to back.
   void (*move_columns)(const T* values, int64_t rows, int64_t columns, int64_t column_stride,
                        const MeanOf<T>* means, RealOf<T> radius, T* points);
+  // Finds and stores the neighbours of some slots of a chunk. It is null for 16-bit types.
+  void (*search_tree)(const NeighborSearch&, const KdTree<T>&, const Entry<T>* queries,
+                      Range slots);
 };
 
 struct Loops : TypedLoops<Float16>, TypedLoops<BFloat16>, TypedLoops<float>, TypedLoops<double> {

@@ -78,6 +78,23 @@ REDUCE_INLINE Raw<T, kCount> load_first(const T* data, int count) {
   return raw;
 }
 
+// A bit for each lane in which a comparison of two whole vectors of floats or doubles is true.
+template <class Mask>
+REDUCE_INLINE unsigned true_lanes(Mask mask) {
+  constexpr bool kIsWide = sizeof(mask[0]) == 8;
+#if REDUCE_VECTOR_BYTES == 64
+  return kIsWide ? _mm512_movepi64_mask(__m512i(mask)) : _mm512_movepi32_mask(__m512i(mask));
+#elif REDUCE_VECTOR_BYTES == 32
+  return kIsWide ? _mm256_movemask_pd(__m256d(mask)) : _mm256_movemask_ps(__m256(mask));
+#elif defined(__x86_64__)
+  return kIsWide ? _mm_movemask_pd(__m128d(mask)) : _mm_movemask_ps(__m128(mask));
+#else
+  unsigned lanes = 0;
+  for (int lane = 0; lane < (kIsWide ? 2 : 4); ++lane) lanes |= mask[lane] & 1 << lane;
+  return lanes;
+#endif
+}
+
 // Stands in for a count of elements that is known to fill the vector.
 struct Whole {};
 
