@@ -36,10 +36,9 @@ struct NeighborsRule {
   Tensors backward(const Tensors& gradients) const {
     const NeighborPairs pairs(indices, point_values.sym_size(-2));
     const Tensor terms = offsets(pairs, gradients[0].scalar_type());
+    const Tensor pulls = gradients[0].reshape_symint(pairs.points.sym_sizes());
     const auto summed = [&](const Tensor& rows, int factor, const Input& input, ScalarType type) {
-      const c10::SymInt count =
-          c10::multiply_integers(c10::SymIntArrayRef(input.shape).slice(0, input.shape.size() - 1));
-      return Linear{ops::by_index(rows, count, std::nullopt), gradients[0].flatten().mul(factor)}
+      return Linear{ops::by_index(rows, rows_in_all(input.shape), std::nullopt), pulls.mul(factor)}
           .collect(terms, type)
           .view_symint(input.shape);
     };

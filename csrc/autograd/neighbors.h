@@ -10,8 +10,15 @@ namespace reduce::autograd {
 inline constexpr Operator<ops::neighbors> kNeighbors{"reduce::neighbors"};
 inline constexpr Operator<ops::eigh> kEigh{"reduce::eigh"};
 
+inline c10::SymInt rows_in_all(c10::SymIntArrayRef shape) {
+  return c10::multiply_integers(shape.slice(0, shape.size() - 1));
+}
+
 // The rows of all clouds of [..., N, D], as one matrix.
-inline Tensor all_rows(const Tensor& clouds) { return clouds.flatten(0, -2); }
+// The vmap of torch.autograd.functional has no rule for flatten().
+inline Tensor all_rows(const Tensor& clouds) {
+  return clouds.reshape_symint({rows_in_all(clouds.sym_sizes()), clouds.sym_size(-1)});
+}
 
 // Each query with each of its neighbours, as two lists of row numbers in all_rows(). Both lists
 // have -1 for a missing neighbour.

@@ -1,4 +1,6 @@
 // The neighbors operator, and the normals that are built on the same search.
+#include <ATen/Parallel.h>
+
 #include "ops/call.h"
 #include "ops/library.h"
 #include "ops/private_operators.h"
@@ -9,11 +11,17 @@ namespace {
 // A search takes at most this many queries at a time, which bounds the backend's scratch memory.
 constexpr int64_t kMaxChunkQueries = 1 << 22;
 
-// normals() holds the neighbours of one chunk of points at a time. The chunk has this many
-// neighbours for each point of the call, within these limits, so its size does not depend on k.
-constexpr int64_t kChunkNeighborsPerPoint = 16;
-constexpr int64_t kMinChunkNeighbors = 1 << 20;
-constexpr int64_t kMaxChunkNeighbors = 1 << 23;
+// normals() holds the neighbours of one chunk of points at a time, and this is how many points a
+// chunk may have. The number of neighbours in a chunk does not depend on k, from k = 16 on. On the
+// CPU they fit the caches. On CUDA a chunk is large enough to fill the card and to hide its
+// launches.
+int64_t most_points_per_chunk(const Tensor& points, int64_t k) {
+  constexpr int64_t kSmallK = 16;
+  const int64_t neighbors =
+      points.is_cpu() ? int64_t{at::get_num_threads()} << 17
+                      : std::clamp<int64_t>(kSmallK * (points.numel() / kAxes), 1 << 20, 1 << 23);
+  return neighbors / max(k, kSmallK);
+}
 
 void check_batch(const Checks& checks, const char* name, const Tensor& batch, const char* rows_name,
                  const Tensor& rows) {
@@ -157,10 +165,7 @@ TensorPair normals(const Tensor& points, c10::SymInt k, std::optional<double> ra
     step.viewpoints = call.point_set("viewpoint", viewpoint->expand(points.sizes()), {});
 
   const int64_t count = curvatures.numel();
-  const int64_t held =
-      std::clamp(kChunkNeighborsPerPoint * count, kMinChunkNeighbors, kMaxChunkNeighbors);
-  const int64_t chunks =
-      ceil_div(count, held / max<int64_t>(call.search.k, kChunkNeighborsPerPoint));
+  const int64_t chunks = ceil_div(count, most_points_per_chunk(points, call.search.k));
   const int64_t chunk_size = ceil_div(count, chunks);
   const Tensor coordinates =
       new_result(points, {chunk_size, call.search.k, kAxes}, working_type(type));

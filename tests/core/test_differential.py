@@ -5,7 +5,7 @@ import random_cases
 
 # These cases, and all gradients, have slow oracles. On the CPU, which CI runs, they therefore get
 # only a third of the seeds.
-COSTLY = {"messages", "group_extremes", "group_softmax"}
+COSTLY = {"messages", "group_extremes", "group_softmax", "neighbors", "normals"}
 
 
 @pytest.mark.parametrize("name", random_cases.CASES)

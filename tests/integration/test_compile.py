@@ -15,6 +15,7 @@ from model_table import (
     gradient,
     group_extremes,
     loss_of,
+    neighbors,
     rows,
     traced_gradients,
     weighted_groups,
@@ -72,7 +73,8 @@ def test_the_table_covers_every_operator():
 def test_opcheck(row, device):
     def leaf(value):
         is_float = torch.is_tensor(value) and value.is_floating_point()
-        wanted = row.differentiable and row.fixed_shapes
+        # opcheck cannot take the gradient of an operator whose first result is an integer.
+        wanted = row.differentiable and row.fixed_shapes and row.function is not neighbors
         return value.detach().requires_grad_(wanted) if is_float else value
 
     for operator, args, kwargs in calls_of(row.function, cloud(device)):

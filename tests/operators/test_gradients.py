@@ -106,6 +106,11 @@ CALLS = {
     "group_max": lambda x, ptr: tr.group_max(x, ptr=ptr),
     "softmax by index": lambda x, index: tr.group_softmax(x, index, 3),
     "softmax by ptr": lambda x, ptr: tr.group_softmax(x, ptr=ptr),
+    "neighbors": lambda x, masses, index, target: tr.neighbors(
+        x[:, 0, :1], 2, masses[:7, None], None, index * 2**61, target.long() * 2**61
+    )[::-1],
+    "normals": lambda x, masses: tr.normals(x.transpose(0, 1), 5, viewpoint=masses[:3]),
+    "normals by batch": lambda x, mask: tr.normals(x[:, 0], 4, None, mask.int() - 1, x[0, 1]),
 }
 
 

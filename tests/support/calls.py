@@ -9,7 +9,9 @@ from torch.autograd import forward_ad
 
 
 def float_arguments(arguments):
-    return [k for k, v in arguments.items() if torch.is_tensor(v) and v.is_floating_point()]
+    """The names of the differentiable arguments. A viewpoint only chooses signs."""
+    floats = [k for k, v in arguments.items() if torch.is_tensor(v) and v.is_floating_point()]
+    return [name for name in floats if name != "viewpoint"]
 
 
 def parts(results):

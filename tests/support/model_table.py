@@ -165,6 +165,24 @@ def voxel_sample(x: Tensor) -> Tensor:
     )
 
 
+def neighbors(x: Tensor) -> Tensor:
+    own = tr.neighbors(x, 3)
+    other = tr.neighbors(x[0], 4, x[1, 1:], 2.0, index_of(x), index_of(x)[:-1])
+    nearby = other.squared_distances.masked_fill(other.indices < 0, 0)
+    return joined([own.squared_distances, nearby, own.indices.float(), other.indices.float()])
+
+
+def eigh(x: Tensor) -> Tensor:
+    values, vectors = tr.eigh(tr.covariance(x).cov)
+    return joined([values, vectors])
+
+
+def normals(x: Tensor) -> Tensor:
+    facing = tr.normals(x, 5, viewpoint=[0.0, 1.0, 9.0])
+    batched = tr.normals(x[0], 4, 99.0, index_of(x) * 0, x[1])
+    return joined([facing.normals, facing.curvature, batched.normals])
+
+
 def labels(x: Tensor) -> Tensor:
     whole = (x * 2).long()
     return joined(
@@ -231,6 +249,9 @@ ROWS = [
     Row(labels, differentiable=False, onnx_refuses="mode"),
     Row(voxel_downsample, fixed_shapes=False, onnx_refuses="voxelize"),
     Row(states, differentiable=False, onnx_refuses="partial"),
+    Row(neighbors, onnx_refuses="neighbors"),
+    Row(eigh, onnx_refuses="eigh"),
+    Row(normals, onnx_refuses="normals"),
 ]
 
 

@@ -349,9 +349,13 @@ group_min = functools.partial(group_extreme, "min")
 group_max = functools.partial(group_extreme, "max")
 
 
+class Unspecified:
+    """An expected result whose bits are not specified. Its `assert_holds` checks a result."""
+
+
 @dataclass
-class Near:
-    """An expected result whose bits are not specified: it may differ from `values` by `slack`.
+class Near(Unspecified):
+    """A result that may differ from `values` by `slack`.
 
     Where `slack` is NaN, any result is accepted.
     """

@@ -11,6 +11,7 @@ import oracle
 import torch
 from calls import Call, float_arguments
 from draws import INTEGERS, MOST_RESULTS, Draw
+from neighborhood_cases import eigh_case, neighbors_case, normals_case
 
 import torch_reduce
 from torch_reduce._library import WHY_NO_CUDA
@@ -262,8 +263,14 @@ CASES = {
     "centering": centering_case,
     "modes": modes_case,
     "voxel_steps": voxel_steps_case,
+    "neighbors": neighbors_case,
+    "eigh": eigh_case,
+    "normals": normals_case,
 }
-NOT_ROUNDED = {"voxelize", "gather", "group", "group_softmax", "centering", "modes", "voxel_steps"}
+NOT_ROUNDED = {
+    *("voxelize", "gather", "group", "group_softmax", "centering", "modes", "voxel_steps"),
+    *("neighbors", "eigh", "normals"),
+}
 BACKWARD = {
     torch_reduce.sum: gradient_oracle.total,
     torch_reduce.mean: gradient_oracle.mean,
@@ -275,10 +282,13 @@ BACKWARD = {
     torch_reduce.group_min: gradient_oracle.group_min,
     torch_reduce.group_max: gradient_oracle.group_max,
     torch_reduce.group_softmax: gradient_oracle.group_softmax,
-    # Other tests compare the gradients of these three with torch's. Here the gradients only have to
+    # Other tests compare the gradients of these with torch's. Here the gradients only have to
     # have the same bits on every device and in every layout.
     **dict.fromkeys(
-        [torch_reduce.group_covariance, torch_reduce.center, torch_reduce.normalize],
+        [
+            *(torch_reduce.group_covariance, torch_reduce.center, torch_reduce.normalize),
+            *(torch_reduce.neighbors, torch_reduce.eigh, torch_reduce.normals),
+        ],
         lambda *_, **arguments: {},
     ),
 }
@@ -286,9 +296,9 @@ BACKWARD = {
 
 def assert_matches(actual, expected, baseline, context):
     """Where the oracle does not fix the bits, `actual` must have the bits of `baseline()`."""
-    if isinstance(expected, oracle.Near):
+    if isinstance(expected, oracle.Unspecified):
         expected.assert_holds(actual, context)
-    is_unspecified = expected is None or isinstance(expected, oracle.Near)
+    is_unspecified = expected is None or isinstance(expected, oracle.Unspecified)
     oracle.assert_same_bits(actual, baseline() if is_unspecified else expected, context)
 
 
@@ -348,7 +358,7 @@ def check(name, seed, elements, devices=DEVICES, derivatives=True):
     for context, call in calls.items():
         assert_matches(call(), expected, baseline, context)
     if derivatives and function in BACKWARD and float_arguments(case):
-        results = baseline() if isinstance(expected, oracle.Near) else expected
+        results = baseline() if isinstance(expected, oracle.Unspecified) else expected
         check_derivatives(draw, baseline, calls, results)
     if name in NOT_ROUNDED:
         return 0

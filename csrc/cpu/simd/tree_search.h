@@ -47,7 +47,9 @@ class TreeSearch {
   using Integers = Vector<Integer, kLanes>;
   // The candidates are ranked again once this many have been appended.
   static constexpr int kSpare = 24;
-  static constexpr int kCapacity = kMaxNeighbors + kSpare + kFanout + kLanes;
+  // This many vectors of candidates are ranked side by side.
+  static constexpr int kRankedVectors = kVectorBytes == 64 ? 2 : 4;
+  static constexpr int kCapacity = kMaxNeighbors + kSpare + kFanout + kRankedVectors * kLanes;
 
   // Returns whether the query's cloud has any points.
   bool enter_cloud_of(const Entry<Real>& query) {
@@ -161,11 +163,16 @@ class TreeSearch {
     const int count = count_;
     const int k = search_.k;
     Integer ranks[kCapacity];
-    for (int first = 0; first < count; first += kLanes) {
-      const Reals mine = load<kLanes>(distances_ + first);
-      Integers nearer{};
-      for (int other = 0; other < count; ++other) nearer -= distances_[other] < mine;
-      store(ranks + first, nearer);
+    for (int first = 0; first < count; first += kRankedVectors * kLanes) {
+      Reals mine[kRankedVectors];
+      Integers nearer[kRankedVectors] = {};
+      for (int v = 0; v < kRankedVectors; ++v)
+        mine[v] = load<kLanes>(distances_ + first + v * kLanes);
+#pragma GCC unroll 2
+      for (int other = 0; other < count; ++other) {
+        for (int v = 0; v < kRankedVectors; ++v) nearer[v] -= distances_[other] < mine[v];
+      }
+      for (int v = 0; v < kRankedVectors; ++v) store(ranks + first + v * kLanes, nearer[v]);
     }
     // Equally far candidates have one rank. They take the positions from that rank on, in which an
     // insertion sort orders them.

@@ -71,6 +71,9 @@ class WarpSearch {
       if (waiting == 0) {
         if (depth == 0) return;
         children = above[--depth];
+        // The shuffle shows the compiler that the lanes agree, which spares it checks for
+        // divergence.
+        children.first = __shfl_sync(kWholeWarp, children.first, 0);
         continue;
       }
       const bool has_several = (waiting & (waiting - 1)) != 0;
