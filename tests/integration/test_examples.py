@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,12 @@ from random_cases import DEVICES
 import torch_reduce as tr
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _one_thread(threads):
+    """An alignment makes thousands of small calls, whose threads stall on shared cores."""
+    threads(1)
 
 
 def test_the_demo():
@@ -67,10 +74,15 @@ def test_preprocess_awkward_files(tmp_path):
     assert f"cannot read {files[0]}: it holds float64 [5, 2]" in output
 
 
-def align(*arguments, **options):
+def align(*arguments, device="cpu", **options):
     pytest.importorskip("matplotlib")
-    pytest.importorskip("scipy")
-    return run_example("align_scans", *arguments, **options)
+    return run_example("align_scans", *arguments, "--device", device, **options)
+
+
+@pytest.fixture
+def align_scans():
+    """The example as a module. Only its picture needs Matplotlib."""
+    return example("align_scans")
 
 
 def saved(folder, *clouds):
@@ -96,6 +108,42 @@ def test_align_scans(tmp_path):
     assert float(re.search(r"at most (.*) from the true motion", output)[1]) < 0.01
     assert "warning" not in output
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_align_scans_with_no_real_picture(align_scans, device, monkeypatch):
+    """This covers all the tensor code on machines that have a GPU but no Matplotlib."""
+    figure = mock.MagicMock()
+    figure.canvas.get_supported_filetypes.return_value = ["png"]
+    monkeypatch.setattr(align_scans, "new_figure", lambda: figure)
+    output = run_example("align_scans", "plot.png", "--device", device, "--voxel", 0.6)
+    assert float(re.search(r"at most (.*) from the true motion", output)[1]) < 0.01
+    assert "warning" not in output
+    figure.savefig.assert_called_once()
+
+
+def test_a_step_of_align_scans_does_not_wait_for_the_gpu(align_scans, cuda):
+    def step(source, target, motion):
+        pairs = align_scans.pairs_of(source, target, motion, 3.0)
+        return align_scans.refine(pairs, motion, 0.6, 3.0)[0]
+
+    def start_on(device):
+        clouds = align_scans.generated_scans()[:2]
+        surfaces = (align_scans.surface_of(cloud.to(device), 0.6) for cloud in clouds)
+        return *surfaces, align_scans.no_motion(device)
+
+    on_cpu, on_gpu = start_on("cpu"), start_on(cuda)
+    step(*on_gpu)  # A first call may wait while it sets up the device.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        motion = step(*on_gpu)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(motion, step(*on_cpu), check_device=False)
+
+
+@pytest.mark.parametrize("name", ["cuda:99", "gpu", "meta"])
+def test_align_scans_names_a_device_that_it_cannot_use(name, tmp_path):
+    assert f"cannot use --device {name}: " in align(tmp_path / "plot.png", device=name, check=False)
 
 
 @pytest.mark.parametrize(
@@ -126,17 +174,19 @@ def test_align_two_parts_of_a_real_scan(name, shift, tolerance, data, tmp_path):
 
 
 @pytest.mark.parametrize("mirror", [1, -1])
-def test_kabsch_finds_the_best_rotation_and_never_a_reflection(mirror):
-    pytest.importorskip("matplotlib")
+@pytest.mark.parametrize("spread", [[1, 1, 1], [1, 1, 0], [1, 0.01, 0.001], [1e-6] * 3])
+def test_kabsch_finds_the_best_rotation_and_never_a_reflection(mirror, spread, align_scans, device):
     transform = pytest.importorskip("scipy.spatial.transform")
-    points, noise = torch.randn(2, 50, 3, dtype=torch.float64).numpy()
-    goals = points * [3, 2, mirror] @ turn(70, 20, -40).T + noise / 10 + [5e5, 5e6, 0]
+    points, noise = torch.randn(2, 50, 3, dtype=torch.float64).numpy() * spread
+    offset = np.array([5e5, 5e6, 0]) * max(spread)
+    goals = (points * [3, 2, mirror] + noise / 10) @ turn(70, 20, -40).T + offset
     weights = torch.rand(50, dtype=torch.float64).numpy()
-    motion = example("align_scans").kabsch(points, goals, weights)
+    motion = align_scans.kabsch(*(torch.tensor(a, device=device) for a in (points, goals, weights)))
+    rotation, translation = (part.cpu().numpy() for part in motion)
     start, end = (np.average(each, 0, weights) for each in (points, goals))
     expected, _ = transform.Rotation.align_vectors(goals - end, points - start, weights)
-    np.testing.assert_allclose(motion.rotation, expected.as_matrix(), atol=1e-9)
-    np.testing.assert_allclose(motion.of(start), end, rtol=0, atol=1e-7)
+    np.testing.assert_allclose(rotation, expected.as_matrix(), atol=1e-9)
+    np.testing.assert_allclose(rotation @ start + translation, end, rtol=0, atol=1e-7)
 
 
 def test_align_scans_awkward_files(tmp_path):
