@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from doc_pages import python_blocks
 from processes import ROOT, run
 from torch.testing import assert_close
 
@@ -16,10 +17,8 @@ import torch_reduce as tr
 PAGE = (ROOT / "docs" / "recipes.md").read_text().split("\n## ", 1)[1]
 RECIPES = dict(re.findall(r"^\| (.+?) \| `(.+)` \|$", PAGE, re.MULTILINE))
 VOXEL_IDIOMS = ["avg_pool_x", "GridPool", "DynamicMeanVFE", "voxel_down_sample", "VoxelGrid"]
-
-
-def python_blocks(text):
-    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+SEARCH_IDIOMS = ["knn(", "knn_graph", ").idx", ").dists"]
+NORMAL_IDIOMS = ["ParamKNN", "ParamHybrid", "NormalEstimation"]
 
 
 def clouds_at(pos, size=0.16, lengths=None):
@@ -41,6 +40,11 @@ def clouds_at(pos, size=0.16, lengths=None):
         step=pos.new_tensor(size),
         low=pos.new_tensor([0, 0.08, -0.16]),
         grid=torch.tensor([5, 4, 6]),
+        k=10,
+        radius=0.15,
+        query=torch.rand(40, 3, dtype=pos.dtype),
+        query_batch=torch.arange(40) * len(lengths) // 40,
+        padded_query=torch.rand(len(lengths), 40, 3, dtype=pos.dtype),
     )
 
 
@@ -48,6 +52,12 @@ def clouds_at(pos, size=0.16, lengths=None):
 def clouds():
     """Half of the coordinates lie on a cell's face, where the way of dividing decides the cell."""
     return clouds_at((torch.randint(14, (900, 3)).double() * 0.08).float(), 0.16, [400, 7, 493])
+
+
+@pytest.fixture
+def scattered():
+    """No two neighbours are equally far, and the second cloud has fewer than k points."""
+    return clouds_at(torch.rand(300, 3) * torch.tensor([1, 1, 0.2]) + 0.25, lengths=[140, 7, 153])
 
 
 def ours(idiom, clouds, device="cpu"):
@@ -111,8 +121,54 @@ def test_every_recipe_against_their_formula(clouds, device):
         "demeanPointCloud": centered,
         "VoxelGrid": by_key(pos, keys_of(pos * (1 / step), [0, 1, 2]), torch.mean),
     }
-    assert len(RECIPES) == len(expected)
+    assert len(RECIPES) == len(expected) + len(SEARCH_IDIOMS) + len(NORMAL_IDIOMS)
     compare(expected, clouds, device)
+
+
+def squares_between(queries, points):
+    return (queries.double()[..., None, :] - points[..., None, :, :]).square().sum(-1)
+
+
+def nearest_pairs(clouds, queries, query_batch):
+    """The rows of queries above the rows of their neighbours, as PyG's `knn` lists them."""
+    squares = squares_between(queries, clouds.pos)
+    squares[query_batch[:, None] != clouds.batch] = math.inf
+    squares, rows = squares.topk(clouds.k, largest=False)
+    return torch.stack([squares.isfinite().nonzero()[:, 0], rows[squares.isfinite()]])
+
+
+def test_searches_against_brute_force(scattered, device):
+    padded = squares_between(scattered.padded_query, scattered.padded)
+    squares, rows = padded.topk(scattered.k, largest=False)
+    expected = [
+        nearest_pairs(scattered, scattered.query, scattered.query_batch),
+        nearest_pairs(scattered, scattered.pos, scattered.batch).flip(0),
+        rows,
+        squares,
+    ]
+    compare(dict(zip(SEARCH_IDIOMS, expected, strict=True)), scattered, device)
+
+
+def assert_parallel(actual, expected):
+    signs = (actual * expected).sum(1, keepdim=True).sign()
+    assert_close(actual, (expected * signs).to(actual.dtype), rtol=0, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("idiom", NORMAL_IDIOMS)
+def test_normals_against_brute_force(idiom, scattered, device):
+    pos = scattered.pos.double()
+    reach = scattered.radius if idiom == "ParamHybrid" else math.inf
+    expected = torch.full((len(pos), 4), math.nan, dtype=torch.float64)
+    for row, squares in enumerate(squares_between(pos, pos)):
+        squares, rows = squares.topk(scattered.k, largest=False)
+        if len(rows := rows[squares <= reach**2]) >= 3:
+            values, vectors = torch.linalg.eigh(pos[rows].T.cov())
+            expected[row, :3] = vectors[:, 0] * -(vectors[:, 0] @ pos[row]).sign()
+            expected[row, 3] = values[0] / values.sum()
+    if idiom == "NormalEstimation":
+        compare({idiom: expected}, scattered, device)
+    else:
+        assert_parallel(ours(idiom, scattered, device), expected[:, :3])
 
 
 def test_their_cell_of_a_point_on_a_face(device):
@@ -171,6 +227,26 @@ def test_against_the_voxels_of_pyg(clouds, device):
     compare(expected, clouds, device)
 
 
+def test_against_the_searches_of_pyg(scattered, device):
+    pyg = pytest.importorskip("torch_geometric")
+    pos, k, batch = scattered.pos, scattered.k, scattered.batch
+    try:
+        expected = {
+            "knn(": pyg.nn.knn(pos, scattered.query, k, batch, scattered.query_batch),
+            "knn_graph": pyg.nn.knn_graph(pos, k, batch, loop=True),
+        }
+    except ImportError as error:
+        pytest.skip(str(error))
+    for idiom, edges in expected.items():
+        assert sorted(ours(idiom, scattered, device).T.tolist()) == sorted(edges.T.tolist())
+
+
+def test_against_the_search_of_pytorch3d(scattered, device):
+    knn_points = pytest.importorskip("pytorch3d.ops").knn_points
+    theirs = knn_points(scattered.padded_query, scattered.padded, K=scattered.k)
+    compare({").idx": theirs.idx, ").dists": theirs.dists}, scattered, device)
+
+
 def test_against_pytorch3d(clouds, device):
     wmean = pytest.importorskip("pytorch3d.ops.utils").wmean
     theirs = pytest.importorskip("pytorch3d.structures").Pointclouds(
@@ -211,16 +287,46 @@ def test_open3d_finds_as_many_voxels_in_a_real_scan(data, device):
     compare_with_open3d(clouds, device)
 
 
-def test_against_the_voxels_of_pcl(clouds, device, tmp_path):
-    if not shutil.which("pcl_voxel_grid"):
+@pytest.mark.parametrize("idiom", ["ParamKNN", "ParamHybrid"])
+def test_against_the_normals_of_open3d(idiom, scattered, device):
+    open3d = pytest.importorskip("open3d")
+    scattered.pos[0] = 3  # This point has no neighbour within the radius.
+    theirs = open3d.geometry.PointCloud(
+        open3d.utility.Vector3dVector(scattered.pos.double().numpy())
+    )
+    theirs.estimate_normals(
+        open3d.geometry.KDTreeSearchParamKNN(scattered.k)
+        if idiom == "ParamKNN"
+        else open3d.geometry.KDTreeSearchParamHybrid(scattered.radius, scattered.k)
+    )
+    actual = ours(idiom, scattered, device)
+    assert actual[0].isnan().all() == (idiom == "ParamHybrid")
+    actual = actual.where(~actual.isnan(), torch.tensor([0.0, 0, 1]))
+    assert_parallel(actual, torch.tensor(np.asarray(theirs.normals)))
+
+
+def through_pcl(tool, pos, folder, *options):
+    """The columns of the file that one of PCL's tools makes of these points."""
+    if not shutil.which(tool):
         pytest.skip("needs PCL's command-line tools")
-    count, given, sparse = len(clouds.pos), tmp_path / "in.pcd", tmp_path / "out.pcd"
+    count, given, made = len(pos), folder / "in.pcd", folder / "out.pcd"
     header = f"FIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nWIDTH {count}\nHEIGHT 1\nPOINTS {count}"
-    np.savetxt(given, clouds.pos.numpy(), "%.9g", header=f"{header}\nDATA ascii", comments="")
-    run("pcl_voxel_grid", given, sparse, "-leaf", clouds.size)
-    run("pcl_convert_pcd_ascii_binary", sparse, sparse, 0, 9)
-    expected = np.loadtxt(sparse.read_text().split("DATA ascii")[1].splitlines())
+    np.savetxt(given, pos.numpy(), "%.9g", header=f"{header}\nDATA ascii", comments="")
+    run(tool, given, made, *options)
+    run("pcl_convert_pcd_ascii_binary", made, made, 0, 9)
+    return np.loadtxt(made.read_text().split("DATA ascii")[1].splitlines())
+
+
+def test_against_the_voxels_of_pcl(clouds, device, tmp_path):
+    expected = through_pcl("pcl_voxel_grid", clouds.pos, tmp_path, "-leaf", clouds.size)
     compare({"VoxelGrid": expected}, clouds, device)
+
+
+def test_against_the_normals_of_pcl(scattered, device, tmp_path):
+    theirs = through_pcl("pcl_normal_estimation", scattered.pos, tmp_path, "-k", scattered.k)
+    # PCL works in float32.
+    actual = ours("NormalEstimation", scattered, device).numpy()
+    np.testing.assert_allclose(actual, theirs[:, :4], rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(
