@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import torch_reduce  # noqa: F401
 from benchmarks.measure.timing import Inputs
@@ -31,10 +32,13 @@ class Case:
     peers: dict[str, Function]
     targets: list[tuple[float, str]] = field(default_factory=list)
     threads: int | None = None
-    waits: bool = False
+    waits: bool = False  # ours is timed by the clock, as it waits for the device or takes long
     read_inputs: int | None = None  # how many of the inputs we read, if not all
     is_warm: bool = False  # its inputs stay in the GPU's cache
     fast_enough: float = 0  # a time that meets the targets whatever the ratio
+    most_copies: int | None = None  # a bound for calls that take far longer than a read of memory
+    slow_peers: tuple[str, ...] = ()  # the peers that are timed over only a few calls
+    check: Callable[[Inputs, list[Tensor]], None] | None = None  # replaces the usual check
 
     def peers_without(self, skipped: list[str]) -> dict[str, Function]:
         return {name: f for name, f in self.peers.items() if not {name, "all"} & set(skipped)}

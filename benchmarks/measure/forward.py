@@ -8,7 +8,14 @@ from torch import Tensor
 
 from benchmarks import peers
 from benchmarks.cases.case import Case, Function
-from benchmarks.measure.timing import Inputs, cold_copies, device_time, size_in_bytes, wall_time
+from benchmarks.measure.timing import (
+    Inputs,
+    cold_copies,
+    device_time,
+    size_in_bytes,
+    slow_wall_time,
+    wall_time,
+)
 
 Record = dict[str, Any]
 WARM_CALLS = 500
@@ -20,9 +27,13 @@ def as_list(result: Any) -> list[Tensor]:
 
 def check(case: Case, inputs: Inputs, results: list[Tensor]) -> None:
     """CUDA must give the CPU's bits. The CPU must agree with the first peer, run in float64."""
+    if case.check:
+        case.check(inputs, results)
+        return
     if inputs[0].is_cuda:
         expected = as_list(case.ours(*(tensor.cpu() for tensor in inputs)))
-        torch.testing.assert_close([r.cpu() for r in results], expected, rtol=0, atol=0)
+        # The GPU compares results of several GB far sooner than the CPU does.
+        torch.testing.assert_close(results, [e.cuda() for e in expected], rtol=0, atol=0)
         return
     wide = [t.double() if t.is_floating_point() else t for t in inputs]
     reference = next(iter(case.peers.values()))(*wide).nan_to_num(0)
@@ -56,11 +67,16 @@ def measure(case: Case, device: str, skipped: list[str]) -> Record:
     results = as_list(case.ours(*inputs))
     check(case, inputs, results)
     # A CUDA graph of WARM_CALLS calls hides the time that the graph takes to start.
-    copies = [inputs] * WARM_CALLS if case.is_warm else cold_copies(inputs)
+    copies = [inputs] * WARM_CALLS if case.is_warm else cold_copies(inputs, case.most_copies)
 
     def time_of(function: Function, waits: bool) -> float:
         timer = wall_time if waits or device == "cpu" else device_time
         return round(timer(function, copies), 2)
+
+    def time_of_peer(name: str, function: Function) -> float:
+        if name in case.slow_peers:
+            return round(slow_wall_time(function, inputs), 2)
+        return time_of(function, "(wall)" in name)
 
     ours = time_of(case.ours, case.waits)
     beside_wall = device == "cuda" and any("(wall)" in name for name in case.peers)
@@ -72,7 +88,7 @@ def measure(case: Case, device: str, skipped: list[str]) -> Record:
         "ours_wall": time_of(case.ours, True) if beside_wall else None,
         "limit": limit and round(limit, 2),
         "peers": {
-            name: time_of(function, "(wall)" in name)
+            name: time_of_peer(name, function)
             for name, function in case.peers_without(skipped).items()
         },
     }

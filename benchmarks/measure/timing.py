@@ -13,6 +13,7 @@ from torch import Tensor
 Inputs = Sequence[Tensor]
 L2_MULTIPLE = 3
 REPLAYS = 11
+SLOW_SECONDS = 0.5
 
 
 def size_in_bytes(tensors: Inputs) -> int:
@@ -52,6 +53,16 @@ def device_time(function: Callable[..., Any], copies: list[Inputs]) -> float:
     return statistics.median(times) * 1e3 / len(calls)
 
 
+def seconds_per_call(function: Callable[..., Any], calls: list[Inputs]) -> float:
+    """The mean over one batch of calls, which ends when the device is idle."""
+    start = time.perf_counter()
+    for inputs in calls:
+        function(*inputs)
+    if calls[0][0].is_cuda:
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / len(calls)
+
+
 def wall_times(
     functions: Mapping[str, Callable[..., Any]], copies: list[Inputs], seconds: float = 0.3
 ) -> dict[str, float]:
@@ -62,13 +73,7 @@ def wall_times(
     inputs = itertools.cycle(copies)
 
     def batch(name: str, calls: int) -> float:
-        function = functions[name]
-        start = time.perf_counter()
-        for _ in range(calls):
-            function(*next(inputs))
-        if copies[0][0].is_cuda:
-            torch.cuda.synchronize()
-        return (time.perf_counter() - start) / calls
+        return seconds_per_call(functions[name], list(itertools.islice(inputs, calls)))
 
     for name in functions:
         batch(name, 1)
@@ -79,6 +84,15 @@ def wall_times(
 
 def wall_time(function: Callable[..., Any], copies: list[Inputs], seconds: float = 0.3) -> float:
     return wall_times({"": function}, copies, seconds)[""]
+
+
+def slow_wall_time(function: Callable[..., Any], inputs: Inputs) -> float:
+    """The median of single calls after a warm-up. They stop once they have taken SLOW_SECONDS."""
+    seconds_per_call(function, [inputs])
+    times: list[float] = []
+    while len(times) < REPLAYS and sum(times) < SLOW_SECONDS:
+        times.append(seconds_per_call(function, [inputs]))
+    return statistics.median(times) * 1e6
 
 
 def peak_memory(function: Callable[..., Any], inputs: Inputs) -> int:
