@@ -186,13 +186,25 @@ def unique_downsample(points: Tensor, size: float, features: Tensor | None = Non
     return index_add_mean(columns, inverse, len(voxels))
 
 
-def open3d_downsample(size: float) -> Callable[[Tensor], Any]:
-    """The conversion to Open3D's point cloud happens once, outside the timing."""
+def on_converted(convert: Callable[[Tensor], Any], peer: Callable[..., Any]) -> Callable[..., Any]:
+    """`peer` on inputs of its own type. The conversion happens once, outside the timing."""
 
     @functools.lru_cache(maxsize=1)
-    def converted(points: Tensor) -> Any:
-        import open3d
+    def converted(*inputs: Tensor) -> list[Any]:
+        return [convert(tensor) for tensor in inputs]
 
-        return open3d.geometry.PointCloud(open3d.utility.Vector3dVector(points.double().numpy()))
+    return lambda *inputs: peer(*converted(*inputs))
 
-    return lambda points: converted(points).voxel_down_sample(size)
+
+def open3d_cloud(points: Tensor) -> Any:
+    """Also gives Open3D as many threads as torch has. Its TBB pool ignores OMP_NUM_THREADS."""
+    import open3d
+
+    if not hasattr(open3d.utility, "set_max_threads"):
+        raise RuntimeError(f"Open3D {open3d.__version__} cannot limit its threads; install 0.20")
+    open3d.utility.set_max_threads(torch.get_num_threads())
+    return open3d.geometry.PointCloud(open3d.utility.Vector3dVector(points.double().numpy()))
+
+
+def open3d_downsample(size: float) -> Callable[[Tensor], Any]:
+    return on_converted(open3d_cloud, lambda cloud: cloud.voxel_down_sample(size))
