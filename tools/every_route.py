@@ -6,6 +6,7 @@ import numpy as np
 import oracle
 import random_cases
 import torch
+from awkward_clouds import awkward_cloud
 
 import torch_reduce as tr
 
@@ -60,6 +61,21 @@ def run_atomic_scatters(rng):
                 assert taken == {"atomic scatter"}
 
 
+def run_neighborhoods():
+    """Takes each size of list in both types of distance, and normals in several chunks."""
+    for kind, dtype in [("lattice", torch.float32), ("holes", torch.float64)]:
+        points, batch = awkward_cloud(kind, 1100, dtype), torch.randint(-1, 3, (1100,))
+        for k in (5, 40, 100):
+            agree(lambda x, k=k: tr.neighbors(x, k), points)
+            agree(
+                lambda x, b, k=k: tr.neighbors(x, k, x[:99] * 1e7, None, b, b[:99] + 1),
+                points,
+                batch,
+            )
+        agree(trained(lambda x: tr.normals(x, 6).normals), points)
+    agree(lambda x: tr.normals(x, 128, 0.05, viewpoint=x[0]), awkward_cloud("uniform", 8300))
+
+
 def accumulated(points, features):
     accumulator = tr.VoxelAccumulator(0.5)
     for chunk in zip(points.split(900), features.split(900), strict=True):
@@ -104,6 +120,7 @@ def run_calls():
         x = hostile.values(rng, kind, (2**17, 3), torch.float32)
         agree(lambda x, index: tr.scatter(x, index, 999), x, torch.randint(-1, 999, (len(x),)))
     run_atomic_scatters(rng)
+    run_neighborhoods()
     # Rows that a whole block shares.
     for kind, dtype in [("normal", torch.float32), ("special", torch.float64)]:
         x = hostile.values(rng, kind, (3, 9001), dtype)

@@ -360,5 +360,38 @@ TABLE = {
             "atomic_scatter",
         ),
     ],
+    "neighborhoods/search.h": [
+        ("ties skip the second axis", "a.at[1] != b.at[1]", "false", "neighbors"),
+        ("the higher row wins ties", "a.row < b.row", "a.row > b.row", "neighbors"),
+        ("the radius is left out", "return place != kNoPlace;", "return false;", "neighbors"),
+    ],
+    "neighborhoods/tree.h": [
+        (
+            "boxes keep a losing tie",
+            "wins_tie(entries, other.tie_winner, tie_winner)",
+            "false",
+            "neighbors",
+        ),
+    ],
+    "neighborhoods/eigh.h": [
+        ("one step of Halley's method", "step < 2", "step < 1", "eigh"),
+        ("no second scaling", "b = b.times(power_of_two(-b.scale()));", "", "eigh"),
+    ],
+    "cpu/simd/tree_search.h": [
+        ("leaves ignore clouds", "lanes_in(cloud_, leaf * kFanout)", "~0U", "neighbors"),
+    ],
+    "cuda/neighborhoods/neighbor_list.cuh": [
+        ("rough keys decide the order", "misplaced == 0", "true", "neighbors"),
+    ],
+    "cuda/neighborhoods/search.cu": [
+        ("tied boxes are skipped", "children.distance != worst.distance", "true", "neighbors"),
+        ("warps ignore clouds", "start_.cloud.holds(place)", "true", "neighbors"),
+        (
+            "seeds are read twice",
+            "static_cast<unsigned>(place - start_.seed) < kWarp",
+            "false",
+            "neighbors",
+        ),
+    ],
 }
 MUTATIONS = [Mutation(source, *row) for source, rows in TABLE.items() for row in rows]

@@ -172,7 +172,7 @@ def _origin_tensor(points: Tensor, origin: Any) -> Tensor:
 
 def viewpoint_tensor(points: Tensor, viewpoint: Any) -> Tensor | None:
     if viewpoint is None or _is_tensor(viewpoint):
-        return viewpoint  # type: ignore[no-any-return]
+        return viewpoint
     # A copy from the host would wait for the GPU, and a CUDA graph could not capture it.
     try:
         return torch.stack(_as_scalars(list(viewpoint), points.device))

@@ -57,7 +57,8 @@ def test_each_instruction_set(capability, name):
     script = """
 import random_cases, torch
 for name in random_cases.CASES:
-    for seed in range(12 if name.startswith(("group", "gather", "messages")) else 30):
+    is_costly = name.startswith(("group", "gather", "messages", "neighbors", "normals"))
+    for seed in range(12 if is_costly else 30):
         random_cases.check(name, seed, 60_000, ["cpu"], derivatives=seed < 6)
 print("checked", torch.ops.reduce._instruction_set())
 """

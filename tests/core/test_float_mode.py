@@ -112,6 +112,24 @@ def test_gradients(mode, dtype, rows, kind, incoming_kind, device):
         assert_same_bits(actual, expected, f"call {number}, {call.function.__name__}")
 
 
+@modes
+@pytest.mark.parametrize("scale", [1, 1e-20, 1e-40])
+def test_neighborhoods(mode, scale, device):
+    points = torch.randn(2000, 3) * scale
+
+    def results(x):
+        return [
+            tr.neighbors(x, 5, radius=0.3 * scale),
+            tr.normals(x, 5),
+            tr.eigh(x[:99].view(-1, 3, 3)),
+        ]
+
+    expected, points = results(points), points.to(device)
+    with under(mode):
+        actual = results(points)
+    assert_same_bits(actual, expected)
+
+
 def test_a_subnormal_below_zero_has_its_own_cell(device):
     points = torch.tensor([[-1e-310], [0.5], [1.5]], dtype=torch.float64, device=device)
     with under("flush"):

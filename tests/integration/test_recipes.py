@@ -330,7 +330,11 @@ def test_against_the_normals_of_pcl(scattered, device, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{n}.md" for n in ("operators", "preprocessing", "streaming"))]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{n}.md" for n in ("operators", "preprocessing", "neighborhoods", "streaming")),
+    ],
 )
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

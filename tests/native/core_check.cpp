@@ -323,6 +323,43 @@ void check_voxels(Backend& backend) {
   }
 }
 
+// Whole coordinates make all distances exact, and many of them tie.
+template <class Real>
+void check_neighbors(Backend& backend) {
+  const auto rows = static_cast<int>(1 + below(int64_t{1} << below(12)));
+  std::vector<Real> points(rows * kAxes);
+  for (Real& coordinate : points) coordinate = static_cast<Real>(below(12));
+  NeighborSearch search{.are_own_queries = true,
+                        .k = static_cast<int>(1 + below(kMaxNeighbors)),
+                        .distance_dtype = kDTypeOf<Real>,
+                        .chunk_size = 700};
+  search.points =
+      search.queries = {{{points.data(), kDTypeOf<Real>, kAxes}, 1}, kAxes, {{}, rows, rows}};
+  std::vector<int64_t> indices(rows * search.k);
+  std::vector<Real> distances(indices.size());
+  search.lists = {indices.data(), distances.data()};
+  backend.find_neighbors(search, [](int /*slots*/) {});
+  for (int query = 0; query < rows; query += 1 + rows / 20) {
+    std::vector<std::array<Real, 5>> all;
+    for (int row = 0; row < rows; ++row) {
+      const Real* point = &points[row * kAxes];
+      Real distance = 0;
+      for (int axis = 0; axis < kAxes; ++axis) {
+        const Real offset = point[axis] - points[query * kAxes + axis];
+        distance += offset * offset;
+      }
+      all.push_back({distance, point[0], point[1], point[2], static_cast<Real>(row)});
+    }
+    std::sort(all.begin(), all.end());
+    all.resize(max(rows, search.k), {INFINITY, 0, 0, 0, -1});
+    for (int rank = 0; rank < search.k; ++rank) {
+      require(distances[query * search.k + rank] == all[rank][0] &&
+                  indices[query * search.k + rank] == static_cast<int64_t>(all[rank][4]),
+              "neighbour");
+    }
+  }
+}
+
 }  // namespace
 
 int main() try {
@@ -349,6 +386,8 @@ int main() try {
     check_covariances(backend, narrow);
     check_derivatives(backend, narrow);
     check_derivatives(backend, wide);
+    check_neighbors<float>(backend);
+    check_neighbors<double>(backend);
     if (round % 10 != 0) continue;
     check_halves<Float16>(backend);
     check_halves<BFloat16>(backend);

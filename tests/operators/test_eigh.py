@@ -43,7 +43,8 @@ def test_every_spectrum_at_every_scale(dtype, columns, device):
 def test_entries_of_very_different_sizes(small, device):
     entries = torch.tensor([0, small, -small, 1, -1], dtype=torch.float64)
     matrices = torch.zeros(5**6, 3, 3, dtype=torch.float64)
-    matrices[:, *torch.tril_indices(3, 3)] = torch.cartesian_prod(*[entries] * 6)
+    rows, columns = torch.tril_indices(3, 3)
+    matrices[:, rows, columns] = torch.cartesian_prod(*[entries] * 6)
     assert_solves(matrices, device)
 
 
