@@ -42,7 +42,7 @@ def neighbors(
     """The exact `k` nearest of `points` to each query, nearest first.
 
     `points` is `[..., N, D]` and `queries` is `[..., Q, D]`, with D from 1 to 3 and `k` from 1 to
-    128. Without `queries` the points are their own queries, so each is among its neighbours.
+    128. Without `queries` the points are their own queries, and each can find itself.
     `radius` keeps only the neighbours within that distance. For 2-D input, `batch` and
     `query_batch` give each row its cloud, and a query finds only points of its cloud. A row that is
     not finite, or whose batch entry is negative, has no neighbours and is no one's.

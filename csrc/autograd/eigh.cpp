@@ -4,8 +4,9 @@
 //   dλ = the diagonal of P        dV = V (P / E), where E[i, j] = λ[j] - λ[i]
 //
 // The division is entry by entry, and gives 0 where E is 0. Two equal eigenvalues leave their
-// vectors free to turn in their plane, and that turn thus counts as none. So the derivatives of
-// everything else, such as the normal of a square patch, stay finite.
+// vectors free to turn in their plane, and that turn thus counts as none. So the first derivatives
+// of everything else, such as the normal of a square patch, are finite and right. A second
+// derivative there would need the limit of that 0 / 0, so it is NaN, as in torch.
 #include <torch/library.h>
 
 #include "autograd/neighbors.h"
@@ -35,6 +36,13 @@ struct EighRule {
     return divided(x, wide.unsqueeze(-2).sub(wide.unsqueeze(-1)), at::kDouble);
   }
 
+  // For each matrix, a zero whose derivative is NaN if two eigenvalues are equal, since the slope
+  // of a square root at 0 is infinite. Subtracting it changes no bit of a first derivative.
+  Tensor guard_against_ties() const {
+    const Tensor gaps = values.slice(-1, 1).sub(values.slice(-1, 0, -1));
+    return gaps.sqrt().nan_to_num(0, 0).mul(0).sum(-1, /*keepdim=*/true, at::kDouble).unsqueeze(-1);
+  }
+
   Tensors backward(const Tensors& gradients) const {
     const Tensor basis = vectors.to(at::kDouble);
     Tensor inner = gradients[0].defined() ? gradients[0].to(at::kDouble).diag_embed() : Tensor();
@@ -42,13 +50,15 @@ struct EighRule {
       const Tensor turns = matrix_product(basis.mT(), gradients[1].to(at::kDouble));
       inner = plus(inner, over_gaps(turns.sub(turns.mT()).div(2)));
     }
-    return {rounded(matrix_product(matrix_product(basis, inner), basis.mT()), matrices.type)};
+    const Tensor gradient = matrix_product(matrix_product(basis, inner), basis.mT());
+    return {rounded(gradient.sub(guard_against_ties()), matrices.type)};
   }
 
   Tensors jvp(const Tensors& /*outputs*/) const {
     const Tensor basis = vectors.to(at::kDouble);
     const Tensor change =
-        matrix_product(matrix_product(basis.mT(), matrices.tangent.to(at::kDouble)), basis);
+        matrix_product(matrix_product(basis.mT(), matrices.tangent.to(at::kDouble)), basis)
+            .sub(guard_against_ties());
     return {rounded(change.diagonal(0, -2, -1), matrices.type),
             rounded(matrix_product(basis, over_gaps(change)), matrices.type)};
   }

@@ -9,10 +9,11 @@ namespace reduce::cpu {
 // Building a tree takes about as long for one point as reading this many elements does.
 inline constexpr int64_t kElementsPerTreePoint = 32;
 
+// A sample is enough, since the choice affects only the speed. But a sample of identical points
+// says nothing, and then all points are looked at.
 template <class Real>
-int widest_axis(const Entry<Real>* first, const Entry<Real>* last) {
-  // A sample is enough, since the choice affects only the speed.
-  const int64_t step = max<int64_t>((last - first) / 64, 1);
+int widest_axis(const Entry<Real>* first, const Entry<Real>* last, int64_t samples = 64) {
+  const int64_t step = max<int64_t>((last - first) / samples, 1);
   Real low[kAxes] = {first->at[0], first->at[1], first->at[2]};
   Real high[kAxes] = {first->at[0], first->at[1], first->at[2]};
   for (int64_t i = step; i < last - first; i += step) {
@@ -22,7 +23,8 @@ int widest_axis(const Entry<Real>* first, const Entry<Real>* last) {
     }
   }
   const Real width[kAxes] = {high[0] - low[0], high[1] - low[1], high[2] - low[2]};
-  return static_cast<int>(std::max_element(width, width + kAxes) - width);
+  const auto axis = static_cast<int>(std::max_element(width, width + kAxes) - width);
+  return width[axis] == 0 && step > 1 ? widest_axis(first, last, last - first) : axis;
 }
 
 // Does what std::nth_element does, along one axis and then by row. A comparison of coordinates goes
@@ -56,8 +58,9 @@ void select_along(int axis, Entry<Real>* first, Entry<Real>* nth, Entry<Real>* l
 }
 
 // Splits some places along their widest axis, and returns the place of the cut. The cut is the
-// border nearest to the middle between two children of the highest level that has one there. So the
-// boxes of a node's children do not overlap. The places must span more than one leaf.
+// border nearest to the middle between two children of the highest level that has one there. So,
+// within a cloud, the boxes of a node's children do not overlap. The places must span more than one
+// leaf.
 template <class Real>
 int split(Entry<Real>* entries, Range places) {
   const int level = root_level(places);

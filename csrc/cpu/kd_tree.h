@@ -1,7 +1,7 @@
 // The CPU's search tree; see neighborhoods/tree.h. Every leaf but the last has 32 entries. A node
 // of level 0 has 32 leaves as its children, a node of level 1 has 32 nodes of level 0, and so on.
-// So the tree needs no pointers. cpu/kd_order.h orders the entries so that the boxes of siblings do
-// not overlap.
+// So the tree needs no pointers. cpu/kd_order.h orders the entries so that, within a cloud, the
+// boxes of siblings do not overlap.
 #pragma once
 
 #include <memory>

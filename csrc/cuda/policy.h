@@ -331,6 +331,7 @@ struct VoxelPolicy {
 
 struct NeighborPolicy {
   static constexpr int kThreads = 256;
+  static constexpr int kSortedPerThread = 4;
   // Adjacent queries read the same leaves, so a block takes many, and finds those leaves in its L1
   // cache. A small call gives each block fewer, so that every multiprocessor gets this many blocks.
   static constexpr int kMaxQueriesPerWarp = 16;

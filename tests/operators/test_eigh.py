@@ -101,6 +101,16 @@ def test_equal_eigenvalues_do_not_spoil_the_gradient_of_the_third_vector(device)
     assert gradient.tolist() == [[0, -0.25, 0], [-0.25, 0, 0], [0, 0, 0]]
 
 
+@pytest.mark.parametrize("outer", [torch.func.jacrev, torch.func.jacfwd])
+@pytest.mark.parametrize("inner", [torch.func.jacrev, torch.func.jacfwd])
+def test_second_derivatives_at_equal_eigenvalues_are_not_silently_wrong(outer, inner):
+    """The sum of the squared eigenvalues is that of the squared entries."""
+    hessian = outer(inner(lambda x: tr.eigh(x + x.mT).eigenvalues.square().sum()))
+    distinct = torch.tensor([1.0, 2]).diag()
+    assert_close(hessian(distinct), outer(inner(lambda x: (x + x.mT).square().sum()))(distinct))
+    assert hessian(torch.eye(2))[0, 1, 0, 1].isnan()
+
+
 @pytest.mark.parametrize(
     ("matrices", "message"),
     [

@@ -37,6 +37,7 @@ CLOUDS = {
     "identical": lambda rng, rows: np.full((rows, 3), 0.7),
     "far point": _far_point,
     "line": lambda rng, rows: rng.normal(size=(rows, 1)) * [1, -2, 3],
+    "line across x": lambda rng, rows: rng.random((rows, 1)) * [0, -0.1, 1],
     "sheet": lambda rng, rows: rng.normal(size=(rows, 3)) * [1, 1, 1e-4],
     "utm": lambda rng, rows: rng.random((rows, 3)) * 30 + [5e5, 5.4e6, 300],
     "scales": lambda rng, rows: (

@@ -31,8 +31,8 @@ again:
 """
 MAX_DYNAMIC_SHARED_BYTES, SM_RESOURCE, DEFAULT_STREAM, NON_BLOCKING = 8, 1, 1, 1
 
-# The calls that launch clusters, have several phases, or use CUB. All but the last can be captured
-# in a CUDA graph.
+# The calls that launch clusters or have several phases. All but the last can be captured in a CUDA
+# graph.
 CALLS = [
     lambda x, index: tr.mean(x[:4096, :3]),
     lambda x, index: tr.scatter(x, index, 50_000, "sum"),

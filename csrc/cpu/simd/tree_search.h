@@ -46,7 +46,7 @@ class TreeSearch {
   using Integer = std::make_signed_t<BitsOf<Real>>;
   using Integers = Vector<Integer, kLanes>;
   // The candidates are ranked again once this many have been appended.
-  static constexpr int kSpare = 24;
+  static constexpr int kSpare = 12;
   // This many vectors of candidates are ranked side by side.
   static constexpr int kRankedVectors = kVectorBytes == 64 ? 2 : 4;
   static constexpr int kCapacity = kMaxNeighbors + kSpare + kFanout + kRankedVectors * kLanes;
@@ -94,11 +94,19 @@ class TreeSearch {
     return offset[0] * offset[0] + offset[1] * offset[1] + offset[2] * offset[2];
   }
 
-  // The waiting lane with the nearest child. Seen from far away, many boxes are equally near. The
-  // lowest x then goes first, as it is likely to win ties.
-  static REDUCE_INLINE int nearest_of(unsigned waiting, const Real* distances, const Real* low_x) {
-    const unsigned nearest = least_of(waiting, distances);
-    return __builtin_ctz(std::has_single_bit(nearest) ? nearest : least_of(nearest, low_x));
+  // The waiting lane whose child has the first bound. Seen from far away, many boxes are equally
+  // near. Taking those in any other order could make each one displace the one before.
+  REDUCE_INLINE int nearest_of(unsigned waiting, const Real* distances,
+                               const Node<Real>& node) const {
+    unsigned tied = least_of(waiting, distances);
+    // A tie winner has the lowest x of its box.
+    if (!std::has_single_bit(tied)) tied = least_of(tied, node.low[0]);
+    int nearest = __builtin_ctz(tied);
+    while ((tied &= tied - 1) != 0) {
+      const int lane = __builtin_ctz(tied);
+      if (wins_tie(entries_, node.tie_winner[lane], node.tie_winner[nearest])) nearest = lane;
+    }
+    return nearest;
   }
 
   // Those of some lanes that hold the least of their values.
@@ -131,10 +139,10 @@ class TreeSearch {
     const int first = number * kFanout;
     unsigned waiting = lanes_in(children_at(level, cloud_), first);
     while ((waiting &= within_reach(distances, node.low[0])) != 0) {
-      const int lane = nearest_of(waiting, distances, node.low[0]);
+      const int lane = nearest_of(waiting, distances, node);
       waiting &= ~(1U << lane);
       const Candidate<Real> bound{distances[lane], node.tie_winner[lane]};
-      if (!bound.precedes(worst_, entries_)) continue;
+      if (!bound.precedes(worst_, entries_)) return;
       level == 0 ? read_leaf(first + lane) : visit(level - 1, first + lane);
     }
   }
@@ -174,21 +182,16 @@ class TreeSearch {
       }
       for (int v = 0; v < kRankedVectors; ++v) store(ranks + first + v * kLanes, nearer[v]);
     }
-    // Equally far candidates have one rank. They take the positions from that rank on, in which an
-    // insertion sort orders them.
     Real sorted_distances[kCapacity];
     int sorted_places[kCapacity];
-    uint8_t taken[kCapacity] = {};
+    Integer total = 0;
     for (int i = 0; i < count; ++i) {
-      const auto rank = static_cast<int>(ranks[i]);
-      int position = rank + taken[rank]++;
-      sorted_distances[position] = distances_[i];
-      for (; position > rank && rank < k &&
-             wins_tie(entries_, places_[i], sorted_places[position - 1]);
-           --position)
-        sorted_places[position] = sorted_places[position - 1];
-      sorted_places[position] = places_[i];
+      sorted_distances[ranks[i]] = distances_[i];
+      sorted_places[ranks[i]] = places_[i];
+      total += ranks[i];
     }
+    // Equally far candidates share their lowest rank, which lowers the sum of the ranks.
+    if (total < count * (count - 1) / 2) sort_ties(ranks, sorted_distances, sorted_places);
     count_ = kept_ = min(count, k);
     for (int first = 0; first < kept_; first += kLanes) {
       memcpy(distances_ + first, sorted_distances + first, kLanes * sizeof(Real));
@@ -197,6 +200,27 @@ class TreeSearch {
     if (kept_ < k) return;
     worst_ = {sorted_distances[k - 1], sorted_places[k - 1]};
     worst_x_ = entries_[worst_.place].at[0];
+  }
+
+  // Of the candidates that share a rank, only one has been stored at it. This function inserts the
+  // others, so that they all take the positions from that rank on, in the order of the tie rule.
+  void sort_ties(const Integer* ranks, Real* sorted_distances, int* sorted_places) const {
+    int overwritten[kCapacity];
+    int count = 0;
+    for (int i = 0, all = count_; i < all; ++i) {
+      overwritten[count] = i;
+      count += (ranks[i] < search_.k) & (sorted_places[ranks[i]] != places_[i]);
+    }
+    uint8_t inserted[kMaxNeighbors] = {};
+    for (const int i : std::span(overwritten, count)) {
+      const auto rank = static_cast<int>(ranks[i]);
+      int position = rank + ++inserted[rank];
+      sorted_distances[position] = distances_[i];
+      for (; position > rank && wins_tie(entries_, places_[i], sorted_places[position - 1]);
+           --position)
+        sorted_places[position] = sorted_places[position - 1];
+      sorted_places[position] = places_[i];
+    }
   }
 
   const NeighborSearch& search_;

@@ -17,17 +17,12 @@ REDUCE_DEVICE unsigned warp_min(unsigned value) {
 #endif
 }
 
-// The highest 32 bits of a number of 4 or 8 bytes.
-template <class Number>
-REDUCE_DEVICE unsigned leading_word(Number number) {
-  return static_cast<unsigned>(std::bit_cast<BitsOf<Number>>(number) >> (8 * sizeof(Number) - 32));
-}
-
-// The leading bits of a squared distance above the lane's number. Such keys order the lanes nearly
-// by distance, at the cost of one integer comparison.
+// The first 32 bits of a squared distance, with the lane's number in place of the last five of
+// them. Such keys order the lanes nearly by distance, at the cost of one integer comparison.
 template <class Real>
 REDUCE_DEVICE unsigned rough_key(Real distance) {
-  return (leading_word(distance) & ~(kWarp - 1U)) | lane_in_warp();
+  const auto leading = std::bit_cast<BitsOf<Real>>(distance) >> (8 * sizeof(Real) - 32);
+  return (static_cast<unsigned>(leading) & ~(kWarp - 1U)) | lane_in_warp();
 }
 
 inline constexpr unsigned kNoKey = ~0U;
@@ -60,13 +55,18 @@ REDUCE_DEVICE Candidate<Real> sorted_in_warp(Candidate<Real> mine, const Entry<R
     }
   }
   mine = from_lane(mine, static_cast<int>(key % kWarp));
-  for (unsigned turn = 0xaaaaaaaaU;; turn = ~turn) {
+  // The odd and the even lanes take turns to swap with the lane below, if they are out of order.
+  constexpr unsigned kOddLanes = 0xaaaaaaaaU;
+  for (unsigned turn = kOddLanes;; turn = ~turn) {
     const Candidate<Real> below = from_lane_below(mine);
+    // Comparing the places first spares the first lane a tie with itself.
     const unsigned misplaced =
         __ballot_sync(kWholeWarp, below.place != mine.place && mine.precedes(below, entries));
     if (misplaced == 0) return mine;
-    const unsigned sinking = misplaced & turn;
-    mine = from_lane(mine, lane - (sinking >> lane & 1) + (sinking >> lane >> 1 & 1));
+    const unsigned swapping = (misplaced & turn) >> lane;
+    const bool swaps_down = (swapping & 1) != 0;
+    const bool swaps_up = (swapping & 2) != 0;
+    mine = from_lane(mine, lane - swaps_down + swaps_up);
   }
 }
 

@@ -32,11 +32,14 @@ __global__ void find_starts(const __grid_constant__ NeighborSearch search,
   const auto is_before = [&](int place) {
     return Separation<Real>(tree.entries[place], query).is_in_order;
   };
-  const bool is_home = search.are_own_queries && number > cloud.begin && is_before(number - 1);
-  const int home = is_home ? number : cloud.partition_point(is_before);
+  const bool knows_home = search.are_own_queries && number > cloud.begin && is_before(number - 1);
+  const int home = knows_home ? number : cloud.partition_point(is_before);
   const int seed = max(min(home - kWarp / 2, cloud.end - kWarp), cloud.begin);
   starts[thread_in_grid()] = {query, cloud, seed, search.first_row_for(query.row)};
 }
+
+// Shows the compiler that all lanes hold this value, which spares it later checks for divergence.
+REDUCE_DEVICE int same_in_all_lanes(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
 template <class Real>
 REDUCE_DEVICE Real squared_length(Real x, Real y, Real z) {
@@ -62,7 +65,7 @@ class WarpSearch {
   // neighbour.
   REDUCE_DEVICE void run() {
     // The nodes above that have further such children.
-    Children above[kMaxLevels];
+    Children above[kMaxDepth];
     int depth = 0;
     Children children = children_in(tree_.leaves == 1 ? Range{0, 1} : tree_.children[tree_.root]);
     while (true) {
@@ -71,9 +74,7 @@ class WarpSearch {
       if (waiting == 0) {
         if (depth == 0) return;
         children = above[--depth];
-        // The shuffle shows the compiler that the lanes agree, which spares it checks for
-        // divergence.
-        children.first = __shfl_sync(kWholeWarp, children.first, 0);
+        children.first = same_in_all_lanes(children.first);
         continue;
       }
       const bool has_several = (waiting & (waiting - 1)) != 0;
@@ -129,20 +130,24 @@ class WarpSearch {
     return wins_tie(tree_.entries, tree_.tie_winners[children.first + lane_in_warp()], worst.place);
   }
 
-  // The bit of the chosen lane with the nearest child. Seen from far away, many boxes are equally
-  // near. The lowest x then goes first, and after that the lowest lane, as they are likely to win
-  // ties.
+  // The bit of the chosen lane whose child has the first bound. Seen from far away, many boxes are
+  // equally near. Taking those in any other order could make each one displace the one before.
   REDUCE_DEVICE unsigned nearest_lane(Children children, bool is_chosen) const {
-    const auto keep_least = [&](unsigned key) {
-      is_chosen &= key == warp_min(is_chosen ? key : kNoKey);
+    const auto keep_least = [&](BitsOf<Real> key) {
+      for (int shift = 8 * sizeof(key) - 32; shift >= 0; shift -= 32) {
+        const auto word = static_cast<unsigned>(key >> shift);
+        is_chosen &= word == warp_min(is_chosen ? word : kNoKey);
+      }
       return __ballot_sync(kWholeWarp, is_chosen);
     };
-    const unsigned nearest = keep_least(leading_word(children.distance));
-    if ((nearest & (nearest - 1)) == 0) return nearest;
-    if constexpr (sizeof(Real) == 8) keep_least(__double2loint(children.distance));
-    const Real x = is_chosen ? tree_.lows[children.first + lane_in_warp()].at[0] : 0;
-    const unsigned lowest = keep_least(leading_word(key_of(x)));
-    return lowest & (0 - lowest);
+    unsigned lanes = keep_least(std::bit_cast<BitsOf<Real>>(children.distance));
+    if ((lanes & (lanes - 1)) == 0) return lanes;
+    const int winner = is_chosen ? tree_.tie_winners[children.first + lane_in_warp()] : 0;
+    const Entry<Real> point = tree_.entries[winner];
+#pragma unroll
+    for (const Real coordinate : point.at) lanes = keep_least(key_of(coordinate));
+    // Identical points lie in the order of their rows.
+    return lanes & (0 - lanes);
   }
 
   // Offers the list a leaf's points, nearest first.
@@ -151,7 +156,8 @@ class WarpSearch {
     const bool was_seeded = static_cast<unsigned>(place - start_.seed) < kWarp;
     const Candidate<Real> mine =
         candidate_at(place, (place < places.end) & start_.cloud.holds(place) & !was_seeded);
-    // The tie rule costs loads, so here it only sifts the points once. insert() has the last word.
+    // The tie rule costs loads, so the loop drops waiting points by their distance alone. A point
+    // that loses a tie may thus reach insert(), which leaves the list as it is.
     unsigned key = mine.precedes(list_.worst(), tree_.entries) ? rough_key(mine.distance) : kNoKey;
     for (unsigned nearest = warp_min(key); nearest != kNoKey; nearest = warp_min(key)) {
       const auto lane = static_cast<int>(nearest % kWarp);
@@ -173,7 +179,7 @@ __global__ void __launch_bounds__(NeighborPolicy::kThreads)
                      int per_block) {
   const int first = static_cast<int>(blockIdx.x) * per_block;
   const int end = min(count, first + per_block);
-  const int warp = __shfl_sync(kWholeWarp, thread_in_block() / kWarp, 0);
+  const int warp = same_in_all_lanes(thread_in_block() / kWarp);
   for (int slot = first + warp; slot < end; slot += NeighborPolicy::kThreads / kWarp) {
     const Start<Real> start = starts[slot];
     WarpSearch<Real, kEach> searching(search, tree, start);

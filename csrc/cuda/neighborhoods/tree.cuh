@@ -2,23 +2,23 @@
 //
 // The curve jumps where it leaves a large cell, and a node that spans a jump has a large box. With
 // 32 children in every node, a search of a real cloud opens twice as many leaves as it needs to. So
-// a level has one node for every 16 items of the level below, and each cut between two nodes moves,
-// by up to 15 items, to the largest jump in its reach. A node thus has from 1 to 31 children, and
-// the host knows the number of nodes without waiting for the device.
+// a level has one node for every 16 items of the level below, and each cut between two nodes moves
+// back, by up to 15 items, to the largest jump in its reach. A node thus has from 1 to 31 children,
+// or up to 32 if it is the root, and the host knows the number of nodes without waiting for the
+// device.
 #pragma once
 
-#include <cub/device/device_merge_sort.cuh>
+#include <cub/util_ptx.cuh>
 
-#include "cuda/neighborhoods/z_order.cuh"
-#include "cuda/voxels/voxel_steps.cuh"
+#include "cuda/neighborhoods/merge_sort.cuh"
 #include "neighborhoods/tree.h"
 
 namespace reduce::cuda {
 
 static_assert(kFanout == kWarp, "a lane takes one child");
 inline constexpr int kMeanChildren = kFanout / 2;
-inline constexpr int kMaxLevels = 8;
-static_assert(kMaxSearchRows <= int64_t{1} << (kMaxLevels * (kFanoutLog2 - 1)));
+inline constexpr int kMaxDepth = 8;
+static_assert(kMaxSearchRows <= int64_t{1} << (kMaxDepth * (kFanoutLog2 - 1)));
 
 // A corner of a node's box, and one end of the range of the node's places.
 template <class Real>
@@ -54,12 +54,6 @@ struct Level {
   Level above() const { return over(nodes, nodes.end); }
 };
 
-template <class Real>
-__global__ void read_entries(const __grid_constant__ PointSet points, Entry<Real>* entries) {
-  const int64_t row = thread_in_grid();
-  if (row < points.size()) entries[row] = points.entry<Real>(static_cast<int>(row));
-}
-
 // The children of the level's node `number`. Each half of the warp finds one of the two cuts.
 template <class Real>
 REDUCE_DEVICE Range children_of(const Tree<Real>& tree, const CloudNumbers& clouds, Level level,
@@ -74,7 +68,8 @@ REDUCE_DEVICE Range children_of(const Tree<Real>& tree, const CloudNumbers& clou
     const Entry<Real> before = tree.entries[place - 1];
     const Entry<Real> after = tree.entries[place];
     const bool starts_cloud = clouds.of(before.row) != clouds.of(after.row);
-    key = (starts_cloud ? 1 << 14 : Separation<Real>(before, after).coarseness()) * kMeanChildren +
+    key = (starts_cloud ? kCoarserThanAnyPlane : Separation<Real>(before, after).coarseness()) *
+              kMeanChildren +
           offset;
   }
   for (int distance = 1; distance < kMeanChildren; distance *= 2)
@@ -117,7 +112,6 @@ __global__ void make_nodes(const __grid_constant__ Tree<Real> tree, CloudNumbers
   tree.tie_winners[node] = box.tie_winner;
 }
 
-// The sort is stable, so identical points are adjacent and in the order of their rows.
 template <class Real>
 Tree<Real> build_tree(Context& context, const PointSet& points) {
   const int size = points.size();
@@ -125,19 +119,13 @@ Tree<Real> build_tree(Context& context, const PointSet& points) {
   std::vector<Level> levels{Level::over({0, size}, 0)};
   while (levels.back().nodes.size() > 1) levels.push_back(levels.back().above());
   const int nodes = levels.back().nodes.end;
-  const Tree<Real> tree{context.scratch<Entry<Real>>(size),
+  const Tree<Real> tree{sorted_entries<Real>(context, points),
                         context.scratch<Corner<Real>>(nodes),
                         context.scratch<Corner<Real>>(nodes),
                         context.scratch<Range>(nodes),
                         context.scratch<int>(nodes),
                         levels.front().nodes.end,
                         nodes - 1};
-  launch(context, read_entries<Real>, one_thread_each(size), points, tree.entries);
-  run_cub(context, [&](void* scratch, size_t& bytes) {
-    return cub::DeviceMergeSort::StableSortKeys(scratch, bytes, tree.entries,
-                                                static_cast<unsigned>(size),
-                                                ByCloudAndCurve{points.clouds}, context.stream());
-  });
   for (const Level& level : levels) {
     launch(context, make_nodes<Real>, one_thread_each(int64_t{level.nodes.size()} * kWarp), tree,
            points.clouds, level);

@@ -3,6 +3,11 @@
 // A Morton key of fixed width would allow the radix sort that voxels use. But such a key has only
 // 21 bits for an axis, so one far point, or clouds in different places, would put whole clouds into
 // one cell. Comparing coordinates is exact at every scale, and needs no bounding box.
+//
+// The sort relies on this being a consistent order. It is, since it is the lexicographic order of
+// one long string of bits for each point: the three signs, then the fixed-point bits of x, y and z
+// in turn from the highest weight down to the normal range's lowest, then the remaining bits of x,
+// of y and of z. The bits of a negative coordinate count inverted.
 #pragma once
 
 #include "exact/extremes.h"
@@ -29,6 +34,8 @@ REDUCE_DEVICE BitsOf<Real> rank_of_difference(Real a, Real b) {
   return differing == 0 ? 0 : (differing & kSign) != 0 ? kSign : weight | 1;
 }
 
+inline constexpr unsigned kCoarserThanAnyPlane = 1 << 14;
+
 // The coarsest of the planes between the curve's cells that separates two points. It is normal to
 // the first axis with the highest differing bit.
 template <class Real>
@@ -52,7 +59,7 @@ struct Separation {
     is_in_order = key_of(first) < key_of(second);
   }
 
-  // A number under 2^14 that is the higher, the coarser the plane is.
+  // A number under kCoarserThanAnyPlane that is the higher, the coarser the plane is.
   REDUCE_DEVICE unsigned coarseness() const {
     if (rank == 0) return 0;
     return static_cast<unsigned>(rank >> format_of(kDTypeOf<Real>).fraction_bits) * 4 + kAxes -
