@@ -7,6 +7,7 @@
 // vectors free to turn in their plane, and that turn thus counts as none. So the first derivatives
 // of everything else, such as the normal of a square patch, are finite and right. A second
 // derivative there would need the limit of that 0 / 0, so it is NaN, as in torch.
+#include <ATen/ops/zeros_like.h>
 #include <torch/library.h>
 
 #include "autograd/neighbors.h"
@@ -36,11 +37,14 @@ struct EighRule {
     return divided(x, wide.unsqueeze(-2).sub(wide.unsqueeze(-1)), at::kDouble);
   }
 
-  // For each matrix, a zero whose derivative is NaN if two eigenvalues are equal, since the slope
-  // of a square root at 0 is infinite. Subtracting it changes no bit of a first derivative.
+  // For each matrix, a zero whose derivative is NaN if two eigenvalues are equal, and else zero.
+  // The NaN factor stays in the derivative, although nan_to_num() takes it out of the value.
+  // Subtracting this zero changes no bit of a first derivative.
   Tensor guard_against_ties() const {
-    const Tensor gaps = values.slice(-1, 1).sub(values.slice(-1, 0, -1));
-    return gaps.sqrt().nan_to_num(0, 0).mul(0).sum(-1, /*keepdim=*/true, at::kDouble).unsqueeze(-1);
+    const Tensor wide = values.to(at::kDouble);
+    const Tensor gaps = wide.slice(-1, 1).sub(wide.slice(-1, 0, -1));
+    const Tensor factors = at::zeros_like(gaps).masked_fill(gaps.eq(0), NAN);
+    return gaps.mul(factors).nan_to_num(0).sum(-1, /*keepdim=*/true).unsqueeze(-1);
   }
 
   Tensors backward(const Tensors& gradients) const {

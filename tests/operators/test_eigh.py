@@ -111,6 +111,14 @@ def test_second_derivatives_at_equal_eigenvalues_are_not_silently_wrong(outer, i
     assert hessian(torch.eye(2))[0, 1, 0, 1].isnan()
 
 
+def test_second_derivatives_at_close_eigenvalues_do_not_overflow():
+    gradient = torch.func.grad(lambda x: tr.eigh(x).eigenvalues.sum())
+    matrix = torch.tensor([1e-6, 2e-6, 1]).half().diag()
+    change = torch.tensor([3e4, 2e4, 3e4]).half().diag()
+    assert not torch.func.vjp(gradient, matrix)[1](change)[0].any()
+    assert not torch.func.jvp(gradient, (matrix,), (change,))[1].any()
+
+
 @pytest.mark.parametrize(
     ("matrices", "message"),
     [

@@ -39,7 +39,7 @@ struct Merge {
 
   // Whether that number is above `share`.
   REDUCE_DEVICE bool share_exceeds(int count, int share, const ByCloudAndCurve& is_before) const {
-    return !is_before(entries[second.begin + count - 1 - share], entries[first.begin + share]);
+    return !is_before(entries[second.begin + (count - 1 - share)], entries[first.begin + share]);
   }
 
   // Finds that number with all lanes of a warp, which takes a fifth of the trips to memory.
@@ -62,7 +62,7 @@ struct Merge {
     const int share = possible_shares(count).partition_point(
         [&](int guess) { return share_exceeds(count, guess, is_before); });
     int a = first.begin + share;
-    int b = second.begin + count - share;
+    int b = second.begin + (count - share);
 #pragma unroll
     for (Entry<Real>& result : results) {
       if (a == first.end && b == second.end) return;
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(NeighborPolicy::kThreads)
 
   const int from_first = shares[1] - shares[0];
   const Entry<Real>* first = runs + whole.first.begin + shares[0];
-  const Entry<Real>* second = runs + whole.second.begin + earlier - shares[0];
+  const Entry<Real>* second = runs + whole.second.begin + (earlier - shares[0]);
 #pragma unroll
   for (int step = 0; step < kSortedEach; ++step) {
     const int i = step * NeighborPolicy::kThreads + thread_in_block();
