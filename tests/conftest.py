@@ -64,3 +64,17 @@ def data():
     if not folder:
         pytest.skip("set TORCH_REDUCE_DATA to the folder of real clouds")
     return Path(folder).resolve()
+
+
+@pytest.fixture(
+    params=[
+        "isprs_samp12_utm_f32",
+        "autzen_trim_ft",
+        "lone_star_utm",
+        "kinect_milk_nan",
+        "small_gicp_lidar",
+    ]
+)
+def cloud_name(request):
+    """The name of each real cloud in the `data` folder."""
+    return request.param

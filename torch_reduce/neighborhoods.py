@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_reduce import _library  # noqa: F401
 from torch_reduce._arguments import (
     Position,
     check_optional_tensor,
@@ -14,6 +13,7 @@ from torch_reduce._arguments import (
     viewpoint_tensor,
 )
 from torch_reduce._transforms.tracing import keep_traced
+from torch_reduce.ops import scripted_position
 
 
 class Neighbors(NamedTuple):
@@ -101,12 +101,8 @@ def normals(
     if not torch.jit.is_scripting():
         check_search(points, k, radius, batch)
         position = viewpoint_tensor(points, viewpoint)
-    elif viewpoint is None:
-        position = None
-    elif isinstance(viewpoint, Tensor):
-        position = viewpoint
     else:
-        position = torch.tensor(viewpoint, dtype=torch.float64, device=points.device)
+        position = scripted_position(points, viewpoint)
     vectors, curvature = torch.ops.reduce._normals(points, k, radius, batch, position)
     if not torch.jit.is_scripting():
         keep_traced(vectors, "k", k)

@@ -181,6 +181,15 @@ def _trace_axes_check(points: Tensor, sizes: int) -> None:
     torch.jit.script(check_axes)(points, [1.0] * sizes)
 
 
+def scripted_position(points: Tensor, position: Origin) -> Tensor | None:
+    """A position, such as an origin or a viewpoint, from the forms that TorchScript can take."""
+    if position is None:
+        return None
+    if isinstance(position, Tensor):
+        return position
+    return torch.tensor(position, dtype=torch.float64, device=points.device)
+
+
 def checked_grid(
     points: Tensor, size: Size, batch: Tensor | None, origin: Origin
 ) -> tuple[list[float], Tensor | None]:
@@ -191,12 +200,7 @@ def checked_grid(
         sizes, corner = grid_arguments(points, size, origin)
     else:
         sizes = size if isinstance(size, list) else [float(size)]  # type: ignore[arg-type]
-        if origin is None:
-            corner = None
-        elif isinstance(origin, Tensor):
-            corner = origin
-        else:
-            corner = torch.tensor(origin, dtype=torch.float64, device=points.device)
+        corner = scripted_position(points, origin)
     if not torch.jit.is_scripting() and torch.jit.is_tracing():
         _trace_axes_check(points, len(sizes))
     else:

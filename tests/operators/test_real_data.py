@@ -9,32 +9,19 @@ from oracle import assert_same_bits
 
 import torch_reduce as tr
 
-CLOUDS = [
-    "isprs_samp12_utm_f32",
-    "autzen_trim_ft",
-    "lone_star_utm",
-    "kinect_milk_nan",
-    "small_gicp_lidar",
-]
-
-
-@pytest.fixture(params=CLOUDS)
-def name(request):
-    return request.param
-
 
 @pytest.fixture
-def cloud(data, name, device):
-    return torch.from_numpy(np.load(data / f"{name}.npy")).to(device)
+def cloud(data, cloud_name, device):
+    return torch.from_numpy(np.load(data / f"{cloud_name}.npy")).to(device)
 
 
 def shuffled(x):
     return x[torch.randperm(len(x))]
 
 
-def test_reference_bits(data, name, cloud):
+def test_reference_bits(data, cloud_name, cloud):
     references = json.loads((data / "reference.json").read_text())
-    reference = references[name]
+    reference = references[cloud_name]
 
     def bits(key):
         values = np.vectorize(float.fromhex)(reference[key])

@@ -15,17 +15,9 @@ import torch_reduce as tr
 ROWS = 70_000
 
 
-@pytest.fixture(
-    params=[
-        "isprs_samp12_utm_f32",
-        "autzen_trim_ft",
-        "lone_star_utm",
-        "kinect_milk_nan",
-        "small_gicp_lidar",
-    ]
-)
-def cloud(request, data):
-    return torch.from_numpy(np.load(data / f"{request.param}.npy"))[:, :3]
+@pytest.fixture
+def cloud(data, cloud_name):
+    return torch.from_numpy(np.load(data / f"{cloud_name}.npy"))[:, :3]
 
 
 def test_against_brute_force(cloud, device):

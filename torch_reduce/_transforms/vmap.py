@@ -65,18 +65,22 @@ class _Call:
         return [result.reshape((self.size, *shape)) for result, shape in pairs]
 
 
+def _lined_up(batch: Tensor, rank: int) -> Tensor:
+    """Gives an argument that broadcasts from the right `rank` dimensions, with its batch first."""
+    while batch.dim() < rank:
+        batch = batch.unsqueeze(1)
+    return batch
+
+
 def _clouds(call: _Call) -> Batched:
     """The rule for padded clouds, which treats the batch as one more leading dimension."""
     arguments = call.batch_at(0)
     if "points" in arguments:
         if arguments["points"].dim() == 2:
             arguments["points"] = arguments["points"].unsqueeze(-1)
-        # Masks and weights broadcast from the right, so they need dimensions of size 1 after their
-        # batch dimension to line it up with the points'.
-        rank = arguments["points"].dim() - 1
         for key in ("mask", "weights"):
-            while arguments.get(key) is not None and arguments[key].dim() < rank:
-                arguments[key] = arguments[key].unsqueeze(1)
+            if arguments.get(key) is not None:
+                arguments[key] = _lined_up(arguments[key], arguments["points"].dim() - 1)
     return call.unflattened(_run(call.name, arguments)), 0
 
 
@@ -175,9 +179,7 @@ def _search(call: _Call) -> Batched:
     arguments = call.batch_at(0)
     points, viewpoint = arguments["points"], arguments.get("viewpoint")
     if viewpoint is not None:
-        while viewpoint.dim() < points.dim():
-            viewpoint = viewpoint.unsqueeze(1)
-        arguments["viewpoint"] = viewpoint.expand(points.shape)
+        arguments["viewpoint"] = _lined_up(viewpoint, points.dim()).expand(points.shape)
     if arguments["batch"] is None:
         return _run(call.name, arguments), 0
     names = [key for key in ("batch", "query_batch") if arguments.get(key) is not None]
